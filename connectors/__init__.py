@@ -1,0 +1,1 @@
+"""Stores, listing, record readers and Parquet parts."""

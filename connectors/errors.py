@@ -1,0 +1,61 @@
+"""The kinds of error that every layer raises, sorted by who is at fault."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+Cause = Literal[
+    "missing",
+    "denied",
+    "archived",
+    "unavailable",
+    "corrupt",
+    "invalid_record",
+    "too_large",
+    "model_error",
+    "worker_crash",
+    "timeout",
+    "rejected",
+    "bad_response",
+]
+
+
+class RowError(Exception):
+    """One row cannot have a result. It lands with this cause."""
+
+    def __init__(self, cause: Cause, message: str) -> None:
+        super().__init__(cause, message)
+        self.cause: Cause = cause
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class StoreError(RowError):
+    """A store did not serve one object. The cause `unavailable` means that it may yet."""
+
+
+class FatalError(Exception):
+    """No row can succeed. The run stops, and its rows stay pending."""
+
+
+class SetupError(Exception):
+    """The job or the installation is wrong, and no work can start."""
+
+
+@contextmanager
+def needs_extra(extra: str, purpose: str) -> Iterator[None]:
+    """Turn a failed import into an error that names the extra to install."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise SetupError(
+            f"{purpose} needs Shardwork's '{extra}' extra ({error.name} is not installed). "
+            f'In a checkout of Shardwork, run: pip install ".[{extra}]"'
+        ) from error
+
+
+def describe(error: BaseException) -> str:
+    """The type and text of an error from code that is not ours."""
+    return f"{type(error).__name__}: {error}".removesuffix(": ")

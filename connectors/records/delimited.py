@@ -1,0 +1,131 @@
+"""CSV and TSV with a header row. Every value is text."""
+
+import csv
+import io
+import re
+from codecs import BOM_UTF8
+from collections.abc import Generator, Iterator
+from contextlib import suppress
+from itertools import zip_longest
+from typing import Any, BinaryIO
+
+from shardwork.connectors.errors import RowError
+from shardwork.connectors.records import compression, piece
+from shardwork.connectors.records.piece import Fields, Piece, Record
+
+_QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
+
+Cells = list[str] | RowError
+
+
+class _Lines:
+    """Lines from one offset on, counting bytes.
+
+    They are read as Latin-1, one character a byte, and cells are decoded later: so a count of
+    characters is an offset, and bad UTF-8 costs only its own row.
+    """
+
+    def __init__(self, text: BinaryIO, offset: int) -> None:
+        text.seek(offset)
+        self._text = io.TextIOWrapper(text, "latin-1", newline="")
+        self.offset = self.row_start = offset
+        self.ended = False
+
+    def __iter__(self) -> "_Lines":
+        return self
+
+    def __next__(self) -> str:
+        line = self._readline()
+        if not line:
+            self.ended = True
+            raise StopIteration
+        if self.offset - self.row_start > piece.MAX_RECORD_BYTES:
+            while line and not line.endswith(("\n", "\r")):
+                line = self._readline()
+            raise piece.too_large()
+        return line.removeprefix(BOM_UTF8.decode("latin-1"))
+
+    def _readline(self) -> str:
+        line = self._text.readline(piece.MAX_RECORD_BYTES + 1)
+        self.offset += len(line)
+        return line
+
+    def release(self) -> None:
+        self._text.detach()
+
+
+def cut(file: BinaryIO, whole: Piece, rows: int, span: int) -> Iterator[Piece]:
+    def starts() -> Iterator[int]:
+        with suppress(*compression.DAMAGE):
+            found = _rows(compression.decompressed(file, whole.uri), whole, 0)
+            next(found, None)
+            yield from (offset for offset, _ in found)
+
+    return piece.cut_at_rows(whole, starts(), rows, span)
+
+
+def read(file: BinaryIO, part: Piece, wanted: Fields) -> Iterator[Record]:
+    text = compression.decompressed(file, part.uri)
+    row = part.first_row
+    try:
+        found = _rows(text, part, 0)
+        _, header = next(found, (0, []))
+        if part.start:
+            found.close()
+            found = _rows(text, part, part.start)
+        for _, cells in found:
+            yield Record(row, _named(header, cells))
+            row += 1
+    except compression.DAMAGE as error:
+        yield piece.broken_off(row, error)
+
+
+def _rows(text: BinaryIO, part: Piece, offset: int) -> Generator[tuple[int, Cells], None, None]:
+    """Rows that are not blank, with their offsets."""
+    csv.field_size_limit(max(csv.field_size_limit(), piece.MAX_RECORD_BYTES))
+    lines = _Lines(text, offset)
+    parsed = csv.reader(lines, strict=True) if part.format == "csv" else map(_split_tabs, lines)
+    try:
+        while not lines.ended and (part.end is None or lines.offset < part.end):
+            start = lines.row_start = lines.offset
+            try:
+                cells = [cell.encode("latin-1").decode() for cell in next(parsed, [])]
+            except UnicodeDecodeError:
+                yield start, piece.not_utf8()
+            except RowError as error:
+                yield start, error
+            except csv.Error as error:
+                if lines.ended:
+                    raise EOFError("a quotation mark is never closed") from error
+                yield start, RowError("invalid_record", f"The row is not CSV: {error}")
+            else:
+                if any(cell.strip() for cell in cells):
+                    yield start, cells
+    finally:
+        lines.release()
+
+
+def _split_tabs(line: str) -> list[str]:
+    """A TSV row is one line, since speech corpora leave quotation marks in sentences unescaped."""
+    return [
+        quoted[1].replace('""', '"') if (quoted := _QUOTED.fullmatch(cell)) else cell
+        for cell in line.rstrip("\r\n").split("\t")
+    ]
+
+
+def _named(header: Cells, cells: Cells) -> dict[str, Any] | RowError:
+    if isinstance(header, RowError):
+        return RowError(header.cause, f"The header cannot be read. {header}")
+    if isinstance(cells, RowError):
+        return cells
+    if any(cells[len(header) :]):
+        return RowError(
+            "invalid_record",
+            f"The row has {len(cells)} cells, but the header has {len(header)}: {header}. "
+            "The header must be the first row, and a cell that holds the separator needs quotes.",
+        )
+    names = [name.strip() for name in header]
+    fields = {name: cell for name, cell in zip_longest(names, cells) if name}
+    if len(fields) < sum(map(bool, names)):
+        return RowError("invalid_record", f"The header names a column twice: {header}")
+    return fields

@@ -1,0 +1,169 @@
+"""One way to reach every store: picks the driver, adds secrets and waits out outages."""
+
+import io
+import logging
+import random
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from typing import BinaryIO, TypeVar
+
+from shardwork.connectors import uris
+from shardwork.connectors.errors import FatalError, StoreError, needs_extra
+from shardwork.connectors.heartbeat import beat
+from shardwork.connectors.stores.driver import Driver, Entry, Page
+from shardwork.connectors.stores.local import LocalDriver
+from shardwork.connectors.stores.ranged import RangedFile
+
+__all__ = ["Entry", "Outage", "Stores", "backoff"]
+
+T = TypeVar("T")
+
+_RANGE_BYTES = 2 << 20
+_log = logging.getLogger(__name__)
+_connecting = threading.Lock()
+
+
+def backoff(tries: int) -> float:
+    """Seconds to wait after this many failed tries."""
+    return min(0.1 * 2.0 ** min(tries, 5), 2.0) * random.uniform(0.5, 1.0)
+
+
+class Outage:
+    """Paces the retries of one request, and gives up after `patience` seconds."""
+
+    def __init__(self, patience: float) -> None:
+        self._patience = patience
+        self._began = time.monotonic()
+        self._tries = 0
+
+    def wait(self, error: StoreError) -> None:
+        if time.monotonic() - self._began > self._patience:
+            raise FatalError(f"The store kept failing for {self._patience:g} s. {error}") from error
+        if self._tries % 30 == 5:
+            _log.warning("Waiting up to %g s for the store. %s", self._patience, error)
+        beat()
+        time.sleep(backoff(self._tries))
+        self._tries += 1
+
+
+@dataclass(frozen=True)
+class Stores:
+    """Takes and returns URIs without secrets. It can be pickled and shared between threads."""
+
+    patience: float = 20.0
+    """Seconds to go on retrying a store that fails."""
+    private: tuple[str, ...] = field(default=(), repr=False)
+    """The job's URLs that hold a password or a query."""
+    before_change: Callable[[], None] | None = None
+    """Called before each try at a change, so that it can be called off also after an outage."""
+    _identity: str = field(default_factory=lambda: uuid.uuid4().hex, repr=False)
+
+    def list(self, prefix: str) -> Iterator[Entry]:
+        """Every object whose URI starts with `prefix`, in key order."""
+        token: str | None = None
+
+        def next_page(driver: Driver, full: str) -> Page:
+            return driver.page(full, token)
+
+        while True:
+            entries, token = self._patiently(prefix, next_page)
+            yield from (entry for entry in entries if not entry.uri.endswith("/"))
+            if not token:
+                return
+
+    def stat(self, uri: str) -> Entry | None:
+        return _unless_missing(lambda: self._patiently(uri, lambda driver, full: driver.stat(full)))
+
+    def read(self, uri: str, start: int = 0, length: int | None = None) -> bytes:
+        return self._patiently(uri, lambda driver, full: driver.read(full, start, length))
+
+    def read_once(self, uri: str, length: int) -> bytes:
+        """The first bytes, with no retry, for a caller that tells a bad object from an outage."""
+        return self._once(uri, lambda driver, full: driver.read(full, 0, length))
+
+    def read_if_present(self, uri: str) -> bytes | None:
+        return _unless_missing(lambda: self.read(uri))
+
+    @contextmanager
+    def open(self, uri: str, size: int | None = None) -> Iterator[BinaryIO]:
+        if size is None:
+            if (entry := self.stat(uri)) is None:
+                raise StoreError("missing", f"{uris.shown(uri)}: No such file")
+            size = entry.size
+        ranged = RangedFile(partial(self.read, uri), size)
+        try:
+            yield io.BufferedReader(ranged, max(min(_RANGE_BYTES, size), 1))
+        finally:
+            if ranged.failure:
+                raise ranged.failure
+
+    def write(self, uri: str, data: bytes) -> None:
+        self._change(uri, lambda driver, full: driver.write(full, data))
+
+    def move(self, source: str, target: str) -> None:
+        """Move within one store. The target appears whole, or not at all."""
+        destination = uris.with_secrets(target, self.private)
+        self._change(source, lambda driver, full: driver.promote(full, destination))
+        self.delete(source)
+
+    def delete(self, uri: str) -> None:
+        _unless_missing(lambda: self._change(uri, lambda driver, full: driver.delete(full)))
+
+    def _change(self, uri: str, request: Callable[[Driver, str], None]) -> None:
+        self._patiently(uri, request, self.before_change)
+
+    def _patiently(
+        self, uri: str, request: Callable[[Driver, str], T], check: Callable[[], None] | None = None
+    ) -> T:
+        outage = Outage(self.patience)
+        while True:
+            if check:
+                check()
+            try:
+                return self._once(uri, request)
+            except StoreError as error:
+                if error.cause != "unavailable":
+                    raise
+                outage.wait(error)
+
+    def _once(self, uri: str, request: Callable[[Driver, str], T]) -> T:
+        try:
+            with _connecting:
+                driver = _driver(uris.scheme(uri), self._identity)
+            return request(driver, uris.with_secrets(uri, self.private))
+        except StoreError as error:
+            raise StoreError(error.cause, f"{uris.shown(uri)}: {uris.public(str(error))}") from None
+        except FatalError as error:
+            raise FatalError(f"{uris.shown(uri)}: {uris.public(str(error))}") from None
+
+
+def _unless_missing(request: Callable[[], T]) -> T | None:
+    try:
+        return request()
+    except StoreError as error:
+        if error.cause != "missing":
+            raise
+        return None
+
+
+@lru_cache(maxsize=16)
+def _driver(scheme: str, identity: str) -> Driver:
+    """A client lasts as long as its `Stores`, so a later run in a notebook reads fresh keys."""
+    if scheme == "file":
+        return LocalDriver()
+    if scheme == "s3":
+        with needs_extra("s3", "Reaching s3://"):
+            from shardwork.connectors.stores.s3 import S3Driver
+        return S3Driver()
+    if scheme == "gs":
+        with needs_extra("gcs", "Reaching gs://"):
+            from shardwork.connectors.stores.gcs import GcsDriver
+        return GcsDriver()
+    from shardwork.connectors.stores.other import FsspecDriver
+
+    return FsspecDriver(scheme)

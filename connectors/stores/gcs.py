@@ -1,0 +1,93 @@
+"""Google Cloud Storage, through its own SDK."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http.client import HTTPException
+
+import google.cloud.storage as storage
+from google.api_core.exceptions import GoogleAPICallError, RequestRangeNotSatisfiable
+from google.auth.exceptions import GoogleAuthError, TransportError
+from google.cloud.storage.exceptions import DataCorruption
+from urllib3.exceptions import HTTPError
+
+from shardwork.connectors.errors import FatalError, StoreError
+from shardwork.connectors.stores.driver import Entry, Page, status_error
+from shardwork.connectors.uris import split
+
+_ONCE = {"retry": None, "timeout": (10, 30)}
+
+
+class GcsDriver:
+    def __init__(self) -> None:
+        with _sorted_errors():
+            if os.environ.get("STORAGE_EMULATOR_HOST"):
+                self._client = storage.Client.create_anonymous_client()
+            else:
+                # Reading and writing objects needs no project.
+                self._client = storage.Client(project=None)
+
+    def page(self, prefix: str, token: str | None) -> Page:
+        bucket, key = split(prefix)
+        with _sorted_errors():
+            listing = self._client.list_blobs(bucket, prefix=key, page_token=token, **_ONCE)
+            entries = [_entry(blob) for blob in next(listing.pages)]
+        return entries, listing.next_page_token
+
+    def stat(self, uri: str) -> Entry | None:
+        if not split(uri)[1]:
+            return None
+        with _sorted_errors():
+            blob = self._blob(uri)
+            blob.reload(**_ONCE)
+        return _entry(blob)
+
+    def read(self, uri: str, start: int, length: int | None) -> bytes:
+        end = None if length is None else start + length - 1
+        with _sorted_errors():
+            try:
+                # Raw, so that an object stored with Content-Encoding: gzip keeps its size.
+                data: bytes = self._blob(uri).download_as_bytes(
+                    start=start, end=end, raw_download=True, checksum=None, **_ONCE
+                )
+            except RequestRangeNotSatisfiable:
+                return b""
+        return data
+
+    def write(self, uri: str, data: bytes) -> None:
+        with _sorted_errors():
+            self._blob(uri).upload_from_string(data, "application/octet-stream", **_ONCE)
+
+    def promote(self, source: str, target: str) -> None:
+        with _sorted_errors():
+            origin, blob = self._blob(source), self._blob(target)
+            origin.bucket.copy_blob(origin, blob.bucket, blob.name, **_ONCE)
+
+    def delete(self, uri: str) -> None:
+        with _sorted_errors():
+            self._blob(uri).delete(**_ONCE)
+
+    def _blob(self, uri: str) -> storage.Blob:
+        bucket, key = split(uri)
+        return self._client.bucket(bucket).blob(key)
+
+
+def _entry(blob: storage.Blob) -> Entry:
+    uri = f"gs://{blob.bucket.name}/{blob.name}"
+    return Entry(uri, blob.size, f"{blob.size}:{blob.generation}")
+
+
+@contextmanager
+def _sorted_errors() -> Iterator[None]:
+    try:
+        yield
+    except GoogleAPICallError as error:
+        if error.code == 401:
+            raise FatalError(f"{error.message}. Renew the Google credentials.") from error
+        raise status_error(error.code or 500, error.message) from error
+    except (OSError, HTTPError, HTTPException, TransportError, DataCorruption) as error:
+        raise StoreError("unavailable", str(error)) from error
+    except GoogleAuthError as error:
+        raise FatalError(f"{error} Check the Google credentials.") from error
+    except (ValueError, IndexError) as error:
+        raise StoreError("missing", "not a valid bucket and key") from error

@@ -1,0 +1,119 @@
+"""Local and network-mounted folders."""
+
+import errno
+import os
+import stat
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from shardwork.connectors.errors import FatalError, StoreError
+from shardwork.connectors.stores.driver import Entry, Page
+from shardwork.connectors.uris import LOCAL
+
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
+
+
+class LocalDriver:
+    def page(self, prefix: str, token: str | None) -> Page:
+        folder, _, start = _path(prefix).rpartition("/")
+        with _sorted_errors():
+            return list(_walk(folder or "/", start, frozenset())), None
+
+    def stat(self, uri: str) -> Entry | None:
+        with _sorted_errors():
+            return _entry(_path(uri))
+
+    def read(self, uri: str, start: int, length: int | None) -> bytes:
+        with _sorted_errors():
+            found = os.stat(_path(uri))
+            if not stat.S_ISREG(found.st_mode):
+                raise StoreError("missing", "not a regular file")
+            with open(_path(uri), "rb") as file:
+                file.seek(start)
+                left = max(found.st_size - start, 0)
+                return file.read(left if length is None else min(length, left))
+
+    def write(self, uri: str, data: bytes) -> None:
+        folder = os.path.dirname(_path(uri))
+        draft = os.path.join(folder, f".{uuid.uuid4().hex}.tmp")
+        with _sorted_errors():
+            os.makedirs(folder, exist_ok=True)
+            try:
+                with open(draft, "wb") as file:
+                    file.write(data)
+                    file.flush()
+                    os.fsync(file.fileno())
+                os.replace(draft, _path(uri))
+            except BaseException:
+                with suppress(OSError):
+                    os.unlink(draft)
+                raise
+
+    def promote(self, source: str, target: str) -> None:
+        with _sorted_errors():
+            os.replace(_path(source), _path(target))
+
+    def delete(self, uri: str) -> None:
+        path = _path(uri)
+        with _sorted_errors(), suppress(FileNotFoundError):
+            if not os.path.isdir(path):
+                os.unlink(path)
+            else:
+                with suppress(OSError):
+                    os.rmdir(path)
+
+
+def _path(uri: str) -> str:
+    return uri.removeprefix(LOCAL)
+
+
+def _entry(path: str) -> Entry | None:
+    try:
+        found = os.stat(path)
+    except OSError as error:
+        if error.errno not in _ABSENT:
+            raise
+        # A dangling link is listed, so that it lands as a `missing` row.
+        return Entry(LOCAL + path, 0, "dangling") if os.path.islink(path) else None
+    if not stat.S_ISREG(found.st_mode):
+        return None
+    return Entry(LOCAL + path, found.st_size, f"{found.st_size}:{found.st_mtime_ns}")
+
+
+def _walk(folder: str, start: str, above: frozenset[str]) -> Iterator[Entry]:
+    """Files in key order. Links are followed, unless they lead back to a folder above."""
+    real = os.path.realpath(folder)
+    if real in above:
+        return
+    try:
+        with os.scandir(folder) as found:
+            children = [child for child in found if child.name.startswith(start)]
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    except PermissionError:
+        # The root of a mounted disk has one, which only its owner may list.
+        if os.path.basename(folder) == "lost+found":
+            return
+        raise
+    for child in sorted(children, key=lambda child: child.name + "/" * os.path.isdir(child)):
+        if os.path.isdir(child):
+            yield from _walk(child.path, "", above | {real})
+        elif entry := _entry(child.path):
+            yield entry
+
+
+@contextmanager
+def _sorted_errors() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:  # a NUL in the path
+        raise StoreError("missing", str(error)) from error
+    except OSError as error:
+        if error.errno in _ABSENT:
+            raise StoreError("missing", error.strerror or "") from error
+        if error.errno in (errno.EACCES, errno.EPERM):
+            raise StoreError("denied", f"{error.strerror} ({error.filename})") from error
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG, errno.EEXIST):
+            raise FatalError(error.strerror) from error
+        raise StoreError("unavailable", str(error)) from error

@@ -1,0 +1,26 @@
+"""Overlaps store requests, so that their latency is paid once and not once per object."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+IN_FLIGHT = 32
+
+A = TypeVar("A")
+B = TypeVar("B")
+
+
+def overlapped(call: Callable[[A], B], arguments: Iterable[A]) -> Iterator[B]:
+    """Like `map`, with up to IN_FLIGHT calls running or waiting to be consumed."""
+    pool = ThreadPoolExecutor(IN_FLIGHT)
+    ahead: deque[Future[B]] = deque()
+    try:
+        for argument in arguments:
+            ahead.append(pool.submit(call, argument))
+            if len(ahead) == IN_FLIGHT:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

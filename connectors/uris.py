@@ -1,0 +1,108 @@
+"""URIs as plain text. Keys are never percent-decoded, so `why?.wav` and `00%3A00.wav` are exact."""
+
+import os
+import posixpath
+import re
+from collections.abc import Iterable
+from itertools import takewhile
+from urllib.parse import unquote
+
+from shardwork.connectors.errors import SetupError
+
+LOCAL = "file://"
+
+_SCHEME = re.compile(r"([A-Za-z][\w+.-]*)://")
+_ALIASES = {"s3a": "s3", "gcs": "gs"}
+_PASSWORD = re.compile(r"(://[^/:@\s]*):([^/\s]*)@")
+# In other schemes a question mark is part of the key.
+_QUERY = re.compile(r"(https?://[^?\s]*)\?(\S*)")
+
+
+def scheme(uri: str) -> str:
+    match = _SCHEME.match(uri)
+    return match[1].lower() if match else "file"
+
+
+def absolute(name: str) -> str:
+    """The full URI of a path or URI, with no slash at its end."""
+    match = _SCHEME.match(name)
+    rest = name[match.end() :] if match else name
+    kind = _ALIASES.get(scheme(name), scheme(name))
+    if re.search(r"::\w+://", name):
+        raise SetupError(f"{public(name)}: chained URLs (::) are not supported. Name one store.")
+    if kind == "file":
+        return LOCAL + os.path.abspath(os.path.expanduser(rest)).rstrip("/")
+    return f"{kind}://{rest if _QUERY.match(name) else rest.rstrip('/')}"
+
+
+def resolve(reference: str, beside: str) -> str:
+    """The URI that a manifest at `beside` means by a path or URI."""
+    if _SCHEME.match(reference):
+        return absolute(reference)
+    if reference.startswith("/"):
+        return LOCAL + posixpath.normpath(reference)
+    host, path = split(beside)
+    joined = posixpath.normpath(posixpath.join("/", posixpath.dirname(path), reference))
+    return f"{scheme(beside)}://{host}{joined}"
+
+
+def split(uri: str) -> tuple[str, str]:
+    """The bucket or host, and the key."""
+    host, _, key = uri.partition("://")[2].partition("/")
+    return host, key
+
+
+def parent(uri: str) -> str:
+    return uri.rpartition("/")[0] if "/" in uri.partition("://")[2] else uri
+
+
+def name(uri: str) -> str:
+    return uri.rpartition("/")[2]
+
+
+def holds(folder: str, uri: str) -> bool:
+    """Whether `uri` is the folder or lies below it. The empty folder holds everything."""
+    return not folder or uri == folder or uri.startswith(folder + "/")
+
+
+def below(folder: str, uri: str) -> str:
+    return uri.removeprefix(folder + "/") if folder else uri
+
+
+def deepest_folder(folders: Iterable[str]) -> str:
+    """The deepest folder that holds all the others; empty where they are in different stores."""
+    levels = zip(*(folder.split("/") for folder in folders), strict=False)
+    shared = [names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels)]
+    return "/".join(shared) if len(shared) > 2 else ""
+
+
+def partitions(uri: str) -> dict[str, str]:
+    """The `key=value` folders of a path, with the escapes of Hive and Spark undone."""
+    pairs = (folder.partition("=") for folder in split(uri)[1].split("/")[:-1])
+    return {key: unquote(value) for key, equals, value in pairs if equals}
+
+
+def shown(uri: str) -> str:
+    """The URI as a user would type it."""
+    return public(uri).removeprefix(LOCAL)
+
+
+def public(text: str) -> str:
+    """The text without the password and query of any URL in it."""
+    return _QUERY.sub(r"\1", _PASSWORD.sub(r"\1@", text))
+
+
+def secrets(text: str) -> list[str]:
+    """What `public` removes."""
+    return [match[2] for pattern in (_PASSWORD, _QUERY) for match in pattern.finditer(text)]
+
+
+def with_secrets(uri: str, given: Iterable[str]) -> str:
+    """Undo `public`: a password serves its whole host, and a query only its own URL."""
+    for private in given:
+        known = public(private)
+        if uri == known:
+            return private
+        if (scheme(uri), split(uri)[0]) == (scheme(known), split(known)[0]):
+            uri = uri.replace(split(known)[0], split(private)[0].partition("?")[0], 1)
+    return uri

@@ -1,0 +1,25 @@
+"""Batch inference on Ray Data in which every input row lands exactly once."""
+
+import importlib
+import os
+from typing import TYPE_CHECKING
+
+# In a checkout, jobs/, inference/ and connectors/ lie beside this folder. A wheel has them inside.
+if not os.path.isdir(os.path.join(__path__[0], "jobs")):
+    __path__.append(os.path.dirname(__path__[0]))
+
+if TYPE_CHECKING:
+    from shardwork.jobs.api import run
+    from shardwork.jobs.errors import JobError, ShardworkError, Stopped, TooManyFailures
+    from shardwork.jobs.spec import Job
+    from shardwork.jobs.summary import Summary
+
+__all__ = ["Job", "JobError", "ShardworkError", "Stopped", "Summary", "TooManyFailures", "run"]
+
+
+def __getattr__(name: str) -> object:
+    """Imports on first use, so that the model code runs where only torch is installed."""
+    if name not in __all__:
+        raise AttributeError(f"module 'shardwork' has no attribute {name!r}")
+    module = {"run": "api", "Job": "spec", "Summary": "summary"}.get(name, "errors")
+    return getattr(importlib.import_module(f"shardwork.jobs.{module}"), name)

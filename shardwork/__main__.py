@@ -1,0 +1,5 @@
+"""`python -m shardwork`."""
+
+from shardwork.jobs.cli import main
+
+main()
