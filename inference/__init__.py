@@ -1,0 +1,1 @@
+"""Tasks, media encoding and the backends that answer rows."""

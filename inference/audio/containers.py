@@ -1,0 +1,172 @@
+"""Reads audio containers by their content: libsndfile for PCM and FLAC, FFmpeg for the rest."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import BinaryIO, NamedTuple
+
+import av
+import numpy as np
+import soundfile
+
+from shardwork.connectors.errors import RowError
+from shardwork.inference.audio.formats import FFMPEG_CONTAINERS
+from shardwork.inference.audio.recording import Samples
+
+_SNDFILE_MAGIC = (b"RIFF", b"RIFX", b"RF64", b"FORM", b"fLaC", b"NIST")
+_FFMPEG_OPTIONS = {"format_whitelist": FFMPEG_CONTAINERS, "protocol_whitelist": "none"}
+_BLOCK_SECONDS = 10
+_BLOCK_VALUES = 4 << 20
+# A program that writes to a pipe puts a length at least this large in the header.
+_UNKNOWN_LENGTH = 0x7FFF0000
+
+
+class Block(NamedTuple):
+    frames: Samples
+    """One row per frame, one column per channel."""
+    rate: int
+
+
+class Track(NamedTuple):
+    promised: float | None
+    """Seconds, where the header states them and does not merely estimate."""
+    blocks: Iterator[Block]
+
+
+@contextmanager
+def open_track(file: BinaryIO, offset: float) -> Iterator[Track]:
+    """The file's audio from `offset` seconds on."""
+    head = file.read(1024)
+    file.seek(0)
+    if not head:
+        raise RowError("corrupt", "The file is empty.")
+    try:
+        if head.startswith(_SNDFILE_MAGIC) and (sound := _open_sndfile(file)):
+            with sound:
+                yield Track(_sndfile_promise(sound, head), _sndfile_blocks(sound, offset))
+            return
+        file.seek(0)
+        with av.open(file, "r", container_options=_FFMPEG_OPTIONS, metadata_errors="ignore") as box:
+            if not box.streams.audio:
+                raise RowError("corrupt", "The file has no audio stream.")
+            stream = box.streams.audio[0]
+            if stream.codec_context is None:
+                raise RowError("corrupt", "There is no decoder for the file's audio codec.")
+            yield Track(_ffmpeg_promise(box, stream), _merged(_ffmpeg_blocks(box, stream, offset)))
+    except soundfile.LibsndfileError as error:
+        raise RowError("corrupt", f"The audio breaks off: {error.error_string}") from error
+    except av.FFmpegError as error:
+        message = f"Not audio that can be decoded ({error.strerror}). It starts with {head[:16]!r}."
+        raise RowError("corrupt", message) from error
+
+
+def _open_sndfile(file: BinaryIO) -> soundfile.SoundFile | None:
+    """None for what is left to FFmpeg: other codecs in WAV, and FLAC of unknown length."""
+    try:
+        sound = soundfile.SoundFile(file)
+    except soundfile.LibsndfileError:
+        return None
+    if 0 < sound.frames < 1 << 62 and not sound.subtype.startswith("MPEG"):
+        return sound
+    if sound.frames == 0 and file.seek(0, 2) < 128:
+        return sound
+    sound.close()
+    return None
+
+
+def _sndfile_promise(sound: soundfile.SoundFile, head: bytes) -> float:
+    """libsndfile shortens a truncated file's length to fit, and says so only in its log."""
+    seconds: float = sound.frames / sound.samplerate
+    if count := re.search(rb"^NIST.*\nsample_count -i (\d+)", head, re.DOTALL):
+        return int(count[1]) / int(sound.samplerate)
+    short = re.search(r"(?:data|SSND) : (\d+) \(should be (\d+)\)", sound.extra_info)
+    if short and 0 < int(short[2]) < int(short[1]) < _UNKNOWN_LENGTH:
+        return seconds * int(short[1]) / int(short[2])
+    return seconds
+
+
+def _sndfile_blocks(sound: soundfile.SoundFile, offset: float) -> Iterator[Block]:
+    skip = min(round(offset * sound.samplerate), sound.frames)
+    if skip and sound.seekable():
+        sound.seek(skip)
+        skip = 0
+    size = min(_BLOCK_SECONDS * sound.samplerate, _BLOCK_VALUES // sound.channels)
+    while len(frames := sound.read(size, "float32", always_2d=True)):
+        if skip < len(frames):
+            yield Block(frames[skip:], sound.samplerate)
+        skip = max(skip - len(frames), 0)
+
+
+def _ffmpeg_promise(box: av.container.InputContainer, stream: av.AudioStream) -> float | None:
+    kind = box.format.name.split(",")[0]
+    # An MP3 has a start time only if it has the encoder's header, which also counts its frames.
+    stated = kind in ("mov", "flac", "ape", "wv") or (kind == "mp3" and stream.start_time)
+    if stated and stream.duration and stream.time_base:
+        return float(stream.duration * stream.time_base)
+    if kind == "matroska" and box.duration and len(box.streams) == 1:
+        return box.duration / av.time_base - float((box.start_time or 0) / av.time_base)
+    return None
+
+
+def _ffmpeg_blocks(
+    box: av.container.InputContainer, stream: av.AudioStream, offset: float
+) -> Iterator[Block]:
+    tick = float(stream.time_base or 0)
+    origin = stream.start_time or 0
+    # Land a little early, since a decoder needs a few packets to settle.
+    sought = offset > 2 and tick > 0
+    if sought:
+        box.seek(origin + int((offset - 1) / tick), stream=stream)
+    now: float | None = None if sought else 0.0
+    for stamp, block in _ffmpeg_frames(box, stream):
+        if now is None:
+            now = ((stamp or 0) - origin) * tick
+        skip = max(round((offset - now) * block.rate), 0)
+        now += len(block.frames) / block.rate
+        if skip < len(block.frames):
+            yield Block(block.frames[skip:], block.rate)
+
+
+def _ffmpeg_frames(
+    box: av.container.InputContainer, stream: av.AudioStream
+) -> Iterator[tuple[int | None, Block]]:
+    """Decoded frames with their time stamps. A packet that fails becomes silence of its length."""
+    converters: dict[tuple[str, str, int], av.AudioResampler] = {}
+    good = bad = 0
+    for packet in box.demux(stream):
+        try:
+            frames = packet.decode()
+        except av.FFmpegError:
+            bad += 1
+            seconds = min(float((packet.duration or 0) * (stream.time_base or 0)), _BLOCK_SECONDS)
+            if stream.rate:
+                gap = np.zeros((round(seconds * stream.rate), stream.channels or 1), np.float32)
+                yield packet.pts, Block(gap, stream.rate)
+            continue
+        for frame in frames:
+            assert isinstance(frame, av.AudioFrame)
+            good += 1
+            form = (frame.format.name, frame.layout.name, frame.sample_rate)
+            if form not in converters:
+                converters[form] = av.AudioResampler("flt")
+            for packed in converters[form].resample(frame):
+                values = packed.to_ndarray().reshape(packed.samples, -1)
+                yield frame.pts, Block(values.astype(np.float32, copy=False), frame.sample_rate)
+    # FFmpeg refuses AMR's comfort-noise packets, which can be most of a quiet call.
+    if bad > good and not (good and stream.codec_context.name.startswith("amr")):
+        raise RowError("corrupt", f"{bad} of the file's {good + bad} packets cannot be decoded.")
+
+
+def _merged(blocks: Iterator[Block]) -> Iterator[Block]:
+    """Joins a codec's short frames, for as long as the rate and the channels stay the same."""
+    held: list[Samples] = []
+    rate = count = 0
+    for frames, frame_rate in blocks:
+        full = count >= min(_BLOCK_SECONDS * rate, _BLOCK_VALUES // frames.shape[1])
+        if held and (full or (frame_rate, frames.shape[1]) != (rate, held[0].shape[1])):
+            yield Block(np.concatenate(held), rate)
+            held, count = [], 0
+        held.append(frames)
+        rate, count = frame_rate, count + len(frames)
+    if held:
+        yield Block(np.concatenate(held), rate)

@@ -1,0 +1,16 @@
+"""The audio formats that are read. This module imports no decoder, so the driver can use it."""
+
+EXTENSIONS = frozenset(
+    {"aif", "aifc", "aiff", "au", "caf", "rf64", "sph", "w64", "wav", "wave"}
+    | {"ape", "flac", "wv"}
+    | {"aac", "ac3", "amr", "awb", "m4a", "m4b", "mp2", "mp3", "mpga", "wma"}
+    | {"mka", "oga", "ogg", "opus", "spx", "weba"}
+    | {"3gp", "avi", "mkv", "mov", "mp4", "webm"}
+)
+"""What counts as audio in a folder. How a file is decoded depends only on its content."""
+
+FFMPEG_CONTAINERS = (
+    "aac,ac3,aiff,amr,ape,asf,au,avi,caf,eac3,flac,matroska,mov,mp3,mpegts,"
+    "nistsphere,ogg,w64,wav,wv"
+)
+"""Only those that hold their own audio. A playlist (hls, concat, dash) would open other files."""

@@ -1,0 +1,84 @@
+"""The `python` backend: a class that the user wrote."""
+
+import importlib
+import inspect
+import os
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from shardwork.connectors.errors import SetupError, describe
+from shardwork.inference.audio.recording import Recording
+from shardwork.inference.backend import Checked
+from shardwork.inference.settings import PythonSettings, TaskName
+from shardwork.inference.tasks import Answer, UnreadRecord
+
+_BATCH_ROWS = {"transcribe": 16, "predict": 64}
+_BATCH_AUDIO_SECONDS = 3600
+
+
+@dataclass(frozen=True)
+class PythonBackend:
+    settings: PythonSettings
+    task: TaskName
+    folder: str
+
+    def check(self, commit: str | None) -> Checked:
+        found, name = self._class(), self.settings.class_
+        if not inspect.isclass(found) or "__call__" not in dir(found):
+            raise SetupError(f"backend.class: {name} must be a class with __call__(self, batch).")
+        try:
+            inspect.signature(found).bind(**self.settings.options)
+        except TypeError as error:
+            raise SetupError(f"backend.options do not fit {name}: {error}.") from error
+        columns = getattr(found, "columns", pa.schema([]))
+        if not isinstance(columns, pa.Schema) or (self.task == "predict" and not columns):
+            raise SetupError(
+                f"backend.class: {name} must declare its answer's columns on the class, such as "
+                'columns = pa.schema([("label", pa.string())]).'
+            )
+        return Checked(columns)
+
+    def load(self, commit: str | None, threads: int, gpu: bool) -> "_UserModel":
+        batch_size = self.settings.batch_size or _BATCH_ROWS[self.task]
+        return _UserModel(self._class()(**self.settings.options), batch_size)
+
+    def _class(self) -> Any:
+        module, _, name = self.settings.class_.partition(":")
+        # On another node the folder may not exist; there Ray's working directory has the module.
+        if self.folder not in sys.path and os.path.isdir(self.folder):
+            sys.path.insert(0, self.folder)
+        importlib.invalidate_caches()
+        try:
+            return getattr(importlib.import_module(module), name)
+        except (Exception, SystemExit) as error:
+            raise SetupError(
+                f"backend.class: {self.settings.class_} cannot be imported from {self.folder}. "
+                f"{describe(error)}"
+            ) from error
+
+
+@dataclass(frozen=True)
+class _UserModel:
+    call: Callable[[list[Any]], Sequence[Answer]]
+    batch_size: int
+
+    def __call__(self, items: Sequence[Any]) -> Sequence[Answer]:
+        # The class takes whole arrays, so hours of audio are not all decoded at once.
+        seconds = sum(item.seconds for item in items if isinstance(item, Recording))
+        if seconds > _BATCH_AUDIO_SECONDS and (half := len(items) // 2):
+            return [*self(items[:half]), *self(items[half:])]
+        answers = self.call([_plain(item) for item in items])
+        if not isinstance(answers, list | tuple) or len(answers) != len(items):
+            got = len(answers) if isinstance(answers, list) else f"a {type(answers).__name__}"
+            raise TypeError(f"__call__ must return a list of {len(items)} dicts, and gave {got}")
+        return answers
+
+
+def _plain(item: Any) -> Any:
+    if isinstance(item, Recording):
+        return item.samples()
+    return item.read() if isinstance(item, UnreadRecord) else item

@@ -1,0 +1,83 @@
+"""A Whisper checkpoint in the transformers layout: its shape, special tokens and vocabulary.
+
+The files are read directly, since importing transformers costs each worker several seconds.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tokenizers.decoders import ByteLevel
+
+from shardwork.connectors.errors import SetupError
+from shardwork.inference.languages import iso_code
+
+Files = Callable[[str], Path | None]
+"""Gives the local path of one of the model's files, if it has that file."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    config: dict[str, Any]
+    generation: dict[str, Any]
+    tokens: dict[str, int]
+
+    @classmethod
+    def read(cls, files: Files) -> "Checkpoint":
+        config = _json(files, "config.json")
+        if tokenizer := _json(files, "tokenizer.json"):
+            added = {token["content"]: token["id"] for token in tokenizer["added_tokens"]}
+            tokens = tokenizer["model"]["vocab"] | added
+        else:
+            tokens = _json(files, "vocab.json") | _json(files, "added_tokens.json")
+        if "<|startoftranscript|>" not in tokens:
+            raise SetupError(
+                "backend.model: the model has no Whisper tokenizer. Save its processor beside it."
+            )
+        return cls(config, _json(files, "generation_config.json") or config, tokens)
+
+    @property
+    def multilingual(self) -> bool:
+        return bool(self.generation.get("is_multilingual", self.config["vocab_size"] >= 51865))
+
+    @property
+    def languages(self) -> dict[str, int]:
+        """The token of each language, by its ISO 639 code."""
+        found = (re.fullmatch(r"<\|([a-z]{2,3})\|>", token) for token in self.tokens)
+        codes = {iso_code(match[1]): self.tokens[match[0]] for match in found if match}
+        return codes if self.multilingual else {"en": codes["en"]}
+
+    def special(self, *names: str) -> int:
+        """The id of a special token that releases of Whisper name differently."""
+        return next(self.tokens[f"<|{name}|>"] for name in names if f"<|{name}|>" in self.tokens)
+
+    def memory(self) -> int:
+        """Roughly the bytes that a worker holds: float32 weights, a batch, and torch itself."""
+        width = self.config["d_model"]
+        matrices = 12 * self.config["encoder_layers"] + 16 * self.config["decoder_layers"]
+        return int(6 * width * (matrices * width + self.config["vocab_size"]) + (1 << 30))
+
+    def detokenizer(self) -> Callable[[Iterable[int]], str]:
+        end = self.special("endoftext")
+        pieces = {index: token for token, index in self.tokens.items() if index < end}
+        decoder = ByteLevel()
+        return lambda ids: decoder.decode([pieces[i] for i in ids if i in pieces]).strip()
+
+
+def weight_files(files: Files) -> list[Path]:
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if single := files(name):
+            return [single]
+        if index := _json(files, f"{name}.index.json"):
+            parts = [files(part) for part in sorted(set(index["weight_map"].values()))]
+            if all(parts):
+                return [part for part in parts if part]
+    raise SetupError("backend.model: the model's weights (model.safetensors) are missing.")
+
+
+def _json(files: Files, name: str) -> dict[str, Any]:
+    path = files(name)
+    return dict(json.loads(path.read_bytes())) if path else {}
