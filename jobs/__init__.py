@@ -1,0 +1,1 @@
+"""The job, its plan, the Ray Data pipeline and the commands."""

@@ -1,0 +1,36 @@
+"""The Python entry point."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from shardwork.jobs.errors import EXPECTED, JobError, public_error
+from shardwork.jobs.jobfile import build_job, expand, read_job
+from shardwork.jobs.spec import Job
+from shardwork.jobs.summary import Summary
+
+
+def run(
+    job: str | os.PathLike[str] | Mapping[str, Any] | Job,
+    *,
+    limit: int | None = None,
+    overwrite: bool = False,
+    allow_change: bool = False,
+) -> Summary:
+    """Run or resume a job, given as the path or URL of a job file, a mapping, or a `Job`.
+
+    Raises `Stopped`, `JobError` or `TooManyFailures` where the command exits 1, 2 or 3.
+    """
+    if limit is not None and limit < 1:
+        raise JobError("limit must be at least 1.")
+    try:
+        if isinstance(job, Mapping):
+            job = build_job(expand(job, "job"))
+        elif not isinstance(job, Job):
+            job = read_job(os.fspath(job))
+    except EXPECTED as error:
+        raise public_error(error) from None
+
+    from shardwork.jobs.run import Options, execute
+
+    return execute(job, Options(limit, overwrite, allow_change))

@@ -1,0 +1,158 @@
+"""Finds the row that kills or hangs a worker.
+
+Before each call a worker notes its rows in a local file, beside which `faulthandler` writes a
+stack if the process crashes or runs out of time. Ray starts the unit again, and that attempt
+reads both. Nothing is sent per row, and a hang that holds the GIL is caught too.
+"""
+
+import faulthandler
+import json
+import os
+import shutil
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from shardwork.connectors import heartbeat
+from shardwork.connectors.errors import FatalError, RowError
+
+# A bare kill may have come from outside, so it takes more of them to blame a row.
+_SILENT_DEATHS_TO_BLAME = 3
+_DEATHS_OUTSIDE_ROWS = 6
+_CRASHING_ROWS_TO_STOP = 8
+
+
+class Death(NamedTuple):
+    rows: list[int]
+    """What was in the call, by position in the shard. Empty between calls."""
+    calls: int
+    """How many calls had returned."""
+    trace: str
+    """What faulthandler wrote. Empty after a kill."""
+
+
+History = Callable[[str, str], Sequence[Death]]
+"""Registers an attempt at some work, by key and notes folder, and gives its earlier deaths."""
+
+
+@dataclass
+class Verdict:
+    condemned: dict[int, RowError] = field(default_factory=dict)
+    suspects: set[int] = field(default_factory=set)
+    """Rows to run alone, and before the others, so that a crash costs little."""
+
+
+def judge(deaths: Sequence[Death], timeout: float) -> Verdict:
+    verdict, present = Verdict(), Counter[int]()
+    silent_alone = Counter[int]()
+    for death in deaths:
+        verdict.suspects.update(death.rows)
+        if death.trace:
+            present.update(death.rows)
+        if len(death.rows) != 1:
+            continue
+        row = death.rows[0]
+        silent_alone[row] += not death.trace
+        if (death.trace and present[row] > 1) or silent_alone[row] >= _SILENT_DEATHS_TO_BLAME:
+            verdict.condemned[row] = _blame(death.trace, timeout)
+    verdict.suspects -= verdict.condemned.keys()
+    return verdict
+
+
+def hopeless(deaths: Sequence[Death], verdict: Verdict) -> bool:
+    """Whether the model has crashed on row after row without answering once."""
+    answered = any(death.calls for death in deaths)
+    return len(verdict.condemned) >= _CRASHING_ROWS_TO_STOP and not answered
+
+
+def read_notes(folder: str) -> Death | None:
+    """How the attempt that kept notes in this folder died. None if it ended by itself."""
+    try:
+        rows, calls = json.loads(Path(folder, "rows").read_text().partition("\n")[0])
+        trace = Path(folder, "trace").read_text(errors="replace")
+    except (OSError, ValueError):
+        return None
+    shutil.rmtree(folder, ignore_errors=True)
+    return Death(rows, calls, trace[:4000])
+
+
+class Guard:
+    """One attempt at one unit's stage."""
+
+    def __init__(self, notes: int, trace: int, timeout: float) -> None:
+        self._notes, self._trace, self._timeout = notes, trace, timeout
+        # The timer is reset only this often, so it runs this much longer than the limit.
+        self._slack = min(1.0, timeout / 10)
+        self._armed = 0.0
+        self._calls = 0
+        self.deaths: Sequence[Death] = ()
+        self.verdict = Verdict()
+        self._note([])
+
+    @contextmanager
+    def holding(self, rows: Sequence[int]) -> Iterator[None]:
+        """If the process dies or stalls in here, these rows are the suspects."""
+        self._note(rows)
+        self._arm()
+        token = heartbeat.listener.set(self._beat)
+        try:
+            yield
+        finally:
+            heartbeat.listener.reset(token)
+            faulthandler.cancel_dump_traceback_later()
+            self._calls += 1
+            self._note([])
+
+    def _note(self, rows: Sequence[int]) -> None:
+        os.pwrite(self._notes, f"[{list(rows)}, {self._calls}]\n".encode(), 0)
+
+    def _beat(self) -> None:
+        if time.monotonic() - self._armed > self._slack:
+            self._arm()
+
+    def _arm(self) -> None:
+        self._armed = time.monotonic()
+        faulthandler.dump_traceback_later(self._timeout + self._slack, file=self._trace, exit=True)
+
+
+@contextmanager
+def attempt(history: History, key: str, timeout: float) -> Iterator[Guard]:
+    """Guard one piece of work. `key` names it in messages, and is the same at each attempt."""
+    with (
+        tempfile.TemporaryDirectory(prefix="shardwork-notes-") as folder,
+        open(Path(folder, "rows"), "wb") as notes,
+        open(Path(folder, "trace"), "wb") as trace,
+    ):
+        guard = Guard(notes.fileno(), trace.fileno(), timeout)
+        guard.deaths = history(key, folder)
+        unexplained = [death for death in guard.deaths if not death.rows]
+        if sum(2 if death.trace else 1 for death in unexplained) >= _DEATHS_OUTSIDE_ROWS:
+            raise FatalError(
+                f"A worker died {len(unexplained)} times while {key}, with no row to blame. "
+                f"{_how(unexplained[-1].trace)}"
+            )
+        guard.verdict = judge(guard.deaths, timeout)
+        faulthandler.enable(trace, all_threads=False)
+        try:
+            yield guard
+        finally:
+            faulthandler.enable(sys.__stderr__ or 2)
+
+
+def _blame(trace: str, timeout: float) -> RowError:
+    if trace.startswith("Timeout"):
+        return RowError("timeout", f"No progress for limits.row_timeout ({timeout:g} s).")
+    return RowError("worker_crash", f"The worker died each time it ran this row. {_how(trace)}")
+
+
+def _how(trace: str) -> str:
+    if not trace:
+        return "It was killed or exited with no trace, as when memory runs out."
+    lines = [line.strip() for line in trace.splitlines()]
+    return "; ".join([lines[0], *[line for line in lines if line.startswith("File")][:2]])

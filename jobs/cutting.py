@@ -1,0 +1,89 @@
+"""Cuts new files into units that take seconds each, with several for every worker."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from shardwork.connectors import records
+from shardwork.connectors.records import Format, Piece
+from shardwork.connectors.stores import Entry, Stores
+from shardwork.connectors.threads import overlapped
+from shardwork.jobs.spec import Job
+
+_UNITS_PER_WORKER = 4
+_RECORD_FILES_PER_UNIT = 256
+
+
+@dataclass(frozen=True)
+class UnitSize:
+    fewest_rows: int
+    most_rows: int
+    most_bytes: int
+    workers: int
+
+    @classmethod
+    def choose(cls, job: Job, workers: int, gpu: bool) -> "UnitSize":
+        if rows := job.resources.unit_rows:
+            return cls(rows, rows, 256 << 20, workers)
+        if job.task == "transcribe":
+            return cls(32, 512, 128 << 20, workers) if gpu else cls(4, 32, 8 << 20, workers)
+        if job.input.media:
+            return cls(16, 1024 if gpu else 256, 64 << 20, workers)
+        return cls(16, 8192, 16 << 20, workers)
+
+    def share(self, amount: int) -> int:
+        return amount // (_UNITS_PER_WORKER * self.workers)
+
+    def rows(self, total: int) -> int:
+        return min(max(self.share(total), self.fewest_rows), self.most_rows)
+
+
+def cut_media(files: Sequence[Entry], size: UnitSize) -> Iterator[list[Piece]]:
+    """Each unit takes a share of what is left, so the last are small and workers end together."""
+    fixed = size.fewest_rows == size.most_rows
+    bytes_left, index = sum(file.size for file in files), 0
+    while index < len(files):
+        share = size.most_bytes if fixed else max(size.share(bytes_left), size.most_bytes // 8)
+        room = min(share, size.most_bytes)
+        unit: list[Piece] = []
+        for file in files[index : index + size.rows(len(files) - index)]:
+            if unit and file.size > room:
+                break
+            unit.append(Piece.whole(file, "media"))
+            room -= file.size
+            bytes_left -= file.size
+        index += len(unit)
+        yield unit
+
+
+def cut_records(
+    stores: Stores, files: Sequence[tuple[Entry, Format]], size: UnitSize
+) -> Iterator[list[Piece]]:
+    """Large files are split, and small ones share a unit."""
+    # The largest file tells how many rows the corpus has for its bytes.
+    largest = max(files, key=lambda file: file[0].size)
+    sample = records.cut(stores, *largest, size.most_rows, size.most_bytes)
+    total_bytes = sum(file.size for file, _ in files)
+    rows = size.rows(sum(piece.rows for piece in sample) * total_bytes // max(largest[0].size, 1))
+
+    def pieces_of(file: tuple[Entry, Format]) -> list[Piece]:
+        if file == largest and rows == size.most_rows:
+            return sample
+        return records.cut(stores, *file, rows, size.most_bytes)
+
+    shared: list[Piece] = []
+    for pieces in overlapped(pieces_of, files):
+        together = [*shared, pieces[0]]
+        if shared and (
+            len(pieces) > 1
+            or len(together) > _RECORD_FILES_PER_UNIT
+            or sum(piece.rows for piece in together) > rows
+            or sum(piece.size for piece in together) > size.most_bytes
+        ):
+            yield shared
+            shared = []
+        if len(pieces) > 1:
+            yield from ([piece] for piece in pieces)
+        else:
+            shared += pieces
+    if shared:
+        yield shared

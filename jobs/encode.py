@@ -1,0 +1,98 @@
+"""The CPU stage: validates and encodes an order's rows into a shard."""
+
+import pickle
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from shardwork.connectors.errors import FatalError, RowError, describe
+from shardwork.connectors.media import Embedded, Media
+from shardwork.connectors.threads import overlapped
+from shardwork.inference.tasks import Request
+from shardwork.jobs.crashes import Guard
+from shardwork.jobs.fetching import Fetcher
+from shardwork.jobs.rows import Row, media_uris, rows_to_run
+from shardwork.jobs.schema import kept_array, kept_column
+from shardwork.jobs.work import Order, Shard, Work
+
+SHARD_BYTES = 256 << 20
+"""Past this, items refer to their media, and the model's worker reads it."""
+
+
+def encode(work: Work, order: Order, guard: Guard) -> Shard:
+    rows = rows_to_run(work, order)
+    kept = _kept_columns(work, rows)
+    task, room = work.task, SHARD_BYTES
+    items: list[bytes | None] = [None] * len(rows)
+    efforts = [0] * len(rows)
+    for index, error in guard.verdict.condemned.items():
+        rows[index].request = error
+    for index, media in _with_media(work, order, rows):
+        row = rows[index]
+        assert isinstance(row.request, Request)
+        if isinstance(media, RowError):
+            row.request = media
+            continue
+        try:
+            if media is None:
+                item, efforts[index] = task.encode(row.request, None, room)
+            else:
+                with guard.holding([index]):
+                    item, efforts[index] = task.encode(row.request, media, room)
+            items[index] = packed = pickle.dumps(item, pickle.HIGHEST_PROTOCOL)
+            room = max(room - len(packed), 0)
+        except RowError as error:
+            row.request = error
+        except (FatalError, ImportError):
+            raise
+        except Exception as error:
+            # Decoders raise all manner of errors on damaged files.
+            row.request = RowError("corrupt", describe(error))
+    errors = [row.request if isinstance(row.request, RowError) else None for row in rows]
+    columns = {
+        "id": pa.array([row.id for row in rows], pa.string()),
+        "source": pa.array([row.source for row in rows], pa.string()),
+        "error": pa.array([error and error.cause for error in errors], pa.string()),
+        "error_message": pa.array([error and work.message(error) for error in errors], pa.string()),
+        **kept,
+        "item": pa.array(items, pa.large_binary()),
+        "effort": pa.array(efforts, pa.int64()),
+    }
+    return Shard(order, pa.table(columns))
+
+
+def _kept_columns(work: Work, rows: Sequence[Row]) -> dict[str, Any]:
+    """A row with a value that does not fit its declared type fails."""
+    columns = {}
+    for position, name in enumerate(work.job.input.keep):
+        column = work.schema.field(kept_column(name))
+        values = [row.kept[position] for row in rows]
+        columns[column.name], unfit = kept_array(values, column.type)
+        for index in unfit:
+            message = f"The kept field {name!r} is not {column.type}: {str(values[index])[:40]!r}."
+            if isinstance(rows[index].request, Request):
+                rows[index].request = RowError("invalid_record", message)
+    return columns
+
+
+def _with_media(
+    work: Work, order: Order, rows: Sequence[Row]
+) -> Iterator[tuple[int, Media | RowError | None]]:
+    """Each good row with its media. Slices of one recording share one fetch."""
+    by_uri: dict[str, list[int]] = defaultdict(list)
+    for index, row in enumerate(rows):
+        if isinstance(row.request, RowError):
+            continue
+        if isinstance(row.media, str):
+            by_uri[row.media].append(index)
+        else:
+            yield index, None if row.media is None else Embedded(row.media)
+
+    def witnesses() -> list[str]:
+        return [*by_uri, *(uri for piece in work.witnesses for uri in media_uris(work, piece))]
+
+    fetched = overlapped(Fetcher(work.output.stores, witnesses).fetch, by_uri)
+    for indices, media in zip(by_uri.values(), fetched, strict=True):
+        yield from ((index, media) for index in indices)

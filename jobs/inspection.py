@@ -1,0 +1,46 @@
+"""Looks at an output without changing it, for `status`, `failures` and `retry`."""
+
+from collections.abc import Iterator, Sequence
+
+from shardwork.connectors import uris
+from shardwork.connectors.errors import SetupError
+from shardwork.connectors.stores import Stores
+from shardwork.jobs import secrets
+from shardwork.jobs.jobfile import build_job, read_job
+from shardwork.jobs.lease import claims, is_dead
+from shardwork.jobs.output import JOB, Output
+from shardwork.jobs.spec import Job
+from shardwork.jobs.summary import Summary
+
+
+def status(location: str) -> Summary:
+    output = _output(location)
+    output.require_state()
+    running = any(not is_dead(owner) for _, owner in claims(output))
+    return output.load().summary(output.uri).model_copy(update={"running": running})
+
+
+def failed_rows(location: str, causes: Sequence[str]) -> Iterator[dict[str, str]]:
+    output = _output(location)
+    output.require_state()
+    return (row for _, rows in output.failures(output.load(), causes) for row in rows)
+
+
+def job_to_retry(location: str, overrides: Sequence[str]) -> Job:
+    """The job in a job file, or the one that an output was made with."""
+    output = _output(location)
+    if not output.stores.stat(output.own(JOB)) and output.stores.stat(output.uri):
+        return read_job(location, overrides)
+    settings = {**output.require_state().nested_settings(), "output": location}
+    job = build_job(settings, overrides)
+    if secrets.HIDDEN in secrets.find(job.model_dump()):
+        raise SetupError(
+            "The job has secrets, and the output does not store them. Give `retry` the job file, "
+            "or the secrets with --set."
+        )
+    return job
+
+
+def _output(location: str) -> Output:
+    full = uris.absolute(location)
+    return Output(Stores(private=(full,)), uris.public(full))

@@ -1,0 +1,148 @@
+"""Reads a job from YAML or a mapping, and says in plain words what is wrong with it."""
+
+import difflib
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from shardwork.connectors import uris
+from shardwork.connectors.errors import SetupError, StoreError
+from shardwork.connectors.stores import Stores
+from shardwork.inference.settings import PythonSettings, TorchSettings
+from shardwork.jobs.spec import Input, Job, Limits, Resources
+
+_MAX_BYTES = 16 << 20
+_VARIABLE = re.compile(r"\$(\$?)\{(\w+)\}")
+_SECTIONS: dict[str, type[BaseModel]] = {
+    "": Job,
+    "input": Input,
+    "resources": Resources,
+    "limits": Limits,
+    "torch": TorchSettings,
+    "python": PythonSettings,
+}
+
+
+class _Loader(yaml.SafeLoader):
+    """PyYAML lets the last of two equal keys win, which would hide half a section."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(None, None, f"{key.value} is set twice", key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def read_job(location: str, overrides: Sequence[str] = ()) -> Job:
+    full, name = uris.absolute(location), uris.public(location)
+    try:
+        data = Stores(private=(full,)).read(uris.public(full), 0, _MAX_BYTES + 1)
+    except StoreError as error:
+        raise SetupError(f"The job file cannot be read. {error}") from error
+    if len(data) > _MAX_BYTES:
+        raise SetupError(f"{name} is over {_MAX_BYTES >> 20} MiB, too large for a job file.")
+    settings = _parse(data, name)
+    if not isinstance(settings, dict):
+        raise SetupError(f"{name} is not a job file. It needs the keys task, input and output.")
+    return build_job(expand(settings, name), overrides, name)
+
+
+def build_job(settings: Mapping[str, Any], overrides: Sequence[str] = (), name: str = "") -> Job:
+    """`overrides` are the values of `--set`. `name` says where the settings came from."""
+    merged = dict(settings)
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not (key and equals):
+            raise SetupError("--set takes key=value, such as --set backend.language=de")
+        origin = f"--set {key}"
+        merged = with_setting(merged, key, expand(_parse(text, origin), origin))
+    try:
+        return Job.model_validate(merged)
+    except ValidationError as error:
+        # One line for each setting: a union of types reports once per type.
+        problems = dict(reversed([_explain(detail) for detail in error.errors()]))
+        lines = [f"{name}: {line}" if name else line for line in reversed(problems.values())]
+        raise SetupError("\n".join(lines)) from None
+
+
+def with_setting(settings: Mapping[str, Any], key: str, value: Any) -> dict[str, Any]:
+    """A copy of the settings with one dotted key set."""
+    head, dot, rest = key.partition(".")
+    if not dot:
+        return {**settings, head: value}
+    section = settings.get(head)
+    if not isinstance(section, Mapping):
+        section = {"uri": section} if head == "input" and section else {}
+    return {**settings, head: with_setting(section, rest, value)}
+
+
+def expand(value: Any, name: str) -> Any:
+    """Replace `${NAME}` in every string, after parsing, so that a variable cannot add settings."""
+
+    def variable(match: re.Match[str]) -> str:
+        if match[1]:
+            return match[0][1:]
+        if match[2] not in os.environ:
+            raise SetupError(f"{name}: {match[0]} is not set in the environment.")
+        return os.environ[match[2]]
+
+    if isinstance(value, Mapping):
+        return {key: expand(inner, name) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [expand(inner, name) for inner in value]
+    return _VARIABLE.sub(variable, value) if isinstance(value, str) else value
+
+
+def _parse(text: bytes | str, name: str) -> Any:
+    # PyYAML's own message quotes the line, which may hold a secret.
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise SetupError(f"{name}{line}: not valid YAML: {error.problem}.") from None
+    except yaml.YAMLError:
+        raise SetupError(f"{name} is not YAML text. Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise SetupError(f"{name}: not valid YAML: {error}.") from None
+
+
+def _explain(detail: ErrorDetails) -> tuple[str, str]:
+    """The setting at fault, and a sentence about it."""
+    path = [str(step) for step in detail["loc"]]
+    section = path[0] if len(path) > 1 else ""
+    if section == "backend":
+        section = path.pop(1)
+    key = ".".join(path[:2])
+    if detail["type"] == "extra_forbidden":
+        return key, f"{key} is not a setting. {_suggestion(path, section)}"
+    if detail["type"] == "missing" and len(path) <= 2:
+        return key, f"{key} is missing."
+    if detail["type"] == "union_tag_invalid":
+        return key, f"backend.type must be one of {detail['ctx']['expected_tags']}."
+    if detail["type"] in ("model_type", "model_attributes_type"):
+        return key, f"{key} must be a mapping of settings."
+    if key == "resources.workers" and detail["type"] != "value_error":
+        return key, f"{key} must be a number above 0, or [min, max]."
+    reason = detail["msg"].removeprefix("Value error, ").replace("Input should", "should")
+    return key, f"{key}: {reason}." if key else f"{reason}."
+
+
+def _suggestion(path: list[str], section: str) -> str:
+    def names(model: type[BaseModel]) -> list[str]:
+        return [field.alias or name for name, field in model.model_fields.items()]
+
+    beside = names(_SECTIONS[section])
+    for other, model in _SECTIONS.items():
+        home = "backend" if other in ("torch", "python") else other
+        if path[-1] in names(model) and home != ".".join(path[:-1]):
+            return f"Did you mean {'.'.join(filter(None, [home, path[-1]]))}?"
+    if close := difflib.get_close_matches(path[-1], beside, 1):
+        return f"Did you mean {'.'.join([*path[:-1], close[0]])}?"
+    return f"The settings here are {', '.join(beside)}."

@@ -1,0 +1,187 @@
+"""Reads an output folder: its state, its plan and what has landed."""
+
+import json
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import pyarrow as pa
+
+from shardwork.connectors import uris
+from shardwork.connectors.errors import FatalError, SetupError, describe
+from shardwork.connectors.parts import STATE_FOLDER, SUCCESS, part_name, read_part, unit_of
+from shardwork.connectors.stores import Stores
+from shardwork.connectors.threads import overlapped
+from shardwork.jobs import sources
+from shardwork.jobs.plan import Plan, Segment
+from shardwork.jobs.state import FORMAT, State
+from shardwork.jobs.summary import Summary
+from shardwork.jobs.tally import TALLIED_COLUMNS, Tally
+
+T = TypeVar("T")
+
+JOB = "job.json"
+PLAN = "plan/"
+OPEN = "open/"
+RUNS = "runs/"
+INTENT = "intent.json"
+TALLIES = "tallies.json"
+SUMMARY = "summary.json"
+
+
+@dataclass
+class Snapshot:
+    state: State | None = None
+    plan: Plan = field(default_factory=Plan)
+    parts: dict[str, Tally] = field(default_factory=dict)
+    open: set[str] = field(default_factory=set)
+    """Units whose part, if they have one, holds only some of their rows."""
+    marked_complete: bool = False
+
+    @property
+    def done(self) -> set[str]:
+        return self.parts.keys() - self.open
+
+    @property
+    def all_done(self) -> bool:
+        return self.state is not None and self.plan.units.keys() <= self.done
+
+    @property
+    def tally(self) -> Tally:
+        return Tally.total(self.parts[unit] for unit in sorted(self.parts))
+
+    def rows_left(self, unit: str) -> int:
+        landed = self.parts[unit].rows if unit in self.parts else 0
+        return max(sum(piece.rows for piece in self.plan.units[unit]) - landed, 0)
+
+    def summary(self, output: str) -> Summary:
+        tally = self.tally
+        return Summary(
+            output=uris.shown(output),
+            rows=tally.rows,
+            succeeded=tally.rows - tally.failed,
+            failed=tally.failed,
+            causes=tally.causes,
+            examples=tally.examples,
+            pending=sum(map(self.rows_left, self.plan.units.keys() - self.done)),
+            complete=self.marked_complete and self.all_done,
+        )
+
+
+@dataclass(frozen=True)
+class Output:
+    stores: Stores
+    uri: str
+
+    def part(self, unit: str) -> str:
+        return f"{self.uri}/{part_name(unit)}"
+
+    def own(self, name: str) -> str:
+        return f"{self.uri}/{STATE_FOLDER}/{name}"
+
+    @property
+    def success(self) -> str:
+        return f"{self.uri}/{SUCCESS}"
+
+    def read_part(self, unit: str, columns: Sequence[str] | None = None) -> pa.Table:
+        return read_part(self.stores, self.part(unit), columns)
+
+    def part_versions(self) -> dict[str, str]:
+        listed = self.stores.list(f"{self.uri}/part-")
+        found = ((unit_of(uris.below(self.uri, entry.uri)), entry.version) for entry in listed)
+        return {unit: version for unit, version in found if unit}
+
+    def refuse_strangers(self) -> None:
+        """Raise unless everything in the folder is Shardwork's, or hidden from readers."""
+        if (file := self.stores.stat(self.uri)) and (file.size or uris.scheme(self.uri) == "file"):
+            raise SetupError(f"output: {uris.shown(self.uri)} is a file, and must be a folder.")
+        ours = self.stores.stat(self.own(JOB)) is not None
+        for entry in self.stores.list(self.uri + "/"):
+            name = uris.below(self.uri, entry.uri)
+            if name.startswith((".", f"{STATE_FOLDER}/")):
+                continue
+            # Another run may have begun since the first look.
+            if (name == SUCCESS or unit_of(name)) and (ours or self.stores.stat(self.own(JOB))):
+                continue
+            raise SetupError(
+                f"output: {uris.shown(self.uri)} holds files that Shardwork did not write, such "
+                f"as {name}. Move them away, or choose an empty folder."
+            )
+
+    def read_state(self) -> State | None:
+        def parse(data: bytes) -> State:
+            if (format := json.loads(data)["format"]) > FORMAT:
+                raise SetupError(
+                    f"{uris.shown(self.uri)} has format {format}, from a newer Shardwork. Upgrade."
+                )
+            return State.model_validate_json(data)
+
+        return self._parsed(self.own(JOB), parse)
+
+    def require_state(self) -> State:
+        if state := self.read_state():
+            return state
+        raise SetupError(
+            f"{uris.shown(self.uri)} is not a Shardwork output: no run has begun there."
+        )
+
+    def load(self) -> Snapshot:
+        if not (state := self.read_state()):
+            return Snapshot()
+        # Parts come before their markers and the plan, which a live run writes the other way round.
+        marked_complete = self.stores.stat(self.success) is not None
+        parts = self._tallies(self.part_versions())
+        markers = (uris.name(entry.uri) for entry in self.stores.list(self.own(OPEN)))
+        opened = {name for name in markers if not name.startswith(".")}
+        return Snapshot(state, self.read_plan(), parts, opened, marked_complete)
+
+    def read_plan(self) -> Plan:
+        names = [entry.uri for entry in self.stores.list(self.own(PLAN))]
+        stored = [name for name in names if name.endswith(".json.gz")]
+        segments = overlapped(lambda uri: self._parsed(uri, Segment.from_bytes), stored)
+        return Plan().extended(filter(None, segments))
+
+    def files_with_rows(self, snapshot: Snapshot, files: set[str]) -> set[str]:
+        def landed(unit: str) -> set[str | None]:
+            file_of = sources.file_finder(snapshot.plan.units[unit])
+            return set(map(file_of, self.read_part(unit, ["source"])["source"].to_pylist()))
+
+        units = [unit for unit in snapshot.plan.units_holding(files) if unit in snapshot.parts]
+        return {file for found in overlapped(landed, units) for file in files & found if file}
+
+    def failures(
+        self, snapshot: Snapshot, causes: Iterable[str] = ()
+    ) -> Iterator[tuple[str, list[dict[str, str]]]]:
+        """Each unit's failed rows, of the given causes or of all."""
+        wanted = set(causes) or set(snapshot.tally.causes)
+
+        def failed(unit: str) -> tuple[str, list[dict[str, str]]]:
+            part = self.read_part(unit, ["id", "source", "error", "error_message"])
+            rows = part.filter(part["error"].is_valid()).to_pylist()
+            return unit, [row for row in rows if row["error"] in wanted]
+
+        units = [unit for unit, tally in snapshot.parts.items() if wanted & tally.causes.keys()]
+        return overlapped(failed, sorted(units))
+
+    def _tallies(self, versions: dict[str, str]) -> dict[str, Tally]:
+        """Stored counts are only a cache: a part of any other version is counted again."""
+        cached = self._parsed(self.own(TALLIES), json.loads) or {}
+        tallies = {
+            unit: Tally(**cached[unit]["tally"])
+            for unit, version in versions.items()
+            if unit in cached and cached[unit]["version"] == version
+        }
+        unknown = [unit for unit in versions if unit not in tallies]
+        counted = overlapped(lambda unit: Tally.of(self.read_part(unit, TALLIED_COLUMNS)), unknown)
+        return tallies | dict(zip(unknown, counted, strict=True))
+
+    def _parsed(self, uri: str, parse: Callable[[bytes], T]) -> T | None:
+        data = self.stores.read_if_present(uri)
+        try:
+            return None if data is None else parse(data)
+        except (ValueError, KeyError, TypeError, OSError, EOFError, zlib.error) as error:
+            raise FatalError(
+                f"{uris.shown(uri)} is damaged ({describe(error)[:200]}). Restore it, or start "
+                "again with --overwrite."
+            ) from error

@@ -1,0 +1,106 @@
+"""A progress bar on a terminal, and a plain line every so often anywhere else."""
+
+import logging
+import threading
+import time
+from datetime import timedelta
+from typing import Self, TextIO
+
+from rich.console import Console, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from shardwork.jobs.resources import Pool
+from shardwork.jobs.tally import Tally
+from shardwork.jobs.terminal import printable
+
+_LINE_SECONDS = 15
+
+
+class Progress(logging.Handler):
+    """Also shows what Shardwork logs, so that a message never lands inside the bar."""
+
+    def __init__(self, stream: TextIO) -> None:
+        super().__init__(logging.INFO)
+        self._console = Console(
+            file=stream, force_jupyter=False, force_terminal=stream.isatty(), soft_wrap=True
+        )
+        self._stage = "Starting"
+        self._total = self._done = self._failed = 0
+        self._began = time.monotonic()
+        self._advanced = self._began
+        self._said: dict[str, float] = {}
+        self._ended = threading.Event()
+        self._live = Live(
+            console=self._console,
+            get_renderable=self._bar,
+            transient=True,
+            refresh_per_second=2,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+
+    def __enter__(self) -> Self:
+        logger = logging.getLogger("shardwork")
+        logger.addHandler(self)
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+        if self._console.is_interactive:
+            self._live.start()
+        else:
+            threading.Thread(target=self._print_lines, daemon=True).start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._ended.set()
+        self._live.stop()
+        logging.getLogger("shardwork").removeHandler(self)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        # In an outage every request logs the same opening sentence.
+        message, now = record.getMessage(), time.monotonic()
+        opening = message.partition(". ")[0]
+        if now - self._said.get(opening, -_LINE_SECONDS) >= _LINE_SECONDS:
+            self._said[opening] = now
+            self._say(message)
+
+    def stage(self, name: str) -> None:
+        self._stage = name
+
+    def begin(self, rows: int, pool: Pool) -> None:
+        self._total, self._began = rows, time.monotonic()
+        workers = pool.most if pool.fewest == pool.most else f"{pool.fewest} to {pool.most}"
+        each = f"{pool.gpus:g} GPU" if pool.gpus else f"{pool.cpus:g} CPU"
+        self._say(f"Running {rows:,} rows on {workers} worker(s) with {each} each.")
+
+    def advance(self, processed: Tally, expected: int) -> None:
+        """`expected` is what the plan had estimated for these rows."""
+        self._total += processed.rows - expected
+        self._done += processed.rows
+        self._failed += processed.failed
+        self._advanced = time.monotonic()
+
+    def _line(self) -> str:
+        if not self._total:
+            return f"{self._stage}..."
+        line = f"{self._done:,}/{self._total:,} rows, {self._failed:,} failed"
+        if not self._done:
+            return f"{line}, {timedelta(seconds=round(time.monotonic() - self._began))} so far"
+        rate = self._done / (self._advanced - self._began)
+        left = timedelta(seconds=round((self._total - self._done) / rate))
+        return f"{line}, {rate:,.{1 if rate < 100 else 0}f} rows/s, {left} left"
+
+    def _bar(self) -> RenderableType:
+        grid = Table.grid(padding=(0, 1))
+        bar = ProgressBar(self._total or None, self._done, width=max(self._console.width // 4, 5))
+        grid.add_row(bar, Text(self._line()))
+        return grid
+
+    def _print_lines(self) -> None:
+        while not self._ended.wait(_LINE_SECONDS):
+            self._say(self._line())
+
+    def _say(self, message: str) -> None:
+        self._console.print(Text(printable(message)))

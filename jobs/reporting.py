@@ -1,0 +1,49 @@
+"""A summary as the few lines that a person reads."""
+
+import shlex
+from collections.abc import Iterator
+from datetime import timedelta
+
+from shardwork.connectors.listing import describe_passed_over
+from shardwork.jobs.summary import Summary
+from shardwork.jobs.terminal import printable
+
+_NAMED_FILES = 5
+
+
+def some(names: list[str]) -> str:
+    more = len(names) - _NAMED_FILES
+    return ", ".join(names[:_NAMED_FILES]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def summary_text(summary: Summary) -> str:
+    return "\n".join(map(printable, _lines(summary)))
+
+
+def _lines(summary: Summary) -> Iterator[str]:
+    state = "Complete" if summary.complete else "Running" if summary.running else "Not complete"
+    pending = f", {summary.pending:,} pending" if summary.pending else ""
+    yield (
+        f"{state}: {summary.rows:,} rows in {summary.output} "
+        f"({summary.succeeded:,} succeeded, {summary.failed:,} failed{pending})."
+    )
+    if summary.processed:
+        took = timedelta(seconds=round(summary.seconds))
+        yield f"This run did {summary.processed:,} rows in {took}."
+    elif summary.seconds and not summary.error:
+        yield "There was nothing to do."
+    if summary.passed_over:
+        yield f"Passed over: {describe_passed_over(summary.passed_over)}."
+    if summary.changed:
+        yield f"Changed in the input: {some(summary.changed)}."
+    if summary.removed:
+        yield f"Gone from the input (rows that had landed stay): {some(summary.removed)}."
+    for cause, count in summary.causes.items():
+        yield f"  {count:>7,} {cause}, such as {summary.examples[cause]}"
+    if summary.failed:
+        yield f"List the failed rows:  shardwork failures {shlex.quote(summary.output)}"
+        yield f"Run them again:        shardwork retry {shlex.quote(summary.output)}"
+    if not (summary.complete or summary.running):
+        yield "To do the rest, run the job again. Landed rows are not redone."
+    if summary.log and (summary.error or summary.failed):
+        yield f"Log: {summary.log}"

@@ -1,0 +1,75 @@
+"""Fits the actor pool to the cluster, or says why it can never fit."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from shardwork.connectors.errors import SetupError
+from shardwork.jobs.spec import Resources
+
+
+class Node(NamedTuple):
+    cpus: float
+    gpus: float = 0
+    memory: float = math.inf
+
+
+@dataclass(frozen=True)
+class Pool:
+    fewest: int
+    most: int
+    cpus: float
+    gpus: float
+    spare_cpus: int
+    """What the workers leave for reading and encoding. With none, that work shares their cores."""
+
+
+def choose_pool(
+    nodes: Sequence[Node], wanted: Resources, memory: int, private: bool, units: int | None = None
+) -> Pool:
+    """`memory` is a CPU worker's need, or 0. On a `private` cluster idle cores go to workers."""
+    gpus = wanted.gpus_per_worker
+    if gpus is None:
+        gpus = 1 if any(node.gpus >= 1 for node in nodes) else 0
+
+    def fit(cpus: float, memory: int = 0) -> int:
+        return sum(_fit(node, cpus, gpus, memory) for node in nodes)
+
+    asked = (wanted.workers,) * 2 if isinstance(wanted.workers, int) else wanted.workers
+    cpus = wanted.cpus_per_worker
+    if cpus is None:
+        # A GPU worker gives up its core rather than leave a GPU idle.
+        enough = fit(0) if gpus else asked[0] if asked else 1
+        cpus = 1 if fit(1) >= enough else 0 if gpus else 0.5
+    if asked is None:
+        # Workers that reserve nothing still number one a core.
+        count = max(fit(cpus if cpus or gpus else 1, 0 if gpus else memory), 1)
+        asked = (count, count)
+    if fit(cpus) < asked[0]:
+        raise SetupError(_shortfall(nodes, asked[0], cpus, gpus, fit(cpus)))
+    fewest, most = (min(count, units or count) for count in asked)
+    if private and wanted.cpus_per_worker is None and not gpus:
+        while cpus >= 1 and fit(cpus + 1) >= most:
+            cpus += 1
+    spare = sum(node.cpus for node in nodes) - cpus * most
+    return Pool(fewest, most, cpus, gpus, max(math.floor(spare), 0))
+
+
+def _fit(node: Node, cpus: float, gpus: float, memory: int) -> int:
+    def times(have: float, need: float) -> int:
+        return math.floor(min(have / need if need else math.inf, 1e6) + 1e-6)
+
+    # A worker's fraction cannot straddle two GPUs.
+    by_gpu = math.floor(node.gpus) * times(1, gpus) if 0 < gpus < 1 else times(node.gpus, gpus)
+    return min(times(node.cpus, cpus), by_gpu, times(node.memory, memory))
+
+
+def _shortfall(nodes: Sequence[Node], workers: int, cpus: float, gpus: float, fit: int) -> str:
+    total_cpus, total_gpus = sum(node.cpus for node in nodes), sum(node.gpus for node in nodes)
+    return (
+        f"resources: the job needs {workers} worker(s) with {cpus:g} CPU and {gpus:g} GPU each, "
+        f"but {fit} fit on the cluster's {len(nodes)} node(s) with {total_cpus:g} CPU and "
+        f"{total_gpus:g} GPU in all. Lower resources.workers, .cpus_per_worker or "
+        ".gpus_per_worker, or leave them unset."
+    )

@@ -1,0 +1,102 @@
+"""The declared schema of an output, and values forced into it."""
+
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from shardwork.connectors.errors import SetupError
+from shardwork.inference.tasks import COLUMNS
+from shardwork.jobs.sources import storable
+from shardwork.jobs.spec import Job
+
+COMMON = pa.schema(
+    [
+        ("id", pa.string()),
+        ("source", pa.string()),
+        ("error", pa.string()),
+        ("error_message", pa.string()),
+        ("processed_at", pa.timestamp("us", "UTC")),
+    ]
+)
+UNCONVERTIBLE = (pa.ArrowException, TypeError, ValueError, OverflowError)
+
+
+def kept_column(name: str) -> str:
+    return f"input_{name}"
+
+
+def output_schema(job: Job, found: Mapping[str, pa.DataType], declared: pa.Schema) -> pa.Schema:
+    """`found` has the types that kept fields have in Parquet input; `declared`, the backend's."""
+    keep = job.input.keep
+    if isinstance(keep, dict):
+        found = {name: _type_named(name, alias) for name, alias in keep.items()}
+    kept = [(kept_column(name), found.get(name, pa.string())) for name in keep]
+    # A failed row has nulls in all of them.
+    extra = [(field.name, field.type) for field in declared]
+    schema = pa.schema([*COMMON, *kept, *COLUMNS[job.task], *extra])
+    # Spark and DuckDB do not tell `Text` from `text`.
+    name, count = Counter(name.lower() for name in schema.names).most_common(1)[0]
+    if count > 1:
+        raise SetupError(
+            f"The output would have two columns named {name}. The backend's columns and "
+            f"input.keep cannot repeat a name, or take one of Shardwork's: "
+            f"{', '.join(COMMON.names + COLUMNS[job.task].names)}."
+        )
+    try:
+        pq.write_table(schema.empty_table(), pa.BufferOutputStream())
+    except pa.ArrowException as error:
+        raise SetupError(f"A declared or kept column cannot be stored: {error}") from error
+    return schema
+
+
+def answer_schema(job: Job, schema: pa.Schema) -> pa.Schema:
+    """The columns that come from the task and the backend."""
+    return pa.schema(list(schema)[len(COMMON) + len(job.input.keep) :])
+
+
+def as_text(value: Any) -> str | None:
+    """A string as it is; anything else as JSON text."""
+    if value is None or isinstance(value, str):
+        return value and storable(value)
+    return storable(json.dumps(value, ensure_ascii=False, default=str))
+
+
+def exact_array(values: Sequence[Any], type: pa.DataType) -> pa.Array:
+    """Refuses what Arrow would silently bend: 1.5 into an integer, or a word into a list."""
+    if pa.types.is_integer(type) and any(isinstance(value, float) for value in values):
+        return pa.array([pa.scalar(value).cast(type) for value in values], type)
+    if pa.types.is_nested(type) and any(isinstance(value, str) for value in values):
+        raise TypeError("got a string")
+    return pa.array(values, type)
+
+
+def kept_array(values: Sequence[Any], type: pa.DataType) -> tuple[pa.Array, list[int]]:
+    """The values in a kept column's type, and the positions of those that do not fit it."""
+    if pa.types.is_string(type) or pa.types.is_large_string(type):
+        return pa.array([as_text(value) for value in values], type), []
+    try:
+        # CSV cells and folder names are text, whatever they stand for.
+        if all(value is None or isinstance(value, str) for value in values):
+            cells = [(value and value.strip()) or None for value in values]
+            return (pa.array(cells).cast(type) if any(cells) else pa.nulls(len(cells), type)), []
+        return exact_array(values, type), []
+    except UNCONVERTIBLE:
+        if len(values) == 1:
+            return pa.nulls(1, type), [0]
+    half = len(values) // 2
+    (left, unfit), (right, later) = kept_array(values[:half], type), kept_array(values[half:], type)
+    return pa.concat_arrays([left, right]), unfit + [half + position for position in later]
+
+
+def _type_named(name: str, alias: str) -> pa.DataType:
+    try:
+        return pa.type_for_alias(alias)
+    except ValueError:
+        raise SetupError(
+            f"input.keep.{name}: {alias} is not a type. Use string, int64, float64, bool, date32, "
+            "timestamp[us] or another of Arrow's names."
+        ) from None

@@ -1,0 +1,50 @@
+"""Keeps a job's secrets out of run state, comparisons and messages."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from shardwork.connectors import uris
+
+HIDDEN = "<secret>"
+
+_SECRET_NAME = re.compile(
+    r"token|headers|credentials|(.*[_-])?"
+    r"(password|secret|(api|access|secret)[_-]?key|(hf|api|auth|access|bearer|session)[_-]token)",
+    re.IGNORECASE,
+)
+# Blanking a shorter value would mangle the rest of a message.
+_SHORTEST = 4
+
+
+def redact(value: Any) -> Any:
+    """The settings without their secrets."""
+    if isinstance(value, dict):
+        return {
+            key: HIDDEN if inner and _SECRET_NAME.fullmatch(str(key)) else redact(inner)
+            for key, inner in value.items()
+        }
+    if isinstance(value, list):
+        return [redact(inner) for inner in value]
+    return uris.public(value) if isinstance(value, str) else value
+
+
+def find(value: Any, secret: bool = False) -> Iterator[str]:
+    """The values that `redact` removes."""
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield from find(inner, secret or bool(_SECRET_NAME.fullmatch(str(key))))
+    elif isinstance(value, list):
+        for inner in value:
+            yield from find(inner, secret)
+    elif isinstance(value, str):
+        yield from [value] if secret else uris.secrets(value)
+
+
+def scrub(text: str, secrets: Iterable[str]) -> str:
+    """A message that is safe to store, though it may come from the user's own code."""
+    text = uris.public(text)
+    for secret in secrets:
+        if len(secret) >= _SHORTEST:
+            text = text.replace(secret, HIDDEN)
+    return text

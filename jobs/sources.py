@@ -1,0 +1,28 @@
+"""How a row's `source` is spelled, and how to find its file again."""
+
+from collections.abc import Callable, Iterable
+
+from shardwork.connectors.records import Piece
+
+
+def storable(text: str) -> str:
+    """Parquet holds only UTF-8, but a file name or a JSON escape can be half a character."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def of_record(piece: Piece, position: int) -> str:
+    return f"{storable(piece.uri)}#{position}"
+
+
+def of_piece(piece: Piece) -> str:
+    """A media file, or the one row that stands in for the records of an unreadable piece."""
+    whole = piece.start == 0 and piece.end is None
+    return storable(piece.uri) + ("" if whole else f"#{piece.start}-{piece.end or ''}")
+
+
+def file_finder(pieces: Iterable[Piece]) -> Callable[[str], str | None]:
+    """A function that tells which of these pieces' files a source belongs to, if any."""
+    pieces = list(pieces)
+    whole = {storable(piece.uri): piece.uri for piece in pieces}
+    with_records = {storable(piece.uri): piece.uri for piece in pieces if piece.format != "media"}
+    return lambda source: whole.get(source) or with_records.get(source.rpartition("#")[0])

@@ -1,0 +1,125 @@
+"""The job: every setting with its type, default and description."""
+
+import os
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from shardwork.inference.settings import BackendSettings, Settings, TaskName, TorchSettings
+
+
+def _path_as_text(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _one_or_many(value: object) -> object:
+    return [value] if isinstance(value, str | os.PathLike) else value
+
+
+Location = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
+
+
+class Input(Settings):
+    uri: Annotated[list[Location], BeforeValidator(_one_or_many)] = Field(
+        min_length=1, description="A folder, a glob, a file, or a list of them."
+    )
+    root: Location | None = Field(None, description="What default ids are relative to.")
+    media: str | None = Field(None, description="The field with each row's path, URI or bytes.")
+    id: str | None = Field(None, description="The field that names a row.")
+    offset: str | None = Field(None, description="The field with the slice's start, in seconds.")
+    duration: str | None = Field(None, description="The field with the slice's seconds.")
+    language: str | None = Field(None, description="The field with the row's language.")
+    keep: Annotated[list[str] | dict[str, str], BeforeValidator(_one_or_many)] = Field(
+        [], description="Fields or `key=value` folders to copy to the output as `input_<name>`."
+    )
+    on_change: Literal["stop", "replace", "keep"] = Field(
+        "stop", description="What to do about a file that changed after its rows landed."
+    )
+
+
+class Resources(Settings):
+    workers: PositiveInt | tuple[PositiveInt, PositiveInt] | None = Field(
+        None, description="Copies of the model: a number, or `[min, max]`."
+    )
+    gpus_per_worker: NonNegativeFloat | None = Field(None, description="GPUs for each copy.")
+    cpus_per_worker: NonNegativeFloat | None = Field(None, description="CPUs for each copy.")
+    unit_rows: PositiveInt | None = Field(None, description="Rows in a unit, and so in a part.")
+
+    @field_validator("workers")
+    @classmethod
+    def _in_order(cls, value: Any) -> Any:
+        if isinstance(value, tuple) and value[0] > value[1]:
+            raise ValueError("in [min, max], min cannot be above max")
+        return value
+
+    @field_validator("gpus_per_worker", "cpus_per_worker")
+    @classmethod
+    def _schedulable(cls, value: float | None) -> float | None:
+        if value and (value < 0.001 or (value > 1 and value % 1)):
+            raise ValueError("use a fraction from 0.001 to 1, or a whole number")
+        return value
+
+
+class Limits(Settings):
+    max_failure_rate: float = Field(
+        0.1, ge=0, le=1, description="The share of failed rows above which a run exits 3."
+    )
+    row_timeout: PositiveFloat = Field(
+        300, le=1e7, description="Seconds without progress after which a row counts as hung."
+    )
+    outage_timeout: PositiveFloat = Field(
+        600, description="Seconds to wait for a failing store before stopping."
+    )
+    max_audio_seconds: PositiveFloat = Field(
+        86_400, description="Longer audio lands as `too_large`."
+    )
+
+
+class Job(Settings):
+    """A job, with the same keys as a job file."""
+
+    task: TaskName = Field(description="What is asked of each row.")
+    input: Input = Field(description="The corpus. A string or list is short for `{uri: ...}`.")
+    output: Location = Field(description="The folder for the parts.")
+    backend: BackendSettings = Field(TorchSettings(), description="What answers the rows.")
+    resources: Resources = Resources()
+    limits: Limits = Limits()
+
+    @field_validator("input", mode="before")
+    @classmethod
+    def _short_input(cls, value: object) -> object:
+        return {"uri": value} if isinstance(value, str | os.PathLike | list | tuple) else value
+
+    @field_validator("backend", mode="before")
+    @classmethod
+    def _torch_unless_said(cls, value: object) -> object:
+        if not isinstance(value, dict):
+            return value
+        model = {"model": _path_as_text(value["model"])} if "model" in value else {}
+        return {"type": "python" if "class" in value else "torch", **value, **model}
+
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        if self.task == "predict" and self.backend.type == "torch":
+            raise ValueError(
+                "task: predict needs a backend, such as {type: python, class: my_model:Name}"
+            )
+        for name in ("offset", "duration", "language"):
+            if getattr(self.input, name) and not (self.task == "transcribe" and self.input.media):
+                raise ValueError(f"input.{name} needs task: transcribe, and input.media")
+        if self.input.id and not self.reads_records:
+            raise ValueError("input.id names a field of a manifest, so it needs input.media")
+        return self
+
+    @property
+    def reads_records(self) -> bool:
+        """Whether a row is a record, and not a whole media file."""
+        return self.task == "predict" or self.input.media is not None

@@ -1,0 +1,54 @@
+"""The two stages as a worker runs them: guarded against crashes, with errors as results.
+
+An exception that reached Ray would lose its type, and leave the actor holding its resources.
+"""
+
+import math
+
+from shardwork.connectors.errors import describe
+from shardwork.inference.backend import Model
+from shardwork.jobs.crashes import History, attempt
+from shardwork.jobs.encode import encode
+from shardwork.jobs.errors import EXPECTED
+from shardwork.jobs.infer import infer
+from shardwork.jobs.resources import Pool
+from shardwork.jobs.rows import FileChanged
+from shardwork.jobs.work import Halt, Order, Receipt, Shard, Work
+
+
+def encode_stage(work: Work, history: History, order: Order) -> Shard | Halt:
+    try:
+        with attempt(history, f"reading unit {order.unit}", work.job.limits.row_timeout) as guard:
+            return encode(work, order, guard)
+    except FileChanged as error:
+        return Halt("The file changed while it was read.", error.args[0])
+    except EXPECTED as error:
+        return Halt(work.message(error))
+
+
+class ModelStage:
+    def __init__(self, work: Work, history: History, pool: Pool, worker: str) -> None:
+        """`worker` stays the same when this worker is restarted."""
+        self._work, self._history = work, history
+        self._timeout = work.job.limits.row_timeout
+        self._model: Model | Halt
+        try:
+            with attempt(history, f"loading the model (worker {worker})", self._timeout):
+                threads = max(math.floor(pool.cpus), 1)
+                self._model = work.backend.load(work.commit, threads, bool(pool.gpus))
+        except EXPECTED as error:
+            self._model = Halt(work.message(error))
+        except (Exception, SystemExit) as error:
+            work.log_traceback()
+            self._model = Halt(work.message(f"The model cannot be loaded. {describe(error)}"))
+
+    def __call__(self, shard: Shard | Halt) -> Receipt | Halt:
+        if isinstance(self._model, Halt):
+            return self._model
+        if isinstance(shard, Halt):
+            return shard
+        try:
+            with attempt(self._history, f"running unit {shard.order.unit}", self._timeout) as guard:
+                return infer(self._work, self._model, shard, guard)
+        except EXPECTED as error:
+            return Halt(self._work.message(error))

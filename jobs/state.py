@@ -1,0 +1,147 @@
+"""The settings that an output was made with, and which of them may change."""
+
+import base64
+import json
+import os
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+import pyarrow as pa
+from pydantic import BaseModel
+from pydantic_core import PydanticSerializationError
+
+from shardwork.connectors import uris
+from shardwork.connectors.errors import SetupError
+from shardwork.jobs.jobfile import build_job, with_setting
+from shardwork.jobs.secrets import redact
+from shardwork.jobs.spec import Job
+
+FORMAT = 1
+
+_FREE = ("resources.", "limits.", "output", "input.uri", "input.on_change", "backend.batch_size")
+
+Differences = dict[str, tuple[Any, Any]]
+"""The old and the new value of each setting that differs."""
+
+
+class Change(BaseModel):
+    at: datetime
+    settings: Differences
+
+
+class State(BaseModel):
+    """`_shardwork/job.json`."""
+
+    format: int = FORMAT
+    settings: dict[str, Any]
+    """By dotted name, with defaults resolved and secrets removed."""
+    defaulted: list[str]
+    """The settings that the user left unset. Later releases keep to their stored values."""
+    commit: str | None = None
+    arrow_schema: str
+    changes: list[Change] = []
+
+    @property
+    def columns(self) -> pa.Schema:
+        return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(self.arrow_schema)))
+
+    def nested_settings(self) -> dict[str, Any]:
+        nested: dict[str, Any] = {}
+        for key, value in self.settings.items():
+            nested = with_setting(nested, key, value)
+        return nested
+
+
+class Settled:
+    """A job reconciled with the output's earlier runs."""
+
+    def __init__(self, job: Job, earlier: State | None, folders: Sequence[str]) -> None:
+        """`folders` are what the root must hold."""
+        self._earlier = earlier
+        given = _flat(job, exclude_unset=True)
+        self._defaulted = [key for key in _flat(job) if key not in given]
+        settings = with_setting(job.model_dump(), "input.root", _root(job, earlier, folders))
+        if earlier and earlier.settings["backend.type"] == job.backend.type:
+            for key in set(earlier.defaulted).intersection(self._defaulted) - {"input.root"}:
+                if not key.startswith(_FREE):
+                    settings = with_setting(settings, key, earlier.settings[key])
+        self.job = build_job(settings)
+        self._settings = _flat(self.job)
+        self.differences: Differences = {
+            key: (earlier.settings.get(key), value)
+            for key, value in self._settings.items()
+            if earlier
+            and not key.startswith(_FREE)
+            and (key in earlier.settings or key in given)
+            and json.dumps(earlier.settings.get(key), sort_keys=True)
+            != json.dumps(value, sort_keys=True)
+        }
+
+    @property
+    def commit(self) -> str | None:
+        """The pin, for as long as the job names the same model."""
+        renamed = self.differences.keys() & {"backend.type", "backend.model", "backend.revision"}
+        return self._earlier.commit if self._earlier and not renamed else None
+
+    def refusal(self) -> SetupError:
+        lines = [
+            f"  {key}: {json.dumps(old)} -> {json.dumps(new)}"
+            for key, (old, new) in self.differences.items()
+        ]
+        return SetupError(
+            "\n".join(["The output was made with other settings:", *lines])
+            + "\nUse another output, --allow-change to keep the rows that have landed, "
+            "or --overwrite to start again."
+        )
+
+    def state(self, schema: pa.Schema, commit: str | None) -> State:
+        changes = list(self._earlier.changes) if self._earlier else []
+        if self.differences:
+            changes.append(Change(at=datetime.now(UTC), settings=self.differences))
+        return State(
+            settings=self._settings,
+            defaulted=self._defaulted,
+            commit=commit,
+            arrow_schema=base64.b64encode(schema.serialize()).decode(),
+            changes=changes,
+        )
+
+
+def anchored(job: Job) -> Job:
+    """The job with full URIs, so that it means the same in any directory and on any node."""
+    places: dict[str, Any] = {"uri": [uris.absolute(uri) for uri in job.input.uri]}
+    if job.input.root:
+        places["root"] = uris.absolute(job.input.root)
+    update = {"input": job.input.model_copy(update=places), "output": uris.absolute(job.output)}
+    model = getattr(job.backend, "model", "")
+    if "://" in model or model.startswith(("/", ".", "~")) or os.path.isdir(model):
+        update["backend"] = job.backend.model_copy(update={"model": uris.absolute(model)})
+    return job.model_copy(update=update)
+
+
+def _root(job: Job, earlier: State | None, folders: Sequence[str]) -> str | None:
+    def holds_all(root: str | None) -> bool:
+        return all(uris.holds(root or "", folder) for folder in folders)
+
+    if job.input.root:
+        root = uris.public(job.input.root)
+        if not holds_all(root):
+            raise SetupError(f"input.root: {uris.shown(root)} does not hold all of input.uri.")
+        return root
+    if earlier and holds_all(earlier.settings["input.root"]):
+        stored: str | None = earlier.settings["input.root"]
+        return stored
+    return uris.deepest_folder(folders) or None
+
+
+def _flat(job: Job, exclude_unset: bool = False) -> dict[str, Any]:
+    try:
+        nested = redact(job.model_dump(mode="json", exclude_unset=exclude_unset))
+    except PydanticSerializationError as error:
+        raise SetupError(f"backend.options can hold only JSON values. {error}") from None
+    flat: dict[str, Any] = {}
+    for name, value in nested.items():
+        is_section = isinstance(value, dict)
+        flat |= {f"{name}.{key}": value[key] for key in value} if is_section else {name: value}
+    return flat

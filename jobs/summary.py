@@ -1,0 +1,35 @@
+"""What a command reports about an output."""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+
+class Summary(BaseModel):
+    """The state of an output. `summary.rows` and `summary["rows"]` are the same."""
+
+    output: str = ""
+    rows: int = 0
+    succeeded: int = 0
+    failed: int = 0
+    causes: dict[str, int] = {}
+    examples: dict[str, str] = {}
+    """One failed row for each cause, with its message."""
+    processed: int = 0
+    """Rows done by this call."""
+    pending: int = 0
+    """Planned rows that have not landed. An estimate for large plain JSONL files."""
+    complete: bool = False
+    running: bool = False
+    """For `status`: a run holds the output, or held it when it died on another machine."""
+    seconds: float = 0.0
+    passed_over: dict[str, int] = {}
+    changed: list[str] = []
+    removed: list[str] = []
+    warnings: list[str] = []
+    error: str | None = None
+    """Why the exit status is not 0."""
+    log: str | None = None
+
+    def __getitem__(self, name: str) -> Any:
+        return vars(self)[name]

@@ -1,0 +1,53 @@
+"""Counts of rows, and the rule for when too many have failed."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+TALLIED_COLUMNS = ("id", "error", "error_message")
+
+_ENOUGH_FAILURES_TO_STOP = 100
+
+
+@dataclass
+class Tally:
+    rows: int = 0
+    causes: dict[str, int] = field(default_factory=dict)
+    examples: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, table: pa.Table) -> "Tally":
+        failed = table.select(TALLIED_COLUMNS).filter(table["error"].is_valid()).to_pylist()
+        examples = {
+            row["error"]: f"{row['id'][:200]}: {row['error_message'][:300]}"
+            for row in reversed(failed)
+        }
+        return cls(len(table), dict(Counter(row["error"] for row in failed)), examples)
+
+    @classmethod
+    def total(cls, tallies: Iterable["Tally"]) -> "Tally":
+        total = cls()
+        for tally in tallies:
+            total.add(tally)
+        return total
+
+    def add(self, other: "Tally") -> None:
+        self.rows += other.rows
+        self.causes = dict((Counter(self.causes) + Counter(other.causes)).most_common())
+        self.examples = other.examples | self.examples
+
+    @property
+    def failed(self) -> int:
+        return sum(self.causes.values())
+
+    @property
+    def failure_rate(self) -> float:
+        """Archived objects say nothing of the job's health, so they are left out."""
+        archived = self.causes.get("archived", 0)
+        return (self.failed - archived) / max(self.rows - archived, 1)
+
+    def calls_for_a_stop(self, max_rate: float) -> bool:
+        counted = self.failed - self.causes.get("archived", 0)
+        return counted >= _ENOUGH_FAILURES_TO_STOP and self.failure_rate > max_rate

@@ -1,0 +1,61 @@
+"""Keeps what the user reads apart from Ray's chatter, which goes to a log file."""
+
+import os
+import re
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TextIO
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+
+
+class Terminal:
+    def __init__(self, stream: TextIO | None = None) -> None:
+        self.stream = stream or sys.stderr
+        """For progress and warnings."""
+        self.captured = stream is not None
+        """Whether all that the process prints goes to the log."""
+        self._log: str | None = None
+
+    @property
+    def log(self) -> str:
+        """The log file's path. It is made on first use, readable only by its owner."""
+        if not self._log:
+            descriptor, self._log = tempfile.mkstemp(".log", time.strftime("shardwork-%F-%H%M%S-"))
+            os.close(descriptor)
+        return self._log
+
+    @property
+    def log_in_use(self) -> str | None:
+        return self._log if self._log and os.path.getsize(self._log) else None
+
+
+@contextmanager
+def capturing() -> Iterator[Terminal]:
+    """Send stdout and stderr to the log, including those of C code and of child processes."""
+    sys.stdout.flush()
+    stdout = os.dup(1)
+    with open(os.dup(2), "w", buffering=1, errors="backslashreplace") as stderr:
+        terminal = Terminal(stderr)
+        with open(terminal.log, "ab") as log:
+            os.dup2(log.fileno(), 1)
+            os.dup2(log.fileno(), 2)
+        try:
+            yield terminal
+        finally:
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os.dup2(stdout, 1)
+            os.dup2(stderr.fileno(), 2)
+            os.close(stdout)
+            with suppress(OSError):
+                if not terminal.log_in_use:
+                    os.unlink(terminal.log)
+
+
+def printable(text: str) -> str:
+    """Text from a corpus on one line, with nothing that a terminal would obey."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)

@@ -1,0 +1,94 @@
+"""The Ray actor that remembers each unit's attempts while its workers die and restart."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from shardwork.jobs.crashes import Death, read_notes
+
+
+class _Attempt(NamedTuple):
+    node: str
+    notes: str
+
+
+class _Ledger:
+    def __init__(self) -> None:
+        self._latest: dict[str, _Attempt] = {}
+        self._deaths: dict[str, list[Death]] = defaultdict(list)
+        self._notices: list[str] = []
+
+    def begin(self, key: str, attempt: _Attempt) -> _Attempt | None:
+        earlier, self._latest[key] = self._latest.get(key), attempt
+        return earlier
+
+    def record(self, key: str, death: Death | None) -> list[Death]:
+        self._deaths[key] += [death] if death else []
+        return self._deaths[key]
+
+    def post(self, notice: str) -> None:
+        self._notices.append(notice)
+
+    def collect(self) -> list[str]:
+        notices, self._notices = self._notices, []
+        return notices
+
+
+class Tracker:
+    """A handle that can be sent to workers. The actor lives on the driver's node, and with it."""
+
+    def __init__(self) -> None:
+        actor: Any = ray.remote(_Ledger)
+        pinned = _on(ray.get_runtime_context().get_node_id())
+        self._ledger = actor.options(
+            num_cpus=0, scheduling_strategy=pinned, max_restarts=-1, max_task_retries=-1
+        ).remote()
+
+    def history(self, key: str, notes: str) -> Sequence[Death]:
+        here = ray.get_runtime_context().get_node_id()
+        earlier: Any = ray.get(self._ledger.begin.remote(key, _Attempt(here, notes)))
+        if earlier is None:
+            return []
+        death = read_notes(earlier.notes) if earlier.node == here else _fetch_notes(earlier)
+        deaths: list[Death] = ray.get(self._ledger.record.remote(key, death))
+        return deaths
+
+    def forward_warnings(self) -> None:
+        """In a worker: pass Shardwork's warnings, such as of an outage, on to the driver."""
+        logging.getLogger("shardwork").handlers = [_Forwarder(self._ledger)]
+
+    def warnings(self) -> list[str]:
+        notices: list[str] = ray.get(self._ledger.collect.remote())
+        return notices
+
+    def close(self) -> None:
+        ray.kill(self._ledger)
+
+
+class _Forwarder(logging.Handler):
+    def __init__(self, ledger: Any) -> None:
+        super().__init__(logging.WARNING)
+        self._ledger = ledger
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._ledger.post.remote(record.getMessage())
+
+
+def _fetch_notes(attempt: _Attempt) -> Death | None:
+    """A node that is gone leaves no notes, and so no row is blamed for its loss."""
+    task: Any = ray.remote(read_notes)
+    try:
+        reading = task.options(num_cpus=0, scheduling_strategy=_on(attempt.node), max_retries=0)
+        death: Death | None = ray.get(reading.remote(attempt.notes), timeout=60)
+    except RayError:
+        return None
+    return death
+
+
+def _on(node: str) -> NodeAffinitySchedulingStrategy:
+    return NodeAffinitySchedulingStrategy(node, soft=False)

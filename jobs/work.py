@@ -1,0 +1,113 @@
+"""What passes between the driver and the workers."""
+
+import sys
+import traceback
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import pyarrow as pa
+
+from shardwork.connectors.records import Piece
+from shardwork.inference.backend import Backend, backend_for
+from shardwork.inference.tasks import Predict, Task, Transcribe
+from shardwork.jobs.output import Output
+from shardwork.jobs.resources import Node, Pool
+from shardwork.jobs.secrets import scrub
+from shardwork.jobs.sources import storable
+from shardwork.jobs.spec import Job
+from shardwork.jobs.tally import Tally
+
+_MESSAGE_LENGTH = 1000
+
+
+@dataclass(frozen=True)
+class Work:
+    """What all the units of one run share."""
+
+    job: Job
+    output: Output
+    schema: pa.Schema
+    commit: str | None
+    folder: str
+    """The driver's current directory."""
+    staging: str
+    claim: str
+    """While this object exists, the run is alive."""
+    witnesses: list[Piece]
+    """Pieces from all over the corpus, to tell one bad object from a failing store."""
+    proven: bool
+    """Whether the output already holds a success."""
+    secrets: list[str] = field(repr=False)
+
+    @property
+    def task(self) -> Task:
+        if self.job.task == "transcribe":
+            return Transcribe(self.job.limits.max_audio_seconds)
+        return Predict()
+
+    @property
+    def backend(self) -> Backend:
+        return backend_for(self.job.backend, self.job.task, self.output.stores, self.folder)
+
+    def message(self, error: object) -> str:
+        return storable(scrub(str(error), self.secrets))[:_MESSAGE_LENGTH]
+
+    def log_traceback(self) -> None:
+        """For an error in the user's code: a worker's stderr goes to the run's log."""
+        print(scrub(traceback.format_exc(), self.secrets), file=sys.stderr)
+
+
+@dataclass(frozen=True)
+class Order:
+    """What to do with one unit in this run."""
+
+    unit: str
+    pieces: list[Piece]
+    rows: int
+    """About how many rows that is."""
+    has_part: bool = False
+    """The unit's part exists. Its rows are carried over, and not run again."""
+    redo: frozenset[str] = frozenset()
+    """For a retry: the sources of the failed rows to replace."""
+    take: int | None = None
+    """The most rows to run."""
+    closes: bool = True
+    """Whether the part will hold all of the unit's rows."""
+
+
+class Halt(NamedTuple):
+    """Why a unit has no part."""
+
+    message: str
+    changed_file: str | None = None
+    """Set where only this file's units are lost, and the others can go on."""
+
+
+@dataclass(frozen=True)
+class Shard:
+    order: Order
+    table: pa.Table
+    """The columns that come from the input, then each good row's pickled `item` and `effort`."""
+
+
+@dataclass(frozen=True)
+class Receipt:
+    unit: str
+    staged: str
+    closes: bool
+    part: Tally
+    processed: Tally
+
+
+class Engine(Protocol):
+    """Runs orders somewhere, and runs again those whose worker dies."""
+
+    private: bool
+
+    def nodes(self) -> list[Node]: ...
+
+    def run(
+        self, work: Work, orders: Sequence[Order], pool: Pool
+    ) -> Generator[Receipt | Halt, None, None]:
+        """One result per order, as they finish. Closing the generator stops the workers."""
