@@ -1,0 +1,50 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+# Without cached bytecode, every Ray worker compiles its imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-full lint benchmark constraints
+
+demo: .venv/.demo
+	$(BIN)/shardwork run configs/demo.yaml
+	@$(BIN)/python demo/show.py out/demo
+
+test: .venv/.dev
+	$(BIN)/python -m pytest -m "not slow"
+
+test-full: .venv/.dev
+	$(BIN)/python -m pytest
+
+# mypy and import-linter cannot follow the package mapping, so they get a tree of links.
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	@rm -rf .typing && mkdir -p .typing/shardwork
+	@cd .typing/shardwork && ln -s ../../shardwork/*.py ../../jobs ../../inference ../../connectors .
+	cd .typing && ../$(BIN)/mypy --config-file ../pyproject.toml --cache-dir ../.mypy_cache -p shardwork
+	cd .typing && ../$(BIN)/python ../tests/typing_probe.py
+	cd .typing && ../$(BIN)/lint-imports --config ../pyproject.toml --no-cache --no-logo
+
+benchmark: .venv/.dev
+	$(BIN)/python -m benchmarks.transcribe $(ARGS)
+
+constraints:
+	rm -rf build/pins && $(PYTHON) -m venv build/pins
+	build/pins/bin/python -m pip install --quiet ".[torch,s3,gcs,dev]" $(shell grep '^torch==' constraints.txt)
+	build/pins/bin/python -m pip freeze --exclude shardwork | sed 's/+cpu$$//' > constraints.txt
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Shardwork needs Python 3.11 or later. Try: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/.demo: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing into .venv. This takes a few minutes the first time."
+	$(INSTALL) --editable ".[torch]"
+	@touch $@
+
+.venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing into .venv. This takes a few minutes the first time."
+	$(INSTALL) --editable ".[torch,s3,gcs,dev]"
+	@touch $@ .venv/.demo
