@@ -143,6 +143,7 @@ def _suggestion(path: list[str], section: str) -> str:
         home = "backend" if other in ("torch", "python") else other
         if path[-1] in names(model) and home != ".".join(path[:-1]):
             return f"Did you mean {'.'.join(filter(None, [home, path[-1]]))}?"
-    if close := difflib.get_close_matches(path[-1], beside, 1):
+    swapped = [name for name in beside if sorted(name) == sorted(path[-1])]
+    if close := swapped or difflib.get_close_matches(path[-1], beside, 1):
         return f"Did you mean {'.'.join([*path[:-1], close[0]])}?"
     return f"The settings here are {', '.join(beside)}."

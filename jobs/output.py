@@ -9,8 +9,15 @@ from typing import TypeVar
 import pyarrow as pa
 
 from shardwork.connectors import uris
-from shardwork.connectors.errors import FatalError, SetupError, describe
-from shardwork.connectors.parts import STATE_FOLDER, SUCCESS, part_name, read_part, unit_of
+from shardwork.connectors.errors import FatalError, SetupError, StoreError, describe
+from shardwork.connectors.parts import (
+    STATE_FOLDER,
+    SUCCESS,
+    is_output_file,
+    part_name,
+    read_part,
+    unit_of,
+)
 from shardwork.connectors.stores import Stores
 from shardwork.connectors.threads import overlapped
 from shardwork.jobs import sources
@@ -96,18 +103,16 @@ class Output:
         """Raise unless everything in the folder is Shardwork's, or hidden from readers."""
         if (file := self.stores.stat(self.uri)) and (file.size or uris.scheme(self.uri) == "file"):
             raise SetupError(f"output: {uris.shown(self.uri)} is a file, and must be a folder.")
-        ours = self.stores.stat(self.own(JOB)) is not None
-        for entry in self.stores.list(self.uri + "/"):
-            name = uris.below(self.uri, entry.uri)
+        ours = False
+        for name in self._names():
             if name.startswith((".", f"{STATE_FOLDER}/")):
                 continue
-            # Another run may have begun since the first look.
-            if (name == SUCCESS or unit_of(name)) and (ours or self.stores.stat(self.own(JOB))):
-                continue
-            raise SetupError(
-                f"output: {uris.shown(self.uri)} holds files that Shardwork did not write, such "
-                f"as {name}. Move them away, or choose an empty folder."
-            )
+            ours = ours or self.stores.stat(self.own(JOB)) is not None
+            if not (ours and is_output_file(name)):
+                raise SetupError(
+                    f"output: {uris.shown(self.uri)} holds files that Shardwork did not write, "
+                    f"such as {name}. Move them away, or choose an empty folder."
+                )
 
     def read_state(self) -> State | None:
         def parse(data: bytes) -> State:
@@ -163,6 +168,14 @@ class Output:
 
         units = [unit for unit, tally in snapshot.parts.items() if wanted & tally.causes.keys()]
         return overlapped(failed, sorted(units))
+
+    def _names(self) -> Iterator[str]:
+        try:
+            yield from (uris.below(self.uri, file.uri) for file in self.stores.list(self.uri + "/"))
+        except StoreError as error:
+            if error.cause == "missing":
+                raise SetupError(f"output: {error}") from error
+            raise
 
     def _tallies(self, versions: dict[str, str]) -> dict[str, Tally]:
         """Stored counts are only a cache: a part of any other version is counted again."""

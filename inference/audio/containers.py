@@ -79,6 +79,9 @@ def _sndfile_promise(sound: soundfile.SoundFile, head: bytes) -> float:
     seconds: float = sound.frames / sound.samplerate
     if count := re.search(rb"^NIST.*\nsample_count -i (\d+)", head, re.DOTALL):
         return int(count[1]) / int(sound.samplerate)
+    if count := re.search(rb"^RF64....WAVEds64.{20}(.{8})", head, re.DOTALL):
+        frames = int.from_bytes(count[1], "little")
+        return max(seconds, frames / int(sound.samplerate) if frames < 1 << 48 else 0)
     short = re.search(r"(?:data|SSND) : (\d+) \(should be (\d+)\)", sound.extra_info)
     if short and 0 < int(short[2]) < int(short[1]) < _UNKNOWN_LENGTH:
         return seconds * int(short[1]) / int(short[2])

@@ -1,0 +1,103 @@
+"""Fixtures. The environment is confined here, before any test imports Ray or a cloud SDK."""
+
+import os
+import shutil
+import tempfile
+import uuid
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests import servers
+from tests.loopback import DATA, ROOT, confine
+
+HOME = Path(tempfile.mkdtemp(prefix="sw-"))
+confine(HOME)
+(HOME / "tmp").mkdir()
+# Ray's sockets and Shardwork's logs go here. A socket's path must be short.
+os.environ["TMPDIR"] = str(HOME / "tmp")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_unconfigure():
+    shutil.rmtree(HOME, ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def in_checkout(monkeypatch):
+    """The classes in tests/models.py are found from the current directory."""
+    monkeypatch.chdir(ROOT)
+
+
+@pytest.fixture(scope="session")
+def data():
+    if not DATA.is_dir():
+        reason = f"the speech corpora are not in {DATA}; see docs/development.md"
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    return DATA
+
+
+@pytest.fixture(scope="session")
+def moto_server():
+    with servers.moto() as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def gcs_server():
+    with servers.gcs() as url:
+        yield url
+
+
+@pytest.fixture
+def s3(moto_server, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", moto_server)
+    return servers.S3Bucket(uuid.uuid4().hex)
+
+
+@pytest.fixture
+def gcs(gcs_server, monkeypatch):
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", gcs_server)
+    return servers.GcsBucket(uuid.uuid4().hex)
+
+
+@pytest.fixture
+def seaweedfs(tmp_path, monkeypatch):
+    # .ci/run installs it, and stops if it cannot.
+    if not shutil.which("weed"):
+        pytest.skip("SeaweedFS (weed) is not installed")
+    with servers.seaweedfs(tmp_path) as url:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", url)
+        yield servers.S3Bucket("corpus")
+
+
+@pytest.fixture
+def local(tmp_path):
+    return servers.Folder(tmp_path, "file")
+
+
+@pytest.fixture
+def fsspec(tmp_path):
+    return servers.Folder(tmp_path, "local")
+
+
+@pytest.fixture(params=["local", "s3", "gcs", "fsspec"])
+def store(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def proxy(s3, moto_server, monkeypatch):
+    """Stands between Shardwork and the `s3` bucket, and fails requests on demand."""
+    with servers.FaultyProxy(moto_server) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
+        yield proxy

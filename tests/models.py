@@ -1,0 +1,97 @@
+"""Classes for the `python` backend."""
+
+import ctypes
+import json
+import os
+import re
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+
+class Echo:
+    """Answers with the record as it arrived. A record's `do` makes it misbehave."""
+
+    columns = pa.schema([("seen", pa.string()), ("tag", pa.string())])
+
+    def __init__(self, journal=None, tag="", mended=False, seconds=0.0, gate=None, api_key=None):
+        self.journal, self.tag, self.mended, self.seconds = journal, tag, mended, seconds
+        self.gate, self.api_key = gate, api_key
+
+    def __call__(self, batch):
+        if self.journal:
+            with open(self.journal, "a") as journal:
+                journal.write("".join(f"{os.getpid()} {record['id']}\n" for record in batch))
+        while self.gate and not Path(self.gate).exists():
+            time.sleep(0.05)
+        time.sleep(self.seconds)
+        return [self.answer(record) for record in batch]
+
+    def answer(self, record):
+        match None if self.mended else record.get("do"):
+            case "raise":
+                record.clear()
+                raise ValueError(f"told to fail with key {self.api_key}")
+            case "segfault":
+                ctypes.string_at(0)
+            case "kill":
+                os.kill(os.getpid(), signal.SIGKILL)
+            case "hang":
+                re.match(r"(a+)+$", "a" * 64 + "b")  # holds the GIL
+            case "exit":
+                raise SystemExit(0)
+            case "oom":
+                raise MemoryError
+            case "wrong type":
+                return {"seen": 5}
+            case "undeclared":
+                return {"seen": "", "extra": 1}
+            case "no dict":
+                return "text"
+        return {"seen": json.dumps(record, default=repr), "tag": self.tag}
+
+
+class Short(Echo):
+    def __call__(self, batch):
+        return super().__call__(batch)[1:]
+
+
+class Wider(Echo):
+    columns = Echo.columns.append(pa.field("more", pa.int64()))
+
+
+class Clashing(Echo):
+    columns = pa.schema([("Source", pa.string())])
+
+
+class FailsToLoad(Echo):
+    def __init__(self):
+        raise RuntimeError("no weights")
+
+
+class CrashesOnLoad(Echo):
+    def __init__(self):
+        ctypes.string_at(0)
+
+
+class Devices:
+    columns = pa.schema([("visible", pa.string())])
+
+    def __call__(self, batch):
+        return [{"visible": os.environ.get("CUDA_VISIBLE_DEVICES")} for _ in batch]
+
+
+class Listener:
+    """For `transcribe`: describes the samples that it is given."""
+
+    columns = pa.schema([("samples", pa.int64()), ("peak", pa.float64())])
+
+    def __call__(self, batch):
+        assert all(item.dtype == np.float32 and item.ndim == 1 for item in batch)
+        return [
+            {"text": "heard", "samples": len(item), "peak": np.abs(item).max(initial=0)}
+            for item in batch
+        ]

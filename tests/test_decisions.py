@@ -1,0 +1,105 @@
+"""The pure decisions: whom to blame, how many workers, how large a unit."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shardwork.connectors import uris
+from shardwork.connectors.errors import SetupError
+from shardwork.connectors.stores import Entry
+from shardwork.jobs.crashes import Death, hopeless, judge
+from shardwork.jobs.cutting import UnitSize, cut_media
+from shardwork.jobs.resources import Node, choose_pool
+from shardwork.jobs.spec import Resources
+from shardwork.jobs.tally import Tally
+
+SEGFAULT, TIMEOUT, KILL = "Fatal Python error: Segmentation fault", "Timeout (0:05:00)!", ""
+
+
+@pytest.mark.parametrize(
+    ("deaths", "condemned", "suspects"),
+    [
+        ([([1, 2], SEGFAULT)], {}, {1, 2}),
+        ([([1, 2], SEGFAULT), ([2], SEGFAULT)], {2: "worker_crash"}, {1}),
+        ([([1], TIMEOUT)], {}, {1}),
+        ([([1], TIMEOUT), ([1], TIMEOUT)], {1: "timeout"}, set()),
+        ([([1, 2], KILL), ([1], KILL), ([1], KILL)], {}, {1, 2}),
+        ([([1], KILL)] * 3, {1: "worker_crash"}, set()),
+        ([([], KILL)], {}, set()),
+    ],
+)
+def test_blame(deaths, condemned, suspects):
+    verdict = judge([Death(rows, 0, trace) for rows, trace in deaths], 300)
+    assert {row: error.cause for row, error in verdict.condemned.items()} == condemned
+    assert verdict.suspects == suspects
+
+
+def test_a_model_that_never_answers_is_hopeless():
+    deaths = [Death([row], 0, SEGFAULT) for row in range(8)] * 2
+    assert hopeless(deaths, judge(deaths, 300))
+    assert not hopeless([*deaths, Death([9], 1, SEGFAULT)], judge(deaths, 300))
+
+
+@pytest.mark.parametrize(
+    ("nodes", "wanted", "memory", "expected"),
+    [
+        ([Node(1)], {}, 0, (1, 1, 1, 0)),
+        ([Node(2)], {}, 0, (2, 2, 1, 0)),
+        ([Node(2)], {"workers": 1}, 0, (1, 1, 2, 0)),
+        ([Node(2)], {"workers": 3}, 0, (3, 3, 0.5, 0)),
+        ([Node(2)], {"workers": (1, 8)}, 0, (1, 8, 1, 0)),
+        ([Node(2)], {"cpus_per_worker": 0}, 0, (2, 2, 0, 0)),
+        ([Node(16, 0, 20)], {}, 5, (4, 4, 4, 0)),
+        ([Node(0), Node(8, 2), Node(8, 2)], {}, 0, (4, 4, 1, 1)),
+        ([Node(8, 1)], {"gpus_per_worker": 0.3}, 0, (3, 3, 1, 0.3)),
+        ([Node(2, 4)], {}, 0, (4, 4, 0, 1)),
+        ([Node(4, 1)], {"gpus_per_worker": 0}, 0, (4, 4, 1, 0)),
+    ],
+)
+def test_pools(nodes, wanted, memory, expected):
+    pool = choose_pool(nodes, Resources(**wanted), memory, private=True)
+    assert (pool.fewest, pool.most, pool.cpus, pool.gpus) == expected
+
+
+@pytest.mark.parametrize(
+    ("nodes", "wanted"),
+    [
+        ([Node(2)], {"gpus_per_worker": 1}),
+        ([Node(2)], {"workers": 64}),
+        ([Node(2), Node(2)], {"cpus_per_worker": 3}),
+        ([Node(8, 1)], {"workers": 2}),
+        ([Node(0)], {}),
+    ],
+)
+def test_pools_that_can_never_fit(nodes, wanted):
+    with pytest.raises(SetupError, match="fit on the cluster"):
+        choose_pool(nodes, Resources(**wanted), 0, private=True)
+
+
+@given(sizes=st.lists(st.integers(0, 3000), max_size=200), workers=st.integers(1, 8))
+def test_units_hold_each_file_once_within_their_bounds(sizes, workers):
+    files = [Entry(str(index), size, "") for index, size in enumerate(sizes)]
+    units = list(cut_media(files, UnitSize(2, 16, 2000, workers)))
+    assert [piece.uri for unit in units for piece in unit] == [file.uri for file in files]
+    assert all(0 < len(unit) <= 16 for unit in units)
+    assert all(len(unit) == 1 or sum(piece.size for piece in unit) <= 2000 for unit in units)
+
+
+def test_archived_rows_are_outside_the_failure_rate():
+    tally = Tally(1000, {"archived": 900, "corrupt": 5})
+    assert tally.failure_rate == 0.05
+    assert not tally.calls_for_a_stop(0.01)
+
+
+@pytest.mark.parametrize(
+    ("private", "public"),
+    [
+        ("sftp://ann:p@ss@host/a.wav", "sftp://ann@host/a.wav"),
+        ("https://host:8443/a.wav?sig=1", "https://host:8443/a.wav"),
+        ("s3://bucket/why?.wav", "s3://bucket/why?.wav"),
+    ],
+)
+def test_secrets_leave_a_url_and_come_back(private, public):
+    assert uris.public(private) == public
+    assert uris.with_secrets(public, [private]) == private
+    assert uris.with_secrets("sftp://ann@other/a.wav", [private]) == "sftp://ann@other/a.wav"

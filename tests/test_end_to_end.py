@@ -1,0 +1,123 @@
+"""The main job as a user runs it: the command, real Ray, real Whisper, real stores."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import zipfile
+
+import jiwer
+import pytest
+from transformers.models.whisper.english_normalizer import BasicTextNormalizer
+
+from shardwork.jobs.jobfile import read_job
+from tests.harness import TINY, cli, put, rows, run
+from tests.loopback import ROOT
+
+DEMO = ROOT / "demo"
+STORES = ["s3", "seaweedfs", "gcs"]
+
+
+def check(landed, manifest, most_wer):
+    said = {row["audio"]: row["text"] for row in map(json.loads, manifest.read_text().splitlines())}
+    heard = {row["id"]: row["text"] for row in landed if not row["error"]}
+    truth = {name.removeprefix("clips/"): text for name, text in said.items()}
+    assert sorted(row["id"] for row in landed if not row["error"]) == sorted(truth)
+    pairs = ([BasicTextNormalizer()(texts[id]) for id in truth] for texts in (truth, heard))
+    assert jiwer.wer(*pairs) < most_wer
+
+
+def transcribe_within(store, folder):
+    for file in folder.rglob("*.*"):
+        store.put(f"in/{file.relative_to(folder)}", file.read_bytes())
+    result = cli("transcribe", f"{store.uri}/in", f"{store.uri}/out", "--model", TINY, "--json")
+    assert result.returncode == 0, result.stderr
+    assert "out/_SUCCESS" in store.keys()  # noqa: SIM118
+    assert json.loads(result.stdout)["rows"] == len(store.rows("out"))
+    return store.rows("out")
+
+
+@pytest.mark.parametrize("kind", STORES)
+def test_from_bucket_to_bucket(request, kind):
+    landed = transcribe_within(request.getfixturevalue(kind), DEMO / "clips")
+    check(landed, DEMO / "manifest.jsonl", 0.15)
+    assert [(row["id"], row["error"]) for row in landed if row["error"]] == [
+        ("calls/broken.mp3", "corrupt")
+    ]
+
+
+@pytest.mark.parametrize(
+    "kind", ["local", *(pytest.param(k, marks=pytest.mark.slow) for k in STORES)]
+)
+def test_the_speech_corpus(request, kind, data):
+    landed = transcribe_within(request.getfixturevalue(kind), data / "speech")
+    assert len(landed) == 128
+    check(landed, data / "speech/manifest.jsonl", 0.15)
+
+
+@pytest.mark.parametrize("config", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
+def test_every_example_job_runs(config, tmp_path, monkeypatch):
+    monkeypatch.setenv("CORPUS", str(DEMO / "clips/notes"))
+    monkeypatch.setenv("RESULTS", "unused")
+    job = read_job(str(config), [f"output={tmp_path}/out"]).model_dump()
+    if job["backend"]["type"] == "torch":
+        job["backend"]["model"] = TINY
+    assert run(job, limit=1).rows == 1
+    assert run(job, limit=2).succeeded >= 1
+
+
+@pytest.fixture
+def repository(tmp_path):
+    """A git repository with the working tree's package, whether or not that is committed."""
+    copy = tmp_path / "repository"
+    for name in ("shardwork", "jobs", "inference", "connectors"):
+        shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, copy)
+    author = ["-c", "user.name=Test", "-c", "user.email=test@example.com"]
+    for command in (["init"], ["add", "."], [*author, "commit", "-m", "Test"]):
+        subprocess.run(["git", *command], cwd=copy, check=True, capture_output=True)
+    return copy
+
+
+def installed_and_run(tmp_path, *requirement, borrow=False):
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
+    subprocess.run([tmp_path / "venv/bin/pip", "install", "-q", *requirement], check=True)
+    if borrow:
+        # A path line does not run that folder's own .pth files, so the checkout stays out of reach.
+        site = next((tmp_path / "venv").glob("lib/*/site-packages"))
+        put(site / "dependencies.pth", sysconfig.get_path("purelib"))
+    # Users have modules of these names.
+    for name in ("inference", "jobs", "connectors"):
+        put(tmp_path / f"work/{name}.py", "raise ImportError")
+    command = [
+        tmp_path / "venv/bin/shardwork",
+        "transcribe",
+        DEMO / "clips",
+        "out",
+        "--model",
+        TINY,
+    ]
+    environment = {**os.environ, "PYTHONPATH": ""}
+    subprocess.run(command, cwd=tmp_path / "work", env=environment, check=True)
+    check(list(rows(tmp_path / "work/out").values()), DEMO / "manifest.jsonl", 0.15)
+
+
+def test_installed_from_a_wheel(repository, tmp_path):
+    subprocess.run([sys.executable, "-m", "build", "-o", tmp_path / "dist", repository], check=True)
+    (wheel,) = (tmp_path / "dist").glob("*.whl")
+    names = [name for name in zipfile.ZipFile(wheel).namelist() if name.endswith(".py")]
+    sources = [str(path.relative_to(repository)) for path in repository.rglob("*.py")]
+    assert sorted(names) == sorted(
+        f"shardwork/{name.removeprefix('shardwork/')}" for name in sources
+    )
+    installed_and_run(tmp_path, "--no-deps", wheel, borrow=True)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_installed_from_git_with_only_its_declared_dependencies(repository, tmp_path):
+    requirement = f"shardwork[torch] @ git+file://{repository}"
+    installed_and_run(tmp_path, "-c", ROOT / "constraints.txt", requirement)
