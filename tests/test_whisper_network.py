@@ -56,7 +56,9 @@ def random_model(rounded):
     model = WhisperForConditionalGeneration(config).eval()
     for name, weight in model.named_parameters():
         if "norm" not in name:
-            weight.data.normal_(0, 0.2)
+            # With loud positions and quiet biases, what is said varies by step and by clip.
+            spread = 0.02 if "bias" in name else 3 if "decoder.embed_pos" in name else 0.2
+            weight.data.normal_(0, spread)
     return model.half().float() if rounded else model
 
 
@@ -119,4 +121,4 @@ def test_the_loop_is_plain_greedy_decoding(device):
             logits[banned + [END] * (not said)] = -torch.inf
             said.append(int(logits.argmax()))
         assert text == "".join("abcdefgh"[token] for token in said if token != END)
-    assert len({text for text, _ in heard}) > 1
+    assert len({len(text) for text, _ in heard}) > 2, 'rows must finish at different steps'
