@@ -35,16 +35,17 @@ constraints:
 	build/pins/bin/python -m pip install --quiet ".[torch,s3,gcs,dev]" $(shell grep '^torch==' constraints.txt)
 	build/pins/bin/python -m pip freeze --exclude shardwork | sed 's/+cpu$$//' > constraints.txt
 
-$(BIN)/python:
+.venv/.made:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Shardwork needs Python 3.11 or later. Try: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
+	@touch $@
 
-.venv/.demo: pyproject.toml constraints.txt | $(BIN)/python
+.venv/.demo: pyproject.toml constraints.txt | .venv/.made
 	@echo "Installing into .venv. This takes a few minutes the first time."
 	$(INSTALL) --editable ".[torch]"
 	@touch $@
 
-.venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
+.venv/.dev: pyproject.toml constraints.txt | .venv/.made
 	@echo "Installing into .venv. This takes a few minutes the first time."
 	$(INSTALL) --editable ".[torch,s3,gcs,dev]"
 	@touch $@ .venv/.demo

@@ -29,6 +29,8 @@ def timed(command: list[str], output: Path) -> tuple[float, dict[str, str]]:
         sys.exit(ended.stdout + ended.stderr)
     rows = pq.read_table(output, columns=["id", "text"]).to_pylist()
     shutil.rmtree(output)
+    if len({row["id"] for row in rows}) != len(rows):
+        sys.exit(f"{command} wrote a row twice.")
     return seconds, {row["id"]: row["text"] for row in rows}
 
 
@@ -54,9 +56,10 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         confine(Path(folder))
+        import ray.data  # noqa: F401
         from transformers import WhisperForConditionalGeneration, WhisperTokenizer
 
-        # Neither side pays for the download.
+        # Neither side pays for the download, or for the first read of its libraries.
         WhisperForConditionalGeneration.from_pretrained(options.model)
         normalize = WhisperTokenizer.from_pretrained(options.model).normalize
         corpus, output = Path(folder, "corpus"), Path(folder, "output")

@@ -15,6 +15,8 @@ from shardwork.connectors.stores import Entry, Stores
 from shardwork.connectors.threads import overlapped
 
 _WILDCARD = re.compile(r"\*\*/|\*\*|\*|\?|\[!?\]?[^\]/]*\]")
+# Spark and Delta leave copies of rows in these. Other names with an underscore are ordinary.
+_HIDDEN = re.compile(r"/(\.|_temporary/|_delta_log/)")
 
 Wanted = Callable[[str, bool], bool]
 """Whether to read a file, given its URI and whether the user named it or its extension."""
@@ -83,10 +85,16 @@ def _look_up(stores: Stores, name: str) -> _Match:
         return _Match(name, re.compile(re.escape(name) + "/.*", re.DOTALL), chain([first], inside))
     if file:
         return _Match(uris.parent(name), re.compile(re.escape(name)), [file], names_file=True)
-    if wildcard := _WILDCARD.search(name):
+    for wildcard in _WILDCARD.finditer(name):
+        # Nor is a folder on the way that exists, such as `calls [2026]`.
+        folder, slash, _ = name[wildcard.start() :].partition("/")
         prefix = name[: wildcard.start()]
+        if slash and "*" not in folder and next(stores.list(f"{prefix}{folder}/"), None):
+            continue
         extension = re.search(r"\.\w+$", name) is not None
-        return _Match(uris.parent(prefix), _compile(name), stores.list(prefix), False, extension)
+        return _Match(
+            uris.parent(prefix), _compile(name, len(prefix)), stores.list(prefix), False, extension
+        )
     raise SetupError(f"input.uri: {uris.shown(name)} does not exist, or is an empty folder.")
 
 
@@ -100,11 +108,11 @@ def _stat_if_allowed(stores: Stores, name: str) -> Entry | None:
         raise
 
 
-def _compile(glob: str) -> re.Pattern[str]:
+def _compile(glob: str, start: int) -> re.Pattern[str]:
     """A glob matches files, and all that is inside the folders it matches."""
     fixed = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
     pattern, position = "", 0
-    for wildcard in _WILDCARD.finditer(glob):
+    for wildcard in _WILDCARD.finditer(glob, start):
         members = re.escape(wildcard[0][1:-1].removeprefix("!")).replace(r"\-", "-")
         choice = f"[{'^' * wildcard[0].startswith('[!')}{members}]"
         pattern += re.escape(glob[position : wildcard.start()]) + fixed.get(wildcard[0], choice)
@@ -129,7 +137,7 @@ def _screen(match: _Match, wanted: Wanted) -> Iterator[tuple[Entry, str]]:
         named = match.names_file or (match.names_extension and not found["inside"])
         if in_state or (uris.parent(entry.uri) in outputs and is_output_file(uris.name(entry.uri))):
             yield entry, "output"
-        elif "/." in entry.uri[len(match.folder) :] and not match.names_file:
+        elif _HIDDEN.search(entry.uri, len(match.folder)) and not match.names_file:
             yield entry, "hidden"
         else:
             yield entry, "" if wanted(entry.uri, named) else "other_kind"

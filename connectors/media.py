@@ -1,11 +1,16 @@
-"""A row's media: bytes at hand, or an object to be read when it is needed."""
+"""A row's media: bytes at hand, or an object that is fetched as far as it is needed."""
 
 import io
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import BinaryIO
 
-from shardwork.connectors.stores import Stores
+from shardwork.connectors import uris
+from shardwork.connectors.errors import RowError, SetupError, StoreError
+from shardwork.connectors.stores import Stores, ranged
+from shardwork.connectors.witnesses import Witnesses
+
+_HEAD_BYTES = 16 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,19 +26,49 @@ class Embedded:
         return self
 
 
-@dataclass(frozen=True, slots=True)
 class Stored:
-    stores: Stores
-    uri: str
-    data: bytes | None = None
-    """The whole object, where it was small enough to fetch ahead."""
+    """Keeps the object's head and its latest range, which the slices of one recording share."""
+
+    def __init__(self, stores: Stores, uri: str, size: int, head: bytes = b"") -> None:
+        self._stores, self._uri, self._size, self._head = stores, uri, size, head
+        self._latest = (0, b"")
 
     def open(self) -> AbstractContextManager[BinaryIO]:
-        return self.stores.open(self.uri) if self.data is None else io.BytesIO(self.data)
+        if len(self._head) == self._size:
+            return io.BytesIO(self._head)
+        return ranged.opened(self._read, self._size, buffer=1 << 16)
 
     def lightened(self) -> "Stored":
         """The same media, without the bytes that can be fetched again."""
-        return Stored(self.stores, self.uri)
+        return Stored(self._stores, self._uri, self._size)
+
+    def _read(self, start: int, length: int) -> bytes:
+        for first, data in ((0, self._head), self._latest):
+            if first <= start < first + len(data):
+                return data[start - first : start - first + length]
+        most = min(max(length, ranged.RANGE_BYTES), self._size - start)
+        self._latest = start, self._stores.read(self._uri, start, most)
+        return self._latest[1][:length]
 
 
 Media = Embedded | Stored
+
+
+def fetch(stores: Stores, witnesses: Witnesses, location: str) -> Stored | RowError:
+    """One request gets a small object whole. `location` may be a signed URL."""
+    uri = uris.public(location)
+
+    def head(hasty: Stores) -> Stored:
+        data = hasty.read(uri, 0, _HEAD_BYTES)
+        if len(data) < _HEAD_BYTES:
+            return Stored(stores.knowing(location), uri, len(data), data)
+        if not (entry := hasty.stat(uri)):
+            raise StoreError("missing", f"{uris.shown(uri)}: No such file")
+        return Stored(stores.knowing(location), uri, entry.size, data)
+
+    try:
+        return witnesses.attend(location, head)
+    except StoreError as error:
+        return error
+    except SetupError as error:
+        return RowError("invalid_record", str(error))

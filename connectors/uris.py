@@ -84,7 +84,7 @@ def partitions(uri: str) -> dict[str, str]:
 
 def shown(uri: str) -> str:
     """The URI as a user would type it."""
-    return public(uri).removeprefix(LOCAL)
+    return public(uri).removeprefix(LOCAL).encode(errors="backslashreplace").decode()
 
 
 def public(text: str) -> str:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock
-from huggingface_hub import errors, hf_hub_download, snapshot_download
+from huggingface_hub import errors, hf_hub_download, is_offline_mode, snapshot_download
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import FatalError, SetupError, StoreError, describe
@@ -32,6 +32,11 @@ class HubFiles:
                 return Path(hf_hub_download(self._name, name, revision=self._revision))
             except errors.RemoteEntryNotFoundError:
                 return None
+            except errors.LocalEntryNotFoundError:
+                # Offline, the cache is all that there is of a model whose config it has.
+                if is_offline_mode() and name != "config.json":
+                    return None
+                raise
 
     def folder(self) -> Path:
         with self._sorted_errors():

@@ -31,6 +31,7 @@ class RemoteCodeRecognizer:
     def _hear(self, window: Window) -> Heard:
         beat()
         whisper = self._pipeline.model.config.model_type == "whisper"
-        given = {"language": window.language} if whisper and window.language else {}
+        language = window.voice.given
+        given = {"language": language} if whisper and language else {}
         reply = self._pipeline({"raw": window.samples, "sampling_rate": RATE}, **given)
-        return Heard(reply["text"].strip(), window.language)
+        return Heard(reply["text"].strip(), language)

@@ -21,6 +21,7 @@ class Changes:
     removed: list[str] = field(default_factory=list)
     outside: set[str] = field(default_factory=set)
     """Planned files that `input.uri` no longer reaches. They are left alone."""
+    warnings: list[str] = field(default_factory=list)
 
 
 def compare(
@@ -34,10 +35,10 @@ def compare(
     changes = Changes(new=[file for uri, file in listing.files.items() if uri not in plan.versions])
     unfinished = [piece for unit in plan.units if unit not in done for piece in plan.units[unit]]
     waiting = {piece.uri for piece in unfinished}
-    # The rest of such a file cannot be read, since its records have moved.
-    half_read = {piece.uri for piece in unfinished if piece.format != "media"}
+    # The rest of a record file can be read only from the very version that was cut into pieces.
+    half_read = {piece.uri: piece.version for piece in unfinished if piece.format != "media"}
 
-    for uri, version in plan.versions.items():
+    for uri, version in (plan.versions | half_read).items():
         if uri in listing.files:
             if listing.files[uri].version != version:
                 changes.changed.append(uri)
@@ -46,6 +47,10 @@ def compare(
         else:
             changes.outside.add(uri)
 
+    if waiting & changes.outside:
+        changes.warnings.append(
+            "Some planned rows lie outside input.uri, and stay pending until a run includes it."
+        )
     differing, gone = changes.changed, waiting.intersection(changes.removed)
     landed = with_rows(gone.union(differing))
     changes.changed = [uri for uri in differing if uri in landed]

@@ -1,6 +1,8 @@
 """The `shardwork` command. Heavy imports wait until a command needs them."""
 
+import io
 import json
+import os
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -185,4 +187,13 @@ def _show(summary: Summary, as_json: bool) -> None:
 
 
 def main() -> None:
-    app(prog_name="shardwork")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="shardwork")
+    except SystemExit as end:
+        if end.code == Stopped.exit_status:
+            # Python would wait for any thread that is still retrying a store.
+            sys.stdout.flush()
+            os._exit(Stopped.exit_status)
+        raise

@@ -77,7 +77,10 @@ def _start_private(undo: ExitStack, terminal: Terminal) -> None:
         mock.patch.dict(os.environ, _PRIVATE_ENVIRONMENT),
         mock.patch.object(Node, "start_api_server"),
     ):
-        ray.init("local", include_dashboard=False, log_to_driver=terminal.captured)
+        try:
+            ray.init("local", include_dashboard=False, log_to_driver=terminal.captured)
+        except Exception as error:
+            raise FatalError(f"Ray did not start. {describe(error)}") from error
 
 
 def _connect(address: str, terminal: Terminal) -> None:

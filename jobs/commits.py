@@ -7,11 +7,22 @@ from dataclasses import asdict, replace
 
 import pyarrow as pa
 
-from shardwork.connectors.parts import write_part
+from shardwork.connectors.errors import FatalError
+from shardwork.connectors.parts import part_name, write_part
 from shardwork.connectors.threads import overlapped
 from shardwork.jobs import sources
 from shardwork.jobs.lease import Lease
-from shardwork.jobs.output import INTENT, JOB, OPEN, PLAN, RUNS, SUMMARY, TALLIES, Output, Snapshot
+from shardwork.jobs.output import (
+    INTENT,
+    JOB,
+    OPEN,
+    RESTORE,
+    RUNS,
+    SUMMARY,
+    TALLIES,
+    Output,
+    Snapshot,
+)
 from shardwork.jobs.plan import Segment
 from shardwork.jobs.state import State
 from shardwork.jobs.summary import Summary
@@ -39,6 +50,12 @@ class Writer:
             self._purge(intent["purge"])
             self._stores.delete(self._output.own(INTENT))
         self.snapshot = self._output.load()
+        # A later unit would take such a part's name, and count as done.
+        if unplanned := self.snapshot.parts.keys() - self.snapshot.plan.units.keys():
+            raise FatalError(
+                f"The output's plan has no unit for {part_name(min(unplanned))}, so the plan is "
+                f"incomplete or the part belongs elsewhere. {RESTORE}"
+            )
 
     def clear(self) -> None:
         """Delete what earlier runs wrote. The state goes last: it proves whose files they are."""
@@ -70,8 +87,7 @@ class Writer:
         self.unmark()
         if purged:
             self._stores.write(self._output.own(INTENT), json.dumps({"purge": purged}).encode())
-        name = f"{PLAN}{plan.segments:08d}.json.gz"
-        self._stores.write(self._output.own(name), segment.to_bytes())
+        self._stores.write(self._output.segment(plan.segments), segment.to_bytes())
         self.snapshot.plan = plan.extended([segment])
         if purged:
             self.open()

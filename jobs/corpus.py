@@ -1,6 +1,7 @@
-"""Lists a job's corpus, and looks into it for what can be known before any work."""
+"""Lists a job's corpus, and reads what the plan and the schema need from it."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 
 import pyarrow as pa
@@ -8,15 +9,13 @@ import pyarrow as pa
 from shardwork.connectors import records, uris
 from shardwork.connectors.errors import SetupError, StoreError
 from shardwork.connectors.listing import Listing, list_corpus
-from shardwork.connectors.records import Fields, Format, Piece, parquet
+from shardwork.connectors.records import Format, Piece, parquet
 from shardwork.connectors.stores import Entry, Stores
 from shardwork.connectors.threads import overlapped
+from shardwork.connectors.witnesses import Witnesses
 from shardwork.inference.audio.formats import EXTENSIONS
 from shardwork.jobs.cutting import UnitSize, cut_media, cut_records
 from shardwork.jobs.spec import Job
-
-_SAMPLE_FILES = 4
-_SAMPLE_RECORDS = 50
 
 
 def list_job(stores: Stores, job: Job) -> Listing:
@@ -30,67 +29,48 @@ def list_job(stores: Stores, job: Job) -> Listing:
 
 
 def cut_units(
-    stores: Stores, job: Job, files: Sequence[Entry], size: UnitSize
+    stores: Stores, job: Job, files: Sequence[Entry], size: UnitSize, listing: Listing
 ) -> list[list[Piece]]:
-    if job.reads_records and files:
-        return list(cut_records(stores, [(file, _format(file)) for file in files], size))
-    return list(cut_media(files, size))
+    if not (job.reads_records and files):
+        return list(cut_media(files, size))
+    witnesses = Witnesses(stores, lambda: list(listing.files))
+
+    def cut(file: Entry, rows: int) -> list[Piece]:
+        format = format_of(file)
+        try:
+            return witnesses.attend(
+                file.uri, lambda hasty: records.cut(hasty, file, format, rows, size.most_bytes)
+            )
+        except StoreError:
+            # Whoever reads the piece meets the fault again, and lands it as a row.
+            return [Piece.whole(file, format)]
+
+    return list(cut_records(files, size, cut))
 
 
 def kept_types(stores: Stores, job: Job, files: Sequence[Entry]) -> dict[str, pa.DataType]:
-    """The type of each kept field in the first Parquet file that has it."""
+    """For each kept field, a type that holds its values in all the Parquet files, if one does."""
+    if not (job.reads_records and job.input.keep) or isinstance(job.input.keep, dict):
+        return {}
+    witnesses = Witnesses(stores, lambda: [file.uri for file in files])
 
     def columns(file: Entry) -> pa.Schema:
-        with suppress(StoreError), stores.open(file.uri, file.size) as opened:
-            return parquet.schema(opened)
+        with suppress(StoreError):
+            return witnesses.attend(file.uri, lambda hasty: parquet.schema(hasty, file))
         return pa.schema([])
 
-    types: dict[str, pa.DataType] = {}
-    tables = [file for file in files if job.reads_records and _format(file) == "parquet"]
-    folders = {name for file in tables[:1] for name in uris.partitions(file.uri)}
-    if isinstance(job.input.keep, dict) or not set(job.input.keep) - folders:
-        return types
-    for schema in overlapped(columns, tables):
+    found: dict[str, set[pa.DataType]] = defaultdict(set)
+    for schema in overlapped(columns, [file for file in files if format_of(file) == "parquet"]):
         for column in schema:
             type = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
             if column.name in job.input.keep and not pa.types.is_null(type):
-                types.setdefault(column.name, type)
-        if set(job.input.keep) <= types.keys() | folders:
-            break
+                found[column.name].add(type)
+    types = {}
+    for name, seen in found.items():
+        with suppress(pa.ArrowException):
+            schemas = [pa.schema([(name, type)]) for type in seen]
+            types[name] = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
     return types
-
-
-def check_fields(stores: Stores, job: Job, files: Sequence[Entry], first_run: bool) -> list[str]:
-    """Warnings about the fields of a few records. On a first run, a wrong `media` is an error."""
-    given = job.input
-    seen = {name for file in files[:_SAMPLE_FILES] for name in _field_names(stores, job, file)}
-    have = f"The first records have {sorted(seen)[:30]}."
-    if not seen:
-        return []
-    if given.media and given.media not in seen and first_run:
-        semicolons = any(";" in name or "\t" in name for name in seen)
-        hint = " Separate a .csv with commas and a .tsv with tabs." if semicolons else ""
-        raise SetupError(f"input.media: there is no field {given.media!r}. {have}{hint}")
-    warnings = [
-        f"input.{setting}: no field {name!r} was seen. {have}"
-        for setting in ("id", "offset", "duration", "language")
-        if (name := getattr(given, setting)) and name not in seen
-    ]
-    if job.task == "transcribe" and "offset" in seen and not given.offset:
-        warnings.append(
-            "The manifest has a field 'offset', but input.offset is not set, so each recording is "
-            "read from its start. For slices, set input.offset and input.duration."
-        )
-    return warnings
-
-
-def _field_names(stores: Stores, job: Job, file: Entry) -> Iterator[str]:
-    if job.reads_records and (job.input.media or job.input.id):
-        # Every record of a table has the same fields.
-        count = _SAMPLE_RECORDS if _format(file) == "jsonl" else 1
-        with suppress(StoreError):
-            for record in records.read(stores, Piece.whole(file, _format(file)), Fields(), count):
-                yield from record.fields if isinstance(record.fields, dict) else ()
 
 
 def _is_audio(uri: str, named: bool) -> bool:
@@ -100,7 +80,7 @@ def _is_audio(uri: str, named: bool) -> bool:
     return uri.rpartition(".")[2].lower() in EXTENSIONS
 
 
-def _format(file: Entry) -> Format:
+def format_of(file: Entry) -> Format:
     format = records.format_of(file.uri, named=True)
     assert format
     return format

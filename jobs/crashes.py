@@ -7,6 +7,8 @@ reads both. Nothing is sent per row, and a hang that holds the GIL is caught too
 
 import faulthandler
 import json
+import logging
+import math
 import os
 import shutil
 import sys
@@ -17,7 +19,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from shardwork.connectors import heartbeat
 from shardwork.connectors.errors import FatalError, RowError
@@ -26,6 +28,8 @@ from shardwork.connectors.errors import FatalError, RowError
 _SILENT_DEATHS_TO_BLAME = 3
 _DEATHS_OUTSIDE_ROWS = 6
 _CRASHING_ROWS_TO_STOP = 8
+
+_log = logging.getLogger(__name__)
 
 
 class Death(NamedTuple):
@@ -46,6 +50,8 @@ class Verdict:
     condemned: dict[int, RowError] = field(default_factory=dict)
     suspects: set[int] = field(default_factory=set)
     """Rows to run alone, and before the others, so that a crash costs little."""
+    largest_batch: int = sys.maxsize
+    """Smaller than any batch that died with no row to blame: it may be too slow, or too large."""
 
 
 def judge(deaths: Sequence[Death], timeout: float) -> Verdict:
@@ -61,6 +67,9 @@ def judge(deaths: Sequence[Death], timeout: float) -> Verdict:
         silent_alone[row] += not death.trace
         if (death.trace and present[row] > 1) or silent_alone[row] >= _SILENT_DEATHS_TO_BLAME:
             verdict.condemned[row] = _blame(death.trace, timeout)
+    for death in deaths:
+        if len(death.rows) > 1 and not verdict.condemned.keys() & death.rows:
+            verdict.largest_batch = min(verdict.largest_batch, math.ceil(len(death.rows) / 4))
     verdict.suspects -= verdict.condemned.keys()
     return verdict
 
@@ -109,6 +118,11 @@ class Guard:
             self._calls += 1
             self._note([])
 
+    def abandon(self, reason: str) -> NoReturn:
+        """End a process that can do no more good, as a crash on the rows it holds."""
+        os.write(self._trace, reason.encode(errors="replace"))
+        os._exit(1)
+
     def _note(self, rows: Sequence[int]) -> None:
         os.pwrite(self._notes, f"[{list(rows)}, {self._calls}]\n".encode(), 0)
 
@@ -137,6 +151,10 @@ def attempt(history: History, key: str, timeout: float) -> Iterator[Guard]:
                 f"A worker died {len(unexplained)} times while {key}, with no row to blame. "
                 f"{_how(unexplained[-1].trace)}"
             )
+        if guard.deaths:
+            _log.warning(
+                "A worker died, and its work is being done again. %s", _advice(guard.deaths[-1])
+            )
         guard.verdict = judge(guard.deaths, timeout)
         faulthandler.enable(trace, all_threads=False)
         try:
@@ -149,6 +167,15 @@ def _blame(trace: str, timeout: float) -> RowError:
     if trace.startswith("Timeout"):
         return RowError("timeout", f"No progress for limits.row_timeout ({timeout:g} s).")
     return RowError("worker_crash", f"The worker died each time it ran this row. {_how(trace)}")
+
+
+def _advice(death: Death) -> str:
+    if death.trace.startswith("Timeout"):
+        return (
+            f"A call of {len(death.rows)} row(s) outlasted limits.row_timeout. If the model is "
+            "only slow, raise that, or lower backend.batch_size."
+        )
+    return _how(death.trace)
 
 
 def _how(trace: str) -> str:

@@ -1,11 +1,10 @@
 """Cuts new files into units that take seconds each, with several for every worker."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from shardwork.connectors import records
-from shardwork.connectors.records import Format, Piece
-from shardwork.connectors.stores import Entry, Stores
+from shardwork.connectors.records import Piece
+from shardwork.connectors.stores import Entry
 from shardwork.connectors.threads import overlapped
 from shardwork.jobs.spec import Job
 
@@ -56,19 +55,17 @@ def cut_media(files: Sequence[Entry], size: UnitSize) -> Iterator[list[Piece]]:
 
 
 def cut_records(
-    stores: Stores, files: Sequence[tuple[Entry, Format]], size: UnitSize
+    files: Sequence[Entry], size: UnitSize, cut: Callable[[Entry, int], list[Piece]]
 ) -> Iterator[list[Piece]]:
-    """Large files are split, and small ones share a unit."""
+    """Large files are split by `cut`, into pieces of so many rows, and small ones share a unit."""
     # The largest file tells how many rows the corpus has for its bytes.
-    largest = max(files, key=lambda file: file[0].size)
-    sample = records.cut(stores, *largest, size.most_rows, size.most_bytes)
-    total_bytes = sum(file.size for file, _ in files)
-    rows = size.rows(sum(piece.rows for piece in sample) * total_bytes // max(largest[0].size, 1))
+    largest = max(files, key=lambda file: file.size)
+    sample = cut(largest, size.most_rows)
+    total_bytes = sum(file.size for file in files)
+    rows = size.rows(sum(piece.rows for piece in sample) * total_bytes // max(largest.size, 1))
 
-    def pieces_of(file: tuple[Entry, Format]) -> list[Piece]:
-        if file == largest and rows == size.most_rows:
-            return sample
-        return records.cut(stores, *file, rows, size.most_bytes)
+    def pieces_of(file: Entry) -> list[Piece]:
+        return sample if file == largest and rows == size.most_rows else cut(file, rows)
 
     shared: list[Piece] = []
     for pieces in overlapped(pieces_of, files):

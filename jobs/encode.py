@@ -3,16 +3,17 @@
 import pickle
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
 
 from shardwork.connectors.errors import FatalError, RowError, describe
-from shardwork.connectors.media import Embedded, Media
+from shardwork.connectors.media import Embedded, Media, fetch
 from shardwork.connectors.threads import overlapped
+from shardwork.connectors.witnesses import Witnesses
 from shardwork.inference.tasks import Request
 from shardwork.jobs.crashes import Guard
-from shardwork.jobs.fetching import Fetcher
 from shardwork.jobs.rows import Row, media_uris, rows_to_run
 from shardwork.jobs.schema import kept_array, kept_column
 from shardwork.jobs.work import Order, Shard, Work
@@ -47,6 +48,8 @@ def encode(work: Work, order: Order, guard: Guard) -> Shard:
             row.request = error
         except (FatalError, ImportError):
             raise
+        except MemoryError:
+            row.request = RowError("unavailable", "The worker ran out of memory while decoding.")
         except Exception as error:
             # Decoders raise all manner of errors on damaged files.
             row.request = RowError("corrupt", describe(error))
@@ -93,6 +96,7 @@ def _with_media(
     def witnesses() -> list[str]:
         return [*by_uri, *(uri for piece in work.witnesses for uri in media_uris(work, piece))]
 
-    fetched = overlapped(Fetcher(work.output.stores, witnesses).fetch, by_uri)
+    stores = work.output.stores
+    fetched = overlapped(partial(fetch, stores, Witnesses(stores, witnesses)), by_uri)
     for indices, media in zip(by_uri.values(), fetched, strict=True):
         yield from ((index, media) for index in indices)

@@ -9,18 +9,21 @@ from datetime import UTC, datetime
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardwork.connectors.errors import FatalError, RowError, describe
+from shardwork.connectors.errors import Cause, FatalError, RowError, describe
 from shardwork.connectors.parts import write_part
 from shardwork.connectors.stores import backoff
 from shardwork.inference.backend import Model
+from shardwork.inference.devices import gpu_is_broken, is_out_of_memory
 from shardwork.inference.tasks import Answer
 from shardwork.jobs import sources
 from shardwork.jobs.crashes import Guard, hopeless
-from shardwork.jobs.fetching import TRIES
 from shardwork.jobs.lease import LOST
 from shardwork.jobs.schema import UNCONVERTIBLE, answer_schema, exact_array
 from shardwork.jobs.tally import Tally
 from shardwork.jobs.work import Order, Receipt, Shard, Work
+
+_TRIES = 10
+_STARVED_ROWS_TO_STOP = 3
 
 
 def infer(work: Work, model: Model, shard: Shard, guard: Guard) -> Receipt:
@@ -44,6 +47,7 @@ def infer(work: Work, model: Model, shard: Shard, guard: Guard) -> Receipt:
 def _batches(shard: pa.Table, size: int, guard: Guard) -> Iterator[list[int]]:
     """Suspects alone and first; then the rest, with rows of like effort together."""
     verdict, efforts = guard.verdict, shard["effort"].to_pylist()
+    size = min(size, verdict.largest_batch)
     good = [row for row, failed in enumerate(shard["error"].is_valid().to_pylist()) if not failed]
     yield from ([row] for row in good if row in verdict.suspects)
     cleared = (row for row in good if row not in verdict.suspects and row not in verdict.condemned)
@@ -62,11 +66,12 @@ class _Answers:
         self._errors: dict[int, RowError] = dict(guard.verdict.condemned)
         self._tables = [self._schema.empty_table()]
         self._answered: list[int] = []
+        self._starved = 0
 
     def ask(self, rows: list[int]) -> None:
         """Split a failing batch until the row at fault stands alone."""
         result = self._call(rows)
-        for tries in range(1, TRIES if len(rows) == 1 else 0):
+        for tries in range(1, _TRIES if len(rows) == 1 else 0):
             if isinstance(result, RowError) and result.cause == "unavailable":
                 time.sleep(backoff(tries))
                 result = self._call(rows)
@@ -74,6 +79,9 @@ class _Answers:
             self._keep(rows, result)
         elif len(rows) == 1:
             self._errors[rows[0]] = result
+            self._starved += result.cause == "unavailable"
+            if self._starved >= _STARVED_ROWS_TO_STOP and not (self._answered or self._work.proven):
+                raise FatalError(f"The model has run out of memory on every row. {result}")
         else:
             self.ask(rows[: len(rows) // 2])
             self.ask(rows[len(rows) // 2 :])
@@ -101,22 +109,24 @@ class _Answers:
     def _call(self, rows: list[int]) -> list[Answer] | RowError:
         # Unpacked anew for each call, since a model may have changed its items before it failed.
         items = [pickle.loads(self._items[row]) for row in rows]
-        try:
-            with self._guard.holding(rows):
+        with self._guard.holding(rows):
+            try:
                 answers = self._model(items)
-            if strange := [answer for answer in answers if not isinstance(answer, dict)]:
-                raise TypeError(f"each answer must be a dict, not {type(strange[0]).__name__}")
-            return [self._task.complete(*pair) for pair in zip(items, answers, strict=True)]
-        except FatalError:
-            raise
-        except RowError as error:
-            return RowError(error.cause, error.message)
-        except (Exception, SystemExit) as error:
-            if len(rows) == 1:
-                self._work.log_traceback()
-            # torch's error is told by its name, so that this stage needs no torch.
-            no_memory = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
-            return RowError("unavailable" if no_memory else "model_error", describe(error))
+                if strange := [answer for answer in answers if not isinstance(answer, dict)]:
+                    raise TypeError(f"each answer must be a dict, not {type(strange[0]).__name__}")
+                return [self._task.complete(*pair) for pair in zip(items, answers, strict=True)]
+            except (FatalError, KeyboardInterrupt):
+                raise
+            except RowError as error:
+                return RowError(error.cause, error.message)
+            # Not only Exception: a model can exit, be cancelled, or panic in Rust.
+            except BaseException as error:
+                if gpu_is_broken():
+                    self._guard.abandon(self._work.message(describe(error)))
+                if len(rows) == 1:
+                    self._work.log_traceback()
+                cause: Cause = "unavailable" if is_out_of_memory(error) else "model_error"
+                return RowError(cause, describe(error))
 
     def _keep(self, rows: list[int], answers: Sequence[Answer]) -> None:
         try:

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError
 from shardwork.connectors.stores import Stores
-from shardwork.jobs import secrets
 from shardwork.jobs.jobfile import build_job, read_job
 from shardwork.jobs.lease import claims, is_dead
 from shardwork.jobs.output import JOB, Output
 from shardwork.jobs.spec import Job
+from shardwork.jobs.state import keys_with_secrets
 from shardwork.jobs.summary import Summary
 
 
@@ -31,12 +31,12 @@ def job_to_retry(location: str, overrides: Sequence[str]) -> Job:
     output = _output(location)
     if not output.stores.stat(output.own(JOB)) and output.stores.stat(output.uri):
         return read_job(location, overrides)
-    settings = {**output.require_state().nested_settings(), "output": location}
-    job = build_job(settings, overrides)
-    if secrets.HIDDEN in secrets.find(job.model_dump()):
+    state = output.require_state()
+    job = build_job({**state.nested_settings(), "output": location}, overrides)
+    if lacking := set(state.with_secrets) - {"output", *keys_with_secrets(job)}:
         raise SetupError(
-            "The job has secrets, and the output does not store them. Give `retry` the job file, "
-            "or the secrets with --set."
+            f"The output does not store the secrets in {', '.join(sorted(lacking))}. Give `retry` "
+            "the job file, or give them with --set."
         )
     return job
 

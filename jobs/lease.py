@@ -13,13 +13,12 @@ import socket
 import threading
 import time
 import uuid
-from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import FatalError, StoreError
-from shardwork.connectors.stores import Stores
+from shardwork.connectors.stores import Outage, Stores
 from shardwork.jobs.output import RUNS, Output
 
 RENEW_SECONDS = 2.0
@@ -61,7 +60,7 @@ class Lease:
         self._released.set()
         self._renewer.join(RENEW_SECONDS)
         # If the store is down, the claim falls silent and the next run clears it.
-        hasty = replace(self._stores, patience=1)
+        hasty = self._stores.hasty(3)
         with contextlib.suppress(FatalError, StoreError):
             _clear(hasty, self.folder)
             if uris.scheme(self.folder) == "file":
@@ -71,8 +70,12 @@ class Lease:
     def check(self) -> None:
         """Raise unless this run may change the output now."""
         # The wall clock, since the monotonic one stands still while a laptop sleeps.
+        outage, renewals = Outage(self._stores.patience), 0
         while not 0 <= time.time() - self._renewed < TRUST_SECONDS:
+            if renewals:
+                outage.wait(StoreError("unavailable", "It is too slow to keep the output's lease."))
             self._renew()
+            renewals += 1
 
     def _renew(self) -> None:
         began = time.time()

@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from shardwork.connectors.errors import FatalError, StoreError
+from shardwork.connectors import uris
+from shardwork.connectors.errors import StoreError
 from shardwork.connectors.threads import overlapped
 from shardwork.jobs import sources
 from shardwork.jobs.changes import Changes
@@ -63,8 +64,14 @@ def retry_orders(
             changes.removed.append(piece.uri)
         elif now and now != piece.version:
             changes.changed.append(piece.uri)
-            changes.blocked.append(piece.uri)
-    files -= {*changes.removed, *changes.blocked}
+            if now != plan.versions[piece.uri]:
+                changes.blocked.append(piece.uri)
+            else:
+                changes.warnings.append(
+                    f"{uris.shown(piece.uri)} changed and its old rows were kept, so they cannot "
+                    "be retried. To redo the file, touch it and run with input.on_change: replace."
+                )
+    files -= {*changes.removed, *changes.changed}
 
     orders = []
     for unit, file_by_source in failed.items():
@@ -79,7 +86,7 @@ def retry_orders(
 def _version(output: Output, uri: str) -> str | None:
     """None if the file is gone, and empty if the store will not say. The worker sorts that out."""
     try:
-        entry = replace(output.stores, patience=0).stat(uri)
-    except (StoreError, FatalError):
+        entry = output.stores.hasty(3).stat(uri)
+    except StoreError:
         return ""
     return entry.version if entry else None

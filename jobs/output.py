@@ -1,6 +1,7 @@
 """Reads an output folder: its state, its plan and what has landed."""
 
 import json
+import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -36,6 +37,8 @@ INTENT = "intent.json"
 TALLIES = "tallies.json"
 SUMMARY = "summary.json"
 
+RESTORE = "Restore it, or start again with --overwrite."
+
 
 @dataclass
 class Snapshot:
@@ -52,7 +55,7 @@ class Snapshot:
 
     @property
     def all_done(self) -> bool:
-        return self.state is not None and self.plan.units.keys() <= self.done
+        return bool(self.plan.units) and self.plan.units.keys() <= self.done
 
     @property
     def tally(self) -> Tally:
@@ -86,6 +89,9 @@ class Output:
 
     def own(self, name: str) -> str:
         return f"{self.uri}/{STATE_FOLDER}/{name}"
+
+    def segment(self, number: int) -> str:
+        return self.own(f"{PLAN}{number:08d}.json.gz")
 
     @property
     def success(self) -> str:
@@ -143,7 +149,9 @@ class Output:
 
     def read_plan(self) -> Plan:
         names = [entry.uri for entry in self.stores.list(self.own(PLAN))]
-        stored = [name for name in names if name.endswith(".json.gz")]
+        stored = [name for name in names if re.search(r"/\d+\.json\.gz$", name)]
+        if stored != [self.segment(number) for number in range(len(stored))]:
+            raise FatalError(f"{uris.shown(self.own(PLAN))} has lost a file. {RESTORE}")
         segments = overlapped(lambda uri: self._parsed(uri, Segment.from_bytes), stored)
         return Plan().extended(filter(None, segments))
 
@@ -195,6 +203,5 @@ class Output:
             return None if data is None else parse(data)
         except (ValueError, KeyError, TypeError, OSError, EOFError, zlib.error) as error:
             raise FatalError(
-                f"{uris.shown(uri)} is damaged ({describe(error)[:200]}). Restore it, or start "
-                "again with --overwrite."
+                f"{uris.shown(uri)} is damaged ({describe(error)[:200]}). {RESTORE}"
             ) from error

@@ -7,11 +7,12 @@ from typing import Any
 from shardwork.connectors import records, uris
 from shardwork.connectors.errors import FatalError, RowError, SetupError, StoreError
 from shardwork.connectors.records import Fields, Piece, Record
+from shardwork.connectors.stores import Entry, Stores
 from shardwork.connectors.threads import overlapped
+from shardwork.connectors.witnesses import Witnesses
 from shardwork.inference.languages import iso_code
 from shardwork.inference.tasks import Request
 from shardwork.jobs import sources
-from shardwork.jobs.fetching import Fetcher
 from shardwork.jobs.schema import as_text
 from shardwork.jobs.spec import Input, Job
 from shardwork.jobs.work import Order, Work
@@ -53,7 +54,7 @@ def media_uris(work: Work, piece: Piece) -> list[str]:
     if piece.format == "media":
         return [piece.uri]
     try:
-        found = records.read(work.output.stores, piece, wanted_fields(work.job), 2)
+        found = records.read(work.output.stores.hasty(3), piece, wanted_fields(work.job), 2)
     except StoreError:
         return []
     rows = [_row(work.job, piece, record, {}) for record in found]
@@ -67,16 +68,15 @@ def wanted_fields(job: Job) -> Fields:
 
 
 def _record_rows(work: Work, order: Order, piece: Piece) -> list[Row]:
-    stores = work.output.stores
+    def read(stores: Stores) -> tuple[list[Record], Entry | None]:
+        return records.read(stores, piece, wanted_fields(work.job)), stores.stat(piece.uri)
+
+    others = [other.uri for other in (*order.pieces, *work.witnesses)]
     try:
-        found = records.read(stores, piece, wanted_fields(work.job))
-        now = stores.stat(piece.uri)
+        found, now = Witnesses(work.output.stores, lambda: others).attend(piece.uri, read)
     except StoreError as error:
         if order.redo and sources.of_piece(piece) not in order.redo:
             raise FatalError(f"The failed rows cannot be read again. {error}") from error
-        others = [witness.uri for witness in work.witnesses]
-        if error.cause == "denied":
-            Fetcher(stores, lambda: others).refuse_if_all_denied(piece.uri, error)
         return [_whole(work.job.input, piece, error)]
     if now is None or now.version != piece.version:
         raise FileChanged(piece.uri)
@@ -129,7 +129,7 @@ def _media(name: str, fields: dict[str, Any], manifest: str) -> str | bytes:
         return value
     if isinstance(value, str) and value.strip():
         try:
-            return uris.resolve(value, manifest)
+            return uris.resolve(value.strip(), manifest)
         except SetupError as error:
             raise RowError("invalid_record", str(error)) from error
     problem = "holds no path, URI or bytes" if name in fields else f"is not among {list(fields)}"

@@ -7,27 +7,23 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 
-import pyarrow as pa
-
 from shardwork.connectors import uris
 from shardwork.connectors.errors import FatalError, SetupError
 from shardwork.connectors.listing import Listing
 from shardwork.connectors.records import Piece
 from shardwork.connectors.stores import Stores
-from shardwork.inference.backend import backend_for
-from shardwork.jobs import corpus, secrets
+from shardwork.jobs import corpus, endings, secrets
 from shardwork.jobs.changes import Changes, compare
+from shardwork.jobs.checks import Findings, check
 from shardwork.jobs.commits import Writer
 from shardwork.jobs.cutting import UnitSize
-from shardwork.jobs.errors import EXPECTED, Stopped, TooManyFailures, public_error
+from shardwork.jobs.errors import EXPECTED, ShardworkError, Stopped, public_error
 from shardwork.jobs.lease import Lease
 from shardwork.jobs.orders import limited, pending_orders, retry_orders
 from shardwork.jobs.output import Output, Snapshot
 from shardwork.jobs.plan import Segment
 from shardwork.jobs.progress import Progress
-from shardwork.jobs.reporting import some
 from shardwork.jobs.resources import Pool, choose_pool
-from shardwork.jobs.schema import kept_column, output_schema
 from shardwork.jobs.spec import Job
 from shardwork.jobs.state import Settled, State, anchored
 from shardwork.jobs.summary import Summary
@@ -67,15 +63,14 @@ def execute(
         raise public_error(error) from None
     try:
         with ExitStack() as stack:
-            summary = run.carry_out(stack)
+            summary, ending = run.carry_out(stack)
     except KeyboardInterrupt:
         raise Stopped("Interrupted.", run.summary()) from None
     except EXPECTED as error:
         raise public_error(error, run.summary()) from None
-    if run.stop_reason():
-        raise Stopped(summary.error or "", summary)
-    if summary.error:
-        raise TooManyFailures(summary.error, summary)
+    if ending:
+        ending.summary = summary
+        raise ending
     return summary
 
 
@@ -94,8 +89,9 @@ class _Run:
         self._changed_midway: set[str] = set()
         self._processed = Tally()
         self._warnings: list[str] = []
+        self._held_back = False
 
-    def carry_out(self, stack: ExitStack) -> Summary:
+    def carry_out(self, stack: ExitStack) -> tuple[Summary, ShardworkError | None]:
         stack.enter_context(self._progress)
         if self._options.retry:
             self._output.require_state()
@@ -108,19 +104,28 @@ class _Run:
         if not self._options.overwrite:
             writer.open()
             self._writer = writer
+        if self._options.retry and not writer.snapshot.plan.units:
+            raise SetupError("There is nothing to retry: the output has no rows. Run the job.")
         # While no part exists there is nothing to keep to.
         afresh = not (writer.snapshot.parts or self._options.retry)
         before = Snapshot() if afresh else writer.snapshot
         settled = Settled(self._job, before.state, self._listing.folders)
-        if settled.differences and not self._options.allow_change:
-            raise settled.refusal()
+        settled.refuse_differences(self._options.allow_change)
         self._job = settled.job
 
         # Every check comes before the first change, so a mistake costs nothing.
         orders = self._compare(before)
         new = self._changes.new
-        has_work = bool(new or (orders and self._rows_allowed(before) != 0))
-        state, memory = self._check(settled, before.state, has_work)
+        has_work = bool(new or orders)
+        if before.state and not (has_work or settled.differences):
+            findings = Findings(settled.state(before.state.columns, before.state.commit))
+        else:
+            self._progress.stage("Checking the job")
+            findings = check(self._stores, settled, new)
+        state, memory, warnings = findings
+        self._warnings = [*warnings, *self._changes.warnings]
+        for warning in self._warnings:
+            _log.warning("Warning: %s", warning)
         units: list[list[Piece]] = []
         if has_work:
             self._progress.stage("Starting Ray")
@@ -128,7 +133,7 @@ class _Run:
             pool = self._pool(engine, memory)
             self._progress.stage("Planning")
             size = UnitSize.choose(self._job, pool.most, bool(pool.gpus))
-            units = corpus.cut_units(self._stores, self._job, new, size)
+            units = corpus.cut_units(self._stores, self._job, new, size, self._listing)
 
         if afresh:
             writer.clear()
@@ -145,17 +150,25 @@ class _Run:
             if orders:
                 self._land(engine, work, orders, self._pool(engine, memory, len(orders)), writer)
 
-        error = self.stop_reason() or self._failure_reason(writer.snapshot)
-        ending = {"complete": writer.snapshot.all_done, "error": error}
-        summary = self.summary().model_copy(update=ending)
+        return self._finish(writer)
+
+    def _finish(self, writer: Writer) -> tuple[Summary, ShardworkError | None]:
+        job, snapshot = self._job, writer.snapshot
+        can_keep = not self._options.retry and job.input.on_change != "keep"
+        ending = endings.for_changes(
+            self._changed_midway, self._changes.blocked, can_keep
+        ) or endings.for_failures(self._processed, snapshot.tally, job.limits.max_failure_rate)
+        summary = self.summary()
+        summary.complete = snapshot.all_done and not self._held_back
+        summary.error = str(ending) if ending else None
         writer.finish(summary)
-        return summary
+        return summary, ending
 
     def summary(self) -> Summary:
         snapshot = self._writer.snapshot if self._writer else Snapshot()
         if not self._writer:
             with suppress(*EXPECTED):
-                snapshot = Output(replace(self._stores, patience=0), self._output.uri).load()
+                snapshot = Output(self._stores.hasty(1), self._output.uri).load()
         changes = self._changes
         details = {
             "processed": self._processed.rows,
@@ -170,32 +183,6 @@ class _Run:
         }
         return snapshot.summary(self._output.uri).model_copy(update=details)
 
-    def stop_reason(self) -> str | None:
-        """Why the run exits 1 although it did all the work it could."""
-        if self._changed_midway:
-            return (
-                f"These files changed while being read: {_some(self._changed_midway)}. Run again."
-            )
-        if not (blocked := self._changes.blocked):
-            return None
-        choice = "or to `keep` to accept the rows as they are"
-        if self._options.retry or self._job.input.on_change == "keep":
-            choice = "since a changed record file cannot be read on from where it was left"
-        return (
-            f"These files changed after their rows landed: {_some(blocked)}. Run the job with "
-            f"input.on_change set to `replace` to redo their rows, {choice}."
-        )
-
-    def _failure_reason(self, snapshot: Snapshot) -> str | None:
-        judged = self._processed if self._processed.rows else snapshot.tally
-        if judged.failure_rate <= (most := self._job.limits.max_failure_rate):
-            return None
-        whose = "this call's" if self._processed.rows else "the output's"
-        return (
-            f"{judged.failure_rate:.1%} of {whose} rows failed, "
-            f"above limits.max_failure_rate ({most:g})."
-        )
-
     def _compare(self, before: Snapshot) -> list[Order]:
         """Find what has changed in the corpus, and the orders that need no new units."""
         if self._options.retry:
@@ -208,11 +195,12 @@ class _Run:
             self._job.input.on_change,
             lambda files: self._output.files_with_rows(before, files),
         )
+        if self._rows_allowed(before) == 0:
+            # The output is full, so nothing is planned, and no row makes way for another.
+            self._held_back = bool(self._changes.new)
+            self._changes = replace(self._changes, new=[], dropped=[])
+            return []
         plan = before.plan.extended([Segment(self._changes.dropped)])
-        if set(plan.units_holding(self._changes.outside)) - before.done:
-            self._warn(
-                "Some planned rows lie outside input.uri, and stay pending until a run includes it."
-            )
         return self._pending(replace(before, plan=plan))
 
     def _pending(self, snapshot: Snapshot) -> list[Order]:
@@ -221,29 +209,6 @@ class _Run:
     def _rows_allowed(self, snapshot: Snapshot) -> int | None:
         limit = self._options.limit
         return None if limit is None else max(limit - snapshot.tally.rows, 0)
-
-    def _check(self, settled: Settled, earlier: State | None, has_work: bool) -> tuple[State, int]:
-        """The state to store, and the memory that a worker needs."""
-        job, new = self._job, self._changes.new
-        if earlier and not has_work and not settled.differences:
-            return settled.state(earlier.columns, earlier.commit), 0
-        self._progress.stage("Checking the job")
-        for warning in corpus.check_fields(self._stores, job, new, first_run=not earlier):
-            self._warn(warning)
-        checked = backend_for(job.backend, job.task, self._stores, os.getcwd()).check(
-            settled.commit
-        )
-        if not earlier:
-            schema = output_schema(job, corpus.kept_types(self._stores, job, new), checked.columns)
-            return settled.state(schema, checked.commit), checked.memory
-        stored = {column.name: column.type for column in earlier.columns}
-        types = {name: stored.get(kept_column(name), pa.string()) for name in job.input.keep}
-        if (schema := output_schema(job, types, checked.columns)) != earlier.columns:
-            raise SetupError(
-                f"The output's columns would change ({_column_changes(earlier.columns, schema)}), "
-                "and all parts must have the same. Use another output, or --overwrite."
-            )
-        return settled.state(schema, checked.commit), checked.memory
 
     def _pool(self, engine: Engine, memory: int, units: int | None = None) -> Pool:
         return choose_pool(engine.nodes(), self._job.resources, memory, engine.private, units)
@@ -283,19 +248,3 @@ class _Run:
                     self._progress.advance(result.processed, expected.pop(result.unit))
                     if not self._options.retry and self._processed.calls_for_a_stop(most):
                         return
-
-    def _warn(self, message: str) -> None:
-        self._warnings.append(message)
-        _log.warning("Warning: %s", message)
-
-
-def _some(files: Sequence[str] | set[str]) -> str:
-    return some([uris.shown(uri) for uri in sorted(files)])
-
-
-def _column_changes(old: pa.Schema, new: pa.Schema) -> str:
-    was, now = ([f"{column.name}: {column.type}" for column in schema] for schema in (old, new))
-    changes = [f"without {c}" for c in was if c not in now] + [
-        f"with {c}" for c in now if c not in was
-    ]
-    return ", ".join(changes) or "in their order"

@@ -47,7 +47,9 @@ def output_schema(job: Job, found: Mapping[str, pa.DataType], declared: pa.Schem
             f"{', '.join(COMMON.names + COLUMNS[job.task].names)}."
         )
     try:
-        pq.write_table(schema.empty_table(), pa.BufferOutputStream())
+        trial = pa.BufferOutputStream()
+        pq.write_table(pa.Table.from_pylist([{}], schema), trial)
+        pq.ParquetFile(pa.BufferReader(trial.getvalue())).read()
     except pa.ArrowException as error:
         raise SetupError(f"A declared or kept column cannot be stored: {error}") from error
     return schema
@@ -66,12 +68,30 @@ def as_text(value: Any) -> str | None:
 
 
 def exact_array(values: Sequence[Any], type: pa.DataType) -> pa.Array:
-    """Refuses what Arrow would silently bend: 1.5 into an integer, or a word into a list."""
-    if pa.types.is_integer(type) and any(isinstance(value, float) for value in values):
-        return pa.array([pa.scalar(value).cast(type) for value in values], type)
-    if pa.types.is_nested(type) and any(isinstance(value, str) for value in values):
-        raise TypeError("got a string")
+    _refuse_bending(values, type)
     return pa.array(values, type)
+
+
+def _refuse_bending(values: Sequence[Any], type: pa.DataType) -> None:
+    """Arrow would silently make 1.5 an integer, 20240102 a count of days, and a word a list."""
+    bent: list[object]
+    if pa.types.is_integer(type):
+        bent = [value for value in values if isinstance(value, float) and not value.is_integer()]
+    elif pa.types.is_temporal(type):
+        bent = [value for value in values if isinstance(value, int | float)]
+    elif pa.types.is_nested(type):
+        bent = [value for value in values if isinstance(value, str)]
+        if pa.types.is_struct(type):
+            for field in type:
+                inner = [value.get(field.name) for value in values if isinstance(value, dict)]
+                _refuse_bending(inner, field.type)
+        elif hasattr(type, "value_type") and not pa.types.is_floating(type.value_type):
+            inner = [x for value in values if isinstance(value, list | tuple) for x in value]
+            _refuse_bending(inner, type.value_type)
+    else:
+        return
+    if bent:
+        raise ValueError(f"got {str(bent[0])[:40]!r}")
 
 
 def kept_array(values: Sequence[Any], type: pa.DataType) -> tuple[pa.Array, list[int]]:
@@ -82,6 +102,9 @@ def kept_array(values: Sequence[Any], type: pa.DataType) -> tuple[pa.Array, list
         # CSV cells and folder names are text, whatever they stand for.
         if all(value is None or isinstance(value, str) for value in values):
             cells = [(value and value.strip()) or None for value in values]
+            if pa.types.is_integer(type):
+                # pandas writes 31.0 in an integer column that has nulls.
+                cells = [cell and cell.removesuffix(".0") for cell in cells]
             return (pa.array(cells).cast(type) if any(cells) else pa.nulls(len(cells), type)), []
         return exact_array(values, type), []
     except UNCONVERTIBLE:

@@ -38,7 +38,9 @@ class ModelStage:
                 self._model = work.backend.load(work.commit, threads, bool(pool.gpus))
         except EXPECTED as error:
             self._model = Halt(work.message(error))
-        except (Exception, SystemExit) as error:
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
             work.log_traceback()
             self._model = Halt(work.message(f"The model cannot be loaded. {describe(error)}"))
 

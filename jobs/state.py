@@ -14,7 +14,7 @@ from pydantic_core import PydanticSerializationError
 from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError
 from shardwork.jobs.jobfile import build_job, with_setting
-from shardwork.jobs.secrets import redact
+from shardwork.jobs.secrets import HIDDEN, find, redact
 from shardwork.jobs.spec import Job
 
 FORMAT = 1
@@ -38,6 +38,8 @@ class State(BaseModel):
     """By dotted name, with defaults resolved and secrets removed."""
     defaulted: list[str]
     """The settings that the user left unset. Later releases keep to their stored values."""
+    with_secrets: list[str] = []
+    """The settings from which a secret was removed."""
     commit: str | None = None
     arrow_schema: str
     changes: list[Change] = []
@@ -58,7 +60,7 @@ class Settled:
 
     def __init__(self, job: Job, earlier: State | None, folders: Sequence[str]) -> None:
         """`folders` are what the root must hold."""
-        self._earlier = earlier
+        self.earlier = earlier
         given = _flat(job, exclude_unset=True)
         self._defaulted = [key for key in _flat(job) if key not in given]
         settings = with_setting(job.model_dump(), "input.root", _root(job, earlier, folders))
@@ -82,26 +84,39 @@ class Settled:
     def commit(self) -> str | None:
         """The pin, for as long as the job names the same model."""
         renamed = self.differences.keys() & {"backend.type", "backend.model", "backend.revision"}
-        return self._earlier.commit if self._earlier and not renamed else None
+        return self.earlier.commit if self.earlier and not renamed else None
 
-    def refusal(self) -> SetupError:
+    def refuse_differences(self, allowed: bool) -> None:
+        media = self.differences.get("input.media", (1, 1))
+        if self.job.task != "predict" and not all(media):
+            raise SetupError(
+                "An output cannot mix recordings with a manifest's rows (input.media). Use "
+                "another output, or --overwrite."
+            )
+        if allowed or not self.differences:
+            return
         lines = [
             f"  {key}: {json.dumps(old)} -> {json.dumps(new)}"
             for key, (old, new) in self.differences.items()
         ]
-        return SetupError(
+        raise SetupError(
             "\n".join(["The output was made with other settings:", *lines])
             + "\nUse another output, --allow-change to keep the rows that have landed, "
             "or --overwrite to start again."
         )
 
     def state(self, schema: pa.Schema, commit: str | None) -> State:
-        changes = list(self._earlier.changes) if self._earlier else []
+        changes, defaulted = [], set(self._defaulted)
+        if self.earlier:
+            changes = list(self.earlier.changes)
+            # A job rebuilt from this state gives every setting, though the user did not.
+            defaulted |= set(self.earlier.defaulted) - self.differences.keys()
         if self.differences:
             changes.append(Change(at=datetime.now(UTC), settings=self.differences))
         return State(
             settings=self._settings,
-            defaulted=self._defaulted,
+            defaulted=[key for key in self._settings if key in defaulted],
+            with_secrets=keys_with_secrets(self.job),
             commit=commit,
             arrow_schema=base64.b64encode(schema.serialize()).decode(),
             changes=changes,
@@ -118,6 +133,12 @@ def anchored(job: Job) -> Job:
     if "://" in model or model.startswith(("/", ".", "~")) or os.path.isdir(model):
         update["backend"] = job.backend.model_copy(update={"model": uris.absolute(model)})
     return job.model_copy(update=update)
+
+
+def keys_with_secrets(job: Job) -> list[str]:
+    """The settings that hold a secret, and not merely the mark where one was."""
+    found = {key: set(find(value)) for key, value in _dotted(job.model_dump()).items()}
+    return [key for key, values in found.items() if values and HIDDEN not in values]
 
 
 def _root(job: Job, earlier: State | None, folders: Sequence[str]) -> str | None:
@@ -140,6 +161,10 @@ def _flat(job: Job, exclude_unset: bool = False) -> dict[str, Any]:
         nested = redact(job.model_dump(mode="json", exclude_unset=exclude_unset))
     except PydanticSerializationError as error:
         raise SetupError(f"backend.options can hold only JSON values. {error}") from None
+    return _dotted(nested)
+
+
+def _dotted(nested: dict[str, Any]) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in nested.items():
         is_section = isinstance(value, dict)

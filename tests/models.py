@@ -1,12 +1,15 @@
 """Classes for the `python` backend."""
 
+import asyncio
 import ctypes
 import json
 import os
 import re
 import signal
+import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -43,6 +46,8 @@ class Echo:
                 re.match(r"(a+)+$", "a" * 64 + "b")  # holds the GIL
             case "exit":
                 raise SystemExit(0)
+            case "cancel":
+                raise asyncio.CancelledError
             case "oom":
                 raise MemoryError
             case "wrong type":
@@ -75,6 +80,31 @@ class FailsToLoad(Echo):
 class CrashesOnLoad(Echo):
     def __init__(self):
         ctypes.string_at(0)
+
+
+class Slow(Echo):
+    def answer(self, record):
+        time.sleep(0.4)
+        return super().answer(record)
+
+
+class BreaksItsGpu(Echo):
+    """Stands in for a device-side assert: after one bad row, every call to CUDA fails."""
+
+    def __init__(self):
+        super().__init__()
+        self.broken = False
+        cuda = SimpleNamespace(is_initialized=lambda: True, synchronize=self.synchronize)
+        sys.modules["torch"] = SimpleNamespace(cuda=cuda, Tensor=type("Tensor", (), {}))
+
+    def synchronize(self):
+        if self.broken:
+            raise RuntimeError("CUDA error: device-side assert triggered")
+
+    def answer(self, record):
+        self.broken |= record["do"] == "assert"
+        self.synchronize()
+        return super().answer(record)
 
 
 class Devices:

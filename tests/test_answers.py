@@ -2,9 +2,12 @@
 
 import json
 
+import pyarrow as pa
 import pytest
 
+from shardwork import Stopped
 from shardwork.jobs import infer
+from shardwork.jobs.schema import exact_array
 from tests.harness import echo_job, errors, numbered, put, rows, run
 
 
@@ -13,6 +16,7 @@ from tests.harness import echo_job, errors, numbered, put, rows, run
     [
         ("raise", "model_error", "ValueError: told to fail"),
         ("exit", "model_error", "SystemExit"),
+        ("cancel", "model_error", "CancelledError"),
         ("wrong type", "model_error", "'seen' is not string"),
         ("undeclared", "model_error", "['extra']"),
         ("no dict", "model_error", "must be a dict"),
@@ -35,3 +39,25 @@ def test_too_few_answers_are_never_matched_to_rows(tmp_path):
     summary = run(echo_job(tmp_path, backend__class="tests.models:Short"))
     assert summary.causes == {"model_error": 4}
     assert "must return a list of 1" in summary.examples["model_error"]
+
+
+def test_a_model_with_no_memory_for_any_row_leaves_them_pending(tmp_path, monkeypatch):
+    monkeypatch.setattr(infer, "backoff", lambda tries: 0)
+    put(tmp_path / "in/a.jsonl", numbered(8, oom=range(8)))
+    with pytest.raises(Stopped, match="out of memory on every row"):
+        run(echo_job(tmp_path, limits={}))
+    assert not rows(tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("value", "type"),
+    [
+        (1.5, pa.int64()),
+        ([1.5], pa.list_(pa.int64())),
+        ("abc", pa.list_(pa.string())),
+        ([{"n": 0.5}], pa.list_(pa.struct([("n", pa.int32())]))),
+    ],
+)
+def test_a_value_is_never_bent_to_fit(value, type):
+    with pytest.raises(ValueError, match="got"):
+        exact_array([value], type)

@@ -72,12 +72,28 @@ def test_an_interrupted_container_is_corrupt(tmp_path, name, codec, options):
 
 
 def test_a_recorder_that_never_wrote_its_length_loses_nothing():
-    whole = wav(2)
-    for length in (0, 0xFFFFFFFF):
+    whole = wav(4)
+    for length in (0, 16_000, 0xFFFFFFFF):
         header = (
-            whole[:4] + struct.pack("<I", length or 36) + whole[8:40] + struct.pack("<I", length)
+            whole[:4]
+            + struct.pack("<I", min(length + 36, 2**32 - 1))
+            + whole[8:40]
+            + struct.pack("<I", length)
         )
-        assert len(decoded(header + whole[44:])) == 32_000
+        assert len(decoded(header + whole[44:])) == 64_000
+    assert cause(whole[:44]) == "corrupt"
+
+
+@pytest.mark.parametrize("name", ["a.webm", "a.ogg"])
+def test_a_gap_in_the_time_stamps_keeps_its_time(tmp_path, name):
+    encoded(tmp_path / "whole.webm", "libopus", 8)
+    with av.open(tmp_path / "whole.webm") as whole, av.open(str(tmp_path / name), "w") as muted:
+        stream = muted.add_stream_from_template(whole.streams.audio[0])
+        for packet in whole.demux():
+            if packet.pts is not None and not 2 <= packet.pts * packet.time_base < 5:
+                packet.stream = stream
+                muted.mux(packet)
+    assert len(decoded((tmp_path / name).read_bytes())) == pytest.approx(128_000, abs=800)
 
 
 def test_a_bad_packet_keeps_its_time(tmp_path):

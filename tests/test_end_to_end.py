@@ -70,15 +70,12 @@ def test_every_example_job_runs(config, tmp_path, monkeypatch):
 
 @pytest.fixture
 def repository(tmp_path):
-    """A git repository with the working tree's package, whether or not that is committed."""
+    """A copy of the working tree's package, whether or not that is committed."""
     copy = tmp_path / "repository"
     for name in ("shardwork", "jobs", "inference", "connectors"):
         shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, copy)
-    author = ["-c", "user.name=Test", "-c", "user.email=test@example.com"]
-    for command in (["init"], ["add", "."], [*author, "commit", "-m", "Test"]):
-        subprocess.run(["git", *command], cwd=copy, check=True, capture_output=True)
     return copy
 
 
@@ -119,5 +116,8 @@ def test_installed_from_a_wheel(repository, tmp_path):
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
 def test_installed_from_git_with_only_its_declared_dependencies(repository, tmp_path):
+    author = ["-c", "user.name=Test", "-c", "user.email=test@example.com"]
+    for command in (["init"], ["add", "."], [*author, "commit", "-m", "Test"]):
+        subprocess.run(["git", *command], cwd=repository, check=True, capture_output=True)
     requirement = f"shardwork[torch] @ git+file://{repository}"
     installed_and_run(tmp_path, "-c", ROOT / "constraints.txt", requirement)

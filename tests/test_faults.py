@@ -109,6 +109,37 @@ def test_rows_that_raise_segfault_hang_or_get_killed(job, tmp_path):
     assert "raylet" not in result.stdout + result.stderr
 
 
+@pytest.mark.slow
+def test_a_slow_model_gets_smaller_batches_and_loses_no_row(job, tmp_path):
+    put(tmp_path / "in/a.jsonl", numbered(24))
+    slow = {
+        "backend__class": "tests.models:Slow",
+        "backend__batch_size": 8,
+        "limits__row_timeout": 2,
+    }
+    result = cli("run", job_file(tmp_path, changed(job, resources__unit_rows=24, **slow)))
+    assert "lower backend.batch_size" in result.stderr
+    assert (len(rows(tmp_path / "out")), errors(tmp_path / "out")) == (24, {})
+    assert len(journal(tmp_path / "seen")) == 24 + 8
+
+
+@pytest.mark.slow
+def test_a_row_that_breaks_the_gpu_fails_alone(tmp_path):
+    put(tmp_path / "in/a.jsonl", numbered(40, **{"assert": [5]}))
+    cli("run", job_file(tmp_path, echo_job(tmp_path, backend__class="tests.models:BreaksItsGpu")))
+    assert (len(rows(tmp_path / "out")), errors(tmp_path / "out")) == (40, {"5": "worker_crash"})
+    assert "device-side assert" in rows(tmp_path / "out")["5"]["error_message"]
+
+
+@pytest.mark.slow
+def test_a_model_that_crashes_on_every_row_leaves_them_pending(tmp_path):
+    put(tmp_path / "in/a.jsonl", numbered(16, segfault=range(16)))
+    with started("run", job_file(tmp_path, echo_job(tmp_path, limits={}))) as driver:
+        summary = ended(driver, 1)
+    assert (summary["rows"], summary["pending"]) == (0, 16)
+    assert "on every row" in summary["error"]
+
+
 def test_a_decoder_that_segfaults_costs_one_row(tmp_path):
     for name in "abcd":
         put(tmp_path / f"in/{name}.wav", wav(0.3 if name == "c" else 0.1))

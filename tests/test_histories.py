@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import tempfile
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,7 +14,6 @@ from hypothesis import strategies as st
 
 from shardwork import ShardworkError
 from shardwork.connectors.stores import Stores
-from shardwork.jobs.inspection import status
 from tests.harness import changed, echo_job, journal, jsonl, listener_job, put, rows, run, wav
 
 
@@ -24,8 +24,9 @@ class Crash(BaseException):
 FILES = st.sampled_from("abc")
 STEPS = st.one_of(
     st.tuples(st.just("write"), FILES, st.integers(0, 7)),
+    st.tuples(st.just("delete a part"), st.integers(0, 9), st.none()),
     st.tuples(
-        st.sampled_from(["stop", "replace", "replace", "retry", "overwrite"]),
+        st.sampled_from(["stop", "keep", "replace", "replace", "retry", "overwrite"]),
         st.none() | st.integers(1, 9),
         st.none() | st.integers(0, 24),
     ),
@@ -47,7 +48,7 @@ def run_and_die(job, kind, limit, writes, after_each):
     options = (
         {"retry": True} if kind == "retry" else {"limit": limit, "overwrite": kind == "overwrite"}
     )
-    job = changed(job, input__on_change="replace" if kind == "replace" else "stop")
+    job = changed(job, input__on_change=kind if kind in ("replace", "keep") else "stop")
     with pytest.MonkeyPatch.context() as patch, suppress(Crash, ShardworkError):
         patch.setattr(Stores, "_change", dying)
         # One at a time, so that each change can be looked at.
@@ -56,21 +57,34 @@ def run_and_die(job, kind, limit, writes, after_each):
 
 
 def live_through(base, job, steps, write):
-    """`write(name, version, count)` makes a file, and gives its path and its rows' ids."""
-    current = {}
+    """`write(name, version, count)` makes a file, and gives its path and what its rows will be."""
+    current, paths, out = {}, {}, base / "out"
+    written = []
 
     def readers_see_no_row_twice():
-        landed = rows(base / "out")
-        if (base / "out/_SUCCESS").exists():
-            assert status(str(base / "out")).complete
+        landed = rows(out)
+        if (out / "_SUCCESS").exists():
+            # Of each file, a reader has all the rows of one version, or none.
+            assert list(out.glob("part-*"))
+            by_file = Counter(Path(row["source"]).name[0] for row in landed.values())
+            assert all((name, count) in written for name, count in by_file.items())
         return landed
 
-    for version, (kind, *arguments) in enumerate([("write", "a", 5), *steps]):
+    for version, (kind, first, second) in enumerate([("write", "a", 5), *steps]):
         if kind == "write":
-            path, current[arguments[0]] = write(arguments[0], version, arguments[1])
-            os.utime(path, (version, version))
+            paths[first], current[first] = write(first, version, second)
+            os.utime(paths[first], (version, version))
+            written.append((first, second if job["task"] == "predict" else 1))
+        elif kind == "delete a part":
+            for part in sorted(out.glob("part-*"))[first : first + 1]:
+                (out / "_SUCCESS").unlink(missing_ok=True)
+                part.unlink()
         else:
-            run_and_die(job, kind, *arguments, readers_see_no_row_twice)
+            run_and_die(job, kind, first, second, readers_see_no_row_twice)
+    if any(kind == "keep" for kind, *_ in steps):
+        # Kept rows are old on purpose, until their files change again.
+        for path in paths.values():
+            os.utime(path, (99, 99))
     summary = run(changed(job, input__on_change="replace"))
     landed = readers_see_no_row_twice()
     assert (summary.complete, summary.rows) == (True, len(landed))
@@ -90,6 +104,7 @@ def live_through(base, job, steps, write):
         ("replace", None, 3),
     ]
 )
+@example([("stop", None, None), ("overwrite", None, 3), ("retry", None, None)])
 def test_any_history_of_record_files_ends_right(steps):
     with tempfile.TemporaryDirectory() as folder:
         base = Path(folder)
@@ -104,7 +119,7 @@ def test_any_history_of_record_files_ends_right(steps):
         assert landed.keys() == set().union(*current.values())
         assert all(json.loads(row["seen"])["id"] == id for id, row in landed.items() if row["seen"])
         if not any(
-            kind in ("overwrite", "retry") or (kind != "write" and last is not None)
+            kind not in ("write", "stop", "replace") or (kind != "write" and last is not None)
             for kind, _, last in steps
         ):
             # With no crash, no good row reaches the model twice, except beside one that raised.

@@ -33,6 +33,12 @@ def test_a_name_that_exists_is_not_a_glob(store):
     assert ids(store, changed(job, input=f"{store.uri}/in/bird[0-9].wav")) == ["bird1.wav"]
 
 
+def test_a_glob_works_below_a_folder_with_brackets(store):
+    store.put("calls [2026]/a.wav", wav())
+    store.put("calls 2/b.wav", wav())
+    assert ids(store, listener_job(store.uri, input=f"{store.uri}/calls [2026]/*.wav")) == ["a.wav"]
+
+
 @pytest.mark.parametrize("kind", ["s3", "gcs"])
 def test_folder_markers_are_not_files(request, kind):
     store = request.getfixturevalue(kind)
@@ -64,10 +70,10 @@ def test_globs_and_lists(local, names, expected):
 
 def test_hidden_files_other_kinds_and_outputs_are_passed_over(tmp_path):
     put(tmp_path / "in/a.jsonl", numbered(3))
-    for name in ("._a.jsonl", ".cache/b.jsonl", "README.md"):
+    for name in ("._a.jsonl", ".cache/b.jsonl", "_temporary/0/a.jsonl", "README.md"):
         put(tmp_path / "in" / name, "x")
     job = echo_job(tmp_path, output=f"{tmp_path}/in/results")
-    assert run(job).passed_over == {"hidden": 2, "other_kind": 1}
+    assert run(job).passed_over == {"hidden": 3, "other_kind": 1}
     again = run(job)
     assert (again.rows, again.processed) == (3, 0)
     assert again.passed_over["output"] > 0
@@ -85,12 +91,21 @@ def test_links_and_names_that_are_not_utf8(tmp_path):
     put(tmp_path / "in" / os.fsdecode(b"caf\xe9.wav"), wav())
     (tmp_path / "in/linked").symlink_to(tmp_path / "elsewhere")
     (tmp_path / "in/loop").symlink_to(tmp_path / "in")
+    put(tmp_path / "in/2026/b.wav", wav())
+    (tmp_path / "in/latest").symlink_to("2026")
     (tmp_path / "in/gone.wav").symlink_to(tmp_path / "nothing")
     os.mkfifo(tmp_path / "in/pipe.wav")
     run(listener_job(tmp_path))
-    assert rows(tmp_path / "out").keys() == {"caf\\udce9.wav", "linked/a.wav", "gone.wav"}
+    assert rows(tmp_path / "out").keys() == {
+        "caf\\udce9.wav",
+        "linked/a.wav",
+        "gone.wav",
+        "2026/b.wav",
+    }
     assert errors(tmp_path / "out") == {"gone.wav": "missing"}
     assert run(listener_job(tmp_path)).processed == 0
+    (tmp_path / "in" / os.fsdecode(b"caf\xe9.wav")).unlink()
+    assert run(listener_job(tmp_path)).removed == [f"{tmp_path}/in/caf\\udce9.wav"]
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,8 @@ import pytest
 import soundfile
 
 from shardwork import JobError
-from shardwork.jobs import encode, fetching
+from shardwork.connectors import media
+from shardwork.jobs import encode
 from tests.harness import changed, echo_job, errors, files, jsonl, listener_job, put, rows, run, wav
 from tests.servers import WebServer
 
@@ -50,7 +51,7 @@ def test_embedded_media(tmp_path):
 @pytest.mark.parametrize("ahead", [16 << 20, 100], ids=["fetched whole", "read by range"])
 @pytest.mark.parametrize("extension", ["wav", "flac", "mp3", "ogg"])
 def test_slices(tmp_path, monkeypatch, extension, ahead):
-    monkeypatch.setattr(fetching, "_AHEAD_BYTES", ahead)
+    monkeypatch.setattr(media, "_HEAD_BYTES", ahead)
     # Each second is louder than the one before, so a slice's peak tells where it ends.
     time = np.arange(20 * 16000) / 16000
     (tmp_path / "in").mkdir()

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 from shardwork import JobError
 from shardwork.connectors import records
-from shardwork.connectors.records import Fields, jsonl, piece
+from shardwork.connectors.records import Fields, jsonl, parquet, piece
 from shardwork.connectors.stores import Stores
 from tests import harness
 from tests.harness import echo_job, errors, numbered, put, rows, run
@@ -83,11 +83,19 @@ def test_pieces_cover_any_csv_once(cells, ending, encoding, suffix, rows_each):
     assert [r[:2] for r in found] == [(n, {"n": str(n), "t": t}) for n, t in enumerate(cells)]
 
 
-@given(count=st.integers(0, 40), group=st.integers(1, 15), rows_each=st.integers(1, 15))
-def test_pieces_cover_any_parquet_once(count, group, rows_each):
+@given(
+    count=st.integers(0, 40),
+    group=st.integers(1, 15),
+    rows_each=st.integers(1, 15),
+    heavy=st.booleans(),
+)
+def test_pieces_cover_any_parquet_once(count, group, rows_each, heavy):
     file = io.BytesIO()
     pq.write_table(pa.table({"n": pa.array(range(count), pa.int64())}), file, row_group_size=group)
-    found = read_in_pieces("a.parquet", file.getvalue(), rows_each, 10_000)
+    with pytest.MonkeyPatch.context() as patch:
+        if heavy:
+            patch.setattr(parquet, "_MEDIA_ROW_BYTES", 0)
+        found = read_in_pieces("a.parquet", file.getvalue(), rows_each, 10_000)
     assert [record[:2] for record in found] == [(n, {"n": n}) for n in range(count)]
 
 
@@ -237,12 +245,19 @@ def test_csv_as_people_save_it(tmp_path):
     ]
     put(tmp_path / "in/a.csv", BOM_UTF8 + b"\r\n".join(lines))
     run(echo_job(tmp_path))
-    assert seen(tmp_path) == {"a": {"id": "a", "text": "café"}, "d": {"id": "d", "text": None}}
-    assert errors(tmp_path / "out") == {
-        "a.csv#1": "invalid_record",
-        "a.csv#2": "invalid_record",
-        "a.csv#4": "corrupt",
-    }
+    assert seen(tmp_path) == {"a": {"id": "a", "text": "café"}, "f": {"id": "f", "text": "x"}}
+    assert errors(tmp_path / "out") == {f"a.csv#{row}": "invalid_record" for row in (1, 2, 3, 4)}
+
+
+def test_a_stray_quotation_mark_in_csv_costs_one_row(tmp_path):
+    cells = {2: '"he said hi', 90: '"a, b"', 95: '"two\nlines"'}
+    put(
+        tmp_path / "in/a.csv",
+        "id,text\n" + "".join(f"{n},{cells.get(n, 'x')}\n" for n in range(100)),
+    )
+    run(echo_job(tmp_path, resources__unit_rows=7))
+    assert seen(tmp_path).keys() == set(map(str, range(100))) - {"2"}
+    assert errors(tmp_path / "out") == {"a.csv#2": "invalid_record"}
 
 
 def test_a_stray_quotation_mark_in_tsv_swallows_nothing(tmp_path):
@@ -250,3 +265,27 @@ def test_a_stray_quotation_mark_in_tsv_swallows_nothing(tmp_path):
     run(echo_job(tmp_path))
     texts = {id: record["text"] for id, record in seen(tmp_path).items()}
     assert texts == {"a": '"Well, he said', "b": 'say "hi"', "c": 'and" so on'}
+
+
+def test_a_json_array_is_refused_and_json_lines_by_that_name_are_read(tmp_path):
+    job = echo_job(tmp_path, input__uri=f"{tmp_path}/a.json")
+    put(tmp_path / "a.json", json.dumps([{"id": 1}], indent=1))
+    with pytest.raises(JobError, match="JSON array"):
+        run(job)
+    put(tmp_path / "a.json", numbered(2))
+    assert run(job).succeeded == 2
+
+
+def test_kept_values_are_never_bent(tmp_path):
+    (tmp_path / "in").mkdir()
+    for name, type in (("a", pa.float32()), ("b", pa.float64())):
+        table = pa.table({"id": [name], "x": pa.array([123456789.123], type)})
+        pq.write_table(table, tmp_path / f"in/{name}.parquet")
+    assert "'typo'" in run(echo_job(tmp_path, input__keep=["x", "typo"])).warnings[0]
+    assert rows(tmp_path / "out")["b"]["input_x"] == 123456789.123
+
+    put(tmp_path / "c.jsonl", '{"id": "c", "day": 20240102}\n{"id": "d", "age": "31.0"}')
+    keep = {"day": "date32", "age": "int64"}
+    run(echo_job(tmp_path, input__uri=f"{tmp_path}/c.jsonl", input__keep=keep), overwrite=True)
+    assert errors(tmp_path / "out") == {"c": "invalid_record"}
+    assert rows(tmp_path / "out")["d"]["input_age"] == 31

@@ -213,13 +213,52 @@ def test_retry_replaces_only_the_chosen_failures(job, tmp_path, out):
     assert len(rows(out)) == 15
 
 
+def test_a_lost_plan_is_refused(job, tmp_path, out):
+    run(job)
+    put(tmp_path / "in/d.jsonl", numbered(1, "d"))
+    run(job)
+    for segment in sorted(out.glob("_shardwork/plan/*")):
+        segment.unlink()
+        with pytest.raises(Stopped, match="plan"):
+            run(job)
+    assert run(job, overwrite=True).rows == len(rows(out)) == 15
+
+
+def test_a_full_output_is_not_emptied_for_replacements(job, tmp_path, out):
+    run(job)
+    put(tmp_path / "in/a.jsonl", numbered(3, "A"))
+    summary = run(changed(job, input__on_change="replace"), limit=5)
+    assert (summary.rows, summary.complete) == (14, False)
+
+
+def test_a_kept_file_cannot_be_retried_but_can_still_be_replaced(job, tmp_path, out):
+    put(tmp_path / "in/a.jsonl", numbered(10, "a", **{"raise": [1]}))
+    run(job)
+    put(tmp_path / "in/a.jsonl", numbered(3, "A"))
+    run(changed(job, input__on_change="keep"))
+    assert "cannot be retried" in run(job, retry=True).warnings[0]
+    os.unlink(min(out.glob("part-*")))
+    assert run(changed(job, input__on_change="replace")).rows == 7
+
+
+def test_recordings_and_manifest_rows_never_share_an_output(tmp_path):
+    put(tmp_path / "in/a.wav", wav())
+    run(listener_job(tmp_path))
+    with pytest.raises(JobError, match="cannot mix"):
+        run(listener_job(tmp_path, input__media="audio"), retry=True, allow_change=True)
+
+
 def test_retry_takes_a_mended_recording(tmp_path, out):
     put(tmp_path / "in/a.wav", wav())
     put(tmp_path / "in/b.wav", "broken")
     run(listener_job(tmp_path))
     put(tmp_path / "in/b.wav", wav())
-    stored = job_to_retry(str(out), []).model_dump()
+    stored, state = (
+        job_to_retry(str(out), []).model_dump(),
+        (out / "_shardwork/job.json").read_text(),
+    )
     assert run(stored, retry=True).processed == 1
+    assert (out / "_shardwork/job.json").read_text() == state
     assert not errors(out)
     assert run(listener_job(tmp_path)).changed == []
 
@@ -250,3 +289,7 @@ def test_secrets_are_not_stored_or_compared(tmp_path, out):
     with pytest.raises(SetupError, match="secrets"):
         job_to_retry(str(out), [])
     assert job_to_retry(str(out), ["backend.options.api_key=x"]).backend.options["api_key"] == "x"
+
+    run(changed(job, backend__options={"tag": "https://host/x?sig=1"}), overwrite=True)
+    with pytest.raises(SetupError, match="secrets"):
+        job_to_retry(str(out), [])

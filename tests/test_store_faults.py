@@ -1,6 +1,7 @@
 """A store that refuses or fails: one object's fault lands a row, and an outage costs none."""
 
 import errno
+import gzip
 import os
 import random
 import threading
@@ -8,14 +9,14 @@ import threading
 import pytest
 
 from shardwork import JobError, Stopped
-from shardwork.connectors import stores
-from shardwork.jobs import fetching
-from tests.harness import changed, echo_job, listener_job, numbered, run, wav
+from shardwork.connectors import media, stores, witnesses
+from shardwork.connectors.stores import ranged
+from tests.harness import changed, echo_job, jsonl, listener_job, numbered, run, wav
 
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    for module in (stores, fetching):
+    for module in (stores, witnesses):
         monkeypatch.setattr(module, "backoff", lambda tries: 0.01)
 
 
@@ -68,21 +69,23 @@ def test_random_failures_cost_no_row(job, s3, proxy):
 
 
 def test_a_failure_inside_a_decoder_is_not_taken_for_damage(job, s3, proxy, monkeypatch):
-    monkeypatch.setattr(fetching, "_AHEAD_BYTES", 10)
-    monkeypatch.setattr(stores, "_RANGE_BYTES", 2000)
-    reads = iter(range(1000))
-    proxy.fault = lambda m, path: "reset" if path.endswith(".wav") and next(reads, 9) > 2 else None
+    monkeypatch.setattr(media, "_HEAD_BYTES", 10)
+    monkeypatch.setattr(ranged, "RANGE_BYTES", 2000)
+    # The head and the size are served, and then the first range is not.
+    served = iter([None, None])
+    proxy.fault = lambda method, path: next(served, "reset") if path.endswith(".wav") else None
     with pytest.raises(Stopped, match="kept failing"):
         run(changed(job, limits__outage_timeout=0.2))
     assert not causes(s3)
 
 
-def test_a_denied_record_file_is_one_row_until_it_is_retried(s3, proxy):
+@pytest.mark.parametrize(("status", "cause"), [(403, "denied"), (500, "unavailable")])
+def test_an_unreadable_record_file_is_one_row_until_it_is_retried(s3, proxy, status, cause):
     s3.put("in/a.jsonl", numbered(3, "a"))
     s3.put("in/b.jsonl", numbered(3, "b"))
-    proxy.fault = lambda method, path: (403, "AccessDenied") if path.endswith("a.jsonl") else None
+    proxy.fault = lambda method, path: (status, "Fault") if path.endswith("a.jsonl") else None
     run(echo_job(s3.uri))
-    assert causes(s3) == {"a.jsonl": "denied", "b0": None, "b1": None, "b2": None}
+    assert causes(s3) == {"a.jsonl": cause, "b0": None, "b1": None, "b2": None}
     proxy.fault = lambda method, path: None
     run(echo_job(s3.uri), retry=True)
     assert causes(s3) == dict.fromkeys(["a0", "a1", "a2", "b0", "b1", "b2"])
@@ -120,3 +123,19 @@ def test_a_full_disk_stops_the_run(local, monkeypatch):
         with pytest.raises(Stopped, match="No space left"):
             run(job)
     assert run(job).processed == 4
+
+
+def test_an_object_with_a_content_encoding_is_refused_by_name(s3):
+    s3.put("in/a.jsonl", gzip.compress(numbered(3)), ContentEncoding="gzip")
+    assert "Content-Encoding" in run(echo_job(s3.uri)).examples["corrupt"]
+
+
+def test_the_slices_of_a_large_recording_share_their_requests(s3, proxy, monkeypatch):
+    monkeypatch.setattr(media, "_HEAD_BYTES", 1000)
+    s3.put("in/a.wav", wav(60))
+    s3.put("in/m.jsonl", jsonl({"audio": "a.wav", "at": at, "for": 1} for at in range(50)))
+    asked = []
+    proxy.fault = lambda method, path: asked.append(path)
+    slices = {"input__media": "audio", "input__offset": "at", "input__duration": "for"}
+    assert run(listener_job(s3.uri, resources__unit_rows=50, **slices)).succeeded == 50
+    assert sum(path.endswith("a.wav") for path in asked) == 3

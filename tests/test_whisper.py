@@ -72,6 +72,36 @@ def test_each_row_has_its_own_language(data, tmp_path):
         assert wer(expected[row["id"]]["text"], row["text"]) < 0.7
 
 
+@pytest.mark.parametrize("batch_size", [1, 16])
+def test_a_ring_tone_does_not_set_the_language(data, tmp_path, batch_size):
+    german = soundfile.read(data / "speech-extra/fleurs-de-001.ogg")[0]
+    time = np.arange(28 * 16000) / 16000
+    ringing = 0.1 * (np.sin(880 * np.pi * time) + np.sin(960 * np.pi * time)) * (time % 6 < 2)
+    soundfile.write(tmp_path / "call.wav", np.concatenate([ringing, german]), 16000)
+    run(whisper_job(tmp_path, tmp_path / "call.wav", backend__batch_size=batch_size))
+    row = rows(tmp_path / "out")["call.wav"]
+    assert row["language"] == "de"
+    assert "Wasser" in row["text"]
+
+
+def test_a_window_that_fills_the_decoder_is_heard_in_halves(data, tmp_path, snapshot):
+    model = shutil.copytree(snapshot, tmp_path / "model")
+    config = json.loads((model / "config.json").read_text())
+    put(model / "config.json", json.dumps({**config, "max_target_positions": 50}))
+    clip = data / "speech-extra/4507-16021-0047.flac"
+    run(whisper_job(tmp_path, clip, backend__model=str(model)))
+    said = references(data / "speech-extra/manifest.jsonl", "audio")[clip.name]["text"]
+    assert wer(said, rows(tmp_path / "out")[clip.name]["text"]) < 0.2
+
+
+def test_a_fine_tuned_model_keeps_its_language(tmp_path, snapshot):
+    model = shutil.copytree(snapshot, tmp_path / "model")
+    generation = json.loads((model / "generation_config.json").read_text())
+    put(model / "generation_config.json", json.dumps({**generation, "language": "german"}))
+    run(whisper_job(tmp_path, CLIP, backend__model=str(model)))
+    assert rows(tmp_path / "out")["launch.flac"]["language"] == "de"
+
+
 def test_a_row_can_name_its_language(tmp_path):
     tags = {"a": "EN-us", "b": None, "c": "xx", "d": "English", "e": "de"}
     put(

@@ -9,7 +9,7 @@ import pytest
 import torch
 from transformers import WhisperConfig, WhisperFeatureExtractor, WhisperForConditionalGeneration
 
-from shardwork.inference.speech import Window
+from shardwork.inference.speech import Voice, Window
 from shardwork.inference.whisper.checkpoint import Checkpoint
 from shardwork.inference.whisper.features import LogMel
 from shardwork.inference.whisper.network import Decoder, Encoder
@@ -97,12 +97,13 @@ def test_logits_equal_transformers_while_rows_drop_out(device, dtype, rounded, t
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=CUDA)])
+@pytest.mark.parametrize("multilingual", [True, False])
 @torch.inference_mode()
-def test_the_loop_is_plain_greedy_decoding(device):
+def test_the_loop_is_plain_greedy_decoding(device, multilingual):
     model, audio = random_model(False), clips(1, 2, 3, 4, 5, 6)
     banned = list(range(START, len(TOKENS)))
     generation = {
-        "is_multilingual": True,
+        "is_multilingual": multilingual,
         "suppress_tokens": banned,
         "begin_suppress_tokens": [END],
     }
@@ -110,10 +111,13 @@ def test_the_loop_is_plain_greedy_decoding(device):
         Checkpoint(model.config.to_dict(), generation, TOKENS),
         Weights(model.state_dict(), torch.device(device), torch.float32),
     )
-    heard = recognizer([Window(samples, "de", index) for index, samples in enumerate(audio)])
+    heard = recognizer(
+        [Window(samples, Voice("de" if multilingual else None)) for samples in audio]
+    )
 
     prompt = [TOKENS[f"<|{n}|>"] for n in ("startoftranscript", "de", "transcribe", "notimestamps")]
-    for samples, (text, _) in zip(audio, heard, strict=True):
+    prompt = prompt if multilingual else prompt[::3]
+    for samples, (text, language, _, cut_short) in zip(audio, heard, strict=True):
         encoded, said = model.model.encoder(stock_features([samples])), []
         while END not in said and len(prompt + said) < 24:
             given = torch.tensor([prompt + said])
@@ -121,4 +125,6 @@ def test_the_loop_is_plain_greedy_decoding(device):
             logits[banned + [END] * (not said)] = -torch.inf
             said.append(int(logits.argmax()))
         assert text == "".join("abcdefgh"[token] for token in said if token != END)
-    assert len({len(text) for text, _ in heard}) > 2, 'rows must finish at different steps'
+        assert (language, cut_short) == ("de" if multilingual else "en", END not in said)
+    if multilingual:
+        assert len({len(text) for text, *_ in heard}) > 2, "rows must finish at different steps"

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import BinaryIO, Protocol
 
-from shardwork.connectors.errors import StoreError
 from shardwork.connectors.records import compression, delimited, jsonl, parquet
 from shardwork.connectors.records.piece import Fields, Format, Piece, Record
 from shardwork.connectors.stores import Entry, Stores
@@ -44,13 +43,8 @@ def format_of(uri: str, named: bool) -> Format | None:
 
 def cut(stores: Stores, file: Entry, format: Format, rows: int, span: int) -> list[Piece]:
     """Pieces that hold each record once, of about `rows` rows and at most about `span` bytes."""
-    whole = Piece.whole(file, format)
-    try:
-        with stores.open(file.uri, file.size) as opened:
-            return list(_READERS[format].cut(opened, whole, rows, span))
-    except StoreError:
-        # Whoever reads the piece meets the refusal again, and lands it as a row.
-        return [whole]
+    with stores.open(file.uri, file.size) as opened:
+        return list(_READERS[format].cut(opened, Piece.whole(file, format), rows, span))
 
 
 def read(stores: Stores, piece: Piece, wanted: Fields, most: int | None = None) -> list[Record]:

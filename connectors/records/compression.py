@@ -22,5 +22,8 @@ def decompressed(file: BinaryIO, uri: str) -> BinaryIO:
     """The file's text. Seeking forward in it decompresses all that lies between."""
     if not is_compressed(uri):
         return file
-    gzipped = uri.lower().endswith((".gz", ".gzip"))
-    return cast(BinaryIO, gzip.GzipFile(fileobj=file) if gzipped else zstd.ZstdFile(file))
+    if uri.lower().endswith((".gz", ".gzip")):
+        return cast(BinaryIO, gzip.GzipFile(fileobj=file))
+    # Large corpora are often packed with `zstd --long`.
+    long_window = {int(zstd.DecompressionParameter.window_log_max): 31}
+    return cast(BinaryIO, zstd.ZstdFile(file, options=long_window))

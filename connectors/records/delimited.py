@@ -6,7 +6,6 @@ import re
 from codecs import BOM_UTF8
 from collections.abc import Generator, Iterator
 from contextlib import suppress
-from itertools import zip_longest
 from typing import Any, BinaryIO
 
 from shardwork.connectors.errors import RowError
@@ -28,8 +27,21 @@ class _Lines:
     def __init__(self, text: BinaryIO, offset: int) -> None:
         text.seek(offset)
         self._text = io.TextIOWrapper(text, "latin-1", newline="")
-        self.offset = self.row_start = offset
+        self.offset = self._row_start = offset
+        self._row: list[str] = []
+        self._returned: list[str] = []
         self.ended = False
+
+    def begin_row(self) -> int:
+        self._row, self._row_start = [], self.offset
+        return self.offset
+
+    def give_back(self) -> None:
+        """Read again all but the row's first line, which a stray quotation mark has swallowed."""
+        for line in reversed(self._row[1:]):
+            self._returned.append(line)
+            self.offset -= len(line)
+            self.ended = False
 
     def __iter__(self) -> "_Lines":
         return self
@@ -39,14 +51,16 @@ class _Lines:
         if not line:
             self.ended = True
             raise StopIteration
-        if self.offset - self.row_start > piece.MAX_RECORD_BYTES:
-            while line and not line.endswith(("\n", "\r")):
+        self._row.append(line)
+        if self.offset - self._row_start > piece.MAX_RECORD_BYTES:
+            while len(self._row) == 1 and line and not line.endswith(("\n", "\r")):
                 line = self._readline()
             raise piece.too_large()
         return line.removeprefix(BOM_UTF8.decode("latin-1"))
 
     def _readline(self) -> str:
-        line = self._text.readline(piece.MAX_RECORD_BYTES + 1)
+        limit = piece.MAX_RECORD_BYTES + 1
+        line = self._returned.pop() if self._returned else self._text.readline(limit)
         self.offset += len(line)
         return line
 
@@ -87,17 +101,18 @@ def _rows(text: BinaryIO, part: Piece, offset: int) -> Generator[tuple[int, Cell
     parsed = csv.reader(lines, strict=True) if part.format == "csv" else map(_split_tabs, lines)
     try:
         while not lines.ended and (part.end is None or lines.offset < part.end):
-            start = lines.row_start = lines.offset
+            start = lines.begin_row()
             try:
                 cells = [cell.encode("latin-1").decode() for cell in next(parsed, [])]
             except UnicodeDecodeError:
                 yield start, piece.not_utf8()
             except RowError as error:
+                lines.give_back()
                 yield start, error
             except csv.Error as error:
-                if lines.ended:
-                    raise EOFError("a quotation mark is never closed") from error
-                yield start, RowError("invalid_record", f"The row is not CSV: {error}")
+                lines.give_back()
+                message = f"The row is not CSV ({error}). Is a quotation mark left open?"
+                yield start, RowError("invalid_record", message)
             else:
                 if any(cell.strip() for cell in cells):
                     yield start, cells
@@ -118,14 +133,15 @@ def _named(header: Cells, cells: Cells) -> dict[str, Any] | RowError:
         return RowError(header.cause, f"The header cannot be read. {header}")
     if isinstance(cells, RowError):
         return cells
-    if any(cells[len(header) :]):
+    if len(cells) < len(header) or any(cells[len(header) :]):
         return RowError(
             "invalid_record",
             f"The row has {len(cells)} cells, but the header has {len(header)}: {header}. "
-            "The header must be the first row, and a cell that holds the separator needs quotes.",
+            "The header must be the first row, with commas in a .csv and tabs in a .tsv. Only in "
+            "a .csv can a quoted cell hold the separator or a line break.",
         )
     names = [name.strip() for name in header]
-    fields = {name: cell for name, cell in zip_longest(names, cells) if name}
+    fields = {name: cell for name, cell in zip(names, cells, strict=False) if name}
     if len(fields) < sum(map(bool, names)):
         return RowError("invalid_record", f"The header names a column twice: {header}")
     return fields

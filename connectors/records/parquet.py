@@ -1,6 +1,8 @@
 """Parquet records, with their own types."""
 
+import math
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any, BinaryIO
 
 import pyarrow as pa
@@ -9,17 +11,21 @@ import pyarrow.parquet as pq
 from shardwork.connectors.errors import RowError
 from shardwork.connectors.records import piece
 from shardwork.connectors.records.piece import Fields, Piece, Record
+from shardwork.connectors.stores import Entry, Stores
 
 _DAMAGE = (pa.ArrowException, OSError, ValueError)
 _BATCH_BYTES = 8 << 20
+_MEDIA_ROW_BYTES = 16 << 10
+_CUTS_PER_GROUP = 4
 
 
-def schema(file: BinaryIO) -> pa.Schema:
+def schema(stores: Stores, file: Entry) -> pa.Schema:
     """The file's columns; none if it is damaged."""
-    try:
-        return pq.ParquetFile(file).schema_arrow
-    except _DAMAGE:
-        return pa.schema([])
+    with stores.open(file.uri, file.size) as opened:
+        try:
+            return pq.ParquetFile(opened).schema_arrow
+        except _DAMAGE:
+            return pa.schema([])
 
 
 def cut(file: BinaryIO, whole: Piece, rows: int, span: int) -> Iterator[Piece]:
@@ -29,10 +35,17 @@ def cut(file: BinaryIO, whole: Piece, rows: int, span: int) -> Iterator[Piece]:
         yield whole
         return
     total = metadata.num_rows
-    size = sum(metadata.row_group(i).total_byte_size for i in range(metadata.num_row_groups))
-    step = max(min(rows, span * total // max(size, 1)), 1)
-    for start in range(0, max(total, 1), step):
-        end = min(start + step, total)
+    groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
+    row_bytes = sum(group.total_byte_size for group in groups) / max(total, 1)
+    step = max(min(rows, int(span / max(row_bytes, 1))), 1)
+    starts = [*range(0, max(total, 1), step)]
+    if row_bytes > _MEDIA_ROW_BYTES:
+        # A piece may have to read its whole row group, so heavy ones are cut only a few times.
+        starts, first = [], 0
+        for count in (group.num_rows for group in groups):
+            starts += range(first, first + count, max(step, math.ceil(count / _CUTS_PER_GROUP)))
+            first += count
+    for start, end in pairwise([*(starts or [0]), total]):
         yield whole._replace(start=start, end=end, first_row=start, rows=end - start)
 
 

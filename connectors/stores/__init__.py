@@ -1,29 +1,29 @@
 """One way to reach every store: picks the driver, adds secrets and waits out outages."""
 
-import io
+import itertools
 import logging
+import math
 import random
 import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from typing import BinaryIO, TypeVar
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import FatalError, StoreError, needs_extra
 from shardwork.connectors.heartbeat import beat
+from shardwork.connectors.stores import ranged
 from shardwork.connectors.stores.driver import Driver, Entry, Page
 from shardwork.connectors.stores.local import LocalDriver
-from shardwork.connectors.stores.ranged import RangedFile
 
 __all__ = ["Entry", "Outage", "Stores", "backoff"]
 
 T = TypeVar("T")
 
-_RANGE_BYTES = 2 << 20
 _log = logging.getLogger(__name__)
 _connecting = threading.Lock()
 
@@ -44,7 +44,7 @@ class Outage:
     def wait(self, error: StoreError) -> None:
         if time.monotonic() - self._began > self._patience:
             raise FatalError(f"The store kept failing for {self._patience:g} s. {error}") from error
-        if self._tries % 30 == 5:
+        if self._tries % 30 == 3:
             _log.warning("Waiting up to %g s for the store. %s", self._patience, error)
         beat()
         time.sleep(backoff(self._tries))
@@ -61,7 +61,16 @@ class Stores:
     """The job's URLs that hold a password or a query."""
     before_change: Callable[[], None] | None = None
     """Called before each try at a change, so that it can be called off also after an outage."""
+    _tries: int | None = None
     _identity: str = field(default_factory=lambda: uuid.uuid4().hex, repr=False)
+
+    def hasty(self, tries: int) -> "Stores":
+        """The same stores, raising StoreError after this many tries instead of waiting."""
+        return replace(self, _tries=tries)
+
+    def knowing(self, location: str) -> "Stores":
+        """The same stores, with the secrets of one more URL."""
+        return replace(self, private=(location, *self.private)) if uris.secrets(location) else self
 
     def list(self, prefix: str) -> Iterator[Entry]:
         """Every object whose URI starts with `prefix`, in key order."""
@@ -82,25 +91,11 @@ class Stores:
     def read(self, uri: str, start: int = 0, length: int | None = None) -> bytes:
         return self._patiently(uri, lambda driver, full: driver.read(full, start, length))
 
-    def read_once(self, uri: str, length: int) -> bytes:
-        """The first bytes, with no retry, for a caller that tells a bad object from an outage."""
-        return self._once(uri, lambda driver, full: driver.read(full, 0, length))
-
     def read_if_present(self, uri: str) -> bytes | None:
         return _unless_missing(lambda: self.read(uri))
 
-    @contextmanager
-    def open(self, uri: str, size: int | None = None) -> Iterator[BinaryIO]:
-        if size is None:
-            if (entry := self.stat(uri)) is None:
-                raise StoreError("missing", f"{uris.shown(uri)}: No such file")
-            size = entry.size
-        ranged = RangedFile(partial(self.read, uri), size)
-        try:
-            yield io.BufferedReader(ranged, max(min(_RANGE_BYTES, size), 1))
-        finally:
-            if ranged.failure:
-                raise ranged.failure
+    def open(self, uri: str, size: int) -> AbstractContextManager[BinaryIO]:
+        return ranged.opened(partial(self.read, uri), size)
 
     def write(self, uri: str, data: bytes) -> None:
         self._change(uri, lambda driver, full: driver.write(full, data))
@@ -120,14 +115,14 @@ class Stores:
     def _patiently(
         self, uri: str, request: Callable[[Driver, str], T], check: Callable[[], None] | None = None
     ) -> T:
-        outage = Outage(self.patience)
+        outage, tries = Outage(math.inf if self._tries else self.patience), itertools.count(1)
         while True:
             if check:
                 check()
             try:
                 return self._once(uri, request)
             except StoreError as error:
-                if error.cause != "unavailable":
+                if error.cause != "unavailable" or next(tries) == self._tries:
                     raise
                 outage.wait(error)
 

@@ -42,3 +42,12 @@ def status_error(status: int, detail: str) -> StoreError:
     elif status in (408, 409, 425, 429) or status >= 500:
         cause = "unavailable"
     return StoreError(cause, detail)
+
+
+def refuse_content_encoding(uri: str, encoding: str | None) -> None:
+    """Ranges of such an object are ranges of its gzip bytes, which its name does not announce."""
+    if encoding == "gzip" and not uri.lower().endswith((".gz", ".gzip")):
+        raise StoreError(
+            "corrupt",
+            "It has Content-Encoding: gzip. Store it plain, or as .gz.",
+        )

@@ -9,10 +9,12 @@ import google.cloud.storage as storage
 from google.api_core.exceptions import GoogleAPICallError, RequestRangeNotSatisfiable
 from google.auth.exceptions import GoogleAuthError, TransportError
 from google.cloud.storage.exceptions import DataCorruption
+from requests.adapters import HTTPAdapter
 from urllib3.exceptions import HTTPError
 
 from shardwork.connectors.errors import FatalError, StoreError
-from shardwork.connectors.stores.driver import Entry, Page, status_error
+from shardwork.connectors.stores.driver import Entry, Page, refuse_content_encoding, status_error
+from shardwork.connectors.threads import IN_FLIGHT
 from shardwork.connectors.uris import split
 
 _ONCE = {"retry": None, "timeout": (10, 30)}
@@ -26,6 +28,8 @@ class GcsDriver:
             else:
                 # Reading and writing objects needs no project.
                 self._client = storage.Client(project=None)
+        # The default pool holds 10 connections, and each one past it costs a TLS handshake.
+        self._client._http.mount("https://", HTTPAdapter(pool_maxsize=IN_FLIGHT + 4))
 
     def page(self, prefix: str, token: str | None) -> Page:
         bucket, key = split(prefix)
@@ -47,11 +51,13 @@ class GcsDriver:
         with _sorted_errors():
             try:
                 # Raw, so that an object stored with Content-Encoding: gzip keeps its size.
-                data: bytes = self._blob(uri).download_as_bytes(
+                blob = self._blob(uri)
+                data: bytes = blob.download_as_bytes(
                     start=start, end=end, raw_download=True, checksum=None, **_ONCE
                 )
             except RequestRangeNotSatisfiable:
                 return b""
+        refuse_content_encoding(uri, blob.content_encoding)
         return data
 
     def write(self, uri: str, data: bytes) -> None:

@@ -18,7 +18,8 @@ class LocalDriver:
     def page(self, prefix: str, token: str | None) -> Page:
         folder, _, start = _path(prefix).rpartition("/")
         with _sorted_errors():
-            return list(_walk(folder or "/", start, frozenset())), None
+            listed = os.path.join(os.path.realpath(folder or "/"), start)
+            return list(_walk(folder or "/", start, listed, frozenset())), None
 
     def stat(self, uri: str) -> Entry | None:
         with _sorted_errors():
@@ -81,10 +82,10 @@ def _entry(path: str) -> Entry | None:
     return Entry(LOCAL + path, found.st_size, f"{found.st_size}:{found.st_mtime_ns}")
 
 
-def _walk(folder: str, start: str, above: frozenset[str]) -> Iterator[Entry]:
-    """Files in key order. Links are followed, unless they lead back to a folder above."""
+def _walk(folder: str, start: str, listed: str, above: frozenset[str]) -> Iterator[Entry]:
+    """Files in key order. A link is followed, unless its folder is part of this listing anyway."""
     real = os.path.realpath(folder)
-    if real in above:
+    if real in above or (above and os.path.islink(folder) and real.startswith(listed)):
         return
     try:
         with os.scandir(folder) as found:
@@ -92,13 +93,13 @@ def _walk(folder: str, start: str, above: frozenset[str]) -> Iterator[Entry]:
     except (FileNotFoundError, NotADirectoryError):
         return
     except PermissionError:
-        # The root of a mounted disk has one, which only its owner may list.
-        if os.path.basename(folder) == "lost+found":
+        # A mounted disk has such folders, which only their owners may list.
+        if above and os.path.basename(folder).startswith((".", "lost+found")):
             return
         raise
     for child in sorted(children, key=lambda child: child.name + "/" * os.path.isdir(child)):
         if os.path.isdir(child):
-            yield from _walk(child.path, "", above | {real})
+            yield from _walk(child.path, "", listed, above | {real})
         elif entry := _entry(child.path):
             yield entry
 

@@ -2,11 +2,27 @@
 
 import io
 import os
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO
+
+RANGE_BYTES = 2 << 20
 
 
-class RangedFile(io.RawIOBase):
+@contextmanager
+def opened(
+    fetch: Callable[[int, int], bytes], size: int, buffer: int = RANGE_BYTES
+) -> Iterator[BinaryIO]:
+    """`fetch` takes a start and a length. If it fails, that error is the one raised."""
+    file = _RangedFile(fetch, size)
+    try:
+        yield io.BufferedReader(file, max(min(buffer, size), 1))
+    finally:
+        if file.failure:
+            raise file.failure
+
+
+class _RangedFile(io.RawIOBase):
     """Remembers a failed fetch, since decoders written in C swallow errors or call it damage."""
 
     def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:

@@ -6,9 +6,10 @@ from contextlib import contextmanager
 import boto3
 from botocore import exceptions
 from botocore.config import Config
+from urllib3.exceptions import HTTPError
 
 from shardwork.connectors.errors import FatalError, StoreError
-from shardwork.connectors.stores.driver import Entry, Page, status_error
+from shardwork.connectors.stores.driver import Entry, Page, refuse_content_encoding, status_error
 from shardwork.connectors.threads import IN_FLIGHT
 from shardwork.connectors.uris import split
 
@@ -24,6 +25,7 @@ _MAY_PASS = (
     exceptions.HTTPClientError,
     exceptions.IncompleteReadError,
     exceptions.FlexibleChecksumError,
+    HTTPError,
 )
 
 
@@ -68,7 +70,8 @@ class S3Driver:
                     return b""
                 raise
             data: bytes = reply["Body"].read()
-            return data
+        refuse_content_encoding(uri, reply.get("ContentEncoding"))
+        return data
 
     def write(self, uri: str, data: bytes) -> None:
         bucket, key = split(uri)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import BinaryIO, NamedTuple
 
 import av
@@ -15,10 +16,13 @@ from shardwork.inference.audio.recording import Samples
 
 _SNDFILE_MAGIC = (b"RIFF", b"RIFX", b"RF64", b"FORM", b"fLaC", b"NIST")
 _FFMPEG_OPTIONS = {"format_whitelist": FFMPEG_CONTAINERS, "protocol_whitelist": "none"}
+_TRAILING_BYTES = 32 << 10
+# Shorter gaps in the time stamps are rounding, and longer ones are damage.
+_GAP_SECONDS = (0.1, 3600)
 _BLOCK_SECONDS = 10
 _BLOCK_VALUES = 4 << 20
 # A program that writes to a pipe puts a length at least this large in the header.
-_UNKNOWN_LENGTH = 0x7FFF0000
+_UNKNOWN_LENGTH = 0x7F000000
 
 
 class Block(NamedTuple):
@@ -41,12 +45,14 @@ def open_track(file: BinaryIO, offset: float) -> Iterator[Track]:
     if not head:
         raise RowError("corrupt", "The file is empty.")
     try:
-        if head.startswith(_SNDFILE_MAGIC) and (sound := _open_sndfile(file)):
+        stale = _outgrew_its_header(file, head)
+        if head.startswith(_SNDFILE_MAGIC) and not stale and (sound := _open_sndfile(file)):
             with sound:
                 yield Track(_sndfile_promise(sound, head), _sndfile_blocks(sound, offset))
             return
         file.seek(0)
-        with av.open(file, "r", container_options=_FFMPEG_OPTIONS, metadata_errors="ignore") as box:
+        options = _FFMPEG_OPTIONS | ({"ignore_length": "1"} if stale else {})
+        with av.open(file, "r", container_options=options, metadata_errors="ignore") as box:
             if not box.streams.audio:
                 raise RowError("corrupt", "The file has no audio stream.")
             stream = box.streams.audio[0]
@@ -58,6 +64,16 @@ def open_track(file: BinaryIO, offset: float) -> Iterator[Track]:
     except av.FFmpegError as error:
         message = f"Not audio that can be decoded ({error.strerror}). It starts with {head[:16]!r}."
         raise RowError("corrupt", message) from error
+
+
+def _outgrew_its_header(file: BinaryIO, head: bytes) -> bool:
+    """Whether a WAV's recorder went on after it last wrote the length. A tag is not more audio."""
+    if not re.match(rb"RIFF....WAVE", head, re.DOTALL):
+        return False
+    file.seek(8 + int.from_bytes(head[4:8], "little"))
+    beyond = file.read(_TRAILING_BYTES)
+    file.seek(0)
+    return len(beyond) == _TRAILING_BYTES and not re.search(rb"(?i)id3|LIST|APETAG", beyond[:12])
 
 
 def _open_sndfile(file: BinaryIO) -> soundfile.SoundFile | None:
@@ -83,8 +99,12 @@ def _sndfile_promise(sound: soundfile.SoundFile, head: bytes) -> float:
         frames = int.from_bytes(count[1], "little")
         return max(seconds, frames / int(sound.samplerate) if frames < 1 << 48 else 0)
     short = re.search(r"(?:data|SSND) : (\d+) \(should be (\d+)\)", sound.extra_info)
-    if short and 0 < int(short[2]) < int(short[1]) < _UNKNOWN_LENGTH:
-        return seconds * int(short[1]) / int(short[2])
+    if short and int(short[2]) < int(short[1]) < _UNKNOWN_LENGTH:
+        # With no samples to go by, two bytes each is near enough to tell that some are missing.
+        bytes_a_second = (
+            int(short[2]) / seconds if seconds else 2 * sound.samplerate * sound.channels
+        )
+        return float(int(short[1]) / bytes_a_second)
     return seconds
 
 
@@ -121,13 +141,21 @@ def _ffmpeg_blocks(
     if sought:
         box.seek(origin + int((offset - 1) / tick), stream=stream)
     now: float | None = None if sought else 0.0
-    for stamp, block in _ffmpeg_frames(box, stream):
-        if now is None:
-            now = ((stamp or 0) - origin) * tick
-        skip = max(round((offset - now) * block.rate), 0)
-        now += len(block.frames) / block.rate
-        if skip < len(block.frames):
-            yield Block(block.frames[skip:], block.rate)
+    for stamp, decoded in _ffmpeg_frames(box, stream):
+        due = None if stamp is None else (stamp - origin) * tick
+        now = (due or 0.0) if now is None else now
+        # A muted or lossy call has gaps, which keep their time.
+        gap = due - now if due and _GAP_SECONDS[0] < due - now < _GAP_SECONDS[1] else 0
+        for frames, rate in chain(_silence(gap, decoded.rate, decoded.frames.shape[1]), [decoded]):
+            skip = max(round((offset - now) * rate), 0)
+            now += len(frames) / rate
+            if skip < len(frames):
+                yield Block(frames[skip:], rate)
+
+
+def _silence(seconds: float, rate: int, channels: int) -> Iterator[Block]:
+    for left in range(round(seconds * rate), 0, -max(rate, 1)):
+        yield Block(np.zeros((min(left, rate), channels), np.float32), rate)
 
 
 def _ffmpeg_frames(
@@ -142,9 +170,8 @@ def _ffmpeg_frames(
         except av.FFmpegError:
             bad += 1
             seconds = min(float((packet.duration or 0) * (stream.time_base or 0)), _BLOCK_SECONDS)
-            if stream.rate:
-                gap = np.zeros((round(seconds * stream.rate), stream.channels or 1), np.float32)
-                yield packet.pts, Block(gap, stream.rate)
+            gap = _silence(seconds, stream.rate or 0, stream.channels or 1)
+            yield from ((packet.pts, block) for block in gap)
             continue
         for frame in frames:
             assert isinstance(frame, av.AudioFrame)

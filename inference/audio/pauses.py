@@ -31,6 +31,12 @@ def windows(blocks: Iterable[Samples], longest: int) -> Iterator[Samples]:
         yield held
 
 
+def halves(window: Samples) -> tuple[Samples, Samples]:
+    """The window cut in two, at a pause near its middle."""
+    cut = _quietest(window[: 2 * len(window) // 3])
+    return window[:cut], window[cut:]
+
+
 def is_silent(window: Samples) -> bool:
     return bool(np.ptp(window) < _SILENT_SWING)
 

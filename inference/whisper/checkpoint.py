@@ -50,6 +50,16 @@ class Checkpoint:
         codes = {iso_code(match[1]): self.tokens[match[0]] for match in found if match}
         return codes if self.multilingual else {"en": codes["en"]}
 
+    @property
+    def tuned_language(self) -> str | None:
+        """The language that a fine-tuned model asks for, in place of detection."""
+        name = str(self.generation.get("language") or "").strip("<|>").lower()
+        if len(name) > 3 or name == "lao":
+            from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+            name = TO_LANGUAGE_CODE.get(name, "")
+        return iso_code(name) if name and iso_code(name) in self.languages else None
+
     def special(self, *names: str) -> int:
         """The id of a special token that releases of Whisper name differently."""
         return next(self.tokens[f"<|{name}|>"] for name in names if f"<|{name}|>" in self.tokens)

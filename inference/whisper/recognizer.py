@@ -16,6 +16,7 @@ from shardwork.inference.whisper.weights import Weights
 # rating alone is not trusted, since it is sometimes high for real sentences too.
 _NO_SPEECH = 0.6
 _MADE_UP_TOKENS = 5
+_SURE = 0.8
 
 
 class WhisperRecognizer:
@@ -30,6 +31,7 @@ class WhisperRecognizer:
         self._longest: int = config["max_target_positions"]
         self._text = checkpoint.detokenizer()
         self._languages = checkpoint.languages
+        self._tuned_for = checkpoint.tuned_language
         self._multilingual = checkpoint.multilingual
         self._start = checkpoint.special("startoftranscript")
         self._transcribe = checkpoint.special("transcribe")
@@ -46,23 +48,31 @@ class WhisperRecognizer:
     @torch.inference_mode()
     def __call__(self, batch: Sequence[Window]) -> list[Heard]:
         for window in batch:
-            if window.language and window.language not in self._languages:
-                message = f"The model does not know the language {window.language!r}."
+            if (given := window.voice.given) and given not in self._languages:
+                message = f"The model does not know the language {given!r}."
                 raise RowError("invalid_record", message)
         rows = self._decoder.start(self._encode(batch))
         opening = self._decoder.logits(self._feed(rows, [self._start] * len(batch)))
         if not opening.isfinite().all():
             raise FloatingPointError("the model's output is not finite; try backend.dtype: float32")
         doubted = (opening.softmax(-1)[:, self._no_speech] > _NO_SPEECH).tolist()
-        languages = self._choose_languages(batch, opening, doubted)
+        codes = list(self._languages)
+        odds, likeliest = opening[:, list(self._languages.values())].softmax(-1).max(-1)
+        sure = [p > _SURE and not doubt for p, doubt in zip(odds.tolist(), doubted, strict=True)]
+        languages = [
+            window.voice.choose(self._tuned_for or codes[best], certain)
+            for window, best, certain in zip(batch, likeliest.tolist(), sure, strict=True)
+        ]
         if self._multilingual:
             self._feed(rows, [self._languages[code] for code in languages])
             self._feed(rows, [self._transcribe] * len(batch))
-        spoken = self._greedy(rows, self._feed(rows, [self._no_timestamps] * len(batch)))
-        return [
-            Heard("" if doubt and len(tokens) <= _MADE_UP_TOKENS else self._text(tokens), code)
-            for tokens, code, doubt in zip(spoken, languages, doubted, strict=True)
-        ]
+        hidden = self._feed(rows, [self._no_timestamps] * len(batch))
+        room = self._longest - rows.position
+        heard = []
+        for row, tokens in enumerate(self._greedy(rows, hidden)):
+            text = "" if doubted[row] and len(tokens) <= _MADE_UP_TOKENS else self._text(tokens)
+            heard.append(Heard(text, languages[row], sure[row], cut_short=len(tokens) == room))
+        return heard
 
     def _encode(self, batch: Sequence[Window]) -> Tensor:
         # On a CPU a batch gains nothing in the encoder, and one window fits the caches better.
@@ -70,20 +80,6 @@ class WhisperRecognizer:
         samples = [window.samples for window in batch]
         starts = range(0, len(batch), size)
         return torch.cat([self._encoder(self._features(samples[i : i + size])) for i in starts])
-
-    def _choose_languages(
-        self, batch: Sequence[Window], opening: Tensor, doubted: list[bool]
-    ) -> list[str]:
-        """The language given or, failing that, the one heard in the recording's first speech."""
-        codes = list(self._languages)
-        likeliest = opening[:, list(self._languages.values())].argmax(-1).tolist()
-        settled: dict[int, str] = {}
-        chosen = []
-        for window, best, doubt in zip(batch, likeliest, doubted, strict=True):
-            chosen.append(window.language or settled.get(window.recording) or codes[best])
-            if not doubt:
-                settled[window.recording] = chosen[-1]
-        return chosen
 
     def _greedy(self, rows: Rows, hidden: Tensor) -> list[list[int]]:
         spoken: list[list[int]] = [[] for _ in hidden]
