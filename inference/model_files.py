@@ -60,7 +60,7 @@ class HubFiles:
         except Exception as error:
             raise FatalError(
                 f"backend.model: {self._name} is no folder here, and the hub did not serve it. "
-                f"{describe(error.__cause__ or error)}"
+                f"Check the name and HF_TOKEN. {describe(error.__cause__ or error).splitlines()[0]}"
             ) from error
 
 

@@ -15,9 +15,10 @@ from hypothesis import strategies as st
 from shardwork.connectors.errors import RowError
 from shardwork.connectors.media import Embedded
 from shardwork.inference.audio.decoding import Slice, decode
-from shardwork.inference.audio.pauses import windows
+from shardwork.inference.audio.pauses import is_silent, windows
 from shardwork.inference.tasks import Request, Transcribe
 from tests.harness import errors, listener_job, put, rows, run, wav
+from tests.loopback import ROOT
 from tests.servers import WebServer
 
 
@@ -164,3 +165,11 @@ def test_the_cut_falls_in_the_pause():
     audio = np.random.default_rng(0).normal(size=45 * 16000).astype(np.float32)
     audio[22 * 16000 : 22 * 16000 + 8000] *= 0.01
     assert 22.1 < len(next(windows([audio], 480_000))) / 16000 < 22.4
+
+
+def test_steady_noise_is_silence_and_speech_beneath_it_is_not():
+    speech = soundfile.read(ROOT / "demo/clips/meetings/launch.flac", dtype="float32")[0]
+    hiss = np.random.default_rng(0).normal(0, speech.std(), len(speech)).astype(np.float32)
+    hum = np.sin(np.arange(len(speech), dtype=np.float32) * np.pi / 160) / 2
+    assert all(map(is_silent, [hiss, hiss / 100 + hum, hiss[:100] * 0]))
+    assert not any(map(is_silent, [speech / 100, speech + hiss, speech / 100 + hum, hiss[:8000]]))

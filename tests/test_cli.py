@@ -12,8 +12,11 @@ from contextlib import suppress
 import pytest
 
 from shardwork.connectors.errors import SetupError
+from shardwork.inference.settings import PythonSettings, TorchSettings
 from shardwork.jobs.jobfile import read_job
+from shardwork.jobs.spec import Input, Limits, Resources
 from tests.harness import SHARDWORK, cli, echo_job, job_file, jsonl, numbered, put, run
+from tests.loopback import ROOT
 
 JOB = "task: transcribe\ninput: in\noutput: out\n"
 
@@ -124,3 +127,11 @@ def test_a_terminal_gets_a_bar_and_a_summary_and_none_of_rays_chatter(tmp_path):
     assert not re.search("INFO|Traceback|pid=", screen)
     with open(re.search(r"Log: (\S+)", screen)[1]) as log:
         assert "Started a local Ray instance" in log.read()
+
+
+def test_the_manual_names_every_setting():
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    sections = [("input", Input), ("resources", Resources), ("limits", Limits)]
+    for section, model in [*sections, ("backend", TorchSettings), ("backend", PythonSettings)]:
+        for name, field in model.model_fields.items():
+            assert f"`{section}.{field.alias or name}`" in manual

@@ -133,7 +133,8 @@ def test_silence_gives_no_words(tmp_path):
     sounds = {
         "zeros": hiss * 0,
         "offset": hiss * 0 + 0.1,
-        "hiss": hiss,
+        # It is not steady, so the model hears it.
+        "hiss": hiss * (np.arange(len(hiss)) > 16000),
         "quiet": speech / 100,
         "late": np.concatenate([np.zeros(70 * 16000), speech]),
     }

@@ -12,8 +12,8 @@ from shardwork.inference.whisper.features import HOP, LogMel
 from shardwork.inference.whisper.network import Decoder, Encoder, Rows
 from shardwork.inference.whisper.weights import Weights
 
-# Whisper answers hiss and hum with a word or two ("you"), while rating them as no speech. The
-# rating alone is not trusted, since it is sometimes high for real sentences too.
+# Whisper answers noise with a word or two ("you") or without end, while rating it as no speech.
+# The rating alone is not trusted, since it is sometimes high for real sentences too.
 _NO_SPEECH = 0.6
 _MADE_UP_TOKENS = 5
 _SURE = 0.8
@@ -70,7 +70,8 @@ class WhisperRecognizer:
         room = self._longest - rows.position
         heard = []
         for row, tokens in enumerate(self._greedy(rows, hidden)):
-            text = "" if doubted[row] and len(tokens) <= _MADE_UP_TOKENS else self._text(tokens)
+            made_up = doubted[row] and not _MADE_UP_TOKENS < len(tokens) < room
+            text = "" if made_up else self._text(tokens)
             heard.append(Heard(text, languages[row], sure[row], cut_short=len(tokens) == room))
         return heard
 

@@ -1,0 +1,40 @@
+"""A unit that is tried again on another node."""
+
+import ctypes
+
+import pytest
+import ray
+from ray.cluster_utils import Cluster
+from ray.exceptions import WorkerCrashedError
+
+from shardwork.jobs.crashes import attempt
+from shardwork.jobs.tracker import Tracker
+
+
+@pytest.mark.slow
+def test_a_crash_is_known_on_other_nodes_and_a_lost_node_blames_no_row():
+    @ray.remote(max_retries=0, num_cpus=0)
+    def work(tracker, crash):
+        with attempt(tracker.history, "unit", 60) as guard, guard.holding([7]):
+            if crash:
+                ctypes.string_at(0)
+            return [death.rows for death in guard.deaths]
+
+    here, there = (work.options(resources={name: 1}) for name in ("here", "there"))
+    cluster = Cluster()
+    try:
+        cluster.add_node(resources={"here": 1}, include_dashboard=False)
+        other = cluster.add_node(resources={"there": 1})
+        ray.init(cluster.address)
+        tracker = Tracker()
+        with pytest.raises(WorkerCrashedError):
+            ray.get(there.remote(tracker, crash=True))
+        assert ray.get(here.remote(tracker, crash=False)) == [[7]]
+
+        with pytest.raises(WorkerCrashedError):
+            ray.get(there.remote(tracker, crash=True))
+        cluster.remove_node(other)
+        assert ray.get(here.remote(tracker, crash=False)) == [[7]]
+    finally:
+        ray.shutdown()
+        cluster.shutdown()
