@@ -132,7 +132,7 @@ class Writer:
     def _purge(self, units: list[str]) -> None:
         """Leave in each unit's part only the rows of the files that the plan still gives it."""
         plan = self._output.read_plan()
-        for unit in units:
+        for unit in self._output.part_versions().keys() & units:
             if unit not in plan.units:
                 self._stores.delete(self._output.part(unit))
                 self._stores.delete(self._output.own(OPEN + unit))

@@ -3,6 +3,7 @@
 import pickle
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -24,6 +25,8 @@ SHARD_BYTES = 256 << 20
 
 def encode(work: Work, order: Order, guard: Guard) -> Shard:
     rows = rows_to_run(work, order)
+    if order.take is not None and order.take < len(rows):
+        rows, order = rows[: order.take], replace(order, closes=False)
     kept = _kept_columns(work, rows)
     task, room = work.task, SHARD_BYTES
     items: list[bytes | None] = [None] * len(rows)

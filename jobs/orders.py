@@ -36,7 +36,7 @@ def limited(work: Work, orders: Sequence[Order], rows: int) -> Iterator[Order]:
             # Its worker finds the same, and reports it.
             count = 0
         take = min(count, rows)
-        yield replace(order, rows=take, take=take, closes=order.closes and take == count)
+        yield replace(order, rows=take, take=take)
         rows -= take
 
 

@@ -12,6 +12,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from shardwork.jobs.reporting import counted
 from shardwork.jobs.resources import Pool
 from shardwork.jobs.tally import Tally
 from shardwork.jobs.terminal import printable
@@ -71,9 +72,9 @@ class Progress(logging.Handler):
 
     def begin(self, rows: int, pool: Pool) -> None:
         self._total, self._began = rows, time.monotonic()
-        workers = pool.most if pool.fewest == pool.most else f"{pool.fewest} to {pool.most}"
+        workers = f"{pool.fewest} to " * (pool.fewest < pool.most) + counted(pool.most, "worker")
         each = f"{pool.gpus:g} GPU" if pool.gpus else f"{pool.cpus:g} CPU"
-        self._say(f"Running {rows:,} rows on {workers} worker(s) with {each} each.")
+        self._say(f"Running {counted(rows, 'row')} on {workers} with {each} each.")
 
     def advance(self, processed: Tally, expected: int) -> None:
         """`expected` is what the plan had estimated for these rows."""

@@ -24,12 +24,12 @@ def _lines(summary: Summary) -> Iterator[str]:
     state = "Complete" if summary.complete else "Running" if summary.running else "Not complete"
     pending = f", {summary.pending:,} pending" if summary.pending else ""
     yield (
-        f"{state}: {summary.rows:,} rows in {summary.output} "
+        f"{state}: {counted(summary.rows, 'row')} in {summary.output} "
         f"({summary.succeeded:,} succeeded, {summary.failed:,} failed{pending})."
     )
     if summary.processed:
         took = timedelta(seconds=round(summary.seconds))
-        yield f"This run did {summary.processed:,} rows in {took}."
+        yield f"This run did {counted(summary.processed, 'row')} in {took}."
     elif summary.seconds and not summary.error:
         yield "There was nothing to do."
     if summary.passed_over:
@@ -47,3 +47,7 @@ def _lines(summary: Summary) -> Iterator[str]:
         yield "To do the rest, run the job again. Landed rows are not redone."
     if summary.log and (summary.error or summary.failed):
         yield f"Log: {summary.log}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -46,7 +46,7 @@ def rows_to_run(work: Work, order: Order) -> list[Row]:
         rows = [_whole(work.job.input, piece, Request({})) for piece in pieces]
     if order.redo and not order.closes:
         rows = [row for row in rows if row.source in order.redo]
-    return rows[: order.take]
+    return rows
 
 
 def media_uris(work: Work, piece: Piece) -> list[str]:

@@ -30,7 +30,9 @@ class Terminal:
 
     @property
     def log_in_use(self) -> str | None:
-        return self._log if self._log and os.path.getsize(self._log) else None
+        # During a long run, the system may have cleaned its temporary folder.
+        written = self._log and os.path.exists(self._log) and os.path.getsize(self._log)
+        return self._log if written else None
 
 
 @contextmanager

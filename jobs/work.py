@@ -73,7 +73,7 @@ class Order:
     take: int | None = None
     """The most rows to run."""
     closes: bool = True
-    """Whether the part will hold all of the unit's rows."""
+    """Whether the part will hold all of the unit's rows, unless `take` cuts it short."""
 
 
 class Halt(NamedTuple):

@@ -11,6 +11,7 @@ import pytest
 from shardwork import JobError, Stopped
 from shardwork.connectors import media, stores, witnesses
 from shardwork.connectors.stores import ranged
+from tests import harness
 from tests.harness import changed, echo_job, jsonl, listener_job, numbered, run, wav
 
 
@@ -89,6 +90,21 @@ def test_an_unreadable_record_file_is_one_row_until_it_is_retried(s3, proxy, sta
     proxy.fault = lambda method, path: None
     run(echo_job(s3.uri), retry=True)
     assert causes(s3) == dict.fromkeys(["a0", "a1", "a2", "b0", "b1", "b2"])
+
+
+def test_a_file_that_was_denied_only_while_limit_counted_it_loses_no_row(s3, proxy, monkeypatch):
+    s3.put("in/a.jsonl", numbered(3, "a"))
+    s3.put("in/b.jsonl", numbered(3, "b"))
+    proxy.fault = lambda method, path: (403, "Fault") if path.endswith("a.jsonl") else None
+    read = harness.encode_stage
+
+    def allow_then_read(*arguments):
+        proxy.fault = lambda method, path: None
+        return read(*arguments)
+
+    monkeypatch.setattr(harness, "encode_stage", allow_then_read)
+    assert run(echo_job(s3.uri), limit=4).rows == 4
+    assert run(echo_job(s3.uri)).succeeded == 6
 
 
 def test_objects_are_fetched_at_once(job, s3, proxy):
