@@ -25,7 +25,7 @@ lint: .venv/.dev
 	@cd .typing/shardwork && ln -s ../../shardwork/*.py ../../jobs ../../inference ../../connectors .
 	cd .typing && ../$(BIN)/mypy --config-file ../pyproject.toml --cache-dir ../.mypy_cache -p shardwork
 	cd .typing && ../$(BIN)/python ../tests/typing_probe.py
-	cd .typing && ../$(BIN)/lint-imports --config ../pyproject.toml --no-cache --no-logo
+	cd .typing && ../$(BIN)/lint-imports ../pyproject.toml --no-cache --no-logo
 
 benchmark: .venv/.dev
 	$(BIN)/python -m benchmarks.transcribe $(ARGS)

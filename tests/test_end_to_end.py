@@ -48,9 +48,8 @@ def test_from_bucket_to_bucket(request, kind):
     ]
 
 
-@pytest.mark.parametrize(
-    "kind", ["local", *(pytest.param(k, marks=pytest.mark.slow) for k in STORES)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["local", *STORES])
 def test_the_speech_corpus(request, kind, data):
     landed = transcribe_within(request.getfixturevalue(kind), data / "speech")
     assert len(landed) == 128

@@ -140,6 +140,7 @@ def test_a_model_that_crashes_on_every_row_leaves_them_pending(tmp_path):
     assert "on every row" in summary["error"]
 
 
+@pytest.mark.slow
 def test_a_decoder_that_segfaults_costs_one_row(tmp_path):
     for name in "abcd":
         put(tmp_path / f"in/{name}.wav", wav(0.3 if name == "c" else 0.1))
@@ -157,6 +158,7 @@ def test_a_decoder_that_segfaults_costs_one_row(tmp_path):
     assert errors(tmp_path / "out") == {"c.wav": "worker_crash"}
 
 
+@pytest.mark.slow
 def test_a_model_that_crashes_on_loading_stops_the_run(tmp_path):
     put(tmp_path / "in/a.jsonl", numbered(5))
     job = echo_job(tmp_path, backend__class="tests.models:CrashesOnLoad")
@@ -200,7 +202,7 @@ def test_two_runs_started_together(job, tmp_path):
     assert len(rows(tmp_path / "out")) == len(journal(tmp_path / "seen")) == 40
 
 
-@pytest.mark.parametrize("successor", ["retry", "overwrite"])
+@pytest.mark.parametrize("successor", ["retry", pytest.param("overwrite", marks=pytest.mark.slow)])
 def test_a_paused_run_changes_nothing_when_it_wakes(job, tmp_path, successor):
     """The driver is paused with its worker, so that both are still there to do harm."""
     put(tmp_path / "in/a.jsonl", numbered(20, **{"raise": [3]}))
@@ -232,7 +234,9 @@ def test_a_paused_run_changes_nothing_when_it_wakes(job, tmp_path, successor):
 
 
 @pytest.mark.parametrize(
-    ("number", "send"), [(signal.SIGINT, os.killpg), (signal.SIGTERM, os.kill)], ids=["^C", "TERM"]
+    ("number", "send"),
+    [(signal.SIGINT, os.killpg), pytest.param(signal.SIGTERM, os.kill, marks=pytest.mark.slow)],
+    ids=["^C", "TERM"],
 )
 def test_a_signal_stops_resumably_without_waiting_for_the_model(job, tmp_path, number, send):
     put(tmp_path / "in/a.jsonl", numbered(400))
