@@ -118,5 +118,5 @@ def test_installed_from_git_with_only_its_declared_dependencies(repository, tmp_
     author = ["-c", "user.name=Test", "-c", "user.email=test@example.com"]
     for command in (["init"], ["add", "."], [*author, "commit", "-m", "Test"]):
         subprocess.run(["git", *command], cwd=repository, check=True, capture_output=True)
-    requirement = f"shardwork[torch] @ git+file://{repository}"
+    requirement = f"shardwork[torch] @ git+file://localhost{repository}"
     installed_and_run(tmp_path, "-c", ROOT / "constraints.txt", requirement)
