@@ -62,6 +62,14 @@ def test_every_awkward_recording_gives_its_words(data, tmp_path):
         assert wer(text, row["text"]) < 0.2 if text else row["text"] == "", name
 
 
+def test_an_m4a_with_its_index_at_the_end_is_read_from_a_bucket(data, s3):
+    name = "audio-speech/moov-at-end.m4a"
+    s3.put("in/a.m4a", (data / "formats" / name).read_bytes())
+    run(whisper_job(s3.uri, f"{s3.uri}/in"))
+    (row,) = s3.rows("out")
+    assert wer(references(data / "formats/expected.jsonl", "file")[name]["text"], row["text"]) < 0.2
+
+
 def test_each_row_has_its_own_language(data, tmp_path):
     folder, codes = data / "speech-extra", ["de", "es", "fr", "pt"]
     run(whisper_job(tmp_path, folder / "fleurs-*-001.ogg", resources__unit_rows=4))
