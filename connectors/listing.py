@@ -12,6 +12,7 @@ from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError, StoreError
 from shardwork.connectors.parts import STATE_FOLDER, is_output_file
 from shardwork.connectors.stores import Entry, Stores
+from shardwork.connectors.text import counted
 from shardwork.connectors.threads import overlapped
 
 _WILDCARD = re.compile(r"\*\*/|\*\*|\*|\?|\[!?\]?[^\]/]*\]")
@@ -66,7 +67,7 @@ def list_corpus(stores: Stores, names: Sequence[str], wanted: Wanted, kind: str)
 def describe_passed_over(counts: dict[str, int]) -> str:
     words = {"hidden": "hidden", "other_kind": "of another kind", "output": "of a Shardwork output"}
     return ", ".join(
-        f"{count:,} file{'s' * (count != 1)} {words[reason]}" for reason, count in counts.items()
+        f"{counted(count, 'file')} {words[reason]}" for reason, count in counts.items()
     )
 
 

@@ -8,6 +8,7 @@ from itertools import takewhile
 from urllib.parse import unquote
 
 from shardwork.connectors.errors import SetupError
+from shardwork.connectors.text import storable
 
 LOCAL = "file://"
 
@@ -84,7 +85,7 @@ def partitions(uri: str) -> dict[str, str]:
 
 def shown(uri: str) -> str:
     """The URI as a user would type it."""
-    return public(uri).removeprefix(LOCAL).encode(errors="backslashreplace").decode()
+    return storable(public(uri).removeprefix(LOCAL))
 
 
 def public(text: str) -> str:

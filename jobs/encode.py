@@ -33,7 +33,7 @@ def encode(work: Work, order: Order, guard: Guard) -> Shard:
     efforts = [0] * len(rows)
     for index, error in guard.verdict.condemned.items():
         rows[index].request = error
-    for index, media in _with_media(work, order, rows):
+    for index, media in _with_media(work, rows):
         row = rows[index]
         assert isinstance(row.request, Request)
         if isinstance(media, RowError):
@@ -83,9 +83,7 @@ def _kept_columns(work: Work, rows: Sequence[Row]) -> dict[str, Any]:
     return columns
 
 
-def _with_media(
-    work: Work, order: Order, rows: Sequence[Row]
-) -> Iterator[tuple[int, Media | RowError | None]]:
+def _with_media(work: Work, rows: Sequence[Row]) -> Iterator[tuple[int, Media | RowError | None]]:
     """Each good row with its media. Slices of one recording share one fetch."""
     by_uri: dict[str, list[int]] = defaultdict(list)
     for index, row in enumerate(rows):

@@ -40,8 +40,8 @@ def infer(work: Work, model: Model, shard: Shard, guard: Guard) -> Receipt:
         raise FatalError(LOST)
     staged = f"{work.staging}/{uuid.uuid4().hex}"
     write_part(stores, staged, part)
-    order = shard.order
-    return Receipt(order.unit, staged, order.closes, Tally.of(part), Tally.of(processed))
+    order, new = shard.order, Tally.of(processed)
+    return Receipt(order.unit, staged, order.closes, Tally.of(part) if order.has_part else new, new)
 
 
 def _batches(shard: pa.Table, size: int, guard: Guard) -> Iterator[list[int]]:

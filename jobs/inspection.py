@@ -43,4 +43,4 @@ def job_to_retry(location: str, overrides: Sequence[str]) -> Job:
 
 def _output(location: str) -> Output:
     full = uris.absolute(location)
-    return Output(Stores(private=(full,)), uris.public(full))
+    return Output(Stores().knowing(full), uris.public(full))

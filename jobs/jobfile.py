@@ -43,7 +43,7 @@ class _Loader(yaml.SafeLoader):
 def read_job(location: str, overrides: Sequence[str] = ()) -> Job:
     full, name = uris.absolute(location), uris.public(location)
     try:
-        data = Stores(private=(full,)).read(uris.public(full), 0, _MAX_BYTES + 1)
+        data = Stores().knowing(full).read(uris.public(full), 0, _MAX_BYTES + 1)
     except StoreError as error:
         raise SetupError(f"The job file cannot be read. {error}") from error
     if len(data) > _MAX_BYTES:

@@ -12,7 +12,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from shardwork.jobs.reporting import counted
+from shardwork.connectors.text import counted
 from shardwork.jobs.resources import Pool
 from shardwork.jobs.tally import Tally
 from shardwork.jobs.terminal import printable

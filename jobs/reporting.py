@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from datetime import timedelta
 
 from shardwork.connectors.listing import describe_passed_over
+from shardwork.connectors.text import counted
 from shardwork.jobs.summary import Summary
 from shardwork.jobs.terminal import printable
 
@@ -47,7 +48,3 @@ def _lines(summary: Summary) -> Iterator[str]:
         yield "To do the rest, run the job again. Landed rows are not redone."
     if summary.log and (summary.error or summary.failed):
         yield f"Log: {summary.log}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -8,6 +8,7 @@ from shardwork.connectors import records, uris
 from shardwork.connectors.errors import FatalError, RowError, SetupError, StoreError
 from shardwork.connectors.records import Fields, Piece, Record
 from shardwork.connectors.stores import Entry, Stores
+from shardwork.connectors.text import storable
 from shardwork.connectors.threads import overlapped
 from shardwork.connectors.witnesses import Witnesses
 from shardwork.inference.languages import iso_code
@@ -71,9 +72,11 @@ def _record_rows(work: Work, order: Order, piece: Piece) -> list[Row]:
     def read(stores: Stores) -> tuple[list[Record], Entry | None]:
         return records.read(stores, piece, wanted_fields(work.job)), stores.stat(piece.uri)
 
-    others = [other.uri for other in (*order.pieces, *work.witnesses)]
+    def others() -> list[str]:
+        return [other.uri for other in (*order.pieces, *work.witnesses)]
+
     try:
-        found, now = Witnesses(work.output.stores, lambda: others).attend(piece.uri, read)
+        found, now = Witnesses(work.output.stores, others).attend(piece.uri, read)
     except StoreError as error:
         if order.redo and sources.of_piece(piece) not in order.redo:
             raise FatalError(f"The failed rows cannot be read again. {error}") from error
@@ -109,7 +112,7 @@ def _row(job: Job, piece: Piece, record: Record, folders: dict[str, str]) -> Row
 
 
 def _default_id(given: Input, source: str) -> str:
-    return uris.below(sources.storable(given.root or ""), source)
+    return uris.below(storable(given.root or ""), source)
 
 
 def _label(value: Any) -> str | None:

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardwork.connectors.errors import SetupError
+from shardwork.connectors.text import storable
 from shardwork.inference.tasks import COLUMNS
-from shardwork.jobs.sources import storable
 from shardwork.jobs.spec import Job
 
 COMMON = pa.schema(

@@ -3,11 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from shardwork.connectors.records import Piece
-
-
-def storable(text: str) -> str:
-    """Parquet holds only UTF-8, but a file name or a JSON escape can be half a character."""
-    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+from shardwork.connectors.text import storable
 
 
 def of_record(piece: Piece, position: int) -> str:

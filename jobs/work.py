@@ -9,12 +9,12 @@ from typing import NamedTuple, Protocol
 import pyarrow as pa
 
 from shardwork.connectors.records import Piece
+from shardwork.connectors.text import storable
 from shardwork.inference.backend import Backend, backend_for
 from shardwork.inference.tasks import Predict, Task, Transcribe
 from shardwork.jobs.output import Output
 from shardwork.jobs.resources import Node, Pool
 from shardwork.jobs.secrets import scrub
-from shardwork.jobs.sources import storable
 from shardwork.jobs.spec import Job
 from shardwork.jobs.tally import Tally
 

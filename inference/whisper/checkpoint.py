@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +44,7 @@ class Checkpoint:
     def multilingual(self) -> bool:
         return bool(self.generation.get("is_multilingual", self.config["vocab_size"] >= 51865))
 
-    @property
+    @cached_property
     def languages(self) -> dict[str, int]:
         """The token of each language, by its ISO 639 code."""
         found = (re.fullmatch(r"<\|([a-z]{2,3})\|>", token) for token in self.tokens)
