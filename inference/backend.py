@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import pyarrow as pa
 
 from shardwork.connectors.stores import Stores
-from shardwork.inference.settings import BackendSettings, TaskName, TorchSettings
-from shardwork.inference.tasks import Answer
+from shardwork.inference.settings import BackendSettings, MediaLimits, TaskName, TorchSettings
+from shardwork.inference.tasks import Answer, Task
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,9 @@ class Backend(Protocol):
     def check(self, commit: str | None) -> Checked:
         """Raise SetupError if the backend cannot work. `commit` is an earlier run's pin."""
 
+    def task(self, limits: MediaLimits, commit: str | None) -> Task:
+        """How the CPU stage is to encode rows for this backend."""
+
     def load(self, commit: str | None, threads: int, gpu: bool) -> Model: ...
 
 
@@ -45,7 +48,7 @@ def backend_for(settings: BackendSettings, task: TaskName, stores: Stores, folde
     if isinstance(settings, TorchSettings):
         from shardwork.inference.torch_backend import TorchBackend
 
-        return TorchBackend(settings, stores)
+        return TorchBackend(settings, task, stores)
     from shardwork.inference.python_backend import PythonBackend
 
     return PythonBackend(settings, task, folder)

@@ -1,6 +1,42 @@
-"""What an error says about the worker itself. A worker that has not loaded torch never does."""
+"""Living with a device's faults: too little memory, half precision's overflow, a broken GPU."""
 
 import sys
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+NOT_FINITE = "the model's output is not finite; try backend.dtype: float32"
+
+_Given = TypeVar("_Given")
+_Got = TypeVar("_Got")
+
+
+class Batches:
+    """Calls a model in batches, which stay half as large each time it runs out of memory."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    def map(
+        self, model: Callable[[Sequence[_Given]], list[_Got]], items: Sequence[_Given]
+    ) -> list[_Got]:
+        answers: list[_Got] = []
+        while batch := items[len(answers) : len(answers) + self.size]:
+            try:
+                answers += model(batch)
+            except Exception as error:
+                if len(batch) == 1 or not is_out_of_memory(error):
+                    raise
+                self.size = len(batch) // 2
+        return answers
+
+
+def require_finite(values: "Tensor") -> "Tensor":
+    if not values.isfinite().all():
+        raise FloatingPointError(NOT_FINITE)
+    return values
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -14,6 +14,9 @@ from shardwork.connectors import uris
 from shardwork.connectors.errors import FatalError, SetupError, StoreError, describe
 from shardwork.connectors.stores import Entry, Stores
 
+_WEIGHTS = (".safetensors", ".bin")
+_OTHER_FRAMEWORKS = (".h5", ".msgpack", ".nemo", ".onnx", ".ot")
+
 
 class HubFiles:
     def __init__(self, name: str, revision: str | None) -> None:
@@ -38,12 +41,13 @@ class HubFiles:
                     return None
                 raise
 
-    def folder(self) -> Path:
+    def folder(self, weights: bool = True) -> Path:
+        unwanted = [f"*{suffix}" for suffix in _WEIGHTS + _OTHER_FRAMEWORKS]
+        if weights:
+            safe = self.file("model.safetensors") or self.file("model.safetensors.index.json")
+            unwanted.remove("*.safetensors" if safe else "*.bin")
         with self._sorted_errors():
-            other_frameworks = ["*.h5", "*.msgpack", "*.onnx", "*.ot"]
-            path = snapshot_download(
-                self._name, revision=self._revision, ignore_patterns=other_frameworks
-            )
+            path = snapshot_download(self._name, revision=self._revision, ignore_patterns=unwanted)
         return Path(path)
 
     @contextmanager
@@ -90,15 +94,19 @@ class StoredFiles:
                     self._download(self._entries[name], path)
         return path
 
-    def folder(self) -> Path:
+    def folder(self, weights: bool = True) -> Path:
         for name in self._entries:
-            self.file(name)
+            if not name.endswith(_OTHER_FRAMEWORKS + (() if weights else _WEIGHTS)):
+                self.file(name)
         return self._folder
 
     def _download(self, entry: Entry, path: Path) -> None:
         with self._stores.open(entry.uri, entry.size) as source, open(f"{path}.tmp", "wb") as copy:
             shutil.copyfileobj(source, copy, 32 << 20)
         os.replace(f"{path}.tmp", path)
+
+
+ModelFiles = HubFiles | StoredFiles
 
 
 def _cache(entries: Collection[Entry]) -> Path:

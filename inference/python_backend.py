@@ -13,17 +13,18 @@ import pyarrow as pa
 from shardwork.connectors.errors import SetupError, describe
 from shardwork.inference.audio.recording import Recording
 from shardwork.inference.backend import Checked
-from shardwork.inference.settings import PythonSettings, TaskName
-from shardwork.inference.tasks import Answer, UnreadRecord
+from shardwork.inference.images.picture import Picture
+from shardwork.inference.settings import MediaLimits, PythonSettings, TaskName
+from shardwork.inference.tasks import Answer, Detect, Predict, Task, Transcribe, UnreadRecord
 
-_BATCH_ROWS = {"transcribe": 16, "predict": 64}
-_BATCH_AUDIO_SECONDS = 3600
+_BATCH_ROWS = {"transcribe": 16, "detect": 8, "predict": 64}
+_BATCH_MEDIA_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
 class PythonBackend:
     settings: PythonSettings
-    task: TaskName
+    task_name: TaskName
     folder: str
 
     def check(self, commit: str | None) -> Checked:
@@ -35,15 +36,20 @@ class PythonBackend:
         except TypeError as error:
             raise SetupError(f"backend.options do not fit {name}: {error}.") from error
         columns = getattr(found, "columns", pa.schema([]))
-        if not isinstance(columns, pa.Schema) or (self.task == "predict" and not columns):
+        if not isinstance(columns, pa.Schema) or (self.task_name == "predict" and not columns):
             raise SetupError(
                 f"backend.class: {name} must declare its answer's columns on the class, such as "
                 'columns = pa.schema([("label", pa.string())]).'
             )
         return Checked(columns)
 
+    def task(self, limits: MediaLimits, commit: str | None) -> Task:
+        if self.task_name == "transcribe":
+            return Transcribe(limits.max_audio_seconds)
+        return Detect(limits.max_image_pixels) if self.task_name == "detect" else Predict()
+
     def load(self, commit: str | None, threads: int, gpu: bool) -> "_UserModel":
-        batch_size = self.settings.batch_size or _BATCH_ROWS[self.task]
+        batch_size = self.settings.batch_size or _BATCH_ROWS[self.task_name]
         return _UserModel(self._class()(**self.settings.options), batch_size)
 
     def _class(self) -> Any:
@@ -67,9 +73,8 @@ class _UserModel:
     batch_size: int
 
     def __call__(self, items: Sequence[Any]) -> Sequence[Answer]:
-        # The class takes whole arrays, so hours of audio are not all decoded at once.
-        seconds = sum(item.seconds for item in items if isinstance(item, Recording))
-        if seconds > _BATCH_AUDIO_SECONDS and (half := len(items) // 2):
+        # The class takes whole arrays, so hours of audio or huge photos do not all come at once.
+        if sum(map(_decoded_bytes, items)) > _BATCH_MEDIA_BYTES and (half := len(items) // 2):
             return [*self(items[:half]), *self(items[half:])]
         answers = self.call([_plain(item) for item in items])
         if not isinstance(answers, list | tuple) or len(answers) != len(items):
@@ -78,7 +83,16 @@ class _UserModel:
         return answers
 
 
+def _decoded_bytes(item: Any) -> int:
+    if isinstance(item, Picture):
+        return 3 * item.width * item.height
+    return 4 * item.length if isinstance(item, Recording) else 0
+
+
 def _plain(item: Any) -> Any:
+    if isinstance(item, Picture):
+        (view,) = item.views()
+        return view.pixels
     if isinstance(item, Recording):
         return item.samples()
     return item.read() if isinstance(item, UnreadRecord) else item

@@ -2,48 +2,55 @@
 
 import importlib.util
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from shardwork.connectors import uris
-from shardwork.connectors.errors import SetupError, needs_extra
+from shardwork.connectors.errors import FatalError, SetupError, describe, needs_extra
 from shardwork.connectors.stores import Stores
-from shardwork.inference.audio.recording import Recording
-from shardwork.inference.backend import Checked
-from shardwork.inference.settings import TorchSettings
-from shardwork.inference.speech import Recognizer, transcribe
-from shardwork.inference.tasks import Answer
+from shardwork.inference.backend import Checked, Model
+from shardwork.inference.images.picture import Photo, View
+from shardwork.inference.settings import MediaLimits, TaskName, TorchSettings
+from shardwork.inference.tasks import Detect, Task, Transcribe
 
 with needs_extra("torch", "backend.type: torch"):
-    if not importlib.util.find_spec("torch"):
-        raise ModuleNotFoundError(name="torch")
-    from shardwork.inference.model_files import HubFiles, StoredFiles
-    from shardwork.inference.whisper.checkpoint import Checkpoint
+    for package in ("torch", "transformers", "silero_vad"):
+        if not importlib.util.find_spec(package):
+            raise ModuleNotFoundError(name=package)
+    from shardwork.inference.detection import loading as detection
+    from shardwork.inference.model_files import HubFiles, ModelFiles, StoredFiles
+    from shardwork.inference.speech import loading as speech
 
-_CPU_BATCH = 16
-_GPU_BATCH = 64
+if TYPE_CHECKING:
+    from shardwork.inference.detection.framing import Framer
+
+# About what DETR or a base-sized wav2vec2 holds in a worker.
+_USUAL_MEMORY = 2 << 30
 
 
 @dataclass(frozen=True)
 class TorchBackend:
     settings: TorchSettings
+    task_name: TaskName
     stores: Stores
 
     def check(self, commit: str | None) -> Checked:
-        files = self._files(commit)
+        files = self.files(commit)
         commit = files.pin()
-        if self._runs_its_own_code(files):
-            return Checked(commit=commit)
-        checkpoint = Checkpoint.read(files.file)
-        language = self.settings.language
-        if language and language not in checkpoint.languages:
-            raise SetupError(
-                f"backend.language: this model does not know {language!r}. "
-                f"It knows {', '.join(sorted(checkpoint.languages))}."
-            )
-        return Checked(commit=commit, memory=checkpoint.memory())
+        config = self._config(files)
+        check = detection.check if self.task_name == "detect" else speech.check
+        return Checked(commit=commit, memory=check(self.settings, files, config) or _USUAL_MEMORY)
 
-    def load(self, commit: str | None, threads: int, gpu: bool) -> "_Transcriber":
+    def task(self, limits: MediaLimits, commit: str | None) -> Task:
+        settings = self.settings
+        if self.task_name == "detect":
+            framing = _ModelFraming(self, commit)
+            return Detect(limits.max_image_pixels, framing, framing.framer().least_side)
+        split = settings.channels == "split"
+        return Transcribe(limits.max_audio_seconds, split, settings.speech_detection)
+
+    def load(self, commit: str | None, threads: int, gpu: bool) -> Model:
         import torch
 
         torch.set_num_threads(threads)
@@ -55,50 +62,58 @@ class TorchBackend:
             )
         automatic = "float16" if gpu else "float32"
         dtype = getattr(torch, self.settings.dtype.replace("auto", automatic))
-        files = self._files(commit)
-        recognizer: Recognizer
-        if self._runs_its_own_code(files):
-            from shardwork.inference.remote_code import RemoteCodeRecognizer
+        files = self.files(commit)
+        load = detection.load if self.task_name == "detect" else speech.load
+        return load(self.settings, files, self._config(files), device, dtype)
 
-            recognizer = RemoteCodeRecognizer(files.folder(), device, dtype)
-        else:
-            from shardwork.inference.whisper.recognizer import WhisperRecognizer
-
-            recognizer = WhisperRecognizer.load(files.file, device, dtype)
-        batch_size = self.settings.batch_size or (_GPU_BATCH if gpu else _CPU_BATCH)
-        return _Transcriber(recognizer, batch_size, self.settings.language)
-
-    def _files(self, commit: str | None) -> HubFiles | StoredFiles:
+    def files(self, commit: str | None) -> ModelFiles:
         model = self.settings.model
         if "://" in model:
             return StoredFiles(self.stores, uris.public(model))
         return HubFiles(model, commit or self.settings.revision)
 
-    def _runs_its_own_code(self, files: HubFiles | StoredFiles) -> bool:
+    def _config(self, files: ModelFiles) -> dict[str, Any]:
         name = uris.shown(self.settings.model)
         if not (path := files.file("config.json")):
             raise SetupError(f"backend.model: there is no config.json in {name}.")
-        config = json.loads(path.read_bytes())
-        if "auto_map" in config and self.settings.trust_remote_code:
-            return True
-        if config.get("model_type") == "whisper":
-            return False
-        if "auto_map" in config:
-            raise SetupError(
-                f"backend.model: {name} needs its own Python code. If you trust it, set "
-                "backend.trust_remote_code to true."
-            )
-        raise SetupError(
-            f"backend.model: {name} is a {config.get('model_type')} model, and the torch backend "
-            "runs Whisper. The python backend can run any model."
-        )
+        try:
+            config = dict(json.loads(path.read_bytes()))
+        except (ValueError, TypeError) as error:
+            raise SetupError(f"backend.model: the config.json in {name}: {error}") from error
+        if "auto_map" in config and not self.settings.trust_remote_code:
+            from transformers import CONFIG_MAPPING
+
+            if config.get("model_type") not in CONFIG_MAPPING:
+                raise SetupError(
+                    f"backend.model: {name} needs its own Python code. If you trust it, set "
+                    "backend.trust_remote_code to true."
+                )
+        return config
 
 
 @dataclass(frozen=True)
-class _Transcriber:
-    recognizer: Recognizer
-    batch_size: int
-    language: str | None
+class _ModelFraming:
+    """Travels with a picture, and loads the model's image processor once in each process."""
 
-    def __call__(self, items: Sequence[Recording]) -> list[Answer]:
-        return transcribe(self.recognizer, items, self.batch_size, self.language)
+    backend: TorchBackend
+    commit: str | None
+
+    def __call__(self, photo: Photo) -> Iterator[View]:
+        return self.framer()(photo)
+
+    def framer(self) -> "Framer":
+        from shardwork.inference.detection.framing import Framer
+
+        settings = self.backend.settings
+        key = (settings.model_dump_json(), self.commit)
+        if key not in _framers:
+            try:
+                processor = detection.processor(settings, self.backend.files(self.commit))
+            except (ImportError, OSError, ValueError) as error:
+                message = f"The model's image processor cannot be loaded. {describe(error)}"
+                raise FatalError(message) from error
+            _framers[key] = Framer(processor, settings.mode == "fast", settings.tile)
+        return _framers[key]
+
+
+_framers: dict[tuple[str, str | None], "Framer"] = {}

@@ -14,6 +14,7 @@ from typing import Annotated, Any, get_args
 import typer
 
 from shardwork.connectors.errors import Cause
+from shardwork.inference.settings import DEFAULT_DETECTOR
 from shardwork.jobs.errors import EXPECTED, JobError, ShardworkError, Stopped, public_error
 from shardwork.jobs.jobfile import build_job, read_job
 from shardwork.jobs.spec import Job
@@ -38,6 +39,7 @@ def _known_causes(causes: list[str] | None) -> list[str] | None:
     return causes
 
 
+InputArgument = Annotated[str, typer.Argument(metavar="INPUT", help="A folder, glob or file.")]
 OutputArgument = Annotated[str, typer.Argument(metavar="OUTPUT", help="A folder or bucket prefix.")]
 Set = Annotated[
     list[str] | None,
@@ -49,6 +51,10 @@ Limit = Annotated[
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Delete the output and start again.")]
 AllowChange = Annotated[
     bool, typer.Option("--allow-change", help="Keep the landed rows although settings differ.")
+]
+Mode = Annotated[
+    str | None,
+    typer.Option(metavar="exact|fast", help="`fast` changes some answers. [default: exact]"),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Causes = Annotated[
@@ -73,12 +79,13 @@ def run(
 
 @app.command()
 def transcribe(
-    corpus: Annotated[str, typer.Argument(metavar="INPUT", help="A folder, glob or file.")],
+    corpus: InputArgument,
     output: OutputArgument,
     model: Annotated[
-        str | None, typer.Option(help="A Whisper model. [default: openai/whisper-small]")
+        str | None, typer.Option(help="A speech model. [default: openai/whisper-small]")
     ] = None,
     language: Annotated[str | None, typer.Option(help="An ISO 639 code. [default: detect]")] = None,
+    mode: Mode = None,
     limit: Limit = None,
     overwrite: Overwrite = False,
     allow_change: AllowChange = False,
@@ -86,11 +93,30 @@ def transcribe(
     as_json: Json = False,
 ) -> None:
     """Transcribe recordings, with no job file."""
-    given = {"model": model, "language": language}
-    backend = {key: value for key, value in given.items() if value is not None}
-    settings = {"task": "transcribe", "input": corpus, "output": output, "backend": backend}
+    backend = {"model": model, "language": language, "mode": mode}
     options = {"limit": limit, "overwrite": overwrite, "allow_change": allow_change}
-    _execute(lambda: build_job(settings, overrides or ()), options, as_json)
+    _execute(lambda: _job("transcribe", corpus, output, backend, overrides), options, as_json)
+
+
+@app.command()
+def detect(
+    corpus: InputArgument,
+    output: OutputArgument,
+    model: Annotated[
+        str | None, typer.Option(help=f"A detection model. [default: {DEFAULT_DETECTOR}]")
+    ] = None,
+    threshold: Annotated[float | None, typer.Option(help="The least score. [default: 0.5]")] = None,
+    mode: Mode = None,
+    limit: Limit = None,
+    overwrite: Overwrite = False,
+    allow_change: AllowChange = False,
+    overrides: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Find the objects in images, with no job file."""
+    backend = {"model": model, "threshold": threshold, "mode": mode}
+    options = {"limit": limit, "overwrite": overwrite, "allow_change": allow_change}
+    _execute(lambda: _job("detect", corpus, output, backend, overrides), options, as_json)
 
 
 @app.command()
@@ -139,6 +165,14 @@ def failures(
             count += 1
         if not count:
             print("No failed rows.", file=sys.stderr)
+
+
+def _job(
+    task: str, corpus: str, output: str, flags: dict[str, Any], overrides: list[str] | None
+) -> Job:
+    backend = {key: value for key, value in flags.items() if value is not None}
+    settings = {"task": task, "input": corpus, "output": output, "backend": backend}
+    return build_job(settings, overrides or ())
 
 
 def _execute(make_job: Callable[[], Job], options: dict[str, Any], as_json: bool) -> None:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 import pyarrow as pa
 
@@ -13,7 +14,8 @@ from shardwork.connectors.records import Format, Piece, parquet
 from shardwork.connectors.stores import Entry, Stores
 from shardwork.connectors.threads import overlapped
 from shardwork.connectors.witnesses import Witnesses
-from shardwork.inference.audio.formats import EXTENSIONS
+from shardwork.inference.audio import formats as audio
+from shardwork.inference.images import formats as images
 from shardwork.jobs.cutting import UnitSize, cut_media, cut_records
 from shardwork.jobs.spec import Job
 
@@ -25,7 +27,9 @@ def list_job(stores: Stores, job: Job) -> Listing:
     if job.reads_records:
         kind = "JSONL, CSV, TSV or Parquet file"
         return list_corpus(stores, names, lambda *file: bool(records.format_of(*file)), kind)
-    return list_corpus(stores, names, _is_audio, "audio file (a manifest needs input.media)")
+    medium, formats = ("image", images) if job.task == "detect" else ("audio", audio)
+    kind = f"{medium} file (a manifest needs input.media)"
+    return list_corpus(stores, names, partial(_is_media, formats.EXTENSIONS), kind)
 
 
 def cut_units(
@@ -73,11 +77,11 @@ def kept_types(stores: Stores, job: Job, files: Sequence[Entry]) -> dict[str, pa
     return types
 
 
-def _is_audio(uri: str, named: bool) -> bool:
+def _is_media(extensions: frozenset[str], uri: str, named: bool) -> bool:
     """A file that the user named is tried whatever its extension, unless it is a manifest."""
     if named:
         return records.format_of(uri, named) is None
-    return uri.rpartition(".")[2].lower() in EXTENSIONS
+    return uri.rpartition(".")[2].lower() in extensions
 
 
 def format_of(file: Entry) -> Format:

@@ -9,11 +9,18 @@ from pydantic import (
     NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
 
-from shardwork.inference.settings import BackendSettings, Settings, TaskName, TorchSettings
+from shardwork.inference.settings import (
+    BackendSettings,
+    MediaLimits,
+    Settings,
+    TaskName,
+    TorchSettings,
+)
 
 
 def _path_as_text(value: object) -> object:
@@ -68,7 +75,7 @@ class Resources(Settings):
         return value
 
 
-class Limits(Settings):
+class Limits(MediaLimits):
     max_failure_rate: float = Field(
         0.1, ge=0, le=1, description="The share of failed rows above which a run exits 3."
     )
@@ -78,9 +85,6 @@ class Limits(Settings):
     outage_timeout: PositiveFloat = Field(
         600, description="Seconds to wait for a failing store before stopping."
     )
-    max_audio_seconds: PositiveFloat = Field(
-        86_400, description="Longer audio lands as `too_large`."
-    )
 
 
 class Job(Settings):
@@ -89,7 +93,9 @@ class Job(Settings):
     task: TaskName = Field(description="What is asked of each row.")
     input: Input = Field(description="The corpus. A string or list is short for `{uri: ...}`.")
     output: Location = Field(description="The folder for the parts.")
-    backend: BackendSettings = Field(TorchSettings(), description="What answers the rows.")
+    backend: BackendSettings = Field(
+        TorchSettings(), validate_default=True, description="What answers the rows."
+    )
     resources: Resources = Resources()
     limits: Limits = Limits()
 
@@ -105,6 +111,12 @@ class Job(Settings):
             return value
         model = {"model": _path_as_text(value["model"])} if "model" in value else {}
         return {"type": "python" if "class" in value else "torch", **value, **model}
+
+    @field_validator("backend")
+    @classmethod
+    def _for_the_task(cls, value: BackendSettings, info: ValidationInfo) -> BackendSettings:
+        task = info.data.get("task")
+        return value.for_task(task) if task and isinstance(value, TorchSettings) else value
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:

@@ -90,7 +90,7 @@ class Settled:
         media = self.differences.get("input.media", (1, 1))
         if self.job.task != "predict" and not all(media):
             raise SetupError(
-                "An output cannot mix recordings with a manifest's rows (input.media). Use "
+                "An output cannot mix media files with a manifest's rows (input.media). Use "
                 "another output, or --overwrite."
             )
         if allowed or not self.differences:

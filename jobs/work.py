@@ -11,7 +11,7 @@ import pyarrow as pa
 from shardwork.connectors.records import Piece
 from shardwork.connectors.text import storable
 from shardwork.inference.backend import Backend, backend_for
-from shardwork.inference.tasks import Predict, Task, Transcribe
+from shardwork.inference.tasks import Task
 from shardwork.jobs.output import Output
 from shardwork.jobs.resources import Node, Pool
 from shardwork.jobs.secrets import scrub
@@ -42,9 +42,7 @@ class Work:
 
     @property
     def task(self) -> Task:
-        if self.job.task == "transcribe":
-            return Transcribe(self.job.limits.max_audio_seconds)
-        return Predict()
+        return self.backend.task(self.job.limits, self.commit)
 
     @property
     def backend(self) -> Backend:

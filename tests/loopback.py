@@ -29,6 +29,7 @@ def confine(home: Path) -> None:
         NO_GCE_CHECK="true",
         DO_NOT_TRACK="1",
         HF_HUB_DISABLE_TELEMETRY="1",
+        ORT_DISABLE_TELEMETRY="1",
         RAY_USAGE_STATS_ENABLED="0",
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
     )

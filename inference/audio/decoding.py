@@ -1,4 +1,4 @@
-"""Turns a media file, or a slice of it, into 16 kHz mono blocks in bounded memory."""
+"""Turns a media file, or a slice of it, into 16 kHz blocks of one track in bounded memory."""
 
 from collections.abc import Iterable, Iterator
 from itertools import groupby
@@ -21,9 +21,18 @@ class Slice(NamedTuple):
     duration: float | None = None
 
 
-def decode(media: Media, part: Slice, max_seconds: float) -> Iterator[Samples]:
+def decode(
+    media: Media, part: Slice, max_seconds: float, channel: int | None = None
+) -> Iterator[Samples]:
+    """One channel, or the mix of them all."""
     with media.open() as file, open_track(file, part.offset) as track:
-        yield from _resampled(_checked(track, part, max_seconds))
+        yield from _resampled(_checked(track, part, max_seconds), channel)
+
+
+def count_channels(media: Media, part: Slice, max_seconds: float) -> int:
+    """The most that the slice has at any moment, since a stream may change its layout."""
+    with media.open() as file, open_track(file, part.offset) as track:
+        return max((b.frames.shape[1] for b in _checked(track, part, max_seconds)), default=1)
 
 
 def _checked(track: Track, part: Slice, max_seconds: float) -> Iterator[Block]:
@@ -60,9 +69,10 @@ def _checked(track: Track, part: Slice, max_seconds: float) -> Iterator[Block]:
         raise RowError("invalid_record", f"The offset, {part.offset:g} s, is past the audio's end.")
 
 
-def _resampled(blocks: Iterable[Block]) -> Iterator[Samples]:
+def _resampled(blocks: Iterable[Block], channel: int | None) -> Iterator[Samples]:
     for rate, run in groupby(blocks, lambda block: block.rate):
-        mono = (_mixed(block.frames) for block in run)
+        chosen = slice(None) if channel is None else slice(channel, channel + 1)
+        mono = (_mixed(block.frames[:, chosen]) for block in run)
         if rate == RATE:
             yield from mono
             continue
@@ -75,8 +85,8 @@ def _mixed(frames: Samples) -> Samples:
     """The mean of the channels, after turning over any that are wired in opposite phase."""
     if not np.isfinite(frames).all():
         frames = np.nan_to_num(frames, posinf=1.0, neginf=-1.0)
-    if frames.shape[1] == 1:
-        return np.ascontiguousarray(frames[:, 0])
+    if frames.shape[1] <= 1:
+        return frames.sum(axis=1)
     products = frames.T @ frames
     level = np.sqrt(products.diagonal())
     loudest = level.argmax()

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from shardwork.inference.audio.recording import RATE, Samples
 
@@ -13,10 +12,6 @@ _PAUSE_FRAMES = 30
 _SHORTEST_REST = 2 * RATE
 # About -72 dBFS: a few steps of 16-bit audio, or the idle pattern of a telephone line.
 _SILENT_SWING = 5e-4
-_SPECTRUM = 2048
-_SHORTEST_TO_BE_STEADY = RATE
-# Steady noise stays under 4. Speech is above it even beneath noise 5 dB louder.
-_STEADY = 4.0
 
 
 def windows(blocks: Iterable[Samples], longest: int) -> Iterator[Samples]:
@@ -43,20 +38,7 @@ def halves(window: Samples) -> tuple[Samples, Samples]:
 
 
 def is_silent(window: Samples) -> bool:
-    """Whether the window is next to nothing, or only a steady hiss or hum."""
-    if np.ptp(window) < _SILENT_SWING:
-        return True
-    return len(window) >= _SHORTEST_TO_BE_STEADY and unsteadiness(window) < _STEADY
-
-
-def unsteadiness(window: Samples) -> float:
-    """How many times louder than its quiet moments the liveliest band of the voice gets."""
-    frames = sliding_window_view(window, _SPECTRUM)[:: _SPECTRUM // 2]
-    power = np.abs(np.fft.rfft(frames * np.hanning(_SPECTRUM).astype(np.float32))) ** 2
-    # Eight bands of 440 Hz from 150 Hz up, so that a loud hum cannot hide quiet speech.
-    bands = power[:, 20:468].reshape(len(frames), 8, -1).sum(axis=2)
-    floor = np.quantile(bands, 0.1, axis=0) + 1e-7 * bands.max() + 1e-12
-    return float((bands.max(axis=0) / floor).max())
+    return bool(np.ptp(window) < _SILENT_SWING)
 
 
 def _quietest(window: Samples) -> int:

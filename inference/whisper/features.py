@@ -9,6 +9,8 @@ from torch import Tensor
 from shardwork.inference.audio.recording import RATE, Samples
 
 HOP = 160
+POSITION = 2 * HOP
+"""The samples in one position of the encoder."""
 _FFT = 400
 # Enough frames of pure padding for the two convolutions to settle on their constant.
 _MARGIN_FRAMES = 12

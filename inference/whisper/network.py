@@ -1,14 +1,52 @@
-"""Whisper's encoder, and a decoder that takes one token per row at a time."""
+"""Whisper's encoder, and a decoder whose rows can leave the batch."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from shardwork.connectors.heartbeat import beat
+from shardwork.inference.whisper.thinning import Layout
 from shardwork.inference.whisper.weights import Weights
+
+
+class Audio(NamedTuple):
+    """The encoder's output."""
+
+    states: Tensor
+    """(rows, positions, width)"""
+    bias: Tensor | None = None
+    """What attention adds to each position's score: the log of how many it stands for."""
+
+    @classmethod
+    def joined(cls, parts: Sequence["Audio"]) -> "Audio":
+        if len(parts) == 1:
+            return parts[0]
+        states = pad_sequence([row for part in parts for row in part.states], batch_first=True)
+        if all(part.bias is None for part in parts):
+            return cls(states)
+        biases = [
+            states.new_zeros(part.states.shape[:2]) if part.bias is None else part.bias
+            for part in parts
+        ]
+        return cls(states, pad_sequence([row for bias in biases for row in bias], True, -torch.inf))
+
+    @property
+    def mask(self) -> Tensor | None:
+        return None if self.bias is None else self.bias[:, None, None]
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Audio":
+        return Audio(change(self.states), None if self.bias is None else change(self.bias))
+
+    def copy(self) -> "Audio":
+        return self.map(torch.clone)
+
+    def row(self, index: int) -> "Audio":
+        return self.map(lambda tensor: tensor[index : index + 1])
 
 
 class _Block:
@@ -28,8 +66,7 @@ class _Block:
         qkv = self._qkv(self._attention_norm(x))
         return qkv.view(*x.shape[:2], 3, self._heads, -1).permute(2, 0, 3, 1, 4)
 
-    def attend(self, x: Tensor, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        mixed = F.scaled_dot_product_attention(queries, keys, values)
+    def merge(self, x: Tensor, mixed: Tensor) -> Tensor:
         return self._merge(mixed.transpose(1, 2).flatten(2)).add_(x)
 
     def feed_forward(self, x: Tensor) -> Tensor:
@@ -48,16 +85,26 @@ class Encoder:
         ]
         self._norm = weights.norm("encoder.layer_norm")
 
-    def __call__(self, features: Tensor) -> Tensor:
+    def __call__(self, features: Tensor, layouts: Sequence[Layout] = ()) -> Audio:
+        """Encodes the positions of each row's layout or, without layouts, all of them."""
         x = F.gelu(F.conv1d(features.to(self._positions.dtype), *self._first, padding=1))
         x = F.gelu(F.conv1d(x, *self._second, stride=2, padding=1)).transpose(1, 2)
+        last, bias = len(self._positions) - 1, None
+        if layouts:
+            at = pad_sequence([layout.positions for layout in layouts], True).to(x.device)
+            bias = pad_sequence([layout.counts for layout in layouts], True).log().to(x)
+        else:
+            at = torch.arange(last + 1, device=x.device)[None]
         # Over the padding the convolutions give one constant, except at the very last position.
-        padding = x[:, -2:-1].expand(-1, len(self._positions) - x.shape[1], -1)
-        x = torch.cat([x[:, :-1], padding, x[:, -1:]], dim=1) + self._positions
+        source = torch.where(at == last, -1, at.clamp(max=x.shape[1] - 2))
+        x = x[torch.arange(len(x), device=x.device)[:, None], source] + self._positions[at]
+        mask = Audio(x, bias).mask
         for block in self._blocks:
             beat()
-            x = block.feed_forward(block.attend(x, *block.project(x).contiguous()))
-        return self._norm(x)
+            queries, keys, values = block.project(x).contiguous()
+            mixed = F.scaled_dot_product_attention(queries, keys, values, mask)
+            x = block.feed_forward(block.merge(x, mixed))
+        return Audio(self._norm(x), bias)
 
 
 class _CrossAttention:
@@ -75,43 +122,61 @@ class _CrossAttention:
         self._value_bias = weights[f"{name}.v_proj.bias"]
         self._merge = weights.linear(f"{name}.out_proj")
 
-    def __call__(self, x: Tensor, audio: Tensor) -> Tensor:
-        heads, head_width, _ = self._keys.shape
-        queries = self._query(self._norm(x)).view(len(x), heads, head_width).transpose(0, 1)
-        folded = (queries @ self._keys).transpose(0, 1).contiguous()
+    def __call__(self, x: Tensor, audio: Audio) -> Tensor:
+        heads, head_width, width = self._keys.shape
+        states = audio.states[:, None]
         mean = F.scaled_dot_product_attention(
-            folded[:, None], audio[:, None], audio[:, None], scale=head_width**-0.5
+            self._folded(x).view(len(x), 1, -1, width),
+            states,
+            states,
+            audio.mask,
+            scale=head_width**-0.5,
         )
-        values = (mean[:, 0].transpose(0, 1) @ self._values).transpose(0, 1).reshape(x.shape)
-        return self._merge(values + self._value_bias).add_(x)
+        values = mean.reshape(-1, heads, width).transpose(0, 1) @ self._values
+        return self._merge(values.transpose(0, 1).reshape(x.shape) + self._value_bias).add_(x)
+
+    def scores(self, x: Tensor, audio: Audio, heads: list[int]) -> Tensor:
+        """For a single row, as (heads, tokens, positions)."""
+        queries = self._folded(x)[:, heads].transpose(0, 1) * self._keys.shape[1] ** -0.5
+        scores: Tensor = queries @ audio.states[0].T
+        return scores
+
+    def _folded(self, x: Tensor) -> Tensor:
+        """The queries, as (rows x tokens, heads, width)."""
+        queries = self._query(self._norm(x)).view(-1, *self._keys.shape[:2]).transpose(0, 1)
+        return (queries @ self._keys).transpose(0, 1).contiguous()
 
 
 @dataclass
 class Rows:
     """The state of the rows that are still being decoded."""
 
-    audio: Tensor
+    audio: Audio
     cache: Tensor
     """Keys and values, allocated once: (layers, 2, rows, heads, positions, head width)."""
     position: int = 0
 
     def drop(self, finished: list[int]) -> list[int]:
         """Fill the finished rows' places with the last rows. Returns where each row now was."""
-        order = list(range(len(self.audio)))
+        order = list(range(len(self.audio.states)))
         for row in sorted(finished, reverse=True):
             last = len(order) - 1
             if row != last:
-                self.audio[row] = self.audio[last]
+                for tensor in self.audio:
+                    if tensor is not None:
+                        tensor[row] = tensor[last]
                 used = self.cache[..., : self.position, :]
                 used[:, :, row] = used[:, :, last]
                 order[row] = order[last]
             order.pop()
-        self.audio, self.cache = self.audio[: len(order)], self.cache[:, :, : len(order)]
+        self.audio = self.audio.map(lambda tensor: tensor[: len(order)])
+        self.cache = self.cache[:, :, : len(order)]
         return order
 
 
 class Decoder:
     def __init__(self, weights: Weights, config: dict[str, Any]) -> None:
+        self.longest: int = config["max_target_positions"]
         self._heads = config["decoder_attention_heads"]
         self._embeddings = weights["decoder.embed_tokens.weight"]
         self._positions = weights["decoder.embed_positions.weight"]
@@ -124,23 +189,40 @@ class Decoder:
         untied = "proj_out.weight" in weights
         self._vocabulary = weights.linear("proj_out" if untied else "decoder.embed_tokens")
 
-    def start(self, audio: Tensor) -> Rows:
-        positions, width = self._positions.shape
-        shape = (len(self._blocks), 2, len(audio), self._heads, positions, width // self._heads)
-        return Rows(audio, audio.new_empty(shape))
+    def start(self, audio: Audio) -> Rows:
+        rows, _, width = audio.states.shape
+        shape = (len(self._blocks), 2, rows, self._heads, self.longest, width // self._heads)
+        return Rows(audio, audio.states.new_empty(shape))
 
-    def step(self, rows: Rows, tokens: Tensor) -> Tensor:
-        """Feed each row its next token, and return the hidden states."""
+    def feed(
+        self, rows: Rows, tokens: Tensor, watch: Callable[[int, Tensor], None] | None = None
+    ) -> Tensor:
+        """Give each row its first tokens, or one more, and return its last hidden state."""
         beat()
-        at = rows.position
-        x = (self._embeddings[tokens] + self._positions[at])[:, None]
-        for block, cross, cache in zip(self._blocks, self._cross, rows.cache, strict=True):
+        at, to = rows.position, rows.position + tokens.shape[1]
+        x = self._embeddings[tokens] + self._positions[at:to]
+        for layer, (block, cache) in enumerate(zip(self._blocks, rows.cache, strict=True)):
             qkv = block.project(x)
-            cache[:, :, :, at : at + 1] = qkv[1:]
-            x = block.attend(x, qkv[0], cache[0, :, :, : at + 1], cache[1, :, :, : at + 1])
-            x = block.feed_forward(cross(x, rows.audio))
-        rows.position += 1
-        return x[:, 0]
+            cache[:, :, :, at:to] = qkv[1:]
+            keys, values = cache[:, :, :, :to]
+            mixed = F.scaled_dot_product_attention(qkv[0], keys, values, is_causal=not at)
+            x = block.merge(x, mixed)
+            if watch:
+                watch(layer, x)
+            x = block.feed_forward(self._cross[layer](x, rows.audio))
+        rows.position = to
+        return x[:, -1]
+
+    def attention(self, audio: Audio, tokens: Tensor, heads: Sequence[tuple[int, int]]) -> Tensor:
+        """The scores of some (layer, head) pairs over one row's audio, as it reads the tokens."""
+        scores = []
+
+        def watch(layer: int, x: Tensor) -> None:
+            if wanted := [head for at, head in heads if at == layer]:
+                scores.append(self._cross[layer].scores(x, audio, wanted))
+
+        self.feed(self.start(audio), tokens, watch)
+        return torch.cat(scores)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._vocabulary(self._norm(hidden)).float()

@@ -1,4 +1,4 @@
-"""Greedy decoding of a batch of windows, each in its own language."""
+"""Hears a batch of windows with Whisper, each in its own language."""
 
 from collections.abc import Sequence
 
@@ -6,10 +6,22 @@ import torch
 from torch import Tensor
 
 from shardwork.connectors.errors import RowError
-from shardwork.inference.speech import Heard, Window
+from shardwork.inference.audio.recording import Samples
+from shardwork.inference.devices import require_finite
+from shardwork.inference.speech.recognizer import (
+    WRITTEN_WITHOUT_SPACES,
+    Asked,
+    Heard,
+    Voice,
+    Window,
+    Word,
+)
+from shardwork.inference.whisper.alignment import timed_words, token_starts
 from shardwork.inference.whisper.checkpoint import Checkpoint, Files, weight_files
-from shardwork.inference.whisper.features import HOP, LogMel
-from shardwork.inference.whisper.network import Decoder, Encoder, Rows
+from shardwork.inference.whisper.features import HOP, POSITION, LogMel
+from shardwork.inference.whisper.greedy import Banned, Draft, greedy
+from shardwork.inference.whisper.network import Audio, Decoder, Encoder, Rows
+from shardwork.inference.whisper.thinning import thinned
 from shardwork.inference.whisper.weights import Weights
 
 # Whisper answers noise with a word or two ("you") or without end, while rating it as no speech.
@@ -18,32 +30,41 @@ _NO_SPEECH = 0.6
 _MADE_UP_TOKENS = 5
 _SURE = 0.8
 
+# Fast mode's guard. A window that breaks one of these is heard again with all its padding.
+_LONGEST_REPEAT = 3
+_LEAST_CONFIDENCE = 0.0
+# Past this share of a window, thinning saves less than the second hearings cost.
+_LONGEST_TO_THIN = 0.8
+
 
 class WhisperRecognizer:
-    def __init__(self, checkpoint: Checkpoint, weights: Weights) -> None:
+    def __init__(self, checkpoint: Checkpoint, weights: Weights, asked: Asked) -> None:
         config, generation = checkpoint.config, checkpoint.generation
-        frames = 2 * config["max_source_positions"]
-        self.window: int = frames * HOP
+        self._positions: int = config["max_source_positions"]
+        self.window = self._positions * POSITION
+        self._asked = asked
         self._device = weights.device
-        self._features = LogMel(config["num_mel_bins"], frames, weights.device)
+        self._features = LogMel(config["num_mel_bins"], self.window // HOP, weights.device)
         self._encoder = Encoder(weights, config)
         self._decoder = Decoder(weights, config)
-        self._longest: int = config["max_target_positions"]
-        self._text = checkpoint.detokenizer()
+        self._checkpoint = checkpoint
+        self._spell = checkpoint.detokenizer()
+        self._prompt = checkpoint.prompt_tokens(asked.prompt)
         self._languages = checkpoint.languages
         self._tuned_for = checkpoint.tuned_language
-        self._multilingual = checkpoint.multilingual
         self._start = checkpoint.special("startoftranscript")
-        self._transcribe = checkpoint.special("transcribe")
-        self._no_timestamps = checkpoint.special("notimestamps")
         self._no_speech = checkpoint.special("nospeech", "nocaptions")
         self._end = checkpoint.special("endoftext")
-        self._never = self._tensor(generation.get("suppress_tokens") or [])
-        self._not_first = self._tensor(generation.get("begin_suppress_tokens") or [])
+        self._banned = Banned(
+            self._tensor(generation.get("suppress_tokens") or []),
+            self._tensor(generation.get("begin_suppress_tokens") or []),
+        )
 
     @classmethod
-    def load(cls, files: Files, device: torch.device, dtype: torch.dtype) -> "WhisperRecognizer":
-        return cls(Checkpoint.read(files), Weights.read(weight_files(files), device, dtype))
+    def load(
+        cls, files: Files, device: torch.device, dtype: torch.dtype, asked: Asked
+    ) -> "WhisperRecognizer":
+        return cls(Checkpoint.read(files), Weights.read(weight_files(files), device, dtype), asked)
 
     @torch.inference_mode()
     def __call__(self, batch: Sequence[Window]) -> list[Heard]:
@@ -51,56 +72,81 @@ class WhisperRecognizer:
             if (given := window.voice.given) and given not in self._languages:
                 message = f"The model does not know the language {given!r}."
                 raise RowError("invalid_record", message)
-        rows = self._decoder.start(self._encode(batch))
-        opening = self._decoder.logits(self._feed(rows, [self._start] * len(batch)))
-        if not opening.isfinite().all():
-            raise FloatingPointError("the model's output is not finite; try backend.dtype: float32")
-        doubted = (opening.softmax(-1)[:, self._no_speech] > _NO_SPEECH).tolist()
+        longest = _LONGEST_TO_THIN * self.window if self._asked.fast else -1
+        thin = [len(window.samples) <= longest for window in batch]
+        heard = self._hear(batch, thin)
+        if doubtful := [row for row in range(len(batch)) if thin[row] and _doubtful(heard[row])]:
+            again = [Window(batch[row].samples, Voice(heard[row].language)) for row in doubtful]
+            for row, better in zip(doubtful, self._hear(again, [False] * len(again)), strict=True):
+                heard[row] = better._replace(sure=heard[row].sure)
+        return heard
+
+    def _hear(self, batch: Sequence[Window], thin: Sequence[bool]) -> list[Heard]:
+        audio = self._encode([window.samples for window in batch], thin)
+        # Decoding overwrites finished rows, and timing needs them afterwards.
+        rows = self._decoder.start(audio.copy() if self._asked.timed else audio)
+        languages, sure, speechless = self._identify(rows, batch)
+        openings = [self._checkpoint.opening(code, self._asked.translate) for code in languages]
+        room = self._decoder.longest - len(self._prompt) - len(openings[0])
+        drafts = [
+            Draft(self._end, room, _LONGEST_REPEAT) if guarded else Draft(self._end, room)
+            for guarded in thin
+        ]
+        given = self._tensor([self._prompt + opening for opening in openings])
+        greedy(self._decoder, rows, given, self._banned, drafts)
+        heard = []
+        for row, draft in enumerate(drafts):
+            made_up = speechless[row] and (len(draft.tokens) <= _MADE_UP_TOKENS or not draft.ended)
+            tokens = [] if made_up else [token for token in draft.tokens if token < self._end]
+            text, words = self._spell(tokens).strip(), None
+            if text and self._asked.timed:
+                spaced = self._asked.translate or languages[row] not in WRITTEN_WITHOUT_SPACES
+                words = self._words(audio.row(row), batch[row], openings[row], tokens, spaced)
+            derailed = not draft.ended
+            heard.append(Heard(text, languages[row], sure[row], derailed, draft.confidence, words))
+        return heard
+
+    def _encode(self, windows: Sequence[Samples], thin: Sequence[bool]) -> Audio:
+        def encode(some: slice) -> Audio:
+            layouts = [
+                thinned(len(samples) if short else self.window, self._positions)
+                for samples, short in zip(windows[some], thin[some], strict=True)
+            ]
+            return self._encoder(self._features(windows[some]), layouts if any(thin[some]) else ())
+
+        # On a CPU a batch gains nothing in the encoder, and one window fits the caches better.
+        size = 1 if self._device.type == "cpu" else len(windows)
+        return Audio.joined([encode(slice(i, i + size)) for i in range(0, len(windows), size)])
+
+    def _identify(
+        self, rows: Rows, batch: Sequence[Window]
+    ) -> tuple[list[str], list[bool], list[bool]]:
+        """Each window's language, whether that is sure, and whether it is rated as no speech."""
+        hidden = self._decoder.feed(rows, self._tensor([[self._start]] * len(batch)))
+        rows.position = 0
+        logits = require_finite(self._decoder.logits(hidden))
+        speechless = logits.softmax(-1)[:, self._no_speech] > _NO_SPEECH
         codes = list(self._languages)
-        odds, likeliest = opening[:, list(self._languages.values())].softmax(-1).max(-1)
-        sure = [p > _SURE and not doubt for p, doubt in zip(odds.tolist(), doubted, strict=True)]
+        odds, likeliest = logits[:, list(self._languages.values())].softmax(-1).max(-1)
+        sure = ((odds > _SURE) & ~speechless).tolist()
         languages = [
             window.voice.choose(self._tuned_for or codes[best], certain)
             for window, best, certain in zip(batch, likeliest.tolist(), sure, strict=True)
         ]
-        if self._multilingual:
-            self._feed(rows, [self._languages[code] for code in languages])
-            self._feed(rows, [self._transcribe] * len(batch))
-        hidden = self._feed(rows, [self._no_timestamps] * len(batch))
-        room = self._longest - rows.position
-        heard = []
-        for row, tokens in enumerate(self._greedy(rows, hidden)):
-            made_up = doubted[row] and not _MADE_UP_TOKENS < len(tokens) < room
-            text = "" if made_up else self._text(tokens)
-            heard.append(Heard(text, languages[row], sure[row], cut_short=len(tokens) == room))
-        return heard
+        return languages, sure, speechless.tolist()
 
-    def _encode(self, batch: Sequence[Window]) -> Tensor:
-        # On a CPU a batch gains nothing in the encoder, and one window fits the caches better.
-        size = 1 if self._device.type == "cpu" else len(batch)
-        samples = [window.samples for window in batch]
-        starts = range(0, len(batch), size)
-        return torch.cat([self._encoder(self._features(samples[i : i + size])) for i in starts])
+    def _words(
+        self, audio: Audio, window: Window, opening: list[int], tokens: list[int], spaced: bool
+    ) -> list[Word]:
+        heads = self._checkpoint.alignment_heads
+        scores = self._decoder.attention(audio, self._tensor([opening + tokens]), heads)
+        # The step that reads one token attends to the sound of the next.
+        sounding = scores[:, len(opening) - 1 :, : max(len(window.samples) // POSITION, 1)]
+        return timed_words(tokens, token_starts(sounding), self._spell, spaced)
 
-    def _greedy(self, rows: Rows, hidden: Tensor) -> list[list[int]]:
-        spoken: list[list[int]] = [[] for _ in hidden]
-        live = list(spoken)
-        banned = torch.cat([self._never, self._not_first])
-        while True:
-            logits = self._decoder.logits(hidden).index_fill_(1, banned, -torch.inf)
-            banned = self._never
-            tokens = logits.argmax(-1).tolist()
-            for said, token in zip(live, tokens, strict=True):
-                if token != self._end:
-                    said.append(token)
-            order = rows.drop([row for row, token in enumerate(tokens) if token == self._end])
-            if not order or rows.position + 1 >= self._longest:
-                return spoken
-            live = [live[row] for row in order]
-            hidden = self._feed(rows, [tokens[row] for row in order])
-
-    def _feed(self, rows: Rows, tokens: list[int]) -> Tensor:
-        return self._decoder.step(rows, self._tensor(tokens))
-
-    def _tensor(self, tokens: list[int]) -> Tensor:
+    def _tensor(self, tokens: list[int] | list[list[int]]) -> Tensor:
         return torch.tensor(tokens, dtype=torch.long, device=self._device)
+
+
+def _doubtful(heard: Heard) -> bool:
+    return heard.derailed or not heard.text or (heard.confidence or 0) < _LEAST_CONFIDENCE

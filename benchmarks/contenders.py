@@ -1,0 +1,111 @@
+"""Shardwork's models and their peers, each loaded behind the same call."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from benchmarks.corpora import Clip
+from benchmarks.race import Model
+from shardwork.connectors.stores import Stores
+from shardwork.inference.audio.recording import RATE, Recording, Track
+from shardwork.inference.images.picture import Photo, Picture
+from shardwork.inference.settings import MediaLimits, TorchSettings
+from shardwork.inference.torch_backend import TorchBackend
+
+
+def our_speech(model: str, mode: str = "exact", detect_speech: bool = False) -> Model:
+    from shardwork.inference.audio.detection import SpeechDetector
+
+    settings = TorchSettings.model_validate({"model": model, "mode": mode})
+    loaded = TorchBackend(settings, "transcribe", Stores()).load(None, threads=1, gpu=False)
+
+    def recording(clip: Clip) -> Recording:
+        speech = None
+        if detect_speech:
+            detector = SpeechDetector()
+            detector.add(clip.samples)
+            speech = detector.finish()
+        return Recording(len(clip.samples), clip.language, [Track(clip.samples, None, speech)])
+
+    def transcribe(clips: Sequence[Clip]) -> list[str]:
+        # As the engine does, within a unit.
+        order = sorted(range(len(clips)), key=lambda index: len(clips[index].samples))
+        answers = loaded([recording(clips[index]) for index in order])
+        return [answers[place]["text"] for place in np.argsort(order)]
+
+    return transcribe
+
+
+def faster_whisper(folder: str, batched: bool = False) -> Model:
+    """int8, one beam, and no second tries at a higher temperature."""
+    from faster_whisper import BatchedInferencePipeline, WhisperModel
+
+    model = WhisperModel(folder, "cpu", compute_type="int8", cpu_threads=1)
+    options = {"beam_size": 1, "temperature": 0, "without_timestamps": True}
+    if batched:
+        model, options = BatchedInferencePipeline(model), {**options, "batch_size": 16}
+
+    def text(clip: Clip) -> str:
+        segments, _ = model.transcribe(clip.samples, language=clip.language, **options)
+        return "".join(segment.text for segment in segments).strip()
+
+    return lambda clips: list(map(text, clips))
+
+
+def stock_ctc(name: str, batch_size: int) -> Model:
+    import torch
+    from transformers import AutoModelForCTC, AutoProcessor
+
+    torch.set_num_threads(1)
+    model, processor = AutoModelForCTC.from_pretrained(name), AutoProcessor.from_pretrained(name)
+
+    @torch.inference_mode()
+    def transcribe(clips: Sequence[Clip]) -> list[str]:
+        texts = []
+        for start in range(0, len(clips), batch_size):
+            audio = [clip.samples for clip in clips[start : start + batch_size]]
+            given = processor(audio, sampling_rate=RATE, padding=True, return_tensors="pt")
+            texts += processor.batch_decode(model(**given).logits.argmax(-1))
+        return texts
+
+    return transcribe
+
+
+def our_detector(model: str, threshold: float, mode: str = "exact") -> Model:
+    settings = TorchSettings.model_validate({"model": model, "threshold": threshold, "mode": mode})
+    backend = TorchBackend(settings, "detect", Stores())
+    loaded = backend.load(None, threads=1, gpu=False)
+    task: Any = backend.task(MediaLimits(), None)
+
+    def detect(photos: Sequence[Photo]) -> list[Any]:
+        pictures = [Picture(p.width, p.height, list(task.framing(p))) for p in photos]
+        return [answer["detections"] for answer in loaded(pictures)]
+
+    return detect
+
+
+def detection_pipeline(model: str, threshold: float) -> Model:
+    """One photo at a time, which on a CPU is its fastest. It gets the same backbone as ours."""
+    import torch
+    from PIL import Image
+    from transformers import pipeline
+
+    from shardwork.inference.detection import loading
+    from shardwork.inference.model_files import HubFiles
+
+    torch.set_num_threads(1)
+    settings, files = TorchSettings(model=model), HubFiles(model, None)
+    network = loading.model(settings, files, torch.device("cpu"), torch.float32)
+    stock = pipeline(
+        "object-detection", network, image_processor=loading.processor(settings, files)
+    )
+    # It would round the boxes down to whole pixels, too coarse to compare.
+    stock._get_bounding_box = torch.Tensor.tolist
+
+    def detect(photo: Photo) -> list[dict[str, Any]]:
+        found = stock(Image.fromarray(photo.pixels), threshold=threshold)
+        limits = [photo.width, photo.height] * 2
+        return [{**one, "box": np.clip(one["box"], 0, limits).tolist()} for one in found]
+
+    return lambda photos: list(map(detect, photos))

@@ -1,0 +1,65 @@
+"""The benchmarks' recordings and photos, with their reference answers."""
+
+import io
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import soundfile
+import soxr
+
+from shardwork.connectors.media import Embedded
+from shardwork.inference.audio.decoding import Slice, decode
+from shardwork.inference.audio.recording import RATE, Samples
+
+
+class Clip(NamedTuple):
+    name: str
+    samples: Samples
+    text: str
+    language: str = "en"
+
+
+def _listed(folder: Path) -> Iterator[tuple[Clip, list[dict[str, float | str]]]]:
+    for line in (folder / "manifest.jsonl").read_text("utf-8").splitlines():
+        row = json.loads(line)
+        media = Embedded((folder / row["audio"]).read_bytes())
+        samples = np.concatenate(list(decode(media, Slice(), 1e6)))
+        clip = Clip(row["audio"], samples, row["text"], row.get("language", "en"))
+        yield clip, row.get("segments", [])
+
+
+def clips(folder: Path) -> list[Clip]:
+    return [clip for clip, _ in _listed(folder)]
+
+
+def long_recordings(data: Path) -> list[tuple[Clip, list[Clip]]]:
+    """Each with its utterances: whole chapters, and the short clips joined by the dozens."""
+    found = []
+    for clip, segments in _listed(data / "speech-extra"):
+        cuts = [slice(*(round(float(s[at]) * RATE) for at in ("start", "end"))) for s in segments]
+        if cuts:
+            found.append((clip, [Clip(clip.name, clip.samples[cut], "") for cut in cuts]))
+    short = clips(data / "speech")
+    for start in range(0, len(short), 32):
+        some = short[start : start + 32]
+        samples = np.concatenate([clip.samples for clip in some])
+        found.append((Clip("joined", samples, " ".join(clip.text for clip in some)), some))
+    return found
+
+
+def in_noise(clip: Clip, decibels: float = 10) -> Clip:
+    """With white noise so far below the clip's own level."""
+    level = clip.samples.std() / 10 ** (decibels / 20)
+    noise = np.random.default_rng(len(clip.samples)).normal(0, level, len(clip.samples))
+    return clip._replace(samples=(clip.samples + noise).astype(np.float32))
+
+
+def by_telephone(clip: Clip) -> Clip:
+    """Through 8 kHz mu-law."""
+    file = io.BytesIO()
+    soundfile.write(file, soxr.resample(clip.samples, RATE, 8000), 8000, "ULAW", format="WAV")
+    samples = np.concatenate(list(decode(Embedded(file.getvalue()), Slice(), 1e6)))
+    return clip._replace(samples=samples)

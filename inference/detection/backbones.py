@@ -1,0 +1,42 @@
+"""Swaps a checkpoint's timm ResNet for transformers' own, since timm needs torchvision."""
+
+from typing import Any
+
+from transformers import ResNetConfig
+
+_DEPTHS = {
+    "resnet18": [2, 2, 2, 2],
+    "resnet34": [3, 4, 6, 3],
+    "resnet50": [3, 4, 6, 3],
+    "resnet101": [3, 4, 23, 3],
+    "resnet152": [3, 8, 36, 3],
+}
+
+
+def without_timm(config: Any) -> dict[str, str]:
+    """Changes the config, and gives the renamings that its weights then need, as patterns."""
+    timm = getattr(config, "backbone_config", None)
+    if getattr(timm, "model_type", None) != "timm_backbone":
+        return {}
+    assert timm
+    name = timm.backbone.partition(".")[0]
+    if name not in _DEPTHS or getattr(timm, "output_stride", None) not in (None, 32):
+        return {}
+    basic = name in ("resnet18", "resnet34")
+    config.backbone_config = ResNetConfig(
+        depths=_DEPTHS[name],
+        layer_type="basic" if basic else "bottleneck",
+        hidden_sizes=[(64 if basic else 256) << stage for stage in range(4)],
+        out_indices=list(timm.out_indices),
+    )
+    renamed = {r"\.model\.conv1\.": ".model.embedder.embedder.convolution."}
+    renamed[r"\.model\.bn1\."] = ".model.embedder.embedder.normalization."
+    parts = {"downsample.0": "shortcut.convolution", "downsample.1": "shortcut.normalization"}
+    for index in range(3):
+        parts[f"conv{index + 1}"] = f"layer.{index}.convolution"
+        parts[f"bn{index + 1}"] = f"layer.{index}.normalization"
+    for stage in range(4):
+        for old, new in parts.items():
+            pattern = rf"\.model\.layer{stage + 1}\.(\d+)\.{old}\."
+            renamed[pattern] = rf".model.encoder.stages.{stage}.layers.\1.{new}."
+    return renamed

@@ -1,0 +1,11 @@
+"""The image formats that are read. This module imports no decoder, so the driver can use it."""
+
+EXTENSIONS = frozenset(
+    {"jfif", "jpe", "jpeg", "jpg", "mpo", "png", "webp"}
+    | {"avif", "heic", "heif", "hif"}
+    | {"bmp", "gif", "jp2", "pgm", "ppm", "tif", "tiff"}
+)
+"""What counts as an image in a folder. How a file is decoded depends only on its content."""
+
+PILLOW_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "BMP", "GIF", "JPEG2000", "PPM", "TIFF")
+"""Only those that Pillow decodes itself. For PostScript it would start another program."""

@@ -1,0 +1,1 @@
+"""Speech recognition with any local model: windows in, timed text out."""
