@@ -28,11 +28,12 @@ lint: .venv/.dev
 	cd .typing && ../$(BIN)/lint-imports ../pyproject.toml --no-cache --no-logo
 
 benchmark: .venv/.dev
-	$(BIN)/python -m benchmarks.transcribe $(ARGS)
+	$(INSTALL) --editable ".[benchmark]"
+	$(BIN)/python -m benchmarks $(ARGS)
 
 constraints:
 	rm -rf build/pins && $(PYTHON) -m venv build/pins
-	build/pins/bin/python -m pip install --quiet ".[torch,s3,gcs,dev]" $(shell grep '^torch==' constraints.txt)
+	build/pins/bin/python -m pip install --quiet ".[torch,s3,gcs,dev,benchmark]" $(shell grep '^torch==' constraints.txt)
 	build/pins/bin/python -m pip freeze --exclude shardwork | sed 's/+cpu$$//' > constraints.txt
 
 .venv/.made:

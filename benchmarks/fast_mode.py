@@ -42,7 +42,8 @@ def main() -> None:
                 rates = " | ".join(f"{wer(clips, lap.answers):.2f}" for lap in (exact, fast))
                 change = wer_change(clips, exact.answers, fast.answers)
                 cells = [model.rpartition("/")[2], kind, len(clips), rates, change]
-                print("", *cells, f"{exact.seconds / fast.seconds:.1f}x |", sep=" | ", flush=True)
+                cells.append(f"{exact.seconds / fast.seconds:.1f}x")
+                print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
-"""Living with a device's faults: too little memory, half precision's overflow, a broken GPU."""
+"""A worker's memory and device: reusing it, running out of it, overflow, and a broken GPU."""
 
+import ctypes
+import platform
 import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
@@ -8,6 +10,9 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 NOT_FINITE = "the model's output is not finite; try backend.dtype: float32"
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_KEPT_BYTES = 512 << 20
 
 _Given = TypeVar("_Given")
 _Got = TypeVar("_Got")
@@ -31,6 +36,17 @@ class Batches:
                     raise
                 self.size = len(batch) // 2
         return answers
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from handing each large activation back to the system.
+
+    The next layer would fault the pages in again, which costs a convolutional model on a CPU
+    over a tenth of its time.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        for parameter in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+            ctypes.CDLL(None).mallopt(parameter, _KEPT_BYTES)
 
 
 def require_finite(values: "Tensor") -> "Tensor":

@@ -40,6 +40,11 @@ class HubFiles:
                 if is_offline_mode() and name != "config.json":
                     return None
                 raise
+            except errors.HfHubHTTPError as error:
+                # A mirror of the hub does not say what is missing. With the config, it is the file.
+                if error.response.status_code == 404 and name != "config.json":
+                    return None
+                raise
 
     def folder(self, weights: bool = True) -> Path:
         unwanted = [f"*{suffix}" for suffix in _WEIGHTS + _OTHER_FRAMEWORKS]

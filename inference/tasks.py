@@ -125,7 +125,8 @@ class Detect:
 
     def encode(self, request: Request, media: Media | None, room: int) -> tuple[Picture, int]:
         assert media is not None
-        photo, views = self._photo(media), []
+        photo = self._photo(media)
+        views: list[View] = []
         source: list[View] | Callable[[], Iterable[View]] = views
         for view in self.framing(photo):
             if (room := room - view.pixels.nbytes) < 0:

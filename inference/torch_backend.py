@@ -10,6 +10,7 @@ from shardwork.connectors import uris
 from shardwork.connectors.errors import FatalError, SetupError, describe, needs_extra
 from shardwork.connectors.stores import Stores
 from shardwork.inference.backend import Checked, Model
+from shardwork.inference.devices import keep_freed_memory
 from shardwork.inference.images.picture import Photo, View
 from shardwork.inference.settings import MediaLimits, TaskName, TorchSettings
 from shardwork.inference.tasks import Detect, Task, Transcribe
@@ -64,7 +65,9 @@ class TorchBackend:
         dtype = getattr(torch, self.settings.dtype.replace("auto", automatic))
         files = self.files(commit)
         load = detection.load if self.task_name == "detect" else speech.load
-        return load(self.settings, files, self._config(files), device, dtype)
+        model = load(self.settings, files, self._config(files), device, dtype)
+        keep_freed_memory()
+        return model
 
     def files(self, commit: str | None) -> ModelFiles:
         model = self.settings.model

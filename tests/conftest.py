@@ -41,7 +41,7 @@ def in_checkout(monkeypatch):
 @pytest.fixture(scope="session")
 def data():
     if not DATA.is_dir():
-        reason = f"the speech corpora are not in {DATA}; see docs/development.md"
+        reason = f"the corpora are not in {DATA}; see docs/development.md"
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
     return DATA
 

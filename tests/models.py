@@ -125,3 +125,23 @@ class Listener:
             {"text": "heard", "samples": len(item), "peak": np.abs(item).max(initial=0)}
             for item in batch
         ]
+
+
+class Looker:
+    """Reports what it is shown, and boxes all that is dark."""
+
+    columns = pa.schema([("shape", pa.list_(pa.int64())), ("mean", pa.float64())])
+
+    def __init__(self, corners=4):
+        self.corners = corners
+
+    def __call__(self, batch):
+        answers = []
+        for pixels in batch:
+            assert pixels.dtype == np.uint8
+            assert pixels.flags.writeable
+            ys, xs = np.nonzero(pixels.max(axis=2) < 64)
+            box = np.array([xs.min(), ys.min(), xs.max() + 1, ys.max() + 1]) if len(xs) else None
+            dark = [] if box is None else [{"label": "dark", "box": box[: self.corners]}]
+            answers.append({"detections": dark, "shape": pixels.shape, "mean": pixels.mean()})
+        return answers

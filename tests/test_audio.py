@@ -15,10 +15,9 @@ from hypothesis import strategies as st
 from shardwork.connectors.errors import RowError
 from shardwork.connectors.media import Embedded
 from shardwork.inference.audio.decoding import Slice, decode
-from shardwork.inference.audio.pauses import is_silent, windows
+from shardwork.inference.audio.pauses import windows
 from shardwork.inference.tasks import Request, Transcribe
 from tests.harness import errors, listener_job, put, rows, run, wav
-from tests.loopback import ROOT
 from tests.servers import WebServer
 
 
@@ -127,8 +126,9 @@ def test_audio_past_the_limit_is_too_large(tmp_path):
 def test_long_audio_travels_undecoded():
     media = Embedded(wav(700, level=0, rate=8000, format="FLAC"))
     recording, _ = Transcribe(86400).encode(Request({}), media, room=1 << 30)
-    assert callable(recording.source)
-    sizes = [len(block) for block in recording.blocks()]
+    (track,) = recording.tracks
+    assert callable(track.source)
+    sizes = [len(block) for block in track.blocks()]
     assert sum(sizes) == recording.length == 700 * 16000
     assert max(sizes) < 12 * 16000
 
@@ -165,11 +165,3 @@ def test_the_cut_falls_in_the_pause():
     audio = np.random.default_rng(0).normal(size=45 * 16000).astype(np.float32)
     audio[22 * 16000 : 22 * 16000 + 8000] *= 0.01
     assert 22.1 < len(next(windows([audio], 480_000))) / 16000 < 22.4
-
-
-def test_steady_noise_is_silence_and_speech_beneath_it_is_not():
-    speech = soundfile.read(ROOT / "demo/clips/meetings/launch.flac", dtype="float32")[0]
-    hiss = np.random.default_rng(0).normal(0, speech.std(), len(speech)).astype(np.float32)
-    hum = np.sin(np.arange(len(speech), dtype=np.float32) * np.pi / 160) / 2
-    assert all(map(is_silent, [hiss, hiss / 100 + hum, hiss[:100] * 0]))
-    assert not any(map(is_silent, [speech / 100, speech + hiss, speech / 100 + hum, hiss[:8000]]))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import zipfile
 
 import jiwer
 import pytest
+from PIL import Image
 from transformers.models.whisper.english_normalizer import BasicTextNormalizer
 
 from shardwork.jobs.jobfile import read_job
@@ -58,10 +60,12 @@ def test_the_speech_corpus(request, kind, data):
 
 @pytest.mark.parametrize("config", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
 def test_every_example_job_runs(config, tmp_path, monkeypatch):
-    monkeypatch.setenv("CORPUS", str(DEMO / "clips/notes"))
+    corpus = shutil.copytree(DEMO / "clips/notes", tmp_path / "corpus")
+    Image.new("RGB", (60, 20)).save(corpus / "shelf.jpg")
+    monkeypatch.setenv("CORPUS", str(corpus))
     monkeypatch.setenv("RESULTS", "unused")
     job = read_job(str(config), [f"output={tmp_path}/out"]).model_dump()
-    if job["backend"]["type"] == "torch":
+    if (job["task"], job["backend"]["type"]) == ("transcribe", "torch"):
         job["backend"]["model"] = TINY
     job["limits"]["max_failure_rate"] = 0.5
     assert run(job, limit=2).succeeded >= 1
@@ -120,3 +124,16 @@ def test_installed_from_git_with_only_its_declared_dependencies(repository, tmp_
         subprocess.run(["git", *command], cwd=repository, check=True, capture_output=True)
     requirement = f"shardwork[torch] @ git+file://localhost{repository}"
     installed_and_run(tmp_path, "-c", ROOT / "constraints.txt", requirement)
+
+
+@pytest.mark.slow
+def test_the_gpu_benchmark_runs_without_ray_or_decoders():
+    absent = ["av", "pyarrow", "pydantic", "ray", "silero_vad", "soundfile", "soxr"]
+    program = (
+        f"import runpy, sys; sys.modules.update(dict.fromkeys({absent}));"
+        "import tests.test_other_networks, tests.test_whisper_network;"
+        "runpy.run_module('benchmarks.random_weights', run_name='__main__')"
+    )
+    options = ["--size", "tiny", "--clips", "3", "--rounds", "1"]
+    printed = subprocess.check_output([sys.executable, "-c", program, *options], text=True)
+    assert re.search(r"exact .* 3 of 3 rows as generate", printed)

@@ -4,7 +4,6 @@ import json
 import shutil
 from pathlib import Path
 
-import jiwer
 import numpy as np
 import pytest
 import soundfile
@@ -12,28 +11,11 @@ import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
-from transformers.models.whisper.english_normalizer import BasicTextNormalizer
 
 from shardwork import JobError, ShardworkError
 from shardwork.jobs.inspection import status
-from tests.harness import TINY, changed, errors, jsonl, listener_job, put, rows, run
-from tests.loopback import ROOT
-
-CLIP = ROOT / "demo/clips/meetings/launch.flac"
-SAID = "The launch has moved to next week."
-
-
-def whisper_job(base, corpus, **settings):
-    corpus = list(map(str, corpus)) if isinstance(corpus, list) else str(corpus)
-    return changed(listener_job(base, input=corpus, backend={"model": TINY}), **settings)
-
-
-def wer(reference, text):
-    return jiwer.wer(*(BasicTextNormalizer()(words).strip() for words in (reference, text)))
-
-
-def references(manifest, key):
-    return {row[key]: row for row in map(json.loads, manifest.read_text().splitlines())}
+from tests.harness import TINY, changed, errors, jsonl, put, rows, run
+from tests.speech import CLIP, SAID, references, wer, whisper_job
 
 
 @pytest.fixture(scope="module")
@@ -136,12 +118,12 @@ def test_nothing_after_30_seconds_is_lost(data, tmp_path):
         assert wer(" ".join(truth[-8:]), " ".join(words[-8:])) <= 0.5, name
 
 
-def test_silence_gives_no_words(tmp_path):
+@pytest.mark.parametrize("speech_detection", [True, False])
+def test_silence_gives_no_words(tmp_path, speech_detection):
     speech, hiss = soundfile.read(CLIP)[0], np.random.default_rng(0).normal(0, 0.002, 80_000)
     sounds = {
         "zeros": hiss * 0,
         "offset": hiss * 0 + 0.1,
-        # It is not steady, so the model hears it.
         "hiss": hiss * (np.arange(len(hiss)) > 16000),
         "quiet": speech / 100,
         "late": np.concatenate([np.zeros(70 * 16000), speech]),
@@ -149,7 +131,7 @@ def test_silence_gives_no_words(tmp_path):
     (tmp_path / "in").mkdir()
     for name, samples in sounds.items():
         soundfile.write(tmp_path / f"in/{name}.wav", samples, 16000)
-    run(whisper_job(tmp_path, tmp_path / "in"))
+    run(whisper_job(tmp_path, tmp_path / "in", backend__speech_detection=speech_detection))
     texts = {id.removesuffix(".wav"): row["text"] for id, row in rows(tmp_path / "out").items()}
     assert [texts[name] for name in ("zeros", "offset", "hiss")] == ["", "", ""]
     assert max(wer(SAID, texts[name]) for name in ("quiet", "late")) < 0.3
@@ -162,7 +144,8 @@ def test_all_columns_are_declared(tmp_path):
         *("id", "source", "error", "error_message", "processed_at"),
         *("text", "language", "duration", "confidence", "segments"),
     ]
-    assert (row["text"], row["confidence"], row["segments"]) == (SAID, None, None)
+    assert (row["text"], row["segments"]) == (SAID, None)
+    assert 0.5 < row["confidence"] < 1
 
 
 def test_later_runs_stay_on_the_pinned_commit(tmp_path, snapshot, monkeypatch):
@@ -231,6 +214,8 @@ def test_a_models_own_code_runs_only_when_asked_for(tmp_path, snapshot):
         ({"backend__model": "./no/such/folder"}, "no config.json"),
         ({"backend__model": "not a name"}, "no hub model"),
         ({"backend__language": "xx"}, "does not know 'xx'"),
+        ({"backend__prompt": "word " * 300}, "has 300 tokens, and this model takes 223"),
+        ({"backend__model": "facebook/detr-resnet-50"}, "shardwork detect"),
     ],
 )
 def test_a_model_that_cannot_work_is_refused_before_work(tmp_path, settings, words):

@@ -9,16 +9,19 @@ import pytest
 import torch
 from transformers import WhisperConfig, WhisperFeatureExtractor, WhisperForConditionalGeneration
 
-from shardwork.inference.speech import Voice, Window
+from shardwork.inference.speech.recognizer import Asked, Voice, Window
 from shardwork.inference.whisper.checkpoint import Checkpoint
 from shardwork.inference.whisper.features import LogMel
-from shardwork.inference.whisper.network import Decoder, Encoder
+from shardwork.inference.whisper.greedy import Banned, Draft, greedy
+from shardwork.inference.whisper.network import Audio, Decoder, Encoder
 from shardwork.inference.whisper.recognizer import WhisperRecognizer
+from shardwork.inference.whisper.thinning import thinned
 from shardwork.inference.whisper.weights import Weights
 
 CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 SPECIAL = ["endoftext", "startoftranscript", "en", "de", "transcribe", "nospeech", "notimestamps"]
 TOKENS = {token: id for id, token in enumerate([*"abcdefgh", *(f"<|{n}|>" for n in SPECIAL)])}
+DEVICES = ["cpu", pytest.param("cuda", marks=CUDA)]
 END, START = TOKENS["<|endoftext|>"], TOKENS["<|startoftranscript|>"]
 
 
@@ -90,13 +93,13 @@ def test_logits_equal_transformers_while_rows_drop_out(device, dtype, rounded, t
     rows = decoder.start(Encoder(weights, config)(LogMel(80, 3000, device)(audio)))
     live = list(range(len(audio)))
     for step, finished in enumerate([[], [], [0], [], [0, 2], []]):
-        logits = decoder.logits(decoder.step(rows, tokens[live, step].to(device)))
+        logits = decoder.logits(decoder.feed(rows, tokens[live, step, None].to(device)))
         torch.testing.assert_close(logits.cpu(), expected[live, step], atol=tolerance, rtol=0)
         live = [live[row] for row in rows.drop(finished)]
     assert len(live) == 1
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=CUDA)])
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("multilingual", [True, False])
 @torch.inference_mode()
 def test_the_loop_is_plain_greedy_decoding(device, multilingual):
@@ -110,6 +113,7 @@ def test_the_loop_is_plain_greedy_decoding(device, multilingual):
     recognizer = WhisperRecognizer(
         Checkpoint(model.config.to_dict(), generation, TOKENS),
         Weights(model.state_dict(), torch.device(device), torch.float32),
+        Asked(),
     )
     heard = recognizer(
         [Window(samples, Voice("de" if multilingual else None)) for samples in audio]
@@ -117,7 +121,7 @@ def test_the_loop_is_plain_greedy_decoding(device, multilingual):
 
     prompt = [TOKENS[f"<|{n}|>"] for n in ("startoftranscript", "de", "transcribe", "notimestamps")]
     prompt = prompt if multilingual else prompt[::3]
-    for samples, (text, language, _, cut_short) in zip(audio, heard, strict=True):
+    for samples, (text, language, _, cut_short, *_) in zip(audio, heard, strict=True):
         encoded, said = model.model.encoder(stock_features([samples])), []
         while END not in said and len(prompt + said) < 24:
             given = torch.tensor([prompt + said])
@@ -128,3 +132,78 @@ def test_the_loop_is_plain_greedy_decoding(device, multilingual):
         assert (language, cut_short) == ("de" if multilingual else "en", END not in said)
     if multilingual:
         assert len({len(text) for text, *_ in heard}) > 2, "rows must finish at different steps"
+
+
+def parts(model, device):
+    device = torch.device(device)
+    weights, config = Weights(model.state_dict(), device, torch.float32), model.config.to_dict()
+    return LogMel(80, 3000, device), Encoder(weights, config), Decoder(weights, config)
+
+
+@pytest.mark.parametrize("samples", [1, 16_001, 200_000, 425_000, 426_000, 480_000])
+def test_a_thinned_layout_stands_for_the_whole_window(samples):
+    positions, counts = thinned(samples, 1500)
+    assert positions[: samples // 320].tolist() == list(range(samples // 320))
+    assert (positions.diff() > 0).all()
+    assert positions[-1] == 1499
+    assert counts.sum() == pytest.approx(1500)
+    assert len(positions) < samples / 320 + 180
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@torch.inference_mode()
+def test_thinned_rows_do_not_depend_on_their_neighbours(device):
+    features, encoder, decoder = parts(random_model(False), device)
+    audio, tokens = clips(1, 7.3, 30), torch.randint(len(TOKENS), (3, 4)).to(device)
+    layouts = [thinned(len(samples), 1500) for samples in audio]
+
+    def logits(encoded, given):
+        return decoder.logits(decoder.feed(decoder.start(encoded), given))
+
+    alone = [encoder(features([one]), [layout]) for one, layout in zip(audio, layouts, strict=True)]
+    expected = torch.cat([logits(*pair) for pair in zip(alone, tokens[:, None], strict=True)])
+    for together in (encoder(features(audio), layouts), Audio.joined(alone)):
+        torch.testing.assert_close(logits(together, tokens), expected, atol=2e-2, rtol=0)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@torch.inference_mode()
+def test_reading_tokens_seldom_changes_no_token(device):
+    features, encoder, decoder = parts(random_model(False), device)
+    audio = clips(1, 2, 3, 4, 5, 6)
+    banned = Banned(torch.arange(START, len(TOKENS)).to(device), torch.tensor([END]).to(device))
+    opening = torch.tensor([[START, START + 2, START + 3, START + 5]] * len(audio)).to(device)
+    said = []
+    for steps in (1, 3, 8):
+        drafts = [Draft(END, room=20) for _ in audio]
+        greedy(decoder, decoder.start(encoder(features(audio))), opening, banned, drafts, steps)
+        said.append([(draft.tokens, draft.ended) for draft in drafts])
+    assert said[0] == said[1] == said[2]
+    assert len({len(tokens) for tokens, _ in said[0]}) > 2
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@torch.inference_mode()
+def test_alignment_reads_the_attention_that_transformers_has(device):
+    model, audio, tokens = random_model(False), clips(3), torch.randint(len(TOKENS), (1, 6))
+    features, encoder, decoder = parts(model, device)
+    model.set_attn_implementation("eager")
+    stock = model(stock_features(audio), decoder_input_ids=tokens, output_attentions=True)
+    heads = [(0, 3), (1, 0), (1, 2)]
+    scores = decoder.attention(encoder(features(audio)), tokens.to(device), heads)
+    expected = torch.stack([stock.cross_attentions[layer][0, head] for layer, head in heads])
+    torch.testing.assert_close(scores.softmax(-1).cpu(), expected, atol=1e-4, rtol=2e-2)
+
+
+@CUDA
+@torch.inference_mode()
+def test_a_decoding_step_does_not_wait_for_the_gpu():
+    features, encoder, decoder = parts(random_model(False), "cuda")
+    rows, tokens = decoder.start(encoder(features(clips(1, 2)))), torch.ones(2, 1).long().cuda()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for _ in range(4):
+            tokens = decoder.logits(decoder.feed(rows, tokens)).argmax(-1, keepdim=True)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert rows.position == 4

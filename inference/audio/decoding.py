@@ -86,7 +86,8 @@ def _mixed(frames: Samples) -> Samples:
     if not np.isfinite(frames).all():
         frames = np.nan_to_num(frames, posinf=1.0, neginf=-1.0)
     if frames.shape[1] <= 1:
-        return frames.sum(axis=1)
+        # With no column, the stream lacks the chosen channel for now.
+        return np.asarray(frames.sum(axis=1))
     products = frames.T @ frames
     level = np.sqrt(products.diagonal())
     loudest = level.argmax()

@@ -1,5 +1,7 @@
 """Finds the stretches of a track that hold speech."""
 
+from itertools import compress
+
 import numpy as np
 
 from shardwork.inference.audio.recording import Samples, Spans
@@ -52,4 +54,4 @@ def speech_frames(odds: Samples) -> Spans:
             anchored.append(False)
         found[-1][1] = end
         anchored[-1] |= end - start >= _FEWEST_FRAMES and bool(odds[start:end].max() > _SURELY)
-    return np.array(found, np.int64).reshape(-1, 2)[np.array(anchored, bool)]
+    return np.array(list(compress(found, anchored)), np.int64).reshape(-1, 2)

@@ -8,6 +8,9 @@ from shardwork.inference.audio.recording import RATE, Samples
 
 _FRAME = RATE // 100
 _PAUSE_FRAMES = 30
+_DEEP_ENOUGH = 0.003
+# A window costs Whisper the same however short it is, so a later pause may be this much louder.
+_DECIBELS_A_SECOND = 1.0
 # No cut leaves less than this behind, since a model makes up words for a sliver.
 _SHORTEST_REST = 2 * RATE
 # About -72 dBFS: a few steps of 16-bit audio, or the idle pattern of a telephone line.
@@ -42,9 +45,12 @@ def is_silent(window: Samples) -> bool:
 
 
 def _quietest(window: Samples) -> int:
-    """The middle of the quietest 0.3 s in the second half; the latest, among equals."""
+    """The middle of the quietest 0.3 s in the second half, leaning towards the later ones."""
     first = len(window) // 2 // _FRAME
     frames = window[first * _FRAME : len(window) // _FRAME * _FRAME].reshape(-1, _FRAME)
     energy = np.convolve(frames.var(axis=1), np.ones(_PAUSE_FRAMES), "valid")
-    latest = len(energy) - 1 - int(energy[::-1].argmin())
-    return (first + latest + _PAUSE_FRAMES // 2) * _FRAME
+    # Once a pause is deep enough, a deeper one is no better.
+    decibels = 10 * np.log10(energy + _DEEP_ENOUGH * energy.mean() + 1e-20)
+    lateness = np.arange(len(energy)) * _FRAME / RATE
+    best = int((decibels - _DECIBELS_A_SECOND * lateness).argmin())
+    return (first + best + _PAUSE_FRAMES // 2) * _FRAME

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from transformers import ResNetConfig
+from transformers import AutoConfig
 
 _DEPTHS = {
     "resnet18": [2, 2, 2, 2],
@@ -23,7 +23,8 @@ def without_timm(config: Any) -> dict[str, str]:
     if name not in _DEPTHS or getattr(timm, "output_stride", None) not in (None, 32):
         return {}
     basic = name in ("resnet18", "resnet34")
-    config.backbone_config = ResNetConfig(
+    config.backbone_config = AutoConfig.for_model(
+        "resnet",
         depths=_DEPTHS[name],
         layer_type="basic" if basic else "bottleneck",
         hidden_sizes=[(64 if basic else 256) << stage for stage in range(4)],

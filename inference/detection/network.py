@@ -11,6 +11,7 @@ from torch import nn
 from shardwork.connectors.heartbeat import beat
 from shardwork.inference.devices import require_finite
 from shardwork.inference.images.picture import Pixels
+from shardwork.inference.kernels import use_onednn
 
 
 class Scaling(NamedTuple):
@@ -26,7 +27,10 @@ class Scaling(NamedTuple):
 class DetectionNetwork:
     def __init__(self, model: Any, scaling: Scaling) -> None:
         for module in list(model.modules()):
-            _streamline(module)
+            _fold_norm(module)
+            if type(module).__name__.startswith("ResNet"):
+                _rectify_in_place(module)
+        use_onednn(model)
         self._model = model.to(memory_format=torch.channels_last)
         self._scaling = scaling
         self._mean = torch.tensor(scaling.mean, device=model.device)
@@ -51,8 +55,8 @@ class DetectionNetwork:
 
 
 @torch.no_grad()
-def _streamline(module: nn.Module) -> None:
-    """Fold a ResNet layer's frozen batch norm into its convolution, and rectify in place."""
+def _fold_norm(module: nn.Module) -> None:
+    """Fold a ResNet layer's frozen batch norm into its convolution."""
     convolution, norm = getattr(module, "convolution", None), getattr(module, "normalization", None)
     if not (isinstance(convolution, nn.Conv2d) and hasattr(norm, "running_var")):
         return
@@ -65,5 +69,8 @@ def _streamline(module: nn.Module) -> None:
     convolution.weight.copy_(convolution.weight * scale[:, None, None, None])
     convolution.bias = nn.Parameter(bias.to(convolution.weight.dtype))
     module.normalization = nn.Identity()
+
+
+def _rectify_in_place(module: nn.Module) -> None:
     if isinstance(getattr(module, "activation", None), nn.ReLU):
         module.activation = nn.ReLU(inplace=True)

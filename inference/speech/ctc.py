@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from shardwork.connectors.heartbeat import beat
 from shardwork.inference.audio.recording import RATE
 from shardwork.inference.devices import require_finite
+from shardwork.inference.kernels import use_onednn
 from shardwork.inference.speech.recognizer import Heard, Window, Word
 
 # In these, only the convolutions at the front are changed by padding under a mask.
@@ -40,6 +41,7 @@ class CtcNetwork:
         self.can_batch = config.model_type in _MASKABLE and not odd
         self._front = _ClipByClip(model.base_model.feature_extractor)
         model.base_model.feature_extractor = self._front
+        use_onednn(model)
 
     def __call__(self, clips: Sequence[Tensor]) -> list[Tensor]:
         beat()

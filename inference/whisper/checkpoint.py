@@ -94,8 +94,8 @@ class Checkpoint:
         """The prompt as earlier speech. Whatever looks like a special token in it stays text."""
         if not (prompt and prompt.strip()):
             return []
-        pairs = [tuple(pair.split() if isinstance(pair, str) else pair) for pair in self.merges]
-        tokenizer = Tokenizer(models.BPE(self.tokens, pairs))
+        pairs = (pair.split() if isinstance(pair, str) else pair for pair in self.merges)
+        tokenizer = Tokenizer(models.BPE(self.tokens, [(left, right) for left, right in pairs]))
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
         tokens = tokenizer.encode(prompt.strip()).ids
         if len(tokens) > (most := self.config["max_target_positions"] // 2 - 1):

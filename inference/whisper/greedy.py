@@ -65,7 +65,7 @@ def greedy(
     steps = steps_per_read or (1 if opening.device.type == "cpu" else _GPU_STEPS_PER_READ)
     live, tokens, barred = list(drafts), opening, torch.cat(banned)
     while live:
-        chosen = []
+        chosen: list[Tensor] = []
         while len(chosen) < steps and rows.position < decoder.longest:
             logits = decoder.logits(decoder.feed(rows, tokens)).index_fill_(1, barred, -torch.inf)
             log_odds, tokens = logits.log_softmax(-1).max(-1, keepdim=True)

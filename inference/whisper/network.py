@@ -144,7 +144,7 @@ class _CrossAttention:
     def _folded(self, x: Tensor) -> Tensor:
         """The queries, as (rows x tokens, heads, width)."""
         queries = self._query(self._norm(x)).view(-1, *self._keys.shape[:2]).transpose(0, 1)
-        return (queries @ self._keys).transpose(0, 1).contiguous()
+        return torch.bmm(queries, self._keys).transpose(0, 1).contiguous()
 
 
 @dataclass

@@ -32,7 +32,7 @@ _SURE = 0.8
 
 # Fast mode's guard. A window that breaks one of these is heard again with all its padding.
 _LONGEST_REPEAT = 3
-_LEAST_CONFIDENCE = 0.0
+_LEAST_CONFIDENCE = 0.5
 # Past this share of a window, thinning saves less than the second hearings cost.
 _LONGEST_TO_THIN = 0.8
 

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from shardwork.connectors.errors import SetupError
+from shardwork.inference.kernels import on_x86
 
 Layer = Callable[[Tensor], Tensor]
 
@@ -63,9 +64,4 @@ def _packs_without_loss(weight: Tensor) -> bool:
     OpenAI trained Whisper in float16, so nothing is rounded. Decoding is bound by reading
     weights, and this halves them.
     """
-    return (
-        weight.device.type == "cpu"
-        and weight.dtype == torch.float32
-        and torch.backends.quantized.engine in ("x86", "fbgemm")
-        and torch.equal(weight.half().float(), weight)
-    )
+    return on_x86(weight) and torch.equal(weight.half().float(), weight)
