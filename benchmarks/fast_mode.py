@@ -32,8 +32,8 @@ def main() -> None:
             "English, 8 kHz": list(map(corpora.by_telephone, english)),
             "Other languages": [clip for clip in extra if clip.language != "en"],
         }
-        print("| Model | Audio | Clips | WER exact | WER fast | Change (95%) | Speed |")
-        print("|---|---|---|---|---|---|---|")
+        print("| Model | Audio | Clips | WER exact | WER fast | Change (95%) |")
+        print("|---|---|---|---|---|---|")
         for model in options.models:
             ours = partial(contenders.our_speech, model, detect_speech=True)
             for kind, clips in kinds.items():
@@ -42,7 +42,6 @@ def main() -> None:
                 rates = " | ".join(f"{wer(clips, lap.answers):.2f}" for lap in (exact, fast))
                 change = wer_change(clips, exact.answers, fast.answers)
                 cells = [model.rpartition("/")[2], kind, len(clips), rates, change]
-                cells.append(f"{exact.seconds / fast.seconds:.1f}x")
                 print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
