@@ -53,6 +53,22 @@ def faster_whisper(folder: str, batched: bool = False) -> Model:
     return lambda clips: list(map(text, clips))
 
 
+def stock_whisper(name: str) -> Model:
+    import torch
+    from transformers import WhisperForConditionalGeneration, WhisperProcessor
+
+    torch.set_num_threads(1)
+    model = WhisperForConditionalGeneration.from_pretrained(name)
+    processor = WhisperProcessor.from_pretrained(name)
+
+    def transcribe(clips: Sequence[Clip]) -> list[str]:
+        given = processor([clip.samples for clip in clips], sampling_rate=RATE, return_tensors="pt")
+        tokens = model.generate(given.input_features, language="en", task="transcribe")
+        return [text.strip() for text in processor.batch_decode(tokens, skip_special_tokens=True)]
+
+    return transcribe
+
+
 def stock_ctc(name: str, batch_size: int) -> Model:
     import torch
     from transformers import AutoModelForCTC, AutoProcessor

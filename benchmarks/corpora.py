@@ -36,7 +36,7 @@ def clips(folder: Path) -> list[Clip]:
 
 
 def long_recordings(data: Path) -> list[tuple[Clip, list[Clip]]]:
-    """Each with its utterances: whole chapters, and the short clips joined by the dozens."""
+    """Each with its utterances: whole chapters, and short clips joined with or without gaps."""
     found = []
     for clip, segments in _listed(data / "speech-extra"):
         cuts = [slice(*(round(float(s[at]) * RATE) for at in ("start", "end"))) for s in segments]
@@ -45,7 +45,8 @@ def long_recordings(data: Path) -> list[tuple[Clip, list[Clip]]]:
     short = clips(data / "speech")
     for start in range(0, len(short), 32):
         some = short[start : start + 32]
-        samples = np.concatenate([clip.samples for clip in some])
+        gap = 5 * RATE * (start // 32 % 2)
+        samples = np.concatenate([np.pad(clip.samples, (0, gap)) for clip in some])
         found.append((Clip("joined", samples, " ".join(clip.text for clip in some)), some))
     return found
 

@@ -36,12 +36,16 @@ def short_clips(data: Path, model: str, scratch: Path) -> Iterator[Result]:
     clips = corpora.clips(data / "speech")
     entrants = {
         "peer": partial(contenders.faster_whisper, converted(model, scratch)),
+        "generate": partial(contenders.stock_whisper, model),
         "exact": partial(contenders.our_speech, model),
         "fast": partial(contenders.our_speech, model, "fast"),
     }
     laps = race(entrants, clips, chunk=16)
-    for mode in ("fast", "exact"):
-        accuracy = wer_beside(clips, laps["peer"].answers, laps[mode].answers)
+    accuracies = {
+        "fast": wer_beside(clips, laps["peer"].answers, laps["fast"].answers),
+        "exact": f"{identical(laps['exact'].answers, laps['generate'].answers)} to `generate`",
+    }
+    for mode, accuracy in accuracies.items():
         seconds = laps[mode].seconds, laps["peer"].seconds
         yield Result(f"Whisper {mode}, model time", "faster-whisper int8", *seconds, accuracy)
 
@@ -105,10 +109,13 @@ def detection(data: Path) -> Iterator[Result]:
 def _same_boxes(ours: Sequence[Any], theirs: Sequence[Any]) -> str:
     same = sum(
         any(
-            one["label"] == other["label"] and np.allclose(one["box"], other["box"], 0, atol=0.1)
+            one["label"] == other["label"]
+            and abs(one["score"] - other["score"]) < 1e-3
+            and np.allclose(one["box"], other["box"], 0, atol=0.1)
             for one in mine
         )
         for mine, others in zip(ours, theirs, strict=True)
         for other in others
     )
-    return f"{same} of {max(sum(map(len, side)) for side in (ours, theirs))} boxes within 0.1 px"
+    count = max(sum(map(len, side)) for side in (ours, theirs))
+    return f"{same} of {count} boxes within 0.1 px and 0.001 of score"

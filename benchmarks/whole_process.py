@@ -44,11 +44,11 @@ def whole_process(data: Path, model: str, scratch: Path, rounds: int) -> Iterato
             print(f"Round {number + 1}, {name}: {seconds:.1f} s", file=sys.stderr)
             times[name].append(seconds)
             texts[name] = [said[id] for id in ids]
-    # The copies are no independent evidence, so the interval is from one of them.
-    theirs, fast = (texts[name][: len(clips)] for name in ("script", "fast"))
+    # The copies are no independent evidence, so the accuracy is from one of them.
+    theirs, fast, exact = (texts[name][: len(clips)] for name in ("script", "fast", "exact"))
     accuracy = {
         "fast": wer_beside(clips, theirs, fast),
-        "exact": f"{identical(texts['exact'], texts['script'])} to `generate`",
+        "exact": f"{identical(exact, theirs)} to `generate`",
     }
     for mode, words in accuracy.items():
         seconds, peer_seconds = (statistics.median(times[name]) for name in (mode, "script"))

@@ -137,10 +137,12 @@ class Detect:
         return Picture(photo.width, photo.height, source), 10_000 * photo.width // photo.height
 
     def complete(self, item: Picture, answer: Answer) -> Answer:
-        found = answer.get("detections")
-        for box in [one.get("box") for one in found or () if isinstance(one, dict)]:
-            if box is not None and len(box) != 4:
-                raise ValueError("a box must be [x_min, y_min, x_max, y_max]")
+        # Arrow would drop a misspelt key, and leave the row a success with no box.
+        for one in answer.get("detections") or ():
+            if not isinstance(one, dict) or one.keys() - {"label", "score", "box"}:
+                raise ValueError(f"a detection is a dict of label, score and box, not {one!r:.80}")
+            if one.get("box") is None or len(one["box"]) != 4:
+                raise ValueError("a detection's box must be [x_min, y_min, x_max, y_max]")
         return {**answer, "width": item.width, "height": item.height}
 
     def _photo(self, media: Media) -> Photo:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from shardwork.connectors import uris
-from shardwork.connectors.errors import FatalError, SetupError, describe, needs_extra
+from shardwork.connectors.errors import SetupError, needs_extra
 from shardwork.connectors.stores import Stores
 from shardwork.inference.backend import Checked, Model
 from shardwork.inference.devices import keep_freed_memory
@@ -105,17 +105,10 @@ class _ModelFraming:
         return self.framer()(photo)
 
     def framer(self) -> "Framer":
-        from shardwork.inference.detection.framing import Framer
-
         settings = self.backend.settings
         key = (settings.model_dump_json(), self.commit)
         if key not in _framers:
-            try:
-                processor = detection.processor(settings, self.backend.files(self.commit))
-            except (ImportError, OSError, ValueError) as error:
-                message = f"The model's image processor cannot be loaded. {describe(error)}"
-                raise FatalError(message) from error
-            _framers[key] = Framer(processor, settings.mode == "fast", settings.tile)
+            _framers[key] = detection.framer(settings, self.backend.files(self.commit))
         return _framers[key]
 
 

@@ -25,8 +25,10 @@ class UnitSize:
             return cls(rows, rows, 256 << 20, workers)
         if job.task == "transcribe":
             return cls(32, 512, 128 << 20, workers) if gpu else cls(4, 32, 8 << 20, workers)
+        if getattr(job.backend, "tile", None):
+            return cls(1, 4 if gpu else 1, 64 << 20, workers)
         if job.task == "detect":
-            return cls(16, 96, 256 << 20, workers) if gpu else cls(2, 16, 64 << 20, workers)
+            return cls(16, 80, 256 << 20, workers) if gpu else cls(2, 16, 64 << 20, workers)
         if job.input.media:
             return cls(16, 1024 if gpu else 256, 64 << 20, workers)
         return cls(16, 8192, 16 << 20, workers)

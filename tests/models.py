@@ -132,8 +132,8 @@ class Looker:
 
     columns = pa.schema([("shape", pa.list_(pa.int64())), ("mean", pa.float64())])
 
-    def __init__(self, corners=4):
-        self.corners = corners
+    def __init__(self, corners=4, key="box"):
+        self.corners, self.key = corners, key
 
     def __call__(self, batch):
         answers = []
@@ -142,6 +142,6 @@ class Looker:
             assert pixels.flags.writeable
             ys, xs = np.nonzero(pixels.max(axis=2) < 64)
             box = np.array([xs.min(), ys.min(), xs.max() + 1, ys.max() + 1]) if len(xs) else None
-            dark = [] if box is None else [{"label": "dark", "box": box[: self.corners]}]
+            dark = [] if box is None else [{"label": "dark", self.key: box[: self.corners]}]
             answers.append({"detections": dark, "shape": pixels.shape, "mean": pixels.mean()})
         return answers

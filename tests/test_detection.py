@@ -15,7 +15,17 @@ from PIL import Image
 
 from benchmarks.scores import mean_ap
 from shardwork import JobError
+from shardwork.connectors.media import Embedded
+from shardwork.connectors.stores import Stores
+from shardwork.inference.detection import detector, loading
+from shardwork.inference.detection.network import DetectionNetwork
 from shardwork.inference.detection.tiles import Found, merged, tiles
+from shardwork.inference.devices import Batches
+from shardwork.inference.images.picture import Picture
+from shardwork.inference.model_files import StoredFiles
+from shardwork.inference.settings import MediaLimits, TorchSettings
+from shardwork.inference.tasks import Request
+from shardwork.inference.torch_backend import TorchBackend
 from shardwork.jobs.jobfile import build_job
 from tests.harness import TINY, cli, errors, put, rows, run
 
@@ -30,6 +40,10 @@ def quick_detr(tmp_path_factory):
     folder = tmp_path_factory.mktemp("detr")
     for name in ("config.json", "model.safetensors"):
         shutil.copy(snapshot / name, folder)
+    # The backbone as late releases of transformers 4 saved it.
+    config = json.loads((folder / "config.json").read_text())
+    config["backbone_kwargs"] = {"in_chans": 3, "out_indices": [1, 2, 3, 4]}
+    put(folder / "config.json", json.dumps(config))
     processor = json.loads((snapshot / "preprocessor_config.json").read_text())
     processor["size"] = {"shortest_edge": 400, "longest_edge": 666}
     put(folder / "preprocessor_config.json", json.dumps(processor))
@@ -95,6 +109,11 @@ def test_fast_mode_finds_the_same_cows_in_a_large_photo(data, tmp_path):
     photo.resize((2560, 1708)).save(tmp_path / "large.jpg")
     row = detected(tmp_path, tmp_path / "large.jpg", mode="fast", threshold=0.9)["large.jpg"]
     np.testing.assert_allclose(np.array(boxes(row, "cow")) / 4, COWS, atol=10)
+    task = TorchBackend(TorchSettings(model=DETR, mode="fast"), "detect", Stores()).task(
+        MediaLimits(), None
+    )
+    picture, _ = task.encode(Request({}), Embedded((tmp_path / "large.jpg").read_bytes()), 1 << 30)
+    assert [view.pixels.shape for view in picture.views()] == [(600, 899, 3)]
 
 
 @pytest.mark.slow
@@ -120,9 +139,60 @@ def small(kind):
     if kind == "yolos":
         sizes = {"hidden_size": 48, "intermediate_size": 32, "num_hidden_layers": 1}
         return transformers.YolosConfig(**sizes, initializer_range=0.2)
-    backbone = transformers.ResNetConfig(depths=[1] * 4, hidden_sizes=[32] * 4, out_indices=[2, 3, 4])
+    backbone = transformers.ResNetConfig(
+        depths=[1] * 4, hidden_sizes=[32] * 4, out_indices=[2, 3, 4]
+    )
     sizes = {"encoder_layers": 1, "decoder_layers": 2, "num_queries": 20, "init_std": 0.1}
     return transformers.AutoConfig.for_model(kind, backbone_config=backbone, **sizes)
+
+
+def save_small(base, kind="detr", processor="Detr", **options):
+    torch.manual_seed(0)
+    folder, size = str(base / "model"), {"shortest_edge": 100, "longest_edge": 160}
+    transformers.AutoModelForObjectDetection.from_config(small(kind)).save_pretrained(folder)
+    make = getattr(transformers, f"{processor}ImageProcessorPil")
+    make(**{"size": size, **options}).save_pretrained(folder)
+    return folder
+
+
+def blotches(width, height):
+    colours = np.random.default_rng(width).integers(256, size=(7, 9, 3), dtype=np.uint8)
+    return Image.fromarray(colours).resize((width, height))
+
+
+def test_batches_as_on_a_gpu_change_no_box(tmp_path, monkeypatch):
+    (tmp_path / "in").mkdir()
+    for size in [(200, 100), (400, 200), (100, 300), (150, 150)]:
+        blotches(*size).save(tmp_path / f"in/{size}.png")
+    backend = {"model": save_small(tmp_path), "threshold": 0, "tile": 250, "batch_size": 8}
+    alone, sizes = detected(tmp_path, tmp_path / "in", **backend), []
+    call = DetectionNetwork.__call__
+
+    def counting(self, views):
+        sizes.append(len(views))
+        return call(self, views)
+
+    monkeypatch.setattr(detector, "Batches", lambda _: Batches(8))
+    monkeypatch.setattr(DetectionNetwork, "__call__", counting)
+    for name, row in detected(tmp_path, tmp_path / "in", **backend).items():
+        ours, theirs = (sorted(one["box"] for one in r["detections"]) for r in (row, alone[name]))
+        np.testing.assert_allclose(ours, theirs, atol=0.05)
+    assert max(sizes) > 1
+
+
+def test_a_model_that_fails_in_half_precision_is_loaded_in_full(tmp_path):
+    settings = TorchSettings(model=save_small(tmp_path, "dab-detr", "ConditionalDetr"), threshold=0)
+    files = StoredFiles(Stores(), f"file://{settings.model}")
+    loaded = loading.load(settings, files, {}, torch.device("cpu"), torch.float16)
+    assert loaded([Picture(64, 48, [loading.framer(settings, files).sample])])[0]["detections"]
+
+
+def test_a_processor_that_cannot_work_is_refused_before_work(tmp_path):
+    blotches(9, 9).save(tmp_path / "a.png")
+    with pytest.raises(JobError, match="image processor does not work"):
+        detected(
+            tmp_path, tmp_path / "a.png", model=save_small(tmp_path, size={"longest_edge": 99})
+        )
 
 
 @pytest.mark.parametrize(
@@ -136,13 +206,7 @@ def small(kind):
     ],
 )
 def test_any_architecture_gives_the_pipelines_boxes(tmp_path, kind, processor, options):
-    torch.manual_seed(0)
-    folder, size = str(tmp_path / "model"), {"shortest_edge": 100, "longest_edge": 160}
-    transformers.AutoModelForObjectDetection.from_config(small(kind)).save_pretrained(folder)
-    make = getattr(transformers, f"{processor}ImageProcessorPil")
-    make(size=size, **options).save_pretrained(folder)
-    image = Image.fromarray(np.random.default_rng(0).integers(256, size=(7, 9, 3), dtype=np.uint8))
-    image = image.resize((451, 333))
+    folder, image = save_small(tmp_path, kind, processor, **options), blotches(451, 333)
     image.save(tmp_path / "a.png")
     ours = detected(tmp_path, tmp_path / "a.png", model=folder, threshold=0)["a.png"]["detections"]
     theirs = transformers.pipeline("object-detection", folder)(image, threshold=0)
@@ -163,7 +227,7 @@ def test_tiles_cover_the_picture_and_overlap(width, height, side):
     for axis, length in enumerate((width, height)):
         spans = np.array(sorted({(tile[axis], tile[axis + 2]) for tile in found}))
         assert (spans[0, 0], spans[-1, 1]) == (0, length)
-        assert set(np.diff(spans).ravel()) == {min(side, length)}
+        assert set(np.diff(spans).ravel()) == {side if length > side * 1.1 else length}
         assert (spans[:-1, 1] - spans[1:, 0] >= side // 4 - 1).all()
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from shardwork.connectors.errors import RowError
 from shardwork.connectors.media import Embedded
@@ -76,9 +76,12 @@ def test_a_rotation_is_applied_once(format):
     assert decode(Embedded(file), 1 << 27, least_side=10)[:2] == (40, 30)
 
 
-def test_damaged_metadata_costs_no_row():
+def test_damaged_or_bulky_metadata_costs_no_row():
     image = shape_on("RGB", "white", (0, 0, 0))
     assert np.array_equal(pixels(saved(image, exif=b"Exif\0\0not a TIFF header")), image)
+    history = PngImagePlugin.PngInfo()
+    history.add_text("history", "edited " * 500_000, zip=True)
+    assert np.array_equal(pixels(saved(image, pnginfo=history)), image)
 
 
 @pytest.mark.parametrize(
@@ -135,8 +138,9 @@ def test_a_class_gives_boxes_for_the_images_in_a_manifest(tmp_path):
     ]
     assert landed["blank"]["detections"] == []
 
-    run({**job, "backend": {**job["backend"], "options": {"corners": 3}}}, overwrite=True)
-    assert errors(tmp_path / "out") == {"dark": "model_error"}
+    for options in ({"corners": 3}, {"key": "bbox"}):
+        run({**job, "backend": {**job["backend"], "options": options}}, overwrite=True)
+        assert errors(tmp_path / "out") == {"dark": "model_error"}
 
 
 def test_a_picture_that_does_not_fit_the_shard_travels_undecoded():

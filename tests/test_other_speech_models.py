@@ -1,6 +1,7 @@
 """wav2vec2 with its real weights, and another architecture with random ones."""
 
 import difflib
+import json
 
 import numpy as np
 import pytest
@@ -9,11 +10,15 @@ import torch
 import transformers
 
 from shardwork import JobError, ShardworkError
-from tests.harness import TINY, errors, rows, run
+from shardwork.inference.speech.ctc import CtcRecognizer
+from tests.harness import TINY, errors, put, rows, run
 from tests.speech import CLIP, WAV2VEC2, heard, references, samples_of, wer, whisper_job
 
 
-def test_wav2vec2_gives_a_clip_the_text_that_it_has_alone(data, tmp_path):
+def test_wav2vec2_gives_a_clip_the_text_that_it_has_alone(data, tmp_path, monkeypatch):
+    # As on a GPU, the two are padded into one batch.
+    batching = property(lambda _: True, lambda *_: None)
+    monkeypatch.setattr(CtcRecognizer, "_together", batching, raising=False)
     by_length = sorted((data / "speech").glob("*.flac"), key=lambda p: soundfile.info(p).frames)
     clips = [by_length[0], by_length[-1]]
     run(whisper_job(tmp_path, clips, backend__model=WAV2VEC2, resources__unit_rows=2))
@@ -66,12 +71,28 @@ def test_another_architecture_runs_through_its_pipeline(tmp_path):
     assert row["segments"][-1]["words"][-1]["end"] <= row["duration"]
 
 
-def test_a_model_that_was_never_tuned_to_transcribe_is_refused(tmp_path):
+def save_small(kind, folder):
+    torch.manual_seed(0)
     config = transformers.Wav2Vec2Config(
-        hidden_size=48, intermediate_size=32, num_hidden_layers=1, conv_dim=[8] * 7
+        hidden_size=48, intermediate_size=32, num_hidden_layers=1, conv_dim=[8] * 7, vocab_size=6
     )
-    for part in (transformers.Wav2Vec2Model(config), transformers.Wav2Vec2FeatureExtractor()):
-        part.save_pretrained(tmp_path / "model")
+    for part in (kind(config), transformers.Wav2Vec2FeatureExtractor()):
+        part.save_pretrained(folder)
+
+
+def test_a_model_may_write_phonemes(tmp_path):
+    save_small(transformers.Wav2Vec2ForCTC, tmp_path / "model")
+    names = ["<pad>", "<s>", "</s>", "<unk>", "\u0259", "\u0283"]
+    vocabulary = put(tmp_path / "v.json", json.dumps({name: i for i, name in enumerate(names)}))
+    tokenizer = transformers.Wav2Vec2PhonemeCTCTokenizer(str(vocabulary), do_phonemize=False)
+    tokenizer.save_pretrained(tmp_path / "model")
+    row = heard(tmp_path, CLIP, model=str(tmp_path / "model"), timestamps=True)
+    assert "\u0283" in row["text"].split()
+    assert [segment["text"] for segment in row["segments"]] == [row["text"]]
+
+
+def test_a_model_that_was_never_tuned_to_transcribe_is_refused(tmp_path):
+    save_small(transformers.Wav2Vec2Model, tmp_path / "model")
     with pytest.raises(ShardworkError, match=r"lm_head.*fine-tuned"):
         run(whisper_job(tmp_path, CLIP, backend__model=str(tmp_path / "model")))
     assert not rows(tmp_path / "out")

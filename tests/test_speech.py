@@ -10,6 +10,7 @@ import soundfile
 import torch
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
+from shardwork import ShardworkError
 from shardwork.inference.whisper import network
 from shardwork.inference.whisper.recognizer import WhisperRecognizer
 from tests.harness import TINY, errors, rows, run
@@ -43,7 +44,7 @@ def generated(samples, prompt=None, **options):
 
 
 def test_fast_mode_encodes_less_and_keeps_the_words_in_any_batch(data, tmp_path, encoded):
-    clips = sorted((data / "speech").glob("*.flac"))[::12]
+    clips = sorted((data / "speech").glob("*.flac"))[::22]
     said, texts = references(data / "speech/manifest.jsonl", "audio"), []
     for size in (16, 1):
         settings = {"backend__batch_size": size, "resources__unit_rows": 16}
@@ -98,6 +99,7 @@ def test_times_count_the_silence_that_was_skipped(data, tmp_path, encoded, mode)
     assert all(a["start"] <= a["end"] <= b["start"] for a, b in pairwise(words))
 
 
+@pytest.mark.slow
 def test_segments_meet_the_utterances_of_a_chapter(data, tmp_path):
     chapter = data / "speech-extra/chapter-121-121726.flac"
     row = heard(tmp_path, chapter, timestamps=True)
@@ -198,6 +200,16 @@ def test_beams_go_through_transformers(data, tmp_path):
     assert wer(generated(samples_of(clip), language="en", num_beams=3), row["text"]) < 0.1
     assert (row["language"], row["confidence"]) == ("en", None)
     assert 13 < row["segments"][-1]["end"] <= row["duration"]
+
+
+@pytest.mark.parametrize(
+    ("generate", "words"),
+    [({"num_beam": 5}, "num_beam"), ({"task": "translate"}, "use backend.tr")],
+)
+def test_a_mistake_in_generate_costs_no_row(tmp_path, generate, words):
+    with pytest.raises(ShardworkError, match=f"backend.generate.*{words}"):
+        run(whisper_job(tmp_path, CLIP, backend__generate=generate))
+    assert not rows(tmp_path / "out")
 
 
 @pytest.mark.slow

@@ -12,9 +12,10 @@ from silero_vad import load_silero_vad
 from shardwork.inference.audio.detection import SpeechDetector
 from shardwork.inference.audio.excerpt import Excerpt
 from shardwork.inference.audio.silero import Silero
-from shardwork.inference.speech.recognizer import Word
+from shardwork.inference.speech.recognizer import Asked, Heard, Voice, Word
 from shardwork.inference.speech.repeats import loop_from
-from shardwork.inference.speech.segments import grouped
+from shardwork.inference.speech.segments import grouped, placed
+from shardwork.inference.speech.transcript import Passage, Transcript, columns
 from shardwork.inference.whisper.alignment import timed_words, warp
 from tests.speech import CLIP, samples_of
 
@@ -109,3 +110,24 @@ def test_segments_end_at_sentences_and_pauses_and_stay_short():
     assert [len(group) for group in groups[:2]] == [3, 2]
     assert all(4 < group[-1].end - group[0].start <= 12 for group in groups[2:])
     assert all(a[-1].end <= b[0].start for a, b in pairwise(groups))
+
+
+def test_a_word_on_a_seam_does_not_span_the_silence():
+    speech = 16000 * np.array([[0, 2], [600, 602]])
+    excerpt = Excerpt.around(speech, 602 * 16000)
+    assert placed(Word(2.3, 2.8, "a"), 0, excerpt, speech)[:2] == (2.3, 2.8)
+    assert placed(Word(1.9, 3.5, "a"), 0, excerpt, speech)[:2] == pytest.approx(
+        (600, 600.5), abs=0.1
+    )
+
+
+def test_a_window_heard_again_takes_no_later_windows_language():
+    voice, windows = Voice(None), [(0, "en", False), (1, "de", True), (2, "nl", False)]
+    for _ in range(2):
+        assert [voice.choose(*window) for window in windows] == ["en", "de", "de"]
+
+
+def test_only_unspaced_text_is_joined_without_spaces():
+    texts = ["\u4f60", "\u597d", "thank you", "very much"]
+    transcript = Transcript(None, None, [Passage(0, 1, Heard(text, "zh")) for text in texts])
+    assert columns([transcript], None, Asked())["text"] == "\u4f60\u597d thank you very much"

@@ -134,6 +134,14 @@ def test_the_loop_is_plain_greedy_decoding(device, multilingual):
         assert len({len(text) for text, *_ in heard}) > 2, "rows must finish at different steps"
 
 
+class HostReads(torch.overrides.TorchFunctionMode):
+    count = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.count += function.__name__ in ("tolist", "item", "cpu", "__bool__", "__int__")
+        return function(*args, **(kwargs or {}))
+
+
 def parts(model, device):
     device = torch.device(device)
     weights, config = Weights(model.state_dict(), device, torch.float32), model.config.to_dict()
@@ -168,7 +176,7 @@ def test_thinned_rows_do_not_depend_on_their_neighbours(device):
 
 @pytest.mark.parametrize("device", DEVICES)
 @torch.inference_mode()
-def test_reading_tokens_seldom_changes_no_token(device):
+def test_the_host_can_read_tokens_seldom_and_get_the_same(device):
     features, encoder, decoder = parts(random_model(False), device)
     audio = clips(1, 2, 3, 4, 5, 6)
     banned = Banned(torch.arange(START, len(TOKENS)).to(device), torch.tensor([END]).to(device))
@@ -176,7 +184,10 @@ def test_reading_tokens_seldom_changes_no_token(device):
     said = []
     for steps in (1, 3, 8):
         drafts = [Draft(END, room=20) for _ in audio]
-        greedy(decoder, decoder.start(encoder(features(audio))), opening, banned, drafts, steps)
+        rows = decoder.start(encoder(features(audio)))
+        with HostReads() as reads:
+            greedy(decoder, rows, opening, banned, drafts, steps)
+        assert reads.count == -(-(rows.position - 3) // steps)
         said.append([(draft.tokens, draft.ended) for draft in drafts])
     assert said[0] == said[1] == said[2]
     assert len({len(tokens) for tokens, _ in said[0]}) > 2

@@ -1,5 +1,7 @@
 """Swaps a checkpoint's timm ResNet for transformers' own, since timm needs torchvision."""
 
+import json
+from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig
@@ -11,6 +13,16 @@ _DEPTHS = {
     "resnet101": [3, 4, 23, 3],
     "resnet152": [3, 8, 36, 3],
 }
+
+
+def read_config(folder: Path, trusted: bool) -> Any:
+    saved = json.loads((folder / "config.json").read_bytes())
+    options = saved.get("backbone_kwargs")
+    if "auto_map" in saved or saved.get("backbone") not in _DEPTHS or not options:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
+    # Late releases of transformers 4 saved this form, and 5 asks the hub what the name means.
+    timm = {"model_type": "timm_backbone", "backbone": saved.pop("backbone"), **options}
+    return AutoConfig.for_model(**{**saved, "backbone_kwargs": None, "backbone_config": timm})
 
 
 def without_timm(config: Any) -> dict[str, str]:

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from shardwork.connectors.errors import RowError, describe
 from shardwork.connectors.heartbeat import beat
 from shardwork.inference.detection.tiles import tiles
 from shardwork.inference.images.picture import Photo, Pixels, View
 
-FAST_SCALE = 0.75
+_FAST_SCALE = 0.75
 
 # A thinner strip would be resized to nothing, so it is widened with white.
 _THINNEST = 1 / 20
@@ -21,9 +22,11 @@ class Framer:
         self._size = {name: side for name, side in dict(processor.size).items() if side}
         # A model with a fixed height and width may have them built in.
         if fast and "shortest_edge" in self._size:
-            self._size = {name: round(side * FAST_SCALE) for name, side in self._size.items()}
+            self._size = {name: round(side * _FAST_SCALE) for name, side in self._size.items()}
         self.least_side = min(self._size.values()) if fast and not tile else None
         """How far a JPEG may be scaled down while it is decoded."""
+        self.sample = self._view(np.full((48, 64, 3), 128, np.uint8), 0, 0, 64, 48)
+        """Making it shows at once whether the processor can work."""
 
     def __call__(self, photo: Photo) -> Iterator[View]:
         regions = tiles(photo.width, photo.height, self._tile) if self._tile else []
@@ -43,14 +46,20 @@ class Framer:
             lacking = [(0, int(more)) for more in (*(wide - had), 0)]
             pixels = np.pad(pixels, lacking, constant_values=255)
         down, across = (wide / had).tolist()
-        resized = self._processor(
-            pixels,
-            input_data_format="channels_last",
-            size=self._size,
-            do_rescale=False,
-            do_normalize=False,
-            do_pad=False,
-            return_tensors="pt",
-        )["pixel_values"][0]
         region = (left, top, left + (right - left) * across, top + (bottom - top) * down)
-        return View(resized.permute(1, 2, 0).byte().contiguous().numpy(), region)
+        return View(self._resized(pixels), region)
+
+    def _resized(self, pixels: Pixels) -> Pixels:
+        try:
+            resized = self._processor(
+                pixels,
+                input_data_format="channels_last",
+                size=self._size,
+                do_rescale=False,
+                do_normalize=False,
+                do_pad=False,
+                return_tensors="pt",
+            )["pixel_values"][0]
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise RowError("model_error", describe(error)) from error
+        return np.ascontiguousarray(resized.permute(1, 2, 0).byte())

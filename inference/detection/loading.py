@@ -2,7 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
-from shardwork.connectors.errors import SetupError
+from shardwork.connectors.errors import RowError, SetupError
+from shardwork.inference.devices import is_out_of_memory
+from shardwork.inference.images.picture import Picture
 from shardwork.inference.model_files import ModelFiles
 from shardwork.inference.settings import TorchSettings
 
@@ -10,6 +12,7 @@ if TYPE_CHECKING:
     import torch
 
     from shardwork.inference.detection.detector import Detector
+    from shardwork.inference.detection.framing import Framer
 
 _CPU_BATCH = 4
 _GPU_BATCH = 32
@@ -27,6 +30,17 @@ def check(settings: TorchSettings, files: ModelFiles, config: dict[str, Any]) ->
             "backend.model: the model has no preprocessor_config.json. Save its image processor "
             "beside it."
         )
+    framer(settings, files)
+
+
+def framer(settings: TorchSettings, files: ModelFiles) -> "Framer":
+    from shardwork.inference.detection.framing import Framer
+
+    try:
+        return Framer(processor(settings, files), settings.mode == "fast", settings.tile)
+    except (ImportError, OSError, ValueError, RowError) as error:
+        reason = " ".join(str(error).split())
+        raise SetupError(f"backend.model: its image processor does not work. {reason}") from error
 
 
 def processor(settings: TorchSettings, files: ModelFiles) -> Any:
@@ -39,13 +53,13 @@ def processor(settings: TorchSettings, files: ModelFiles) -> Any:
 def model(
     settings: TorchSettings, files: ModelFiles, device: "torch.device", dtype: "torch.dtype"
 ) -> Any:
-    from transformers import AutoConfig, AutoModelForObjectDetection
+    from transformers import AutoModelForObjectDetection
 
-    from shardwork.inference.detection.backbones import without_timm
+    from shardwork.inference.detection.backbones import read_config, without_timm
     from shardwork.inference.pretrained import pretrained
 
     folder, trusted = files.folder(), settings.trust_remote_code
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
+    config = read_config(folder, trusted)
     options = {"key_mapping": without_timm(config) or None, "trust_remote_code": trusted}
     return pretrained(AutoModelForObjectDetection, folder, device, dtype, config=config, **options)
 
@@ -57,8 +71,18 @@ def load(
     device: "torch.device",
     dtype: "torch.dtype",
 ) -> "Detector":
+    import torch
+
     from shardwork.inference.detection.detector import Detector
 
     batch_size = settings.batch_size or (_CPU_BATCH if device.type == "cpu" else _GPU_BATCH)
     network = model(settings, files, device, dtype)
-    return Detector(network, processor(settings, files), settings.threshold, batch_size)
+    detector = Detector(network, processor(settings, files), settings.threshold, batch_size)
+    if settings.dtype == "auto" and dtype != torch.float32:
+        # Some architectures overflow in half precision, or mix it with float32.
+        try:
+            detector([Picture(1, 1, [framer(settings, files).sample])])
+        except (RuntimeError, FloatingPointError) as error:
+            if not is_out_of_memory(error):
+                return load(settings, files, config, device, torch.float32)
+    return detector

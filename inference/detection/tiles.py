@@ -13,6 +13,7 @@ from shardwork.inference.images.picture import Box
 MOST_TILES = 1024
 
 _OVERLAP = 0.25
+_SLACK = 0.1
 _SAME = 0.5
 # A model draws the box of an object that the tile cuts only roughly up to the edge.
 _NEAR_EDGE = 0.01
@@ -29,13 +30,15 @@ class Found(NamedTuple):
 
 
 def tiles(width: int, height: int, side: int) -> list[tuple[int, int, int, int]]:
-    """Tiles of one size, evenly spread. A picture that fits in one has none."""
+    """Tiles of one size, evenly spread. A picture that nearly fits in one has none."""
 
     def spans(length: int) -> list[tuple[int, int]]:
-        spare = max(length - side, 0)
+        if length <= side * (1 + _SLACK):
+            return [(0, length)]
+        spare = length - side
         steps = math.ceil(spare / (side * (1 - _OVERLAP)))
-        starts = [round(spare * step / (steps or 1)) for step in range(steps + 1)]
-        return [(start, min(start + side, length)) for start in starts]
+        starts = [round(spare * step / steps) for step in range(steps + 1)]
+        return [(start, start + side) for start in starts]
 
     across, down = spans(width), spans(height)
     if (count := len(across) * len(down)) > MOST_TILES:
@@ -72,7 +75,8 @@ def merged(found: Sequence[Found], width: int, height: int) -> list[Found]:
                     free[rival] = False
         parts = boxes[members if cut[best] else [best]]
         (left, top), (right, bottom) = parts[:, :2].min(0).tolist(), parts[:, 2:].max(0).tolist()
-        kept.append(found[best]._replace(box=(left, top, right, bottom)))
+        score = max(found[member].score for member in members)
+        kept.append(found[best]._replace(score=score, box=(left, top, right, bottom)))
     return kept
 
 

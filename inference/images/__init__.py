@@ -1,1 +1,1 @@
-"""Images: decoding to upright RGB, and cutting into tiles."""
+"""Images: decoding to upright RGB."""

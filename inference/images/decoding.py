@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 import pillow_heif
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from shardwork.connectors.errors import RowError
 from shardwork.connectors.media import Media
@@ -24,6 +24,8 @@ _TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 
+# Editors leave megabytes of history in a PNG, and Pillow would refuse the file for it.
+PngImagePlugin.MAX_TEXT_CHUNK = 64 << 20
 pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
+from transformers import Wav2Vec2CTCTokenizer
 
 from shardwork.connectors.heartbeat import beat
 from shardwork.inference.audio.recording import RATE
@@ -61,7 +62,10 @@ class CtcRecognizer:
 
     def __init__(self, model: Any, extractor: Any, tokenizer: Any) -> None:
         self._network = CtcNetwork(model)
-        self._extractor, self._tokenizer = extractor, tokenizer
+        self._extractor = extractor
+        self._tokenizer: Any = tokenizer
+        # Others give phonemes.
+        self._spells_words = isinstance(tokenizer, Wav2Vec2CTCTokenizer)
         # On a CPU one clip fills the core, and a batch only adds padding.
         self._together = self._network.can_batch and model.device.type != "cpu"
 
@@ -82,12 +86,16 @@ class CtcRecognizer:
 
     def _read(self, logits: Tensor, window: Window) -> Heard:
         log_odds, tokens = require_finite(logits.float()).log_softmax(-1).max(-1)
-        reading = self._tokenizer.decode(tokens.tolist(), output_word_offsets=True)
-        frame = len(window.samples) / RATE / len(tokens)
-        words = [
-            Word(word["start_offset"] * frame, word["end_offset"] * frame, f" {word['word']}")
-            for word in reading.word_offsets
-        ]
+        words = None
+        if self._spells_words:
+            frame = len(window.samples) / RATE / len(tokens)
+            reading = self._tokenizer.decode(tokens.tolist(), output_word_offsets=True)
+            text, words = reading.text, [_word(word, frame) for word in reading.word_offsets]
+        else:
+            text = self._tokenizer.decode(tokens.tolist())
         confidence = float(log_odds[tokens != self._tokenizer.pad_token_id].mean().exp())
-        language = window.voice.given
-        return Heard(reading.text.strip(), language, confidence=confidence, words=words)
+        return Heard(text.strip(), window.voice.given, confidence=confidence, words=words)
+
+
+def _word(found: dict[str, Any], frame: float) -> Word:
+    return Word(found["start_offset"] * frame, found["end_offset"] * frame, f" {found['word']}")

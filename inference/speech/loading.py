@@ -17,6 +17,12 @@ _WAV2VEC2_FAMILY = {"data2vec-audio", "hubert", "sew", "sew-d", "unispeech", "un
     "wav2vec2-conformer",
     "wavlm",
 }
+_SET_ELSEWHERE = {
+    "language": "language",
+    "task": "translate",
+    "prompt_ids": "prompt",
+    "return_timestamps": "timestamps",
+}
 _CPU_BATCH = 16
 _GPU_BATCH = 128
 
@@ -54,6 +60,9 @@ def _check_whisper(settings: TorchSettings, checkpoint: Checkpoint) -> int:
             f"backend.language: this model does not know {settings.language!r}. "
             f"It knows {', '.join(sorted(checkpoint.languages))}."
         )
+    for argument, name in _SET_ELSEWHERE.items():
+        if argument in settings.generate:
+            raise SetupError(f"backend.generate.{argument}: use backend.{name} for that.")
     if settings.translate and not checkpoint.multilingual:
         raise SetupError("backend.translate: this model knows only English.")
     checkpoint.prompt_tokens(settings.prompt)

@@ -20,7 +20,7 @@ class Asked(NamedTuple):
 
 
 class Voice:
-    """The language of one track, as its windows are heard in order.
+    """The language of one track, window by window.
 
     A ring tone or music at the start must not decide it, or what follows would be translated. So
     each window may have its own, and an unsure one keeps the last that was sure.
@@ -28,17 +28,22 @@ class Voice:
 
     def __init__(self, given: str | None) -> None:
         self.given = given
-        self._last_sure: str | None = None
+        self._sure: dict[int, str] = {}
 
-    def choose(self, likeliest: str, sure: bool) -> str:
+    def choose(self, offset: int, likeliest: str, sure: bool) -> str:
+        """A window may be heard again, and then too only earlier ones count."""
+        self._sure.pop(offset, None)
         if sure:
-            self._last_sure = likeliest
-        return self.given or self._last_sure or likeliest
+            self._sure[offset] = likeliest
+        last = max((earlier for earlier in self._sure if earlier <= offset), default=offset)
+        return self.given or self._sure.get(last, likeliest)
 
 
 class Window(NamedTuple):
     samples: Samples
     voice: Voice
+    offset: int = 0
+    """Its first sample, among those of its track that are heard."""
 
 
 class Word(NamedTuple):

@@ -29,6 +29,9 @@ def placed(word: Word, offset: int, excerpt: Excerpt, speech: Spans | None) -> W
         if len(near):
             inside = np.clip(near - np.array([_ONSET, 0]), start, end)
             start, end = inside[np.diff(inside).argmax()].tolist()
+        else:
+            # It lies in the margins, perhaps on both sides of a silence that was taken out.
+            end = min(end, start + round((word.end - word.start) * RATE))
     return Word(round(start / RATE, 3), round(end / RATE, 3), word.text)
 
 

@@ -3,12 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import soxr
+import torch
 
-from shardwork.connectors.errors import RowError
+from shardwork.connectors.errors import RowError, SetupError, describe
 from shardwork.connectors.heartbeat import beat
 from shardwork.inference.audio.recording import RATE
-from shardwork.inference.speech.recognizer import Asked, Heard, Window, Word
+from shardwork.inference.speech.recognizer import Asked, Heard, Voice, Window, Word
 from shardwork.inference.speech.repeats import loop_from
 from shardwork.inference.whisper.checkpoint import Checkpoint
 
@@ -29,15 +31,22 @@ class StockRecognizer:
         if whisper and whisper.multilingual:
             self._generate["task"] = "translate" if asked.translate else "transcribe"
         if whisper and (prompt := whisper.prompt_tokens(asked.prompt)):
-            import torch
-
             self._generate["prompt_ids"] = torch.tensor(prompt, device=pipeline.device)
         if whisper and self._timed:
             pipeline.model.generation_config.alignment_heads = whisper.alignment_heads
+        if generate:
+            self._try_arguments()
 
     def __call__(self, batch: Sequence[Window]) -> list[Heard]:
         # One at a time, since padding changes what some architectures hear.
         return [self._hear(window) for window in batch]
+
+    def _try_arguments(self) -> None:
+        """Only a call shows whether `generate` takes them, and no row should pay for that."""
+        try:
+            self._hear(Window(np.zeros(RATE, np.float32), Voice(None)))
+        except (ValueError, TypeError, AttributeError) as error:
+            raise SetupError(f"backend.generate: {describe(error)}") from error
 
     def _hear(self, window: Window) -> Heard:
         beat()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from shardwork.inference.audio.excerpt import Excerpt
 from shardwork.inference.audio.pauses import halves, is_silent, windows
-from shardwork.inference.audio.recording import RATE, Recording, Samples, Track
+from shardwork.inference.audio.recording import RATE, Recording, Track
 from shardwork.inference.devices import Batches
 from shardwork.inference.speech.recognizer import Asked, Heard, Recognizer, Voice, Window
 from shardwork.inference.speech.transcript import Passage, Transcript, columns
@@ -18,8 +18,6 @@ _SHORTEST_TO_SPLIT = 8 * RATE
 class _Pending(NamedTuple):
     window: Window
     transcript: Transcript
-    offset: int
-    """Of the window in the transcript's excerpt."""
 
 
 class Transcriber:
@@ -42,10 +40,10 @@ class Transcriber:
             for pending in self._windows(transcript, Voice(language))
         )
         while batch := list(islice(audible, self.batch_size)):
-            for pending, heard in self._hear(batch):
+            for (window, transcript), heard in self._hear(batch):
                 if heard.text:
-                    passage = Passage(pending.offset, len(pending.window.samples), heard)
-                    pending.transcript.passages.append(passage)
+                    passage = Passage(window.offset, len(window.samples), heard)
+                    transcript.passages.append(passage)
         return [columns(*pair, self._asked) for pair in zip(rows, languages, strict=True)]
 
     def _excerpt(self, track: Track, length: int) -> Excerpt:
@@ -59,7 +57,7 @@ class Transcriber:
         offset, blocks = 0, transcript.excerpt.of(transcript.track.blocks())
         for samples in windows(blocks, self._recognizer.window):
             if not is_silent(samples):
-                yield _Pending(Window(samples, voice), transcript, offset)
+                yield _Pending(Window(samples, voice, offset), transcript)
             offset += len(samples)
 
     def _hear(self, batch: Sequence[_Pending]) -> Iterator[tuple[_Pending, Heard]]:
@@ -73,9 +71,7 @@ class Transcriber:
 
 
 def _halved(pending: _Pending, language: str | None) -> list[_Pending]:
-    def part(samples: Samples, skipped: int) -> _Pending:
-        window = Window(samples, Voice(language))
-        return _Pending(window, pending.transcript, pending.offset + skipped)
-
-    first, second = halves(pending.window.samples)
-    return [part(first, 0), part(second, len(first))]
+    samples, _, offset = pending.window
+    first, second = halves(samples)
+    parts = [(first, offset), (second, offset + len(first))]
+    return [_Pending(Window(half, Voice(language), at), pending.transcript) for half, at in parts]

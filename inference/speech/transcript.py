@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from shardwork.inference.audio.excerpt import Excerpt
@@ -53,13 +54,21 @@ def columns(transcripts: Sequence[Transcript], given: str | None, asked: Asked) 
         segments.sort(key=lambda segment: segment["start"])
         if len(transcripts) > 1:
             texts = [segment["text"] for segment in segments]
-    space = "" if language in WRITTEN_WITHOUT_SPACES and not asked.translate else " "
     return {
-        "text": space.join(texts),
+        "text": _joined(texts, language in WRITTEN_WITHOUT_SPACES),
         "language": language,
         "confidence": _confidence([passage.heard for passage in passages]),
         "segments": segments,
     }
+
+
+def _joined(texts: Sequence[str], unspaced: bool) -> str:
+    """Even in a language without spaces, words in Latin letters need them."""
+    pieces = list(texts[:1])
+    for before, text in pairwise(texts):
+        touching = unspaced and not (before[-1:].isascii() or text[:1].isascii())
+        pieces.append(text if touching else f" {text}")
+    return "".join(pieces)
 
 
 def _language(passages: Sequence[Passage]) -> str | None:

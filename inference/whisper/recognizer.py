@@ -12,7 +12,6 @@ from shardwork.inference.speech.recognizer import (
     WRITTEN_WITHOUT_SPACES,
     Asked,
     Heard,
-    Voice,
     Window,
     Word,
 )
@@ -76,9 +75,9 @@ class WhisperRecognizer:
         thin = [len(window.samples) <= longest for window in batch]
         heard = self._hear(batch, thin)
         if doubtful := [row for row in range(len(batch)) if thin[row] and _doubtful(heard[row])]:
-            again = [Window(batch[row].samples, Voice(heard[row].language)) for row in doubtful]
-            for row, better in zip(doubtful, self._hear(again, [False] * len(again)), strict=True):
-                heard[row] = better._replace(sure=heard[row].sure)
+            again = self._hear([batch[row] for row in doubtful], [False] * len(doubtful))
+            for row, better in zip(doubtful, again, strict=True):
+                heard[row] = better
         return heard
 
     def _hear(self, batch: Sequence[Window], thin: Sequence[bool]) -> list[Heard]:
@@ -130,7 +129,7 @@ class WhisperRecognizer:
         odds, likeliest = logits[:, list(self._languages.values())].softmax(-1).max(-1)
         sure = ((odds > _SURE) & ~speechless).tolist()
         languages = [
-            window.voice.choose(self._tuned_for or codes[best], certain)
+            window.voice.choose(window.offset, self._tuned_for or codes[best], certain)
             for window, best, certain in zip(batch, likeliest.tolist(), sure, strict=True)
         ]
         return languages, sure, speechless.tolist()
