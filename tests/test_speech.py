@@ -13,7 +13,8 @@ from transformers import WhisperForConditionalGeneration, WhisperProcessor
 from shardwork import ShardworkError
 from shardwork.inference.whisper import network
 from shardwork.inference.whisper.recognizer import WhisperRecognizer
-from tests.harness import TINY, errors, rows, run
+from shardwork.jobs.inspection import job_to_retry
+from tests.harness import TINY, errors, jsonl, put, rows, run
 from tests.loopback import ROOT
 from tests.speech import CLIP, SAID, heard, references, samples_of, wer, whisper_job
 
@@ -129,6 +130,17 @@ def test_channels_are_transcribed_apart_in_one_row(data, tmp_path):
     soundfile.write(tmp_path / "many.wav", np.zeros((160, 17)), 16000)
     run(whisper_job(tmp_path, tmp_path / "many.wav", backend__channels="split"), overwrite=True)
     assert errors(tmp_path / "out") == {"many.wav": "too_large"}
+
+
+def test_a_slices_times_count_from_its_start_also_on_a_retry(tmp_path):
+    put(tmp_path / "m.jsonl", jsonl([{"audio": "late.flac", "at": 20}]))
+    settings = {"input__media": "audio", "input__offset": "at", "backend__timestamps": True}
+    job = whisper_job(tmp_path, tmp_path / "m.jsonl", backend__mode="fast", **settings)
+    assert run(job).causes == {"missing": 1}
+    soundfile.write(tmp_path / "late.flac", np.pad(samples_of(CLIP), (25 * 16000, 0)), 16000)
+    run(job_to_retry(job["output"], ()).model_dump(), retry=True)
+    ((segment,),) = (row["segments"] for row in rows(tmp_path / "out").values())
+    assert segment["start"] == pytest.approx(5, abs=0.4)
 
 
 def test_translation_equals_generate(data, tmp_path):

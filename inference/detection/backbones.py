@@ -22,7 +22,8 @@ def read_config(folder: Path, trusted: bool) -> Any:
         return AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
     # Late releases of transformers 4 saved this form, and 5 asks the hub what the name means.
     timm = {"model_type": "timm_backbone", "backbone": saved.pop("backbone"), **options}
-    return AutoConfig.for_model(**{**saved, "backbone_kwargs": None, "backbone_config": timm})
+    saved |= {"backbone_kwargs": None, "backbone_config": timm}
+    return AutoConfig.for_model(**saved)
 
 
 def without_timm(config: Any) -> dict[str, str]:
