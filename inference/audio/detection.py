@@ -4,6 +4,7 @@ from itertools import compress
 
 import numpy as np
 
+from shardwork.inference.audio.pauses import is_silent
 from shardwork.inference.audio.recording import Samples, Spans
 from shardwork.inference.audio.silero import FRAME, Silero
 
@@ -39,6 +40,9 @@ class SpeechDetector:
 
     def _listen(self) -> None:
         chunk, self._held = self._held[:_CHUNK], self._held[_CHUNK:]
+        if is_silent(chunk):
+            self._odds.append(np.zeros(-(-len(chunk) // FRAME), np.float32))
+            return
         chunk = chunk - chunk.mean()
         gain = _PEAK / max(float(np.abs(chunk).max()), _PEAK / _MOST_GAIN)
         self._odds.append(self._silero(chunk * gain))
