@@ -84,11 +84,16 @@ def test_every_encoding_of_a_scene_gives_its_cows(data, tmp_path, quick_detr):
     assert len(landed) == 14
     for name, row in landed.items():
         assert (row["width"], row["height"]) == (640, 427)
-        # In gray, the model is unsure of the far one.
+        # In gray at half size, the model is unsure of the far one.
         cows = COWS[:1] if name.startswith("gray") else COWS
         np.testing.assert_allclose(boxes(row, "cow")[: len(cows)], cows, atol=10, err_msg=name)
+
+
+def test_deep_gray_gives_the_cows_of_plain_gray(data, tmp_path):
+    landed = detected(tmp_path, data / "formats/images-scene/gray*")
     gray, deep = (boxes(landed[name], "cow") for name in ("gray.jpg", "gray16.png"))
-    np.testing.assert_allclose(gray, deep, atol=2)
+    np.testing.assert_allclose(gray, COWS, atol=10)
+    np.testing.assert_allclose(gray, deep, atol=3)
 
 
 def test_boxes_do_not_depend_on_odd_neighbours(data, tmp_path, quick_detr):
