@@ -35,14 +35,14 @@ class HubFiles:
                 return Path(hf_hub_download(self._name, name, revision=self._revision))
             except errors.RemoteEntryNotFoundError:
                 return None
-            except errors.LocalEntryNotFoundError:
-                # Offline, the cache is all that there is of a model whose config it has.
-                if is_offline_mode() and name != "config.json":
-                    return None
-                raise
-            except errors.HfHubHTTPError as error:
-                # A mirror of the hub does not say what is missing. With the config, it is the file.
-                if error.response.status_code == 404 and name != "config.json":
+            except errors.LocalEntryNotFoundError as error:
+                # Of a model whose config is there, a file is missing if the cache lacks it
+                # offline, or if a mirror of the hub answers with a bare 404.
+                cause = error.__cause__
+                gone = (
+                    isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404
+                )
+                if (gone or is_offline_mode()) and name != "config.json":
                     return None
                 raise
 
