@@ -1,7 +1,7 @@
 """Silero's speech detector, run with numpy on the weights that its package ships.
 
 The package's own entry points import torch or ONNX Runtime. The first costs every reading process
-seconds and runs ten times slower, and the second sends usage reports.
+seconds to start, and the second sends usage reports.
 """
 
 from functools import cache

@@ -56,7 +56,7 @@ def merged(found: Sequence[Found], width: int, height: int) -> list[Found]:
     boxes = np.array([one.box for one in found], float)
     regions = np.array([one.region for one in found], float)
     labels = np.array([one.label for one in found])
-    inner = (regions * [1, 1, -1, -1] > [0, 0, -width, -height]).astype(bool)
+    inner = regions * [1, 1, -1, -1] > [0, 0, -width, -height]
     reach = _NEAR_EDGE * np.tile(regions[:, 2:] - regions[:, :2], 2)
     cut = (inner & (np.abs(boxes - regions) <= reach)).any(axis=1)
     free, kept = np.ones(len(found), bool), []

@@ -7,7 +7,7 @@ import numpy as np
 import soxr
 import torch
 
-from shardwork.connectors.errors import RowError, SetupError, describe
+from shardwork.connectors.errors import SetupError, describe
 from shardwork.connectors.heartbeat import beat
 from shardwork.inference.audio.recording import RATE
 from shardwork.inference.speech.recognizer import Asked, Heard, Voice, Window, Word
@@ -73,8 +73,7 @@ class StockRecognizer:
 
     def _language(self, window: Window, whisper: Checkpoint) -> str:
         if code := window.voice.given or whisper.tuned_language:
-            if code not in whisper.languages:
-                raise RowError("invalid_record", f"The model does not know the language {code!r}.")
+            whisper.require_language(code)
             return code
         if not whisper.multilingual:
             return "en"

@@ -13,7 +13,7 @@ from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from shardwork.connectors.errors import SetupError
+from shardwork.connectors.errors import RowError, SetupError
 from shardwork.inference.languages import iso_code
 
 Files = Callable[[str], Path | None]
@@ -64,6 +64,11 @@ class Checkpoint:
 
             name = TO_LANGUAGE_CODE.get(name, "")
         return iso_code(name) if name and iso_code(name) in self.languages else None
+
+    def require_language(self, code: str | None) -> None:
+        """Fail the row that names a language which the model does not know."""
+        if code and code not in self.languages:
+            raise RowError("invalid_record", f"The model does not know the language {code!r}.")
 
     def language_name(self, code: str) -> str:
         """The text of a language's token."""

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from shardwork.connectors.errors import RowError
 from shardwork.inference.audio.recording import Samples
 from shardwork.inference.devices import require_finite
 from shardwork.inference.speech.recognizer import (
@@ -68,9 +67,7 @@ class WhisperRecognizer:
     @torch.inference_mode()
     def __call__(self, batch: Sequence[Window]) -> list[Heard]:
         for window in batch:
-            if (given := window.voice.given) and given not in self._languages:
-                message = f"The model does not know the language {given!r}."
-                raise RowError("invalid_record", message)
+            self._checkpoint.require_language(window.voice.given)
         longest = _LONGEST_TO_THIN * self.window if self._asked.fast else -1
         thin = [len(window.samples) <= longest for window in batch]
         heard = self._hear(batch, thin)
