@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import pyarrow as pa
 
-from shardwork.connectors.stores import Stores
-from shardwork.inference.settings import BackendSettings, MediaLimits, TaskName, TorchSettings
-from shardwork.inference.tasks import Answer, Task
+from shardwork.inference.settings import CommonSettings, MediaLimits
+from shardwork.inference.tasks import Answer, Encoder, Task
 
 
 @dataclass(frozen=True)
@@ -21,6 +20,8 @@ class Checked:
     """The hub commit to pin."""
     memory: int = 0
     """Roughly the bytes that one worker needs on a CPU, where that is known."""
+    settings: CommonSettings | None = None
+    """For this run's workers, where the check has found out more than the job says."""
 
 
 class Model(Protocol):
@@ -37,18 +38,12 @@ class Backend(Protocol):
     def check(self, commit: str | None) -> Checked:
         """Raise SetupError if the backend cannot work. `commit` is an earlier run's pin."""
 
-    def task(self, limits: MediaLimits, commit: str | None) -> Task:
+    def task(self, limits: MediaLimits, commit: str | None) -> Encoder:
         """How the CPU stage is to encode rows for this backend."""
 
+
+@runtime_checkable
+class LocalBackend(Backend, Protocol):
+    def task(self, limits: MediaLimits, commit: str | None) -> Task: ...
+
     def load(self, commit: str | None, threads: int, gpu: bool) -> Model: ...
-
-
-def backend_for(settings: BackendSettings, task: TaskName, stores: Stores, folder: str) -> Backend:
-    """`folder` is the driver's current directory."""
-    if isinstance(settings, TorchSettings):
-        from shardwork.inference.torch_backend import TorchBackend
-
-        return TorchBackend(settings, task, stores)
-    from shardwork.inference.python_backend import PythonBackend
-
-    return PythonBackend(settings, task, folder)

@@ -1,6 +1,6 @@
-"""The `backend` section of a job: one class of settings for each backend."""
+"""The `backend` section of a job, for the backends that run a model themselves."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, field_validator
 
@@ -40,14 +40,17 @@ class MediaLimits(Settings):
     )
 
 
-class _BackendSettings(Settings):
+class CommonSettings(Settings):
     version: str | None = Field(
         None, description="Free text, for a model that changes behind the same name."
     )
+
+
+class _LocalSettings(CommonSettings):
     batch_size: PositiveInt | None = Field(None, description="Rows per call of the model.")
 
 
-class TorchSettings(_BackendSettings):
+class TorchSettings(_LocalSettings):
     type: Literal["torch"] = "torch"
     model: str = Field(
         "openai/whisper-small",
@@ -104,7 +107,7 @@ class TorchSettings(_BackendSettings):
         return TorchSettings.model_construct(self.model_fields_set, **chosen)
 
 
-class PythonSettings(_BackendSettings):
+class PythonSettings(_LocalSettings):
     type: Literal["python"] = "python"
     class_: str = Field(alias="class", description="`module:Name`, found from the current folder.")
     options: dict[str, Any] = Field({}, description="Keyword arguments for the class.")
@@ -116,6 +119,3 @@ class PythonSettings(_BackendSettings):
         if module.endswith(".py") or not name.isidentifier() or "/" in module or not module:
             raise ValueError("write it as module:Name, such as my_model:Sentiment")
         return value
-
-
-BackendSettings = Annotated[TorchSettings | PythonSettings, Field(discriminator="type")]

@@ -59,13 +59,15 @@ class Request:
     language: str | None = None
 
 
-class Task(Protocol):
+class Encoder(Protocol):
     def encode(self, request: Request, media: Media | None, room: int) -> tuple[Any, int]:
         """Validate a row, and give its item and how much work it is.
 
         An item that would take more than `room` bytes refers to its media instead.
         """
 
+
+class Task(Encoder, Protocol):
     def complete(self, item: Any, answer: Answer) -> Answer:
         """Add the columns that do not come from the model."""
 

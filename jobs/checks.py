@@ -12,8 +12,9 @@ from shardwork.connectors import records, uris
 from shardwork.connectors.errors import SetupError, StoreError
 from shardwork.connectors.records import Fields, Piece
 from shardwork.connectors.stores import Entry, Stores
-from shardwork.inference.backend import backend_for
+from shardwork.inference.settings import CommonSettings
 from shardwork.jobs import corpus
+from shardwork.jobs.backends import backend_for
 from shardwork.jobs.schema import kept_column, output_schema
 from shardwork.jobs.spec import Job
 from shardwork.jobs.state import Settled, State
@@ -28,13 +29,15 @@ class Findings(NamedTuple):
     memory: int = 0
     """What a worker needs."""
     warnings: Sequence[str] = ()
+    backend: CommonSettings | None = None
+    """What the workers use in place of the job's own."""
 
 
 def check(stores: Stores, settled: Settled, new: Sequence[Entry]) -> Findings:
     job, earlier = settled.job, settled.earlier
     sample = new[:_SAMPLE_FILES] if job.reads_records else []
     warnings = _check_fields(stores.hasty(3), job, sample, first_run=not earlier)
-    backend = backend_for(job.backend, job.task, stores, os.getcwd()).check(settled.commit)
+    backend = backend_for(job, stores, os.getcwd()).check(settled.commit)
     if earlier:
         stored = {column.name: column.type for column in earlier.columns}
         types = {name: stored.get(kept_column(name), pa.string()) for name in job.input.keep}
@@ -46,7 +49,8 @@ def check(stores: Stores, settled: Settled, new: Sequence[Entry]) -> Findings:
             f"The output's columns would change ({_differences(earlier.columns, schema)}), "
             "and all parts must have the same. Use another output, or --overwrite."
         )
-    return Findings(settled.state(schema, backend.commit), backend.memory, warnings)
+    state = settled.state(schema, backend.commit)
+    return Findings(state, backend.memory, warnings, backend.settings)
 
 
 def _check_fields(stores: Stores, job: Job, files: Sequence[Entry], first_run: bool) -> list[str]:

@@ -9,6 +9,7 @@ from shardwork.connectors.threads import overlapped
 from shardwork.jobs.spec import Job
 
 _UNITS_PER_WORKER = 4
+_CALLING_SECONDS = 10
 _RECORD_FILES_PER_UNIT = 256
 
 
@@ -23,6 +24,13 @@ class UnitSize:
     def choose(cls, job: Job, workers: int, gpu: bool) -> "UnitSize":
         if rows := job.resources.unit_rows:
             return cls(rows, rows, 256 << 20, workers)
+        if endpoint := job.endpoint:
+            rate, slots, _ = endpoint.ceilings
+            media = job.task != "predict" or job.input.media
+            # Some seconds of a stated rate, or enough rounds of calls for any latency.
+            calls = min(_CALLING_SECONDS * rate / workers, slots * (8 if media else 64))
+            rows = int(min(max(calls, 4) * endpoint.request.batch_size, 256 if media else 2048))
+            return cls(min(rows, 16), rows, 32 << 20, workers)
         if job.task == "transcribe":
             return cls(32, 512, 128 << 20, workers) if gpu else cls(4, 32, 8 << 20, workers)
         if getattr(job.backend, "tile", None):

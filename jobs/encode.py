@@ -23,7 +23,7 @@ SHARD_BYTES = 256 << 20
 """Past this, items refer to their media, and the model's worker reads it."""
 
 
-def encode(work: Work, order: Order, guard: Guard) -> Shard:
+def encode(work: Work, order: Order, guard: Guard | None) -> Shard:
     rows = rows_to_run(work, order)
     if order.take is not None and order.take < len(rows):
         rows, order = rows[: order.take], replace(order, closes=False)
@@ -31,7 +31,7 @@ def encode(work: Work, order: Order, guard: Guard) -> Shard:
     task, room = work.task, SHARD_BYTES
     items: list[bytes | None] = [None] * len(rows)
     efforts = [0] * len(rows)
-    for index, error in guard.verdict.condemned.items():
+    for index, error in guard.verdict.condemned.items() if guard else ():
         rows[index].request = error
     for index, media in _with_media(work, rows):
         row = rows[index]
@@ -40,8 +40,8 @@ def encode(work: Work, order: Order, guard: Guard) -> Shard:
             row.request = media
             continue
         try:
-            if media is None:
-                item, efforts[index] = task.encode(row.request, None, room)
+            if media is None or guard is None:
+                item, efforts[index] = task.encode(row.request, media, room)
             else:
                 with guard.holding([index]):
                     item, efforts[index] = task.encode(row.request, media, room)

@@ -4,7 +4,7 @@ import difflib
 import os
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, get_args
 
 import yaml
 from pydantic import BaseModel, ValidationError
@@ -13,8 +13,9 @@ from pydantic_core import ErrorDetails
 from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError, StoreError
 from shardwork.connectors.stores import Stores
-from shardwork.inference.settings import PythonSettings, TorchSettings
-from shardwork.jobs.spec import Input, Job, Limits, Resources
+from shardwork.inference.endpoints.settings import Rate
+from shardwork.inference.endpoints.shapes import Column, RequestSettings
+from shardwork.jobs.spec import BackendSettings, Input, Job, Limits, Resources
 
 _MAX_BYTES = 16 << 20
 _VARIABLE = re.compile(r"\$(\$?)\{(\w+)\}")
@@ -23,9 +24,12 @@ _SECTIONS: dict[str, type[BaseModel]] = {
     "input": Input,
     "resources": Resources,
     "limits": Limits,
-    "torch": TorchSettings,
-    "python": PythonSettings,
 }
+_REMOTE_SECTIONS: dict[str, type[BaseModel]] = {
+    "backend.request": RequestSettings,
+    "backend.rate": Rate,
+}
+_BACKENDS = {model.model_fields["type"].default: model for model in get_args(BackendSettings)}
 
 
 class _Loader(yaml.SafeLoader):
@@ -116,14 +120,18 @@ def _parse(text: bytes | str, name: str) -> Any:
 def _explain(detail: ErrorDetails) -> tuple[str, str]:
     """The setting at fault, and a sentence about it."""
     path = [str(step) for step in detail["loc"]]
-    section = path[0] if len(path) > 1 else ""
-    if section == "backend":
-        section = path.pop(1)
-    key = ".".join(path[:2])
+    backend = path.pop(1) if len(path) > 1 and path[0] == "backend" else ""
+    # After `rate` comes the name of the alternative that was tried.
+    if path[:2] == ["backend", "rate"]:
+        del path[2:3]
+    depth = {"request": 3, "rate": 3, "response": 4}.get("".join(path[1:2]), 2) if backend else 2
+    key = ".".join(path[:depth])
     if detail["type"] == "extra_forbidden":
-        return key, f"{key} is not a setting. {_suggestion(path, section)}"
+        return key, f"{key} is not a setting. {_suggestion(path, backend)}"
     if detail["type"] == "missing" and len(path) <= 2:
         return key, f"{key} is missing."
+    if key == "backend.rate":
+        return key, f"{key} must be auto, or a mapping such as {{requests_per_second: 100}}."
     if detail["type"] == "union_tag_invalid":
         return key, f"backend.type must be one of {detail['ctx']['expected_tags']}."
     if detail["type"] in ("model_type", "model_attributes_type"):
@@ -134,15 +142,25 @@ def _explain(detail: ErrorDetails) -> tuple[str, str]:
     return key, f"{key}: {reason}." if key else f"{reason}."
 
 
-def _suggestion(path: list[str], section: str) -> str:
+def _suggestion(path: list[str], backend: str) -> str:
     def names(model: type[BaseModel]) -> list[str]:
         return [field.alias or name for name, field in model.model_fields.items()]
 
-    beside = names(_SECTIONS[section])
-    for other, model in _SECTIONS.items():
-        home = "backend" if other in ("torch", "python") else other
-        if path[-1] in names(model) and home != ".".join(path[:-1]):
+    sections, here = dict(_SECTIONS), ".".join(path[:-1])
+    sections["backend"] = _BACKENDS[backend or "torch"]
+    sections |= {
+        name: model
+        for name, model in _REMOTE_SECTIONS.items()
+        if name.removeprefix("backend.") in sections["backend"].model_fields
+    }
+    for home, model in [*sections.items(), *(("backend", other) for other in _BACKENDS.values())]:
+        if (
+            path[-1] in names(model)
+            and home != here
+            and (model in sections.values() or not backend)
+        ):
             return f"Did you mean {'.'.join(filter(None, [home, path[-1]]))}?"
+    beside = names(sections.get(here, Column))
     swapped = [name for name in beside if sorted(name) == sorted(path[-1])]
     if close := swapped or difflib.get_close_matches(path[-1], beside, 1):
         return f"Did you mean {'.'.join([*path[:-1], close[0]])}?"

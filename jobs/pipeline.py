@@ -20,12 +20,14 @@ from ray.exceptions import RayError
 
 from shardwork.connectors.errors import FatalError, describe
 from shardwork.jobs.resources import Node, Pool
-from shardwork.jobs.stages import ModelStage, encode_stage
+from shardwork.jobs.stages import RUNNING, ModelStage, encode_stage
 from shardwork.jobs.tracker import Tracker
 from shardwork.jobs.work import Halt, Order, Receipt, Work
 
 # Ray spends 1 to 2 ms on every unit of an execution before it gives any output.
 _UNITS_PER_EXECUTION = 5000
+# In an endpoint's worker, so that a unit that waits for one slow call holds nothing up.
+_UNITS_AT_ONCE = 4
 
 _log = logging.getLogger(__name__)
 
@@ -42,12 +44,11 @@ class RayEngine:
         self, work: Work, orders: Sequence[Order], pool: Pool
     ) -> Generator[Receipt | Halt, None, None]:
         ended = threading.Event()
-        with closing(Tracker()) as tracker:
+        with closing(Tracker(work.quota)) as tracker:
             threading.Thread(target=_relay_warnings, args=(tracker, ended), daemon=True).start()
             try:
-                for start in range(0, len(orders), _UNITS_PER_EXECUTION):
-                    some = orders[start : start + _UNITS_PER_EXECUTION]
-                    yield from _results(_dataset(work, some, pool, tracker))
+                with closing(_results(work, orders, pool, tracker)) as results:
+                    yield from _drained(results, tracker)
             except Exception as error:
                 logging.getLogger("ray").exception("The pipeline failed.")
                 last_line = describe(error).strip().splitlines()[-1]
@@ -59,6 +60,8 @@ class RayEngine:
 def _dataset(work: Work, orders: Sequence[Order], pool: Pool, tracker: Tracker) -> Dataset:
     # A speech model is far slower than decoding, and each encoding process costs seconds to start.
     feeders = math.ceil(pool.most / 4) if work.job.backend.type == "torch" else pool.most
+    if work.job.endpoint:
+        feeders = min(feeders, max(pool.spare_cpus, 1))
     reserve = pool.spare_cpus >= feeders
     shards: Dataset = ray.data.read_datasource(
         _Shards(work, orders, tracker),
@@ -71,6 +74,13 @@ def _dataset(work: Work, orders: Sequence[Order], pool: Pool, tracker: Tracker) 
     # Hung rows are caught one by one, and a healthy unit may take any time.
     context.execution_no_progress_timeout_s = -1
     context.max_consecutive_actor_init_deaths = 3 * pool.most
+    overlap: dict[str, Any] = {"max_tasks_in_flight_per_actor": 2}
+    if work.job.endpoint:
+        overlap = {
+            "max_tasks_in_flight_per_actor": _UNITS_AT_ONCE,
+            "max_concurrent_calls_per_actor": _UNITS_AT_ONCE,
+            "enable_true_multi_threading": True,
+        }
     receipts: Dataset = shards.map_batches(
         _Worker,
         fn_constructor_args=(work, pool, tracker),
@@ -78,18 +88,42 @@ def _dataset(work: Work, orders: Sequence[Order], pool: Pool, tracker: Tracker) 
         batch_format="pyarrow",
         num_cpus=pool.cpus,
         num_gpus=pool.gpus,
-        compute=ActorPoolStrategy(
-            min_size=pool.fewest, max_size=pool.most, max_tasks_in_flight_per_actor=2
-        ),
+        compute=ActorPoolStrategy(min_size=pool.fewest, max_size=pool.most, **overlap),
     )
     return receipts
 
 
-def _results(dataset: Dataset) -> Iterator[Receipt | Halt]:
-    batches = dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
-    with closing(cast(Generator[pa.Table, None, None], iter(batches))) as tables:
-        for table in tables:
-            yield from _unpack(table)
+def _results(
+    work: Work, orders: Sequence[Order], pool: Pool, tracker: Tracker
+) -> Generator[Receipt | Halt, None, None]:
+    for start in range(0, len(orders), _UNITS_PER_EXECUTION):
+        dataset = _dataset(work, orders[start : start + _UNITS_PER_EXECUTION], pool, tracker)
+        batches = dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
+        with closing(cast(Generator[pa.Table, None, None], iter(batches))) as tables:
+            for table in tables:
+                yield from _unpack(table)
+
+
+def _drained(results: Iterator[Receipt | Halt], tracker: Tracker) -> Iterator[Receipt | Halt]:
+    """When all workers stop, the answers that they hold are collected before the halt is given."""
+    ended: set[str | None] = set()
+    for halt in results:
+        ended.add(halt.unit)
+        if isinstance(halt, Halt) and halt.unit:
+            break
+        yield halt
+    else:
+        return
+    owed = {key.removeprefix(RUNNING) for key in tracker.begun() if key.startswith(RUNNING)} - ended
+    usage = halt.usage
+    while owed and (result := next(results, None)):
+        usage = max(usage, result.usage)
+        owed -= {result.unit}
+        if isinstance(result, Halt) and not (result.unit or result.changed_file):
+            break
+        if receipt := result.salvaged if isinstance(result, Halt) else result:
+            yield receipt
+    yield halt._replace(usage=usage)
 
 
 class _Shards(Datasource):
@@ -115,7 +149,7 @@ class _Worker:
     def __init__(self, work: Work, pool: Pool, tracker: Tracker) -> None:
         tracker.forward_warnings()
         actor = ray.get_runtime_context().get_actor_id() or ""
-        self._stage = ModelStage(work, tracker.history, pool, actor[:8])
+        self._stage = ModelStage(work, tracker.history, pool, actor[:8], tracker.link)
 
     def __call__(self, batch: pa.Table) -> pa.Table:
         (shard,) = _unpack(batch)

@@ -73,8 +73,10 @@ class Progress(logging.Handler):
     def begin(self, rows: int, pool: Pool) -> None:
         self._total, self._began = rows, time.monotonic()
         workers = f"{pool.fewest} to " * (pool.fewest < pool.most) + counted(pool.most, "worker")
-        each = f"{pool.gpus:g} GPU" if pool.gpus else f"{pool.cpus:g} CPU"
-        self._say(f"Running {counted(rows, 'row')} on {workers} with {each} each.")
+        each = f" with {pool.gpus or pool.cpus:g} {'GPU' if pool.gpus else 'CPU'} each"
+        self._say(
+            f"Running {counted(rows, 'row')} on {workers}{each * bool(pool.gpus or pool.cpus)}."
+        )
 
     def advance(self, processed: Tally, expected: int) -> None:
         """`expected` is what the plan had estimated for these rows."""

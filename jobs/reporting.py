@@ -33,6 +33,10 @@ def _lines(summary: Summary) -> Iterator[str]:
         yield f"This run did {counted(summary.processed, 'row')} in {took}."
     elif summary.seconds and not summary.error:
         yield "There was nothing to do."
+    if summary.requests:
+        yield f"It sent {counted(summary.requests, 'request')} ({summary.throttled:,} throttled)."
+    if summary.limited_by:
+        yield summary.limited_by
     if summary.passed_over:
         yield f"Passed over: {describe_passed_over(summary.passed_over)}."
     if summary.changed:

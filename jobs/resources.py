@@ -6,7 +6,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from shardwork.connectors.errors import SetupError
+from shardwork.connectors.pacing.governor import MOST_SLOTS
 from shardwork.jobs.spec import Resources
+
+_SLOTS_FOR_A_WORKER = 32
+_MOST_CALLERS = 8
 
 
 class Node(NamedTuple):
@@ -54,6 +58,16 @@ def choose_pool(
             cpus += 1
     spare = sum(node.cpus for node in nodes) - cpus * most
     return Pool(fewest, most, cpus, gpus, max(math.floor(spare), 0))
+
+
+def for_calling(nodes: Sequence[Node], wanted: Resources, slots: float) -> Resources:
+    """A worker that calls an endpoint mostly waits, so a few suffice, and they reserve nothing."""
+    by_size = sum(node.cpus for node in nodes) // 4
+    enough = max(min(by_size, slots / _SLOTS_FOR_A_WORKER, _MOST_CALLERS), 1)
+    if math.isfinite(slots):
+        enough = max(enough, math.ceil(slots / MOST_SLOTS))
+    chosen = {"workers": int(enough), "gpus_per_worker": 0, "cpus_per_worker": 0}
+    return wanted.model_copy(update=chosen | wanted.model_dump(exclude_none=True))
 
 
 def _fit(node: Node, cpus: float, gpus: float, memory: int) -> int:

@@ -11,10 +11,10 @@ from shardwork.connectors.stores import Entry, Stores
 from shardwork.connectors.text import storable
 from shardwork.connectors.threads import overlapped
 from shardwork.connectors.witnesses import Witnesses
+from shardwork.inference.columns import as_text
 from shardwork.inference.languages import iso_code
 from shardwork.inference.tasks import Request
 from shardwork.jobs import sources
-from shardwork.jobs.schema import as_text
 from shardwork.jobs.spec import Input, Job
 from shardwork.jobs.work import Order, Work
 

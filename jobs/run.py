@@ -7,29 +7,30 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 
-from shardwork.connectors import uris
-from shardwork.connectors.errors import FatalError, SetupError
+from shardwork.connectors import secrets, uris
+from shardwork.connectors.errors import SetupError
 from shardwork.connectors.listing import Listing
 from shardwork.connectors.records import Piece
 from shardwork.connectors.stores import Stores
-from shardwork.jobs import corpus, endings, secrets
+from shardwork.jobs import corpus, endings
 from shardwork.jobs.changes import Changes, compare
 from shardwork.jobs.checks import Findings, check
 from shardwork.jobs.commits import Writer
 from shardwork.jobs.cutting import UnitSize
 from shardwork.jobs.errors import EXPECTED, ShardworkError, Stopped, public_error
+from shardwork.jobs.landing import Landing, limited_by
 from shardwork.jobs.lease import Lease
 from shardwork.jobs.orders import limited, pending_orders, retry_orders
 from shardwork.jobs.output import Output, Snapshot
 from shardwork.jobs.plan import Segment
 from shardwork.jobs.progress import Progress
-from shardwork.jobs.resources import Pool, choose_pool
+from shardwork.jobs.resources import Pool, choose_pool, for_calling
 from shardwork.jobs.spec import Job
 from shardwork.jobs.state import Settled, State, anchored
 from shardwork.jobs.summary import Summary
 from shardwork.jobs.tally import Tally
 from shardwork.jobs.terminal import Terminal
-from shardwork.jobs.work import Engine, Halt, Order, Work
+from shardwork.jobs.work import Engine, Order, Work
 
 _WITNESSES = 8
 
@@ -86,7 +87,7 @@ class _Run:
         self._writer: Writer | None = None
         self._listing = Listing()
         self._changes = Changes()
-        self._changed_midway: set[str] = set()
+        self._landing = Landing()
         self._processed = Tally()
         self._warnings: list[str] = []
         self._held_back = False
@@ -122,7 +123,9 @@ class _Run:
         else:
             self._progress.stage("Checking the job")
             findings = check(self._stores, settled, new)
-        state, memory, warnings = findings
+        state, memory, warnings, backend = findings
+        if backend:
+            self._job = self._job.model_copy(update={"backend": backend})
         self._warnings = [*warnings, *self._changes.warnings]
         for warning in self._warnings:
             _log.warning("Warning: %s", warning)
@@ -156,7 +159,7 @@ class _Run:
         job, snapshot = self._job, writer.snapshot
         can_keep = not self._options.retry and job.input.on_change != "keep"
         ending = endings.for_changes(
-            self._changed_midway, self._changes.blocked, can_keep
+            self._landing.changed_files, self._changes.blocked, can_keep
         ) or endings.for_failures(self._processed, snapshot.tally, job.limits.max_failure_rate)
         summary = self.summary()
         summary.complete = snapshot.all_done and not self._held_back
@@ -169,16 +172,19 @@ class _Run:
         if not self._writer:
             with suppress(*EXPECTED):
                 snapshot = Output(self._stores.hasty(1), self._output.uri).load()
-        changes = self._changes
+        changes, usage = self._changes, self._landing.usage
         details = {
             "processed": self._processed.rows,
             "seconds": round(time.monotonic() - self._began, 2),
             "passed_over": dict(self._listing.passed_over),
             "changed": [
-                uris.shown(uri) for uri in sorted({*changes.changed, *self._changed_midway})
+                uris.shown(uri) for uri in sorted({*changes.changed, *self._landing.changed_files})
             ],
             "removed": [uris.shown(uri) for uri in sorted(changes.removed)],
             "warnings": self._warnings,
+            "requests": usage.requests,
+            "throttled": usage.throttled,
+            "limited_by": limited_by(self._job, usage),
             "log": self._terminal.log_in_use,
         }
         return snapshot.summary(self._output.uri).model_copy(update=details)
@@ -211,7 +217,10 @@ class _Run:
         return None if limit is None else max(limit - snapshot.tally.rows, 0)
 
     def _pool(self, engine: Engine, memory: int, units: int | None = None) -> Pool:
-        return choose_pool(engine.nodes(), self._job.resources, memory, engine.private, units)
+        nodes, wanted = engine.nodes(), self._job.resources
+        if endpoint := self._job.endpoint:
+            wanted = for_calling(nodes, wanted, endpoint.ceilings[1])
+        return choose_pool(nodes, wanted, memory, engine.private, units)
 
     def _work(self, state: State, snapshot: Snapshot, lease: Lease) -> Work:
         pieces = [piece for unit in snapshot.plan.units.values() for piece in unit]
@@ -237,14 +246,10 @@ class _Run:
         expected = {order.unit: order.rows for order in orders}
         most = self._job.limits.max_failure_rate
         with closing(engine.run(work, orders, pool)) as results:
-            for result in results:
-                if isinstance(result, Halt):
-                    if not result.changed_file:
-                        raise FatalError(result.message)
-                    self._changed_midway.add(result.changed_file)
-                elif result.unit in expected:
-                    writer.publish(result)
-                    self._processed.add(result.processed)
-                    self._progress.advance(result.processed, expected.pop(result.unit))
+            for receipt in self._landing.receipts(work, results):
+                if receipt.unit in expected:
+                    writer.publish(receipt)
+                    self._processed.add(receipt.processed)
+                    self._progress.advance(receipt.processed, expected.pop(receipt.unit))
                     if not self._options.retry and self._processed.calls_for_a_stop(most):
                         return

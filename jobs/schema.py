@@ -1,6 +1,5 @@
 """The declared schema of an output, and values forced into it."""
 
-import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardwork.connectors.errors import SetupError
-from shardwork.connectors.text import storable
+from shardwork.inference.columns import UNCONVERTIBLE, as_text, exact_array, type_named
 from shardwork.inference.tasks import COLUMNS
 from shardwork.jobs.spec import Job
 
@@ -22,7 +21,6 @@ COMMON = pa.schema(
         ("processed_at", pa.timestamp("us", "UTC")),
     ]
 )
-UNCONVERTIBLE = (pa.ArrowException, TypeError, ValueError, OverflowError)
 
 
 def kept_column(name: str) -> str:
@@ -33,7 +31,7 @@ def output_schema(job: Job, found: Mapping[str, pa.DataType], declared: pa.Schem
     """`found` has the types that kept fields have in Parquet input; `declared`, the backend's."""
     keep = job.input.keep
     if isinstance(keep, dict):
-        found = {name: _type_named(name, alias) for name, alias in keep.items()}
+        found = {name: type_named(f"input.keep.{name}", alias) for name, alias in keep.items()}
     kept = [(kept_column(name), found.get(name, pa.string())) for name in keep]
     # A failed row has nulls in all of them.
     extra = [(field.name, field.type) for field in declared]
@@ -60,40 +58,6 @@ def answer_schema(job: Job, schema: pa.Schema) -> pa.Schema:
     return pa.schema(list(schema)[len(COMMON) + len(job.input.keep) :])
 
 
-def as_text(value: Any) -> str | None:
-    """A string as it is; anything else as JSON text."""
-    if value is None or isinstance(value, str):
-        return value and storable(value)
-    return storable(json.dumps(value, ensure_ascii=False, default=str))
-
-
-def exact_array(values: Sequence[Any], type: pa.DataType) -> pa.Array:
-    _refuse_bending(values, type)
-    return pa.array(values, type)
-
-
-def _refuse_bending(values: Sequence[Any], type: pa.DataType) -> None:
-    """Arrow would silently make 1.5 an integer, 20240102 a count of days, and a word a list."""
-    bent: list[object]
-    if pa.types.is_integer(type):
-        bent = [value for value in values if isinstance(value, float) and not value.is_integer()]
-    elif pa.types.is_temporal(type):
-        bent = [value for value in values if isinstance(value, int | float)]
-    elif pa.types.is_nested(type):
-        bent = [value for value in values if isinstance(value, str)]
-        if pa.types.is_struct(type):
-            for field in type:
-                inner = [value.get(field.name) for value in values if isinstance(value, dict)]
-                _refuse_bending(inner, field.type)
-        elif hasattr(type, "value_type") and not pa.types.is_floating(type.value_type):
-            inner = [x for value in values if isinstance(value, list | tuple) for x in value]
-            _refuse_bending(inner, type.value_type)
-    else:
-        return
-    if bent:
-        raise ValueError(f"got {str(bent[0])[:40]!r}")
-
-
 def kept_array(values: Sequence[Any], type: pa.DataType) -> tuple[pa.Array, list[int]]:
     """The values in a kept column's type, and the positions of those that do not fit it."""
     if pa.types.is_string(type) or pa.types.is_large_string(type):
@@ -113,13 +77,3 @@ def kept_array(values: Sequence[Any], type: pa.DataType) -> tuple[pa.Array, list
     half = len(values) // 2
     (left, unfit), (right, later) = kept_array(values[:half], type), kept_array(values[half:], type)
     return pa.concat_arrays([left, right]), unfit + [half + position for position in later]
-
-
-def _type_named(name: str, alias: str) -> pa.DataType:
-    try:
-        return pa.type_for_alias(alias)
-    except ValueError:
-        raise SetupError(
-            f"input.keep.{name}: {alias} is not a type. Use string, int64, float64, bool, date32, "
-            "timestamp[us] or another of Arrow's names."
-        ) from None

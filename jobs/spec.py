@@ -14,12 +14,29 @@ from pydantic import (
     model_validator,
 )
 
+from shardwork.inference.endpoints.settings import (
+    EndpointSettings,
+    HttpSettings,
+    OpenAISettings,
+    RemoteSettings,
+    SageMakerSettings,
+    VertexSettings,
+)
 from shardwork.inference.settings import (
-    BackendSettings,
     MediaLimits,
+    PythonSettings,
     Settings,
     TaskName,
     TorchSettings,
+)
+
+BackendSettings = (
+    TorchSettings
+    | PythonSettings
+    | SageMakerSettings
+    | VertexSettings
+    | OpenAISettings
+    | HttpSettings
 )
 
 
@@ -83,7 +100,10 @@ class Limits(MediaLimits):
         300, le=1e7, description="Seconds without progress after which a row counts as hung."
     )
     outage_timeout: PositiveFloat = Field(
-        600, description="Seconds to wait for a failing store before stopping."
+        600, description="Seconds to wait for a failing store or endpoint before stopping."
+    )
+    max_requests: PositiveInt | None = Field(
+        None, description="The most requests that one run sends to an endpoint, with retries."
     )
 
 
@@ -94,7 +114,10 @@ class Job(Settings):
     input: Input = Field(description="The corpus. A string or list is short for `{uri: ...}`.")
     output: Location = Field(description="The folder for the parts.")
     backend: BackendSettings = Field(
-        TorchSettings(), validate_default=True, description="What answers the rows."
+        TorchSettings(),
+        discriminator="type",
+        validate_default=True,
+        description="What answers the rows.",
     )
     resources: Resources = Resources()
     limits: Limits = Limits()
@@ -129,7 +152,13 @@ class Job(Settings):
                 raise ValueError(f"input.{name} needs task: transcribe, and input.media")
         if self.input.id and not self.reads_records:
             raise ValueError("input.id names a field of a manifest, so it needs input.media")
+        if isinstance(self.backend, RemoteSettings):
+            self.backend.wire(self.task, self.input.media)
         return self
+
+    @property
+    def endpoint(self) -> EndpointSettings | None:
+        return self.backend if isinstance(self.backend, EndpointSettings) else None
 
     @property
     def reads_records(self) -> bool:

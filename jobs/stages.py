@@ -6,7 +6,10 @@ An exception that reached Ray would lose its type, and leave the actor holding i
 import math
 
 from shardwork.connectors.errors import describe
-from shardwork.inference.backend import Model
+from shardwork.connectors.pacing.gate import Link
+from shardwork.inference.backend import LocalBackend, Model
+from shardwork.inference.endpoints.session import Session
+from shardwork.jobs.calling import call, open_session
 from shardwork.jobs.crashes import History, attempt
 from shardwork.jobs.encode import encode
 from shardwork.jobs.errors import EXPECTED
@@ -14,6 +17,8 @@ from shardwork.jobs.infer import infer
 from shardwork.jobs.resources import Pool
 from shardwork.jobs.rows import FileChanged
 from shardwork.jobs.work import Halt, Order, Receipt, Shard, Work
+
+RUNNING = "running unit "
 
 
 def encode_stage(work: Work, history: History, order: Order) -> Shard | Halt:
@@ -27,15 +32,18 @@ def encode_stage(work: Work, history: History, order: Order) -> Shard | Halt:
 
 
 class ModelStage:
-    def __init__(self, work: Work, history: History, pool: Pool, worker: str) -> None:
+    def __init__(self, work: Work, history: History, pool: Pool, worker: str, link: Link) -> None:
         """`worker` stays the same when this worker is restarted."""
         self._work, self._history = work, history
         self._timeout = work.job.limits.row_timeout
-        self._model: Model | Halt
+        self._model: Model | Session | Halt
         try:
             with attempt(history, f"loading the model (worker {worker})", self._timeout):
-                threads = max(math.floor(pool.cpus), 1)
-                self._model = work.backend.load(work.commit, threads, bool(pool.gpus))
+                backend, threads = work.backend, max(math.floor(pool.cpus), 1)
+                if isinstance(backend, LocalBackend):
+                    self._model = backend.load(work.commit, threads, bool(pool.gpus))
+                else:
+                    self._model = open_session(work, link)
         except EXPECTED as error:
             self._model = Halt(work.message(error))
         except KeyboardInterrupt:
@@ -50,7 +58,13 @@ class ModelStage:
         if isinstance(shard, Halt):
             return shard
         try:
-            with attempt(self._history, f"running unit {shard.order.unit}", self._timeout) as guard:
+            with attempt(self._history, RUNNING + shard.order.unit, self._timeout) as guard:
+                if isinstance(self._model, Session):
+                    return call(self._work, self._model, shard)
                 return infer(self._work, self._model, shard, guard)
         except EXPECTED as error:
             return Halt(self._work.message(error))
+
+    def close(self) -> None:
+        if isinstance(self._model, Session):
+            self._model.close()

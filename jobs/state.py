@@ -13,13 +13,18 @@ from pydantic_core import PydanticSerializationError
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError
+from shardwork.connectors.secrets import HIDDEN, find, redact
 from shardwork.jobs.jobfile import build_job, with_setting
-from shardwork.jobs.secrets import HIDDEN, find, redact
 from shardwork.jobs.spec import Job
 
 FORMAT = 1
 
-_FREE = ("resources.", "limits.", "output", "input.uri", "input.on_change", "backend.batch_size")
+_FREE = (
+    *("resources.", "limits.", "output", "input.uri", "input.on_change"),
+    *("backend.batch_size", "backend.request.batch_size", "backend.max_response_bytes"),
+    *("backend.rate", "backend.endpoint_url", "backend.api_key", "backend.headers"),
+)
+_SECTIONS = ("input", "backend", "backend.request", "resources", "limits")
 
 Differences = dict[str, tuple[Any, Any]]
 """The old and the new value of each setting that differs."""
@@ -51,7 +56,8 @@ class State(BaseModel):
     def nested_settings(self) -> dict[str, Any]:
         nested: dict[str, Any] = {}
         for key, value in self.settings.items():
-            nested = with_setting(nested, key, value)
+            if value != HIDDEN:
+                nested = with_setting(nested, key, value)
         return nested
 
 
@@ -129,7 +135,7 @@ def anchored(job: Job) -> Job:
     if job.input.root:
         places["root"] = uris.absolute(job.input.root)
     update = {"input": job.input.model_copy(update=places), "output": uris.absolute(job.output)}
-    model = getattr(job.backend, "model", "")
+    model = job.backend.model if job.backend.type == "torch" else ""
     if "://" in model or model.startswith(("/", ".", "~")) or os.path.isdir(model):
         update["backend"] = job.backend.model_copy(update={"model": uris.absolute(model)})
     return job.model_copy(update=update)
@@ -137,7 +143,8 @@ def anchored(job: Job) -> Job:
 
 def keys_with_secrets(job: Job) -> list[str]:
     """The settings that hold a secret, and not merely the mark where one was."""
-    found = {key: set(find(value)) for key, value in _dotted(job.model_dump()).items()}
+    settings = _dotted(job.model_dump()).items()
+    found = {key: set(find({key.rpartition(".")[2]: value})) for key, value in settings}
     return [key for key, values in found.items() if values and HIDDEN not in values]
 
 
@@ -164,9 +171,9 @@ def _flat(job: Job, exclude_unset: bool = False) -> dict[str, Any]:
     return _dotted(nested)
 
 
-def _dotted(nested: dict[str, Any]) -> dict[str, Any]:
+def _dotted(nested: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in nested.items():
-        is_section = isinstance(value, dict)
-        flat |= {f"{name}.{key}": value[key] for key in value} if is_section else {name: value}
+        key = prefix + name
+        flat |= _dotted(value, f"{key}.") if key in _SECTIONS else {key: value}
     return flat

@@ -23,6 +23,10 @@ class Summary(BaseModel):
     running: bool = False
     """For `status`: a run holds the output, or held it when it died on another machine."""
     seconds: float = 0.0
+    requests: int = 0
+    throttled: int = 0
+    """Requests that this call sent to an endpoint, and how many of them it turned away."""
+    limited_by: str | None = None
     passed_over: dict[str, int] = {}
     changed: list[str] = []
     removed: list[str] = []

@@ -1,6 +1,7 @@
-"""The Ray actor that remembers each unit's attempts while its workers die and restart."""
+"""The Ray actor that outlives the workers: it has their units' attempts, and the governor."""
 
 import logging
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from shardwork.connectors.pacing.governor import Governor, Grant, Quota, Report
 from shardwork.jobs.crashes import Death, read_notes
 
 
@@ -18,7 +20,8 @@ class _Attempt(NamedTuple):
 
 
 class _Ledger:
-    def __init__(self) -> None:
+    def __init__(self, quota: Quota) -> None:
+        self._governor = Governor(quota)
         self._latest: dict[str, _Attempt] = {}
         self._deaths: dict[str, list[Death]] = defaultdict(list)
         self._notices: list[str] = []
@@ -31,6 +34,12 @@ class _Ledger:
         self._deaths[key] += [death] if death else []
         return self._deaths[key]
 
+    def begun(self) -> list[str]:
+        return list(self._latest)
+
+    def grant(self, report: Report) -> Grant:
+        return self._governor.grant(report, time.monotonic())
+
     def post(self, notice: str) -> None:
         self._notices.append(notice)
 
@@ -42,12 +51,16 @@ class _Ledger:
 class Tracker:
     """A handle that can be sent to workers. The actor lives on the driver's node, and with it."""
 
-    def __init__(self) -> None:
+    def __init__(self, quota: Quota) -> None:
         actor: Any = ray.remote(_Ledger)
         pinned = _on(ray.get_runtime_context().get_node_id())
         self._ledger = actor.options(
-            num_cpus=0, scheduling_strategy=pinned, max_restarts=-1, max_task_retries=-1
-        ).remote()
+            num_cpus=0,
+            scheduling_strategy=pinned,
+            max_restarts=-1,
+            max_task_retries=-1,
+            enable_task_events=False,
+        ).remote(quota)
 
     def history(self, key: str, notes: str) -> Sequence[Death]:
         here = ray.get_runtime_context().get_node_id()
@@ -57,6 +70,15 @@ class Tracker:
         death = read_notes(earlier.notes) if earlier.node == here else _fetch_notes(earlier)
         deaths: list[Death] = ray.get(self._ledger.record.remote(key, death))
         return deaths
+
+    def begun(self) -> list[str]:
+        """The keys of all the work that has been attempted."""
+        keys: list[str] = ray.get(self._ledger.begun.remote())
+        return keys
+
+    async def link(self, report: Report) -> Grant:
+        grant: Grant = await self._ledger.grant.remote(report)
+        return grant
 
     def forward_warnings(self) -> None:
         """In a worker: pass Shardwork's warnings, such as of an outage, on to the driver."""

@@ -8,13 +8,15 @@ from typing import NamedTuple, Protocol
 
 import pyarrow as pa
 
+from shardwork.connectors.pacing.governor import Quota, Usage
 from shardwork.connectors.records import Piece
+from shardwork.connectors.secrets import scrub
 from shardwork.connectors.text import storable
-from shardwork.inference.backend import Backend, backend_for
-from shardwork.inference.tasks import Task
+from shardwork.inference.backend import Backend
+from shardwork.inference.tasks import Encoder
+from shardwork.jobs.backends import backend_for
 from shardwork.jobs.output import Output
 from shardwork.jobs.resources import Node, Pool
-from shardwork.jobs.secrets import scrub
 from shardwork.jobs.spec import Job
 from shardwork.jobs.tally import Tally
 
@@ -41,12 +43,18 @@ class Work:
     secrets: list[str] = field(repr=False)
 
     @property
-    def task(self) -> Task:
+    def task(self) -> Encoder:
         return self.backend.task(self.job.limits, self.commit)
 
     @property
     def backend(self) -> Backend:
-        return backend_for(self.job.backend, self.job.task, self.output.stores, self.folder)
+        return backend_for(self.job, self.output.stores, self.folder)
+
+    @property
+    def quota(self) -> Quota:
+        if not (endpoint := self.job.endpoint):
+            return Quota()
+        return Quota(*endpoint.ceilings, self.job.limits.max_requests, self.proven)
 
     def message(self, error: object) -> str:
         return storable(scrub(str(error), self.secrets))[:_MESSAGE_LENGTH]
@@ -74,14 +82,6 @@ class Order:
     """Whether the part will hold all of the unit's rows, unless `take` cuts it short."""
 
 
-class Halt(NamedTuple):
-    """Why a unit has no part."""
-
-    message: str
-    changed_file: str | None = None
-    """Set where only this file's units are lost, and the others can go on."""
-
-
 @dataclass(frozen=True)
 class Shard:
     order: Order
@@ -96,6 +96,20 @@ class Receipt:
     closes: bool
     part: Tally
     processed: Tally
+    usage: Usage = field(default_factory=Usage)
+
+
+class Halt(NamedTuple):
+    """Why a unit has no part, or not all of it."""
+
+    message: str
+    changed_file: str | None = None
+    """Set where only this file's units are lost, and the others can go on."""
+    unit: str | None = None
+    """Set where every worker has been told, and is ending its units as this one was ended."""
+    salvaged: Receipt | None = None
+    """The rows that were done by then."""
+    usage: Usage = Usage()
 
 
 class Engine(Protocol):

@@ -17,6 +17,9 @@ confine(HOME)
 (HOME / "tmp").mkdir()
 # Ray's sockets and Shardwork's logs go here. A socket's path must be short.
 os.environ["TMPDIR"] = str(HOME / "tmp")
+os.environ["PATH"] += f":{ROOT}/.tools/bin:{ROOT}/.tools/toolkit/bin"
+
+from tests import endpoints  # noqa: E402
 
 settings.register_profile(
     "seeded",
@@ -72,9 +75,7 @@ def gcs(gcs_server, monkeypatch):
 
 @pytest.fixture
 def seaweedfs(tmp_path, monkeypatch):
-    # .ci/run installs it, and stops if it cannot.
-    if not shutil.which("weed"):
-        pytest.skip("SeaweedFS (weed) is not installed")
+    servers.require("weed")
     with servers.seaweedfs(tmp_path) as url:
         monkeypatch.setenv("AWS_ENDPOINT_URL", url)
         yield servers.S3Bucket("corpus")
@@ -101,3 +102,27 @@ def proxy(s3, moto_server, monkeypatch):
     with servers.FaultyProxy(moto_server) as proxy:
         monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
         yield proxy
+
+
+@pytest.fixture
+def http():
+    with endpoints.Endpoint() as server:
+        yield server
+
+
+@pytest.fixture
+def sagemaker():
+    with endpoints.SageMaker() as server:
+        yield server
+
+
+@pytest.fixture
+def vertex():
+    with endpoints.Vertex() as server:
+        yield server
+
+
+@pytest.fixture
+def hasty(monkeypatch):
+    """Calls are tried again after a fiftieth of the usual wait."""
+    monkeypatch.setattr("shardwork.connectors.pacing.caller.backoff", lambda tries: 0.02)

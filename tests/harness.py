@@ -2,11 +2,13 @@
 
 import io
 import json
+import os
 import pickle
+import signal
 import subprocess
 import sys
 import time
-from contextlib import nullcontext
+from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +16,7 @@ import pyarrow.parquet as pq
 import soundfile
 import yaml
 
+from shardwork.connectors.pacing.governor import Governor
 from shardwork.jobs.jobfile import build_job, with_setting
 from shardwork.jobs.resources import Node
 from shardwork.jobs.run import Options, execute
@@ -37,9 +40,14 @@ class InProcessEngine:
 
     def run(self, work, orders, pool):
         work = pickle.loads(pickle.dumps(work))
-        stage = ModelStage(work, lambda key, notes: [], pool, "only")
-        for order in orders:
-            yield stage(encode_stage(work, lambda key, notes: [], order))
+        governor = Governor(work.quota)
+
+        async def link(report):
+            return governor.grant(report, time.monotonic())
+
+        with closing(ModelStage(work, lambda key, notes: [], pool, "only", link)) as stage:
+            for order in orders:
+                yield stage(encode_stage(work, lambda key, notes: [], order))
 
 
 def run(job, **options):
@@ -125,6 +133,25 @@ def job_file(folder, job, name="job.yaml"):
 def cli(*arguments, **options):
     command = [*SHARDWORK, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=400, **options)
+
+
+@contextmanager
+def started(*arguments):
+    """The command in the background. What it leaves running is killed afterwards."""
+    command = [*SHARDWORK, *map(str, arguments), "--json"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, start_new_session=True, **pipes) as process:
+        try:
+            yield process
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def ended(process, status=0):
+    stdout, stderr = process.communicate(timeout=300)
+    assert process.returncode == status, stderr
+    return json.loads(stdout)
 
 
 def wait_for(condition, seconds=120):

@@ -4,6 +4,8 @@ import http.client
 import io
 import os
 import random
+import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -17,6 +19,14 @@ from pathlib import Path
 
 import boto3
 import pyarrow.parquet as pq
+import pytest
+
+
+def require(program):
+    if not (path := shutil.which(program)):
+        reason = f"{program} is not installed; run .ci/tools"
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    return Path(path)
 
 
 def free_port():
@@ -30,9 +40,10 @@ def free_port():
 
 
 @contextmanager
-def _serving(command, port):
+def serving(command, port, **options):
     url = f"http://127.0.0.1:{port}"
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    process = subprocess.Popen(command, start_new_session=True, **quiet | options)
     try:
         deadline = time.monotonic() + 90
         while True:
@@ -47,23 +58,24 @@ def _serving(command, port):
                 time.sleep(0.2)
         yield url
     finally:
-        process.kill()
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
         process.wait()
 
 
-def _script(name):
+def script(name):
     return str(Path(sys.executable).with_name(name))
 
 
 def moto():
     port = free_port()
-    return _serving([_script("moto_server"), "-H", "127.0.0.1", "-p", str(port)], port)
+    return serving([script("moto_server"), "-H", "127.0.0.1", "-p", str(port)], port)
 
 
 def gcs():
     port = free_port()
     options = ["start", "--host", "127.0.0.1", "--port", str(port), "--in-memory"]
-    return _serving([_script("gcp-storage-emulator"), *options], port)
+    return serving([script("gcp-storage-emulator"), *options], port)
 
 
 def seaweedfs(folder):
@@ -83,7 +95,7 @@ def seaweedfs(folder):
         "s3.port": port,
         "s3.port.iceberg": 0,
     }
-    return _serving(["weed", "server", *(f"-{k}={v}" for k, v in options.items())], port)
+    return serving(["weed", "server", *(f"-{k}={v}" for k, v in options.items())], port)
 
 
 class _Place:

@@ -6,8 +6,8 @@ import pyarrow as pa
 import pytest
 
 from shardwork import Stopped
+from shardwork.inference.columns import exact_array
 from shardwork.jobs import infer
-from shardwork.jobs.schema import exact_array
 from tests.harness import echo_job, errors, numbered, put, rows, run
 
 

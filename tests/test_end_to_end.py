@@ -15,11 +15,25 @@ from PIL import Image
 from transformers.models.whisper.english_normalizer import BasicTextNormalizer
 
 from shardwork.jobs.jobfile import read_job
-from tests.harness import TINY, cli, put, rows, run
+from tests.harness import TINY, cli, job_file, put, rows, run, wav
 from tests.loopback import ROOT
 
 DEMO = ROOT / "demo"
 STORES = ["s3", "seaweedfs", "gcs"]
+EXAMPLE_VALUES = {
+    "RESULTS": "unused",
+    "ENDPOINT": "model",
+    "VERTEX_ENDPOINT": "projects/lab/locations/us-central1/endpoints/7",
+    "URL": "http://127.0.0.1:9",
+    "MODEL": "m",
+    "API_KEY": "testing",
+}
+EXAMPLE_REPLIES = {
+    "sagemaker": lambda request: [],
+    "openai": lambda request: {"text": "hello"},
+    "http": lambda request: [{"label": "good", "score": 1}],
+    "vertex": lambda request: {"predictions": [{"label": "a"} for _ in request.json["instances"]]},
+}
 
 
 def check(landed, manifest, most_wer):
@@ -59,12 +73,17 @@ def test_the_speech_corpus(request, kind, data):
 
 
 @pytest.mark.parametrize("config", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
-def test_every_example_job_runs(config, tmp_path, monkeypatch):
+def test_every_example_job_runs(config, tmp_path, monkeypatch, request):
     corpus = shutil.copytree(DEMO / "clips/notes", tmp_path / "corpus")
     Image.new("RGB", (60, 20)).save(corpus / "shelf.jpg")
     monkeypatch.setenv("CORPUS", str(corpus))
-    monkeypatch.setenv("RESULTS", "unused")
+    for name in re.findall(r"\$\{(\w+)\}", config.read_text()):
+        monkeypatch.setenv(name, os.environ[name] if name == "CORPUS" else EXAMPLE_VALUES[name])
     job = read_job(str(config), [f"output={tmp_path}/out"]).model_dump()
+    if (kind := job["backend"]["type"]) in EXAMPLE_REPLIES:
+        server = request.getfixturevalue("http" if kind == "openai" else kind)
+        server.answer = EXAMPLE_REPLIES[kind]
+        job["backend"]["url" if "url" in job["backend"] else "endpoint_url"] = server.url
     if (job["task"], job["backend"]["type"]) == ("transcribe", "torch"):
         job["backend"]["model"] = TINY
     job["limits"]["max_failure_rate"] = 0.5
@@ -82,9 +101,13 @@ def repository(tmp_path):
     return copy
 
 
-def installed_and_run(tmp_path, *requirement, borrow=False):
+def install(tmp_path, *requirement):
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
     subprocess.run([tmp_path / "venv/bin/pip", "install", "-q", *requirement], check=True)
+
+
+def installed_and_run(tmp_path, *requirement, borrow=False):
+    install(tmp_path, *requirement)
     if borrow:
         # A path line does not run that folder's own .pth files, so the checkout stays out of reach.
         site = next((tmp_path / "venv").glob("lib/*/site-packages"))
@@ -124,6 +147,22 @@ def test_installed_from_git_with_only_its_declared_dependencies(repository, tmp_
         subprocess.run(["git", *command], cwd=repository, check=True, capture_output=True)
     requirement = f"shardwork[torch] @ git+file://localhost{repository}"
     installed_and_run(tmp_path, "-c", ROOT / "constraints.txt", requirement)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_an_install_for_endpoints_has_no_torch(repository, tmp_path, sagemaker, vertex):
+    install(tmp_path, "-c", ROOT / "constraints.txt", f"{repository}[sagemaker,vertex]")
+    assert not list(tmp_path.glob("venv/lib/*/site-packages/torch*"))
+    put(tmp_path / "in/long.wav", wav(250))
+    sagemaker.answer = lambda request: {"text": "a"}
+    vertex.answer = lambda request: {"predictions": ["a"]}
+    for server in (sagemaker, vertex):
+        job = job_file(tmp_path, server.job(tmp_path, "transcribe"))
+        command = [tmp_path / "venv/bin/shardwork", "run", job, "--overwrite"]
+        subprocess.run(command, cwd=tmp_path, env={**os.environ, "PYTHONPATH": ""}, check=True)
+        assert rows(tmp_path / "out")["long.wav"]["text"].split() == ["a"] * len(server.requests)
+        assert len(server.requests) > 1
 
 
 @pytest.mark.slow

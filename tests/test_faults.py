@@ -3,19 +3,18 @@
 import json
 import os
 import signal
-import subprocess
 import time
 from collections import Counter
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import psutil
 import pytest
 
 from tests.harness import (
-    SHARDWORK,
     changed,
     cli,
     echo_job,
+    ended,
     errors,
     files,
     job_file,
@@ -25,6 +24,7 @@ from tests.harness import (
     put,
     rows,
     run,
+    started,
     wait_for,
     wav,
 )
@@ -42,25 +42,6 @@ def job(tmp_path):
         backend__batch_size=2,
         resources={"unit_rows": UNIT, "workers": 2},
     )
-
-
-@contextmanager
-def started(*arguments):
-    """The command in the background. What it leaves running is killed afterwards."""
-    command = [*SHARDWORK, *map(str, arguments), "--json"]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, start_new_session=True, **pipes) as process:
-        try:
-            yield process
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-
-
-def ended(process, status=0):
-    stdout, stderr = process.communicate(timeout=300)
-    assert process.returncode == status, stderr
-    return json.loads(stdout)
 
 
 def after_more_rows(path, count):

@@ -35,6 +35,8 @@ class Track(NamedTuple):
     promised: float | None
     """Seconds, where the header states them and does not merely estimate."""
     blocks: Iterator[Block]
+    container: str
+    """Its decoder's name for it, in lower case."""
 
 
 @contextmanager
@@ -48,7 +50,8 @@ def open_track(file: BinaryIO, offset: float) -> Iterator[Track]:
         stale = _outgrew_its_header(file, head)
         if head.startswith(_SNDFILE_MAGIC) and not stale and (sound := _open_sndfile(file)):
             with sound:
-                yield Track(_sndfile_promise(sound, head), _sndfile_blocks(sound, offset))
+                blocks = _sndfile_blocks(sound, offset)
+                yield Track(_sndfile_promise(sound, head), blocks, sound.format.lower())
             return
         file.seek(0)
         options = _FFMPEG_OPTIONS | ({"ignore_length": "1"} if stale else {})
@@ -58,7 +61,10 @@ def open_track(file: BinaryIO, offset: float) -> Iterator[Track]:
             stream = box.streams.audio[0]
             if stream.codec_context is None:
                 raise RowError("corrupt", "There is no decoder for the file's audio codec.")
-            yield Track(_ffmpeg_promise(box, stream), _merged(_ffmpeg_blocks(box, stream, offset)))
+            blocks, name = _merged(_ffmpeg_blocks(box, stream, offset)), box.format.name
+            # A server would believe a stale header, and hear only the start.
+            name = "" if stale else "webm" if b"webm" in head[:64] else name.split(",")[0]
+            yield Track(_ffmpeg_promise(box, stream), blocks, name)
     except soundfile.LibsndfileError as error:
         raise RowError("corrupt", f"The audio breaks off: {error.error_string}") from error
     except av.FFmpegError as error:

@@ -35,6 +35,11 @@ def count_channels(media: Media, part: Slice, max_seconds: float) -> int:
         return max((b.frames.shape[1] for b in _checked(track, part, max_seconds)), default=1)
 
 
+def container_of(media: Media) -> str:
+    with media.open() as file, open_track(file, 0) as track:
+        return track.container
+
+
 def _checked(track: Track, part: Slice, max_seconds: float) -> Iterator[Block]:
     """The slice's blocks, or the reason why the row has none."""
     wanted = float("inf") if part.duration is None else part.duration

@@ -14,3 +14,21 @@ FFMPEG_CONTAINERS = (
     "nistsphere,ogg,w64,wav,wv"
 )
 """Only those that hold their own audio. A playlist (hls, concat, dash) would open other files."""
+
+MEDIA_TYPES = {
+    **dict.fromkeys(("wav", "wavex"), ("audio/wav", "wav")),
+    "flac": ("audio/flac", "flac"),
+    "mp3": ("audio/mpeg", "mp3"),
+    "ogg": ("audio/ogg", "ogg"),
+    "mov": ("audio/mp4", "m4a"),
+    "webm": ("audio/webm", "webm"),
+    "matroska": ("audio/matroska", "mka"),
+    "aac": ("audio/aac", "aac"),
+    "ac3": ("audio/ac3", "ac3"),
+    "aiff": ("audio/aiff", "aiff"),
+    "amr": ("audio/amr", "amr"),
+    "asf": ("audio/x-ms-wma", "wma"),
+    "au": ("audio/basic", "au"),
+    "caf": ("audio/x-caf", "caf"),
+}
+"""With an extension, by container. One that has no well-known type is sent to endpoints as WAV."""

@@ -51,14 +51,25 @@ def decode(media: Media, max_pixels: int, least_side: int | None = None) -> Phot
             raise RowError("corrupt", f"The image is damaged or cut short: {error}") from error
 
 
+def upright_format(media: Media) -> str | None:
+    """The format of a file that `decode` has taken. None if only a tag makes it upright."""
+    with media.open() as file, warnings.catch_warnings(action="ignore"):
+        image = Image.open(file, formats=PILLOW_FORMATS)
+        return None if _orientation(image) in _TURNS else image.format
+
+
+def _orientation(image: Image.Image) -> int:
+    # Damaged metadata does not spoil the pixels.
+    with suppress(Exception):
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return 1
+
+
 def _upright(image: Image.Image, least_side: int | None) -> Photo:
     full = image.size
     drafted = least_side and image.draft(None, (least_side, least_side))
     image.load()
-    orientation = 1
-    # Damaged metadata does not spoil the pixels.
-    with suppress(Exception):
-        orientation = int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    orientation = _orientation(image)
     width, height = full if drafted else image.size
     image = _rgb(image)
     if orientation in _TURNS:

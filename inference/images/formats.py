@@ -9,3 +9,14 @@ EXTENSIONS = frozenset(
 
 PILLOW_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "BMP", "GIF", "JPEG2000", "PPM", "TIFF")
 """Only those that Pillow decodes itself. For PostScript it would start another program."""
+
+MEDIA_TYPES = {
+    **dict.fromkeys(("JPEG", "MPO"), ("image/jpeg", "jpg")),
+    **{name: (f"image/{name.lower()}", name.lower()) for name in ("PNG", "WEBP", "AVIF", "BMP")},
+    "GIF": ("image/gif", "gif"),
+    "HEIF": ("image/heic", "heic"),
+    "JPEG2000": ("image/jp2", "jp2"),
+    "PPM": ("image/x-portable-anymap", "ppm"),
+    "TIFF": ("image/tiff", "tiff"),
+}
+"""With an extension, by Pillow's name for the format."""

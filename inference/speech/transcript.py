@@ -47,18 +47,25 @@ class Transcript:
 def columns(transcripts: Sequence[Transcript], given: str | None, asked: Asked) -> dict[str, Any]:
     """`given` is the language that the job or the row named."""
     passages = [passage for transcript in transcripts for passage in transcript.passages]
-    language = _language(passages) or given
-    texts, segments = [passage.heard.text for passage in passages], None
+    texts, segments = None, None
     if asked.timed:
         segments = [segment for one in transcripts for segment in one.segments(asked.words)]
         segments.sort(key=lambda segment: segment["start"])
         if len(transcripts) > 1:
             texts = [segment["text"] for segment in segments]
+    return {**together(passages, given, texts), "segments": segments}
+
+
+def together(
+    passages: Sequence[Passage], given: str | None, texts: Sequence[str] | None = None
+) -> dict[str, Any]:
+    """`texts` are the passages' words in another order."""
+    language = _language(passages) or given
+    texts = [passage.heard.text for passage in passages] if texts is None else texts
     return {
         "text": _joined(texts, language in WRITTEN_WITHOUT_SPACES),
         "language": language,
         "confidence": _confidence([passage.heard for passage in passages]),
-        "segments": segments,
     }
 
 

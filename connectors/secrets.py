@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
+from urllib.parse import unquote
 
 from shardwork.connectors import uris
 
@@ -15,13 +16,14 @@ _SECRET_NAME = re.compile(
 )
 # Blanking a shorter value would mangle the rest of a message.
 _SHORTEST = 4
+_PART = re.compile(r"[ =]([^\s&;]{8,})")
 
 
 def redact(value: Any) -> Any:
     """The settings without their secrets."""
     if isinstance(value, dict):
         return {
-            key: HIDDEN if inner and _SECRET_NAME.fullmatch(str(key)) else redact(inner)
+            key: HIDDEN if inner and _is_secret(key, inner) else redact(inner)
             for key, inner in value.items()
         }
     if isinstance(value, list):
@@ -33,7 +35,7 @@ def find(value: Any, secret: bool = False) -> Iterator[str]:
     """The values that `redact` removes."""
     if isinstance(value, dict):
         for key, inner in value.items():
-            yield from find(inner, secret or bool(_SECRET_NAME.fullmatch(str(key))))
+            yield from find(inner, secret or _is_secret(key, inner))
     elif isinstance(value, list):
         for inner in value:
             yield from find(inner, secret)
@@ -44,7 +46,16 @@ def find(value: Any, secret: bool = False) -> Iterator[str]:
 def scrub(text: str, secrets: Iterable[str]) -> str:
     """A message that is safe to store, though it may come from the user's own code."""
     text = uris.public(text)
-    for secret in secrets:
+    # A server may quote the token without its scheme, or one value out of a query.
+    whole = set(secrets)
+    parts = {part for secret in whole for part in re.findall(_PART, secret)}
+    for secret in sorted(whole | parts | set(map(unquote, whole | parts)), key=len, reverse=True):
         if len(secret) >= _SHORTEST:
             text = text.replace(secret, HIDDEN)
     return text
+
+
+def _is_secret(name: object, value: Any) -> bool:
+    """An entry of `response` only names a column."""
+    is_column = isinstance(value, dict) and {"path", "optional"} <= value.keys()
+    return bool(_SECRET_NAME.fullmatch(str(name))) and not is_column

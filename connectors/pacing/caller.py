@@ -1,0 +1,197 @@
+"""Sends a call until it is answered, and tells a call at fault from an endpoint that is failing."""
+
+import asyncio
+import logging
+import math
+import random
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from shardwork.connectors.endpoints.calls import Call, Client, Fault
+from shardwork.connectors.errors import FatalError
+from shardwork.connectors.pacing.gate import Gate, Ticket
+from shardwork.connectors.pacing.governor import Stop
+from shardwork.connectors.stores import backoff
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+_TRIES = {"unavailable": 10, "model_error": 3, "timeout": 2}
+_TRIES_BEFORE_SPLITTING = 2
+# A refusal counts one towards this, and any other fault three.
+_STREAK_OF_AN_OUTAGE = 20
+_WARNING_SECONDS = 15
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Exchange(Generic[T_co]):
+    call: Call
+    read: Callable[[bytes], T_co]
+    """Parses the reply, or raises a Fault."""
+    rows: int = 1
+
+
+class Caller:
+    """A fault counts against a call only while other calls get through."""
+
+    def __init__(
+        self,
+        client: Client,
+        gate: Gate,
+        timeout: float,
+        patience: float,
+        find_good: Callable[[], Awaitable[Exchange[object] | None]],
+    ) -> None:
+        """`find_good` gives a call that has succeeded elsewhere, if one has."""
+        self._client, self._gate, self._find_good = client, gate, find_good
+        self._timeout, self._patience = timeout, patience
+        self._clock = asyncio.get_running_loop().time
+        self._good: Exchange[object] | None = None
+        self._probe: asyncio.Task[bool] | None = None
+        self._streak = 0
+        self._good_sent = self._probe_failed = self._failing_since = self._warned = -math.inf
+        self._flaky: set[str] = set()
+
+    async def ask(self, exchange: Exchange[T], sent: Callable[[], None] = lambda: None) -> T:
+        """Raises the Fault that is this call's own, or FatalError. `sent` is told of each try."""
+        tries = strikes = 0
+        kinds: set[str] = set()
+        while True:
+            try:
+                answer = await self._send(exchange, sent, urgent=False)
+            except Fault as fault:
+                tries += 1
+                kinds.add(fault.kind)
+                if fault.kind == "throttled":
+                    await asyncio.sleep(backoff(tries - 1))
+                elif fault.is_refusal:
+                    if exchange.rows > 1 or await self._refusal_stands():
+                        raise
+                else:
+                    witnessed = await self._others_get_through(fault, tries)
+                    # With no call known to be good, a batch's halves may show one. A crash says
+                    # that the endpoint is up.
+                    if witnessed is None and (exchange.rows > 1 or fault.kind == "model_error"):
+                        witnessed = True
+                        if fault.kind == "model_error":
+                            self._recover()
+                    strikes += bool(witnessed)
+                    if strikes >= self._strikes_allowed(fault, exchange.rows):
+                        raise
+            else:
+                self._flaky |= kinds
+                return answer
+
+    @property
+    def _down(self) -> bool:
+        return self._streak >= _STREAK_OF_AN_OUTAGE
+
+    def _strikes_allowed(self, fault: Fault, rows: int) -> int:
+        if rows > 1:
+            return _TRIES_BEFORE_SPLITTING
+        # Once a call has got over a fault of this kind, a few in a row may be chance.
+        return _TRIES["unavailable" if fault.kind in self._flaky else fault.kind]
+
+    async def _refusal_stands(self) -> bool:
+        """Not if the endpoint has begun to refuse everything, as a maintenance page does."""
+        streak_began = self._failing_since
+        if not await self._watch(self._clock()) and self._down and not await self._try_good():
+            self._recover()
+        return self._probe_failed < streak_began
+
+    async def _others_get_through(self, fault: Fault, tries: int) -> bool | None:
+        """Waits for the call's next try. None where no call is known to be good."""
+        since = self._clock()
+        await asyncio.sleep(backoff(tries))
+        suspect = tries > 1 or fault.kind == "timeout"
+        if suspect and not await self._watch(since) and not await self._try_good():
+            return None
+        return self._good_sent >= since
+
+    async def _watch(self, since: float) -> bool:
+        """Whether a call sent since then succeeds, for as long as there are calls to wait for."""
+        while self._good_sent < since and self._gate.busy and not self._down:
+            await asyncio.sleep(0.05)
+        return self._good_sent >= since
+
+    async def _try_good(self) -> bool:
+        """Send a call that is known to be good, once for all who ask. False if there is none."""
+        if not self._probe or self._probe.done():
+            self._probe = asyncio.create_task(self._send_good())
+        return await asyncio.shield(self._probe)
+
+    async def _send_good(self) -> bool:
+        if not (good := self._good or await self._find_good()):
+            return False
+        self._good = good
+        with suppress(FatalError):
+            try:
+                await self._send(good, lambda: None, urgent=True)
+            except Fault as fault:
+                self._probe_failed = self._clock()
+                self._bear(fault, good.call)
+        return True
+
+    async def _send(self, exchange: Exchange[T], sent: Callable[[], None], urgent: bool) -> T:
+        ticket = await self._gate.enter(urgent)
+        try:
+            sent()
+            answer = exchange.read(await self._transmit(exchange.call))
+        except Fault as fault:
+            self._note(fault, exchange.call, ticket)
+            raise
+        except FatalError as error:
+            self._gate.halt(Stop(str(error)))
+            raise
+        else:
+            self._gate.succeeded(ticket)
+            self._good_sent = max(self._good_sent, ticket.at)
+            if not self._good or len(exchange.call.body) < len(self._good.call.body):
+                self._good = Exchange(exchange.call, exchange.read)
+            if self._streak:
+                self._recover()
+            return answer
+        finally:
+            self._gate.leave()
+
+    async def _transmit(self, call: Call) -> bytes:
+        try:
+            async with asyncio.timeout(self._timeout):
+                return await self._client.send(call)
+        except TimeoutError:
+            message = f"No reply within limits.row_timeout ({self._timeout:g} s)."
+            raise Fault("timeout", message) from None
+
+    def _note(self, fault: Fault, call: Call, ticket: Ticket) -> None:
+        if fault.crowded:
+            self._gate.throttled(ticket)
+        if fault.wait > self._patience:
+            message = f"The endpoint asks for a wait of {fault.wait:g} s, which is longer than"
+            self._gate.halt(Stop(f"{message} limits.outage_timeout. {fault}"))
+        elif fault.wait:
+            self._gate.pause(fault.wait)
+        if not self._streak:
+            self._failing_since = self._clock()
+        self._streak += 1 if fault.is_refusal else 3
+        if self._down:
+            failing = self._clock() - self._failing_since
+            self._gate.space(min(max(failing / 6, 0.1), 4) * random.uniform(0.75, 1.25))
+        if (self._down and not fault.is_refusal) or fault.kind == "timeout":
+            self._bear(fault, call)
+
+    def _bear(self, fault: Fault, call: Call) -> None:
+        """Say that the endpoint is failing, and give up on it in the end."""
+        now, about = self._clock(), f"The request was {call}. {fault}"
+        if now - self._failing_since > self._patience:
+            self._gate.halt(Stop(f"The endpoint kept failing for {self._patience:g} s. {about}"))
+        elif now - self._failing_since > 2 and now - self._warned > _WARNING_SECONDS:
+            self._warned = now
+            _log.warning("Waiting up to %g s for the endpoint. %s", self._patience, about)
+
+    def _recover(self) -> None:
+        self._streak = 0
+        self._gate.space(0)

@@ -1,0 +1,120 @@
+"""Reads boxes out of the replies that detection servers give."""
+
+from typing import Any, NamedTuple
+
+from shardwork.inference.columns import as_text
+from shardwork.inference.endpoints.replies import layers, number, search
+from shardwork.inference.endpoints.shapes import Column
+
+Size = tuple[int, int]
+
+_CORNER_KEYS = (
+    ("xmin", "ymin", "xmax", "ymax"),
+    ("x_min", "y_min", "x_max", "y_max"),
+    ("x1", "y1", "x2", "y2"),
+)
+_JUMPSTART = Column(boxes="normalized_boxes", scores="scores", labels="classes", normalized=True)
+
+
+class _Found(NamedTuple):
+    rows: list[tuple[Any, Any, Any]]
+    """Label, score and box, as the server gave them."""
+    normalized: bool = False
+    names: Any = None
+
+
+def read(given: Column | None, answer: Any, sent: Size, full: Size) -> list[dict[str, Any]] | None:
+    """Boxes in pixels of the `full` photo, for one that was `sent` at another size."""
+    given = given or Column()
+    if path := given.path or given.boxes:
+        if (value := search(path, answer, "detections", given.optional)) is None:
+            return None
+        found = _parallel(given, answer) if given.boxes else _listed(value)
+    else:
+        found = next(filter(None, map(_well_known, layers(answer))), None)
+    if not found:
+        raise ValueError(
+            "The reply has no list of objects with a label, a score and a box. "
+            "Set response.detections."
+        )
+    names = given.names or found.names
+    names = search(given.names, answer, "detections") if isinstance(given.names, str) else names
+    normalized = found.normalized if given.normalized is None else given.normalized
+    scales = [whole / (1 if normalized else part) for whole, part in zip(full, sent, strict=True)]
+    return [
+        {
+            "label": _label(label, names),
+            "score": None if score is None else number(score, "score"),
+            "box": [a * b for a, b in zip(_corners(box, given.format), scales * 2, strict=True)],
+        }
+        for label, score, box in found.rows
+    ]
+
+
+def _well_known(layer: Any) -> _Found | None:
+    if not isinstance(layer, dict):
+        return _listed(layer)
+    if "normalized_boxes" in layer:
+        return _parallel(_JUMPSTART, layer)._replace(normalized=True, names=layer.get("labels"))
+    return _listed(layer.get("detections", layer.get("prediction")))
+
+
+def _listed(value: Any) -> _Found | None:
+    if not isinstance(value, list):
+        return None
+    if all(isinstance(one, dict) and one.keys() & {"box", "bbox"} for one in value):
+        rows = [(o.get("label"), o.get("score"), o.get("box", o.get("bbox"))) for o in value]
+        return _Found(rows)
+    # SageMaker's built-in algorithm, which pads with the class -1.
+    if all(_is_row_of_six(one) for one in value):
+        return _Found([(one[0], one[1], one[2:]) for one in value if one[0] >= 0], normalized=True)
+    return None
+
+
+def _is_row_of_six(value: Any) -> bool:
+    return isinstance(value, list) and len(value) == 6 and isinstance(value[0], int | float)
+
+
+def _parallel(paths: Column, answer: Any) -> _Found:
+    assert paths.boxes
+    boxes = search(paths.boxes, answer, "detections")
+    if not isinstance(boxes, list):
+        raise ValueError(f"The reply's {paths.boxes} is not a list.")
+    beside = []
+    for path in (paths.labels, paths.scores):
+        values = search(path, answer, "detections") if path else [None] * len(boxes)
+        if not isinstance(values, list) or len(values) != len(boxes):
+            raise ValueError(f"The reply's {path} is not a list as long as its {paths.boxes}.")
+        beside.append(values)
+    return _Found(list(zip(*beside, boxes, strict=True)))
+
+
+def _label(label: Any, names: Any) -> str | None:
+    if isinstance(label, float) and label.is_integer():
+        label = int(label)
+    if names is None or type(label) is not int:
+        return as_text(label)
+    if isinstance(names, dict) and str(label) in names:
+        return as_text(names[str(label)])
+    if not (isinstance(names, list) and 0 <= label < len(names)):
+        raise ValueError(f"The reply has the class {label}, for which there is no name.")
+    return as_text(names[label])
+
+
+def _corners(box: Any, format: str | None) -> tuple[float, float, float, float]:
+    if isinstance(box, dict):
+        keys = next((keys for keys in _CORNER_KEYS if box.keys() >= set(keys)), ())
+        box, format = [box[key] for key in keys], None
+    if not isinstance(box, list) or len(box) != 4:
+        raise ValueError("A box in the reply is not four numbers, or xmin, ymin, xmax and ymax.")
+    a, b, c, d = (number(value, "box") for value in box)
+    match format:
+        case "xywh":
+            return a, b, a + c, b + d
+        case "cxcywh":
+            return a - c / 2, b - d / 2, a + c / 2, b + d / 2
+        case "yxyx":
+            return b, a, d, c
+        case "xxyy":
+            return a, c, b, d
+    return a, b, c, d

@@ -1,0 +1,177 @@
+"""The `request` and `response` sections of a backend, and which of their settings go together."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+import jmespath
+from jmespath.exceptions import JMESPathError
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    JsonValue,
+    PositiveInt,
+    model_validator,
+)
+
+from shardwork.inference.settings import Settings, TaskName
+
+JSON_LINES = ("application/jsonlines", "application/jsonl", "application/x-ndjson")
+SHORTEST_PORTION_SECONDS = 3
+
+_MEASURED = {"transcribe": ("duration",), "detect": ("width", "height"), "predict": ()}
+_ONLY_FOR = {"max_seconds": "transcribe", "max_side": "detect"}
+_TRANSCODED = {"wav": "transcribe", "flac": "transcribe", "jpeg": "detect", "png": "detect"}
+
+
+def _compiles(path: str) -> str:
+    def functions(node: Any) -> None:
+        if isinstance(node, dict):
+            if node["type"] == "function_expression" and node["value"] not in known:
+                raise ValueError(f"JMESPath has no function {node['value']}")
+            for child in node["children"]:
+                functions(child)
+
+    known = jmespath.functions.Functions.FUNCTION_TABLE
+    try:
+        functions(jmespath.compile(path).parsed)
+    except (JMESPathError, RecursionError) as error:
+        raise ValueError(f"not a JMESPath: {str(error).splitlines()[0].rstrip(':')}") from None
+    return path
+
+
+def header_text(value: str) -> str:
+    """A key that was read from a file often ends with a line break."""
+    if not re.fullmatch(r"[\t\x20-\x7e]*", value := value.strip()):
+        raise ValueError("a header can hold only ASCII, on one line")
+    return value
+
+
+Path = Annotated[str, AfterValidator(_compiles)]
+HeaderText = Annotated[str, AfterValidator(header_text)]
+
+
+class RequestSettings(Settings):
+    encoding: Literal["raw", "json", "multipart"] | None = Field(
+        None, description="The media's own bytes, JSON with the media as base64, or a form."
+    )
+    field: str | None = Field(None, description="The key or form field that holds the media.")
+    params: dict[str, JsonValue] = Field({}, description="Sent with every request.")
+    body: Path | None = Field(None, description="A JMESPath that shapes the JSON for a row.")
+    binary: Literal["base64", "b64", "hex"] | None = Field(
+        None, description='How JSON holds the media. `b64` is `{"b64": ...}`.'
+    )
+    list_field: str | None = Field(None, description="The key that holds a list of rows.")
+    batch_size: PositiveInt = Field(1, description="Rows in a request, where it has a list.")
+    content_type: HeaderText | None = Field(None, description="In place of the content's own.")
+    accept: HeaderText = Field("application/json", description="The Accept header.")
+    transcode: Literal["wav", "flac", "jpeg", "png"] | None = Field(
+        None, description="Send all media in this format. Audio is 16 kHz, mono, 16-bit."
+    )
+    max_bytes: int | None = Field(None, ge=256, description="The largest body to send.")
+    max_seconds: float | None = Field(
+        None, ge=SHORTEST_PORTION_SECONDS, description="Longer audio is cut at pauses."
+    )
+    max_side: int | None = Field(None, ge=16, description="A larger photo is shrunk to this.")
+
+    @property
+    def essence(self) -> str:
+        """The content type without its parameters."""
+        return (self.content_type or "").partition(";")[0].strip().lower()
+
+    @property
+    def is_list(self) -> bool:
+        return bool(self.list_field) or self.essence in JSON_LINES
+
+    @property
+    def implies_json(self) -> bool:
+        return bool(self.field or self.params or self.body or self.binary or self.is_list)
+
+    def refuse_what_cannot_work(self, task: TaskName, has_media: bool) -> None:
+        """For settings whose `encoding` is resolved."""
+        tasks = {name: _ONLY_FOR[name] for name in _ONLY_FOR if getattr(self, name)}
+        if self.transcode:
+            tasks[f"transcode: {self.transcode}"] = _TRANSCODED[self.transcode]
+        for name, wanted in tasks.items():
+            _require(task == wanted, f"{name} is only for task: {wanted}")
+        if not has_media:
+            fix = "needs media. For a record, use encoding: json, and request.body to shape it"
+            _require(self.encoding == "json", f"encoding: {self.encoding} {fix}")
+            for name in ("field", "binary"):
+                _require(not getattr(self, name), f"{name} {fix}")
+        if self.encoding == "raw":
+            self._refuse_for_raw(task)
+        unused = {"raw": ("field", "params", "body"), "multipart": (), "json": None}
+        if (names := unused[self.encoding or "json"]) is not None:
+            for name in (*names, "binary", "list_field"):
+                fix = "Remove it, or use encoding: json"
+                _require(not getattr(self, name), f"{name} is not sent as {self.encoding}. {fix}")
+        else:
+            _require(
+                not self.essence.startswith(("audio/", "image/", "video/", "multipart/")),
+                f"content_type: a JSON body is not {self.essence}. Remove it, or use encoding: raw",
+            )
+        _require(
+            self.batch_size == 1 or (self.is_list and self.encoding == "json"),
+            "batch_size above 1 needs a list in the request. With encoding: json, set "
+            "request.list_field, or request.content_type: application/jsonlines",
+        )
+
+    def _refuse_for_raw(self, task: TaskName) -> None:
+        textual = self.essence.startswith("text/") or "json" in self.essence
+        example = "image/jpeg" if task == "detect" else "audio/wav"
+        _require(
+            task == "predict" or not textual,
+            f"content_type: raw bytes are not {self.essence}, and the server would fail to decode "
+            f"them as UTF-8. Remove it to send their own type, such as {example}, or set "
+            "request.encoding: json to send them as base64",
+        )
+
+
+class Column(Settings):
+    """One entry of `response`. A string is short for `{path: ...}`."""
+
+    path: Path | None = Field(None, description="A JMESPath, from the row's own answer.")
+    type: str | None = Field(None, description="For a new column. `string` if unset.")
+    optional: bool = Field(False, description="A missing value is null, and not `bad_response`.")
+    boxes: Path | None = Field(None, description="For `detections` in parallel arrays.")
+    scores: Path | None = Field(None, description="Beside `boxes`.")
+    labels: Path | None = Field(None, description="Beside `boxes`.")
+    names: Path | list[str] | None = Field(None, description="What numbered labels stand for.")
+    format: Literal["xyxy", "corners", "xywh", "cxcywh", "yxyx", "xxyy"] | None = Field(
+        None, description="The order of a box's four numbers. `xyxy` if unset."
+    )
+    normalized: bool | None = Field(None, description="The numbers run from 0 to 1.")
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.path and self.boxes:
+            raise ValueError("give path for a list of objects, or boxes for parallel arrays")
+        if (self.scores or self.labels) and not self.boxes:
+            raise ValueError("scores and labels go with boxes")
+        return self
+
+
+def _short_column(value: object) -> object:
+    return {"path": value} if isinstance(value, str) else value
+
+
+Response = dict[str, Annotated[Column, BeforeValidator(_short_column)]]
+
+
+def refuse_misplaced(response: Response, task: TaskName) -> None:
+    for name, column in response.items():
+        key = f"backend.response.{name}"
+        if name in _MEASURED[task]:
+            raise ValueError(f"{key}: Shardwork measures this itself. Give the column another name")
+        if (name, task) == ("detections", "detect"):
+            continue
+        if column.boxes or column.names or column.format or column.normalized:
+            raise ValueError(f"{key}: boxes are only for `detections`, with task: detect")
+        if not column.path:
+            raise ValueError(f"{key} needs a path")
+
+
+def _require(holds: bool, problem: str) -> None:
+    if not holds:
+        raise ValueError(f"backend.request.{problem}")

@@ -1,0 +1,22 @@
+"""Finds a job's backend. Each is imported only when it is used."""
+
+from shardwork.connectors.stores import Stores
+from shardwork.inference.backend import Backend
+from shardwork.inference.settings import PythonSettings, TorchSettings
+from shardwork.jobs.spec import Job
+
+
+def backend_for(job: Job, stores: Stores, folder: str) -> Backend:
+    """`folder` is the driver's current directory."""
+    settings = job.backend
+    if isinstance(settings, TorchSettings):
+        from shardwork.inference.torch_backend import TorchBackend
+
+        return TorchBackend(settings, job.task, stores)
+    if isinstance(settings, PythonSettings):
+        from shardwork.inference.python_backend import PythonBackend
+
+        return PythonBackend(settings, job.task, folder)
+    from shardwork.inference.endpoints.backend import EndpointBackend
+
+    return EndpointBackend(settings, job.task, job.input.media)

@@ -1,0 +1,75 @@
+"""The model stage for an endpoint: several units at once, and a stop loses no paid answer."""
+
+import pickle
+from dataclasses import replace
+from functools import partial
+
+import pyarrow.compute as pc
+
+from shardwork.connectors.errors import RowError
+from shardwork.connectors.pacing.gate import Link
+from shardwork.inference.endpoints.backend import EndpointBackend
+from shardwork.inference.endpoints.session import Session
+from shardwork.inference.endpoints.uploads import Upload
+from shardwork.jobs import sources
+from shardwork.jobs.encode import encode
+from shardwork.jobs.errors import EXPECTED
+from shardwork.jobs.results import Results, stage
+from shardwork.jobs.rows import FileChanged
+from shardwork.jobs.work import Halt, Order, Receipt, Shard, Work
+
+_PARTS_TO_SEARCH = 4
+
+
+def open_session(work: Work, link: Link) -> Session:
+    backend, limits = work.backend, work.job.limits
+    assert isinstance(backend, EndpointBackend)
+    return Session(
+        backend.task(limits, None),
+        partial(backend.connect, limits.row_timeout),
+        link,
+        limits.row_timeout,
+        limits.outage_timeout,
+        partial(_good_row, work),
+    )
+
+
+def call(work: Work, session: Session, shard: Shard) -> Receipt | Halt:
+    items = {row: item for row, item in enumerate(shard.table["item"].to_pylist()) if item}
+    outcomes, stop, usage = session.answer([pickle.loads(item) for item in items.values()])
+    by_row = dict(zip(items, outcomes, strict=True))
+    results = Results(work, shard.table)
+    results.errors = {row: one for row, one in by_row.items() if isinstance(one, RowError)}
+    answers = {row: one for row, one in by_row.items() if isinstance(one, dict)}
+    results.keep(list(answers), list(answers.values()))
+    processed, order = results.rows(), shard.order
+    if not stop:
+        return replace(stage(work, order, processed), usage=usage)
+    done = [by_row.get(row, True) is not None for row in range(len(processed))]
+    left = {s for s, ok in zip(processed["source"].to_pylist(), done, strict=True) if not ok}
+    # A failed row that was not retried is still in the part.
+    order = replace(order, closes=order.closes and left <= order.redo)
+    salvaged = stage(work, order, processed.filter(done)) if answers or results.errors else None
+    return Halt(work.message(stop), unit=order.unit, salvaged=salvaged, usage=usage)
+
+
+def _good_row(work: Work) -> Upload | None:
+    """A row that has landed as a success, encoded again."""
+    try:
+        snapshot = work.output.load()
+        units = [unit for unit, tally in snapshot.parts.items() if tally.rows > tally.failed]
+        for unit in units[-_PARTS_TO_SEARCH:]:
+            part, pieces = (
+                work.output.read_part(unit, ["source", "error"]),
+                snapshot.plan.units[unit],
+            )
+            source = part.filter(pc.is_null(part["error"]))["source"][0].as_py()
+            file = sources.file_finder(pieces)(source)
+            chosen = [piece for piece in pieces if piece.uri == file]
+            order = Order(unit, chosen, 1, redo=frozenset([source]), closes=False)
+            for item in filter(None, encode(work, order, None).table["item"].to_pylist()):
+                upload: Upload = pickle.loads(item)
+                return upload
+    except (*EXPECTED, FileChanged):
+        pass
+    return None

@@ -1,0 +1,102 @@
+"""Turns a shard's answers and errors into its staged part."""
+
+import uuid
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardwork.connectors.errors import FatalError, RowError
+from shardwork.connectors.parts import write_part
+from shardwork.inference.columns import UNCONVERTIBLE, exact_array
+from shardwork.inference.tasks import Answer
+from shardwork.jobs import sources
+from shardwork.jobs.lease import LOST
+from shardwork.jobs.schema import answer_schema
+from shardwork.jobs.tally import Tally
+from shardwork.jobs.work import Order, Receipt, Work
+
+
+class Results:
+    """Rows are known by their position in the shard."""
+
+    def __init__(self, work: Work, shard: pa.Table) -> None:
+        self.errors: dict[int, RowError] = {}
+        self._work, self._shard = work, shard
+        self._schema = answer_schema(work.job, work.schema)
+        self._tables = [self._schema.empty_table()]
+        self._answered: list[int] = []
+
+    @property
+    def any_answered(self) -> bool:
+        return bool(self._answered)
+
+    def keep(self, rows: list[int], answers: Sequence[Answer]) -> None:
+        try:
+            self._tables.append(_as_table(answers, self._schema))
+            self._answered += rows
+        except RowError as error:
+            if len(rows) == 1:
+                self.errors[rows[0]] = error
+                return
+            for row, answer in zip(rows, answers, strict=True):
+                self.keep([row], [answer])
+
+    def rows(self) -> pa.Table:
+        shard, count = self._shard, len(self._shard)
+        causes, messages = shard["error"].to_pylist(), shard["error_message"].to_pylist()
+        for row, error in self.errors.items():
+            causes[row], messages[row] = error.cause, self._work.message(error)
+        places: list[int | None] = [None] * count
+        for place, row in enumerate(self._answered):
+            places[row] = place
+        answers = pa.concat_tables(self._tables).take(pa.array(places, pa.int64()))
+        schema = self._work.schema
+        now = pa.scalar(datetime.now(UTC), schema.field("processed_at").type)
+        columns = {
+            **dict(zip(shard.column_names, shard.columns, strict=True)),
+            **dict(zip(answers.column_names, answers.columns, strict=True)),
+            "error": causes,
+            "error_message": messages,
+            "processed_at": pa.repeat(now, count),
+        }
+        return pa.table([columns[name] for name in schema.names], schema=schema)
+
+
+def stage(work: Work, order: Order, processed: pa.Table) -> Receipt:
+    part, stores = _merged(work, order, processed), work.output.stores
+    if not stores.stat(work.claim):
+        raise FatalError(LOST)
+    staged, new = f"{work.staging}/{uuid.uuid4().hex}", Tally.of(processed)
+    write_part(stores, staged, part)
+    return Receipt(order.unit, staged, order.closes, Tally.of(part) if order.has_part else new, new)
+
+
+def _as_table(answers: Sequence[Answer], schema: pa.Schema) -> pa.Table:
+    if undeclared := set().union(*answers).difference(schema.names):
+        raise RowError(
+            "model_error",
+            f"The answer has {sorted(map(str, undeclared))}, but the columns are {schema.names}. "
+            "Declare it in the class's `columns`.",
+        )
+    columns = []
+    for column in schema:
+        values = [answer.get(column.name) for answer in answers]
+        try:
+            columns.append(exact_array(values, column.type))
+        except UNCONVERTIBLE as error:
+            message = f"The answer's {column.name!r} is not {column.type}: {error}"
+            raise RowError("model_error", message) from error
+    return pa.table(columns, schema=schema)
+
+
+def _merged(work: Work, order: Order, processed: pa.Table) -> pa.Table:
+    """The new rows, and those of the unit's part that they do not replace."""
+    if not order.has_part:
+        return processed
+    old = work.output.read_part(order.unit).cast(work.schema)
+    # A row that stood for a whole piece gives way to the piece's records.
+    stand_ins = order.redo.intersection(map(sources.of_piece, order.pieces))
+    replaced = pa.array([*processed["source"].to_pylist(), *stand_ins], pa.string())
+    return pa.concat_tables([old.filter(pc.invert(pc.is_in(old["source"], replaced))), processed])

@@ -1,0 +1,170 @@
+"""The real governor, gates and callers against model servers, on a clock that never waits."""
+
+import asyncio
+import random
+import selectors
+from collections import Counter
+from dataclasses import dataclass, field
+
+from shardwork.connectors.endpoints.calls import Call, Fault
+from shardwork.connectors.errors import FatalError
+from shardwork.connectors.pacing.caller import Caller, Exchange
+from shardwork.connectors.pacing.gate import Gate
+from shardwork.connectors.pacing.governor import Governor, Quota
+
+
+class _Skipping(selectors.DefaultSelector):
+    now = 1000.0
+
+    def select(self, timeout=None):
+        assert timeout is not None, "nothing is left that could happen"
+        self.now += max(timeout, 1e-7)
+        assert self.now < 100_000, "it never ends"
+        return []
+
+
+def simulate(work):
+    random.seed(0)
+    selector = _Skipping()
+    loop = asyncio.SelectorEventLoop(selector)
+    loop.time = lambda: selector.now
+    with asyncio.Runner(loop_factory=lambda: loop) as runner:
+        return runner.run(work)
+
+
+def throttle(wait=0):
+    return Fault("throttled", "429", wait, crowded=True)
+
+
+def bucket(rate, burst, wait=0):
+    """A token bucket. `rate` may be a function of the time."""
+    tokens, then = burst, 0.0
+
+    def judge(now, row, server):
+        nonlocal tokens, then
+        tokens = min(tokens + (now - then) * (rate(now) if callable(rate) else rate), burst)
+        then = now
+        if tokens < 1:
+            return throttle(wait)
+        tokens -= 1
+        return None
+
+    return judge
+
+
+def windows(count, seconds, wait=False):
+    """So many calls in each period of the clock."""
+    used = Counter()
+
+    def judge(now, row, server):
+        used[now // seconds] += 1
+        return throttle(wait * (seconds - now % seconds)) if used[now // seconds] > count else None
+
+    return judge
+
+
+@dataclass
+class Server:
+    """`judge(now, row, server)` gives a Fault, or None to answer."""
+
+    judge: object = lambda now, row, server: None
+    latency: object = lambda server: random.uniform(0.03, 0.07)
+    calls: list = field(default_factory=list)
+    """Each one's time, row and whether it was answered."""
+    in_flight: int = 0
+    most_in_flight: int = 0
+    secrets = ()
+
+    async def send(self, call):
+        now, row = asyncio.get_running_loop().time() - _Skipping.now, int(call.body)
+        fault = self.judge(now, row, self)
+        self.calls.append((now, row, not fault))
+        if fault:
+            await asyncio.sleep(0.002)
+            raise fault
+        self.in_flight += 1
+        self.most_in_flight = max(self.most_in_flight, self.in_flight)
+        try:
+            await asyncio.sleep(self.latency(self))
+        finally:
+            self.in_flight -= 1
+        return call.body
+
+    def goodput(self, start=0, end=None):
+        end = end or self.calls[-1][0]
+        return sum(ok and start <= at <= end for at, _, ok in self.calls) / (end - start)
+
+    @property
+    def refused(self):
+        return sum(not ok for _, _, ok in self.calls) / len(self.calls)
+
+    @property
+    def worst_second(self):
+        times, first, worst = [at for at, _, _ in self.calls], 0, 0
+        for last, at in enumerate(times):
+            while times[first] <= at - 1:
+                first += 1
+            worst = max(worst, last - first + 1)
+        return worst
+
+
+def backfill(server, rows, quota=None, workers=3, dies_at=None, patience=600, timeout=300):
+    """Gives each row's cause, None for a success, and the message that the run stopped with.
+
+    The first worker falls silent at `dies_at`, and the rows that it held are left out.
+    """
+
+    async def run():
+        loop, governor = asyncio.get_running_loop(), Governor(quota or Quota())
+        todo, outcomes, stops = iter(range(rows)), {}, set()
+
+        async def link(report):
+            await asyncio.sleep(random.uniform(0.001, 0.004))
+            grant = governor.grant(report, loop.time())
+            await asyncio.sleep(random.uniform(0.001, 0.004))
+            return grant
+
+        async def nothing():
+            return None
+
+        async def worker(number):
+            await asyncio.sleep(0.37 * number)
+            before = asyncio.all_tasks()
+            gate = Gate(link)
+            (reporter,) = asyncio.all_tasks() - before
+            caller, ahead = Caller(server, gate, timeout, patience, nothing), asyncio.Semaphore(32)
+
+            async def ask(row):
+                held = [True]
+                try:
+                    exchange = Exchange(Call(b"%d" % row, "text/plain"), int)
+                    sent = lambda: held and held.pop() and ahead.release()  # noqa: E731
+                    assert await caller.ask(exchange, sent) == row
+                    outcomes[row] = None
+                except Fault as fault:
+                    outcomes[row] = fault.kind
+                    gate.refused(str(fault))
+                except FatalError:
+                    pass
+                finally:
+                    sent()
+
+            try:
+                async with asyncio.TaskGroup() as group:
+                    while await ahead.acquire() and not gate.stop:
+                        if (row := next(todo, None)) is None:
+                            break
+                        group.create_task(ask(row))
+            except asyncio.CancelledError:
+                reporter.cancel()
+                return
+            await gate.report()
+            stops.add(gate.stop and gate.stop.message)
+
+        tasks = [asyncio.create_task(worker(number)) for number in range(workers)]
+        if dies_at:
+            loop.call_later(dies_at, tasks[0].cancel)
+        await asyncio.gather(*tasks)
+        return outcomes, max(filter(None, stops), default=None)
+
+    return simulate(run())
