@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from shardwork.connectors import uris
 
@@ -46,10 +46,12 @@ def find(value: Any, secret: bool = False) -> Iterator[str]:
 def scrub(text: str, secrets: Iterable[str]) -> str:
     """A message that is safe to store, though it may come from the user's own code."""
     text = uris.public(text)
-    # A server may quote the token without its scheme, or one value out of a query.
-    whole = set(secrets)
-    parts = {part for secret in whole for part in re.findall(_PART, secret)}
-    for secret in sorted(whole | parts | set(map(unquote, whole | parts)), key=len, reverse=True):
+    # A server may quote the token without its scheme, one value out of a query, or either escaped.
+    forms = {form for secret in secrets for form in (secret, *re.findall(_PART, secret))}
+    forms |= set(map(unquote, forms))
+    forms |= {quote(form, "", errors="replace") for form in forms}
+    forms |= {form.replace("/", "\\/") for form in forms}
+    for secret in sorted(forms, key=len, reverse=True):
         if len(secret) >= _SHORTEST:
             text = text.replace(secret, HIDDEN)
     return text

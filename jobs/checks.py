@@ -12,6 +12,8 @@ from shardwork.connectors import records, uris
 from shardwork.connectors.errors import SetupError, StoreError
 from shardwork.connectors.records import Fields, Piece
 from shardwork.connectors.stores import Entry, Stores
+from shardwork.inference.endpoints.settings import RemoteSettings
+from shardwork.inference.endpoints.shapes import fields_read
 from shardwork.inference.settings import CommonSettings
 from shardwork.jobs import corpus
 from shardwork.jobs.backends import backend_for
@@ -72,6 +74,10 @@ def _check_fields(stores: Stores, job: Job, files: Sequence[Entry], first_run: b
         for key, name in [*named, *(("keep", name) for name in given.keep)]
         if name and name not in (known if key == "keep" else seen)
     ]
+    body = job.backend.request.body if isinstance(job.backend, RemoteSettings) else None
+    if body and job.task == "predict" and not given.media:
+        unseen = sorted(fields_read(body) - seen)
+        warnings += [f"backend.request.body: no field {name!r} was seen. {have}" for name in unseen]
     if job.task == "transcribe" and "offset" in seen and not given.offset:
         warnings.append(
             "The manifest has a field 'offset', but input.offset is not set, so each recording is "

@@ -29,7 +29,9 @@ class UnitSize:
             media = job.task != "predict" or job.input.media
             # Some seconds of a stated rate, or enough rounds of calls for any latency.
             calls = min(_CALLING_SECONDS * rate / workers, slots * (8 if media else 64))
-            rows = int(min(max(calls, 4) * endpoint.request.batch_size, 256 if media else 2048))
+            rows = int(
+                min(max(calls, 4) * (endpoint.request.batch_size or 1), 256 if media else 2048)
+            )
             return cls(min(rows, 16), rows, 32 << 20, workers)
         if job.task == "transcribe":
             return cls(32, 512, 128 << 20, workers) if gpu else cls(4, 32, 8 << 20, workers)

@@ -110,7 +110,10 @@ def _parse(text: bytes | str, name: str) -> Any:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise SetupError(f"{name}{line}: not valid YAML: {error.problem}.") from None
+        hint = " Inside braces, put a path such as a[0] in quotes." * (
+            "got '['" in str(error.problem)
+        )
+        raise SetupError(f"{name}{line}: not valid YAML: {error.problem}.{hint}") from None
     except yaml.YAMLError:
         raise SetupError(f"{name} is not YAML text. Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:

@@ -22,6 +22,7 @@ FORMAT = 1
 _FREE = (
     *("resources.", "limits.", "output", "input.uri", "input.on_change"),
     *("backend.batch_size", "backend.request.batch_size", "backend.max_response_bytes"),
+    "backend.request.max_bytes",
     *("backend.rate", "backend.endpoint_url", "backend.api_key", "backend.headers"),
 )
 _SECTIONS = ("input", "backend", "backend.request", "resources", "limits")

@@ -142,6 +142,39 @@ def test_an_outage_stops_the_run_in_the_end(tmp_path, http):
     assert (stop.value.summary.rows, stop.value.summary.pending) == (0, 100)
 
 
+def test_an_outage_of_error_objects_in_batches(tmp_path, vertex):
+    put(tmp_path / "in/a.jsonl", numbered(400))
+    calls, usual = itertools.count(), vertex.answer
+    broken = {"predictions": [{"error": "model not loaded"}] * 8}
+    vertex.answer = lambda request: broken if 5 <= next(calls) < 30 else usual(request)
+    job = vertex.job(tmp_path, backend__request__batch_size=8, backend__response={"n": "id"})
+    summary = run(changed(job, backend__rate={"max_concurrency": 1}, resources__unit_rows=400))
+    assert summary.succeeded == 400
+
+
+def test_a_crashing_container_fails_no_row_when_the_old_input_is_gone(tmp_path, sagemaker):
+    old = put(tmp_path / "in/a.jsonl", numbered(3))
+    job = sagemaker.job(tmp_path, limits__outage_timeout=1)
+    run(job)
+    old.unlink()
+    put(tmp_path / "in/b.jsonl", numbered(30, "b"))
+    sagemaker.answer = lambda request: Reply(500)
+    with pytest.raises(Stopped, match="kept failing"):
+        run(job)
+    assert not errors(tmp_path / "out")
+
+
+def test_a_firewalls_page_for_one_row_or_for_all(tmp_path, http):
+    put(tmp_path / "in/a.jsonl", numbered(20))
+    job, page = http.job(tmp_path), Reply(403, b"<html>Blocked</html>")
+    failing(http, page, lambda ids: "19" in ids)
+    run(job)
+    assert errors(tmp_path / "out") == {"19": "rejected"}
+    http.answer = lambda request: page
+    with pytest.raises(Stopped, match="check the credentials"):
+        run(job, overwrite=True)
+
+
 def test_retrying_a_row_that_always_fails_finds_a_good_one_in_the_output(tmp_path, http):
     put(tmp_path / "in/a.jsonl", numbered(20))
     failing(http, Reply(500), lambda ids: "7" in ids)

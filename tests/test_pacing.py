@@ -102,10 +102,30 @@ def test_the_budget_is_spent_exactly(budget, workers):
 
 @pytest.mark.parametrize("kind", ["unavailable", "throttled", "model_error", "bad_response"])
 def test_an_outage_costs_no_row_and_few_calls(kind):
-    server = Server(lambda now, row, s: Fault(kind, "") if 5 < now < 300 else None)
-    whole(server, 1500, Quota(100))
+    crowded = kind in ("unavailable", "throttled")
+    server = Server(lambda now, row, s: Fault(kind, "", 0, crowded) if 5 < now < 300 else None)
+    whole(server, 3000, Quota(100))
     assert sum(5 < at < 300 for at, _, _ in server.calls) < 400
-    assert server.goodput(306) > 90
+    assert server.goodput(315) > 90
+
+
+@pytest.mark.parametrize(("rate", "seconds"), [(1, 40), (10, 5), (100, 0.5)])
+def test_a_short_spell_of_maintenance_pages_costs_no_row(rate, seconds):
+    server = Server(lambda now, *call: Fault("bad_response", "") if 5 < now < 5 + seconds else None)
+    whole(server, round(rate * (seconds + 8)), Quota(rate))
+
+
+def test_rows_that_always_draw_a_503_do_not_slow_the_others():
+    server = Server(
+        lambda now, row, s: Fault("unavailable", "", 0, True) if row % 50 == 7 else None
+    )
+    outcomes, stop = backfill(server, 1500, Quota(100))
+    assert (Counter(outcomes.values()), stop) == ({None: 1470, "unavailable": 30}, None)
+    assert server.calls[-1][0] < 120
+
+
+def test_a_very_low_quota_is_no_outage():
+    whole(Server(bucket(3 / 60, 1, wait=20)), 60, Quota(slots=8))
 
 
 def test_an_outage_that_lasts_leaves_its_rows_pending():

@@ -40,6 +40,7 @@ def row_for(tmp_path, http):
         {"processed_transcript": "hello there"},
         [{"text": "hello there"}],
         {"predictions": ["hello there"]},
+        {"text": "hello there", "words": [{"word": "hello", "start": 250, "end": 1400}]},
         [json.dumps({"text": "hello there"}), "application/json"],
         b'\xef\xbb\xbf{"text": "hello there", "language": "Klingon", "confidence": -3}',
     ],
@@ -141,6 +142,10 @@ def test_added_columns(row_for):
         ("transcribe", {"text": "hi", "c": 97}, {"confidence": "c"}, "between 0 and 1"),
         ("transcribe", b"<html>Back soon</html>", {}, "not JSON. <html>Back soon"),
         ("transcribe", b"", {}, "not JSON. (empty)"),
+        ("transcribe", {"p": [{"a": 1}]}, {"text": "join(' ', p[*].text)"}, "nothing at"),
+        ("detect", [{"class": "cow", "confidence": 1, "bbox": [1, 2, 3, 4]}], {}, "Set response"),
+        ("detect", {"prediction": [[100.5, 50, 200, 150, 0.9, 16]]}, {}, "Set response"),
+        ("detect", [COW | {"box": [30, 20, 5, 4]}], {}, "ends before it begins"),
         ("detect", {"error": "no model"}, {}, "no model"),
         ("detect", [{"label": "cow", "score": 1}], {}, "Set response.detections"),
         ("detect", [COW | {"box": [1, 2, 3]}], {}, "not four numbers"),
@@ -156,6 +161,11 @@ def test_a_reply_that_cannot_be_used_is_a_bad_response(row_for, task, reply, res
     row = row_for(task, reply, **response)
     assert (row["error"], row.get("text"), row.get("detections")) == ("bad_response", None, None)
     assert message in row["error_message"]
+
+
+def test_a_date(row_for):
+    row = row_for("predict", {"d": "2026-01-02"}, day={"path": "d", "type": "date32"})
+    assert row["day"].isoformat() == "2026-01-02"
 
 
 def test_a_wrong_count_gives_no_row_another_rows_answer(tmp_path, vertex):

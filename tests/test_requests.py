@@ -151,6 +151,14 @@ def test_only_what_the_body_names_leaves(tmp_path, vertex):
     assert errors(tmp_path / "out") == {"2": "invalid_record"}
 
 
+def test_a_text_body_and_a_field_that_is_not_there(tmp_path, http):
+    put(tmp_path / "in/a.jsonl", jsonl([{"id": 1, "a": "1,2"}]))
+    http.answer = lambda request: 0.5
+    request = {"content_type": "text/csv", "body": "a || typo.x[0]"}
+    (warning,) = run(http.job(tmp_path, backend__request=request)).warnings
+    assert (http.requests[0].body, "'typo'" in warning) == (b"1,2", True)
+
+
 def test_transcoding_and_slices(tmp_path, http):
     put(tmp_path / "in/a.flac", wav(4, rate=44100, format="FLAC"))
     put(tmp_path / "list.jsonl", jsonl([{"file": "in/a.flac", "at": 1, "for": 2}]))

@@ -31,6 +31,11 @@ class Call(NamedTuple):
 class Fault(Exception):
     """One call has failed. Whether that costs its row is not yet known."""
 
+    of_each_row = False
+    """The reply has an answer for each row, so splitting the batch would show nothing."""
+    fatal = ""
+    """What to stop the run with, unless other calls get through."""
+
     def __init__(self, kind: Kind, message: str, wait: float = 0, crowded: bool = False) -> None:
         """`wait` is what the service asks for, and `crowded` says that it has too many calls."""
         super().__init__(message)

@@ -3,6 +3,7 @@
 import re
 import socket
 import urllib.request
+from base64 import b64encode
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -31,6 +32,7 @@ class Reply(NamedTuple):
     status: int
     headers: Mapping[str, str]
     body: bytes
+    url: URL
 
 
 class HttpClient:
@@ -42,6 +44,8 @@ class HttpClient:
         self.secrets = secrets
         self._url, self._headers, self._most_bytes = URL(url), headers, most_bytes
         self._reached = False
+        if self._url.password:
+            secrets.append(b64encode(f"{self._url.user}:{self._url.password}".encode()).decode())
         # aiohttp's `trust_env` would look this up again for every request.
         direct = urllib.request.proxy_bypass(self._url.host or "")
         self._session = aiohttp.ClientSession(
@@ -59,14 +63,15 @@ class HttpClient:
 
     async def post(self, call: Call, more_headers: Mapping[str, str]) -> Reply:
         headers = {**self._headers, "content-type": call.content_type, **more_headers}
+        url = self._url
         try:
             async with self._session.post(
-                self._url, data=call.body, headers=headers, allow_redirects=False
+                url, data=call.body, headers=headers, allow_redirects=False
             ) as response:
                 self._reached, body = True, bytearray()
                 while len(body) <= self._most_bytes and (chunk := await response.content.readany()):
                     body += chunk
-                return Reply(response.status, response.headers, bytes(body))
+                return Reply(response.status, response.headers, bytes(body), url)
         except (aiohttp.ClientError, OSError) as error:
             message = excerpt(describe(error), self.secrets)
             unknown = getattr(error, "errno", None) == socket.EAI_NONAME
@@ -82,13 +87,19 @@ class HttpClient:
                 raise too_long(self._most_bytes)
             return reply.body
         if 300 <= status < 400 and "location" in reply.headers:
-            raise self._redirected(status, reply.headers["location"])
+            raise self._redirected(reply)
         message = self.quote(reply)
         if _NO_QUOTA_LEFT.search(reply.body):
             raise FatalError(f"The account has no quota left. {message}")
         if not (kind := kind_of_status(status)):
             check = "the credentials and their rights" if status in (401, 403) else "its address"
-            raise FatalError(f"{self._name} takes no request: check {check}. {message}")
+            fatal = f"{self._name} takes no request: check {check}. {message}"
+            if status != 403 or not reply.body.lstrip().startswith(b"<"):
+                raise FatalError(fatal)
+            # A web firewall answers so, with a page, to one body that it dislikes.
+            fault = Fault("rejected", message)
+            fault.fatal = fatal
+            raise fault
         wait = wait_asked(reply.headers) if status in (429, 503) else 0
         raise Fault(kind, message, wait, crowded=status in (429, 503))
 
@@ -99,10 +110,11 @@ class HttpClient:
     def _name(self) -> str:
         return public(str(self._url))
 
-    def _redirected(self, status: int, location: str) -> Exception:
+    def _redirected(self, reply: Reply) -> Exception:
         """Later calls go to the new address, so that each is one request under the quota."""
+        status, location = reply.status, reply.headers["location"]
         try:
-            target = self._url.join(URL(location))
+            target = reply.url.join(URL(location))
             follow = status in (307, 308) and target.origin() == self._url.origin()
         except ValueError:
             follow = False

@@ -5,7 +5,6 @@ import logging
 import math
 import random
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -20,8 +19,9 @@ T_co = TypeVar("T_co", covariant=True)
 
 _TRIES = {"unavailable": 10, "model_error": 3, "timeout": 2}
 _TRIES_BEFORE_SPLITTING = 2
-# A refusal counts one towards this, and any other fault three.
+# A refusal counts one towards these, and any other fault three.
 _STREAK_OF_AN_OUTAGE = 20
+_STREAK_OF_DOUBT = 4
 _WARNING_SECONDS = 15
 
 _log = logging.getLogger(__name__)
@@ -45,8 +45,10 @@ class Caller:
         timeout: float,
         patience: float,
         find_good: Callable[[], Awaitable[Exchange[object] | None]],
+        lands_all: bool = False,
     ) -> None:
         """`find_good` gives a call that has succeeded elsewhere, if one has."""
+        self._lands_all = lands_all
         self._client, self._gate, self._find_good = client, gate, find_good
         self._timeout, self._patience = timeout, patience
         self._clock = asyncio.get_running_loop().time
@@ -54,6 +56,7 @@ class Caller:
         self._probe: asyncio.Task[bool] | None = None
         self._streak = 0
         self._good_sent = self._probe_failed = self._failing_since = self._warned = -math.inf
+        self._faulted = self._long_streak = -math.inf
         self._flaky: set[str] = set()
 
     async def ask(self, exchange: Exchange[T], sent: Callable[[], None] = lambda: None) -> T:
@@ -62,26 +65,24 @@ class Caller:
         kinds: set[str] = set()
         while True:
             try:
-                answer = await self._send(exchange, sent, urgent=False)
+                answer = await self._send(exchange, sent, first=not tries)
             except Fault as fault:
                 tries += 1
-                kinds.add(fault.kind)
                 if fault.kind == "throttled":
                     await asyncio.sleep(backoff(tries - 1))
+                elif fault.fatal:
+                    await self._stop_unless_alone(fault.fatal)
+                    raise
                 elif fault.is_refusal:
-                    if exchange.rows > 1 or await self._refusal_stands():
+                    if exchange.rows > 1 and not fault.of_each_row:
+                        raise
+                    if await self._refusal_stands(again=fault.kind in kinds):
                         raise
                 else:
-                    witnessed = await self._others_get_through(fault, tries)
-                    # With no call known to be good, a batch's halves may show one. A crash says
-                    # that the endpoint is up.
-                    if witnessed is None and (exchange.rows > 1 or fault.kind == "model_error"):
-                        witnessed = True
-                        if fault.kind == "model_error":
-                            self._recover()
-                    strikes += bool(witnessed)
+                    strikes += await self._counts(fault, tries, exchange.rows)
                     if strikes >= self._strikes_allowed(fault, exchange.rows):
                         raise
+                kinds.add(fault.kind)
             else:
                 self._flaky |= kinds
                 return answer
@@ -96,21 +97,37 @@ class Caller:
         # Once a call has got over a fault of this kind, a few in a row may be chance.
         return _TRIES["unavailable" if fault.kind in self._flaky else fault.kind]
 
-    async def _refusal_stands(self) -> bool:
-        """Not if the endpoint has begun to refuse everything, as a maintenance page does."""
-        streak_began = self._failing_since
-        if not await self._watch(self._clock()) and self._down and not await self._try_good():
+    async def _refusal_stands(self, again: bool) -> bool:
+        """A maintenance page refuses everything, so one in a run of refusals is tried once more."""
+        since, streak_began = self._faulted, self._failing_since
+        witnessed = await self._watch(since)
+        doubtful = self._long_streak >= since and not again
+        if not witnessed and (doubtful or self._down) and not await self._try_good():
             self._recover()
-        return self._probe_failed < streak_began
+            return True
+        return not doubtful and self._probe_failed < streak_began
 
-    async def _others_get_through(self, fault: Fault, tries: int) -> bool | None:
-        """Waits for the call's next try. None where no call is known to be good."""
-        since = self._clock()
+    async def _stop_unless_alone(self, message: str) -> None:
+        since = self._faulted
+        if not await self._watch(since):
+            await self._try_good()
+        if self._good_sent < since:
+            self._gate.halt(Stop(message))
+            raise FatalError(message)
+
+    async def _counts(self, fault: Fault, tries: int, rows: int) -> bool:
+        """Waits for the call's next try, and says whether other calls got through meanwhile."""
+        since = self._faulted
         await asyncio.sleep(backoff(tries))
         suspect = tries > 1 or fault.kind == "timeout"
-        if suspect and not await self._watch(since) and not await self._try_good():
-            return None
-        return self._good_sent >= since
+        if not suspect or await self._watch(since) or await self._try_good():
+            return self._good_sent >= since
+        # No call is known to be good. A batch's halves may show one. A crash says that the
+        # endpoint is up, and the governor stops a job whose first rows all end so.
+        if fault.kind == "model_error" and (self._lands_all or not self._gate.proven):
+            self._recover()
+            return True
+        return rows > 1
 
     async def _watch(self, since: float) -> bool:
         """Whether a call sent since then succeeds, for as long as there are calls to wait for."""
@@ -128,16 +145,19 @@ class Caller:
         if not (good := self._good or await self._find_good()):
             return False
         self._good = good
-        with suppress(FatalError):
-            try:
-                await self._send(good, lambda: None, urgent=True)
-            except Fault as fault:
-                self._probe_failed = self._clock()
-                self._bear(fault, good.call)
+        try:
+            await self._send(good, lambda: None, first=False, urgent=True)
+        except (Fault, FatalError) as error:
+            self._probe_failed = self._clock()
+            if isinstance(error, Fault):
+                self._bear(error, good.call)
         return True
 
-    async def _send(self, exchange: Exchange[T], sent: Callable[[], None], urgent: bool) -> T:
-        ticket = await self._gate.enter(urgent)
+    async def _send(
+        self, exchange: Exchange[T], sent: Callable[[], None], first: bool, urgent: bool = False
+    ) -> T:
+        # A call that is refused again and again says nothing of the rate.
+        ticket = await self._gate.enter(judged=first, urgent=urgent)
         try:
             sent()
             answer = exchange.read(await self._transmit(exchange.call))
@@ -174,9 +194,12 @@ class Caller:
             self._gate.halt(Stop(f"{message} limits.outage_timeout. {fault}"))
         elif fault.wait:
             self._gate.pause(fault.wait)
+        self._faulted = self._clock()
         if not self._streak:
-            self._failing_since = self._clock()
+            self._failing_since = self._faulted
         self._streak += 1 if fault.is_refusal else 3
+        if self._streak >= _STREAK_OF_DOUBT:
+            self._long_streak = self._faulted
         if self._down:
             failing = self._clock() - self._failing_since
             self._gate.space(min(max(failing / 6, 0.1), 4) * random.uniform(0.75, 1.25))
@@ -186,9 +209,12 @@ class Caller:
     def _bear(self, fault: Fault, call: Call) -> None:
         """Say that the endpoint is failing, and give up on it in the end."""
         now, about = self._clock(), f"The request was {call}. {fault}"
-        if now - self._failing_since > self._patience:
+        # Under a very low quota, other workers may be getting all of it.
+        others = self._gate.last_success if fault.kind == "throttled" else -math.inf
+        failing = now - max(self._failing_since, others)
+        if failing > self._patience:
             self._gate.halt(Stop(f"The endpoint kept failing for {self._patience:g} s. {about}"))
-        elif now - self._failing_since > 2 and now - self._warned > _WARNING_SECONDS:
+        elif failing > 2 and now - self._warned > _WARNING_SECONDS:
             self._warned = now
             _log.warning("Waiting up to %g s for the endpoint. %s", self._patience, about)
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 CAUTIOUS_SLOTS = 8
 
 _FIRST_RATE = 8.0
+_LEAST_RATE = 0.05
 _GROWTH_A_SECOND = 2.0
 _MARGIN = 0.9
 _DEEPEST_CUT = 0.25
@@ -69,7 +70,7 @@ class RateFinder:
             self._window = self._window.plus(oldest)
 
     def _cut(self, sending: float, refused: float) -> None:
-        ceiling = sending * max(1 - refused, _DEEPEST_CUT)
+        ceiling = max(sending * max(1 - refused, _DEEPEST_CUT), _LEAST_RATE)
         ceiling = self._noise.undo(sending, refused, self._since_cut) or ceiling
         # A limit that was met twice at the same place is worth staying near.
         self._plateau = 12 if 0.8 < self._ceiling / ceiling < 1.25 else 3

@@ -27,7 +27,7 @@ _LATENESS = 0.04
 class Ticket(NamedTuple):
     at: float
     cuts: int | None
-    """The governor's count when the call went out. None for a probe of a failing endpoint."""
+    """The governor's count when the call went out. None if it says nothing of the rate."""
 
 
 class Gate:
@@ -35,9 +35,11 @@ class Gate:
 
     def __init__(self, link: Link) -> None:
         self.stop: Stop | None = None
+        self.last_success = -math.inf
+        """When this worker last heard of one, anywhere."""
         self._link, self._loop = link, asyncio.get_running_loop()
         self._report, self._grant = Report(uuid.uuid4().hex), Grant()
-        self._waiting: deque[asyncio.Future[Ticket]] = deque()
+        self._waiting: deque[tuple[asyncio.Future[Ticket], bool]] = deque()
         self._callers: set[asyncio.Task[Any] | None] = set()
         self._in_flight = self._sent = self._next_beat = 0
         self._allowance = self._spacing = 0.0
@@ -51,12 +53,16 @@ class Gate:
     def busy(self) -> bool:
         return bool(self._waiting or self._in_flight)
 
-    async def enter(self, urgent: bool = False) -> Ticket:
+    @property
+    def proven(self) -> bool:
+        return self._grant.proven
+
+    async def enter(self, judged: bool, urgent: bool) -> Ticket:
         """Wait for a turn, which ends with `leave`. Raises FatalError once the run has stopped."""
         if self.stop:
             raise FatalError(self.stop.message)
         turn = self._loop.create_future()
-        (self._waiting.appendleft if urgent else self._waiting.append)(turn)
+        (self._waiting.appendleft if urgent else self._waiting.append)((turn, judged))
         if not self._active:
             self._due.set()
         if not self._timer:
@@ -106,7 +112,7 @@ class Gate:
         self.stop = stop
         self._due.set()
         while self._waiting:
-            self._waiting.popleft().cancel()
+            self._waiting.popleft()[0].cancel()
         for caller in self._callers - {asyncio.current_task()} if stop.at_once else ():
             assert caller
             caller.cancel()
@@ -146,6 +152,11 @@ class Gate:
 
     def _take(self, grant: Grant) -> None:
         now, mine = self._loop.time(), self._grant
+        if grant.successes > mine.successes:
+            self.last_success = now
+        if grant.beat < mine.beat:
+            # The governor has been restarted.
+            self._next_beat = 0
         if not mine.slots or (grant.lane, grant.lanes) != (mine.lane, mine.lanes):
             # The beats that are past were another worker's.
             self._next_beat = max(self._next_beat, math.ceil(grant.beat))
@@ -171,9 +182,11 @@ class Gate:
             if (due := max(due, self._paused_until, self._held_until)) > now + 1e-6:
                 self._timer = self._loop.call_at(due, self._admit)
                 return
-            turn = self._waiting.popleft()
+            turn, judged = self._waiting.popleft()
             if not turn.cancelled():
-                turn.set_result(Ticket(now, None if self._spacing else grant.cuts))
+                judged = judged and not self._spacing
+                turn.set_result(Ticket(now, grant.cuts if judged else None))
+                self._report.judged += judged
                 self._count(now, beat)
 
     def _beat(self, now: float) -> tuple[int, float]:
@@ -192,6 +205,5 @@ class Gate:
         self._sent += 1
         self._allowance -= 1
         self._report.sent += 1
-        self._report.judged += not self._spacing
         if not self._allowance:
             self._due.set()

@@ -82,6 +82,7 @@ class Grant(NamedTuple):
     """More calls out of the budget."""
     pause: float = 0
     cuts: int = 0
+    successes: int = 0
     proven: bool = False
     stop: Stop | None = None
     usage: Usage = Usage()
@@ -108,7 +109,7 @@ class Governor:
         self._then: float | None = None
         self._beat = self._paused_until = 0.0
         self._throttled = self._refusals = self._busy_reports = self._crowded_reports = 0
-        self._refusal = ""
+        self._successes, self._refusal = 0, ""
         self._stop: Stop | None = None
 
     def grant(self, report: Report, now: float) -> Grant:
@@ -144,6 +145,7 @@ class Governor:
             allowance=allowance,
             pause=max(self._paused_until - now, 0),
             cuts=self._rate.cuts,
+            successes=self._successes,
             proven=self._proven,
             stop=self._stop,
             usage=Usage(sent, self._throttled, self._crowded_reports / max(self._busy_reports, 1)),
@@ -151,6 +153,9 @@ class Governor:
 
     def _learn(self, report: Report, now: float) -> None:
         then, self._then = now if self._then is None else self._then, now
+        # If nobody has been heard, the silence may be the governor's own.
+        for share in self._live.values() if now - then > 1 else ():
+            share.heard += now - then
         paused = max(min(self._paused_until, now) - then, 0)
         # A longer gap is one in which no worker had anything to send.
         seconds = min(now - then - paused, 3 * REPORT_SECONDS)
@@ -161,6 +166,7 @@ class Governor:
         self._rate.observe(sample, told_to_wait=bool(report.pause and sample.throttled))
         self._slots.observe(seconds, report.succeeded, report.latencies)
         self._paused_until = max(self._paused_until, now + report.pause)
+        self._successes += report.succeeded
         self._proven |= report.succeeded > 0
         self._throttled += report.throttles
         self._refusals += report.refusals

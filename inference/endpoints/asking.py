@@ -27,6 +27,8 @@ _log = logging.getLogger(__name__)
 class _Unreadable(Fault):
     """A reply with an answer for each row, of which none can be used."""
 
+    of_each_row = True
+
     def __init__(self, faults: Sequence[Fault]) -> None:
         super().__init__("bad_response", str(faults[0]))
         self.faults = faults
@@ -84,7 +86,7 @@ class Asking:
                 continue
             length, count = len(upload.portions[0].entry.body), len(batch) + 1
             if batch and (
-                count > wire.request.batch_size or wire.size(size + length, count) > most
+                count > (wire.request.batch_size or 1) or wire.size(size + length, count) > most
             ):
                 yield batch
                 batch, size = [], 0

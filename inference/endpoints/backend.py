@@ -1,8 +1,9 @@
 """The `sagemaker`, `vertex`, `openai` and `http` backends: from settings to a task and a client."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from shardwork.connectors import secrets
+from shardwork.connectors import secrets, uris
 from shardwork.connectors.endpoints.calls import Client
 from shardwork.connectors.errors import RowError, SetupError, needs_extra
 from shardwork.inference.backend import Checked
@@ -36,7 +37,8 @@ def uploading(
     try:
         parts[0].room({"language": "en"}, Blob(b"", "", ""), 0)
     except RowError as error:
-        raise SetupError(f"backend.{error}") from None
+        place = "b64" if bare and not request.field else request.field or field
+        raise SetupError(f"backend.{error} The media is under {place!r}.") from None
     if task == "detect":
         from shardwork.inference.endpoints.photos import UploadingPhotos
 
@@ -64,13 +66,14 @@ class EndpointBackend:
         with needs_extra("vertex", "backend.type: vertex"):
             from shardwork.connectors.endpoints.vertex import dedicated_host
         url = _vertex_url(settings)
-        if not (host := dedicated_host(url)):
+        host = dedicated_host(url)
+        if not (host or uris.split(url)[0].endswith(".prediction.vertexai.goog")):
             return Checked(columns)
         most = {"max_bytes": settings.request.max_bytes or _DEDICATED_BYTES}
-        found = {
-            "endpoint_url": f"{url.partition(':')[0]}://{host}",
-            "request": settings.request.model_copy(update=most),
-        }
+        found: dict[str, Any] = {"request": settings.request.model_copy(update=most)}
+        # A private link is kept to. A server without TLS stands in for the shared host.
+        if host and not (settings.endpoint_url or "").startswith("https:"):
+            found["endpoint_url"] = f"{uris.scheme(url)}://{host}"
         return Checked(columns, settings=settings.model_copy(update=found))
 
     def task(self, limits: MediaLimits, commit: str | None) -> Uploading:

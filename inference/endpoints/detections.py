@@ -13,6 +13,7 @@ _CORNER_KEYS = (
     ("x_min", "y_min", "x_max", "y_max"),
     ("x1", "y1", "x2", "y2"),
 )
+_SIZE_KEYS = ("x", "y", "width", "height")
 _JUMPSTART = Column(boxes="normalized_boxes", scores="scores", labels="classes", normalized=True)
 
 
@@ -29,9 +30,9 @@ def read(given: Column | None, answer: Any, sent: Size, full: Size) -> list[dict
     if path := given.path or given.boxes:
         if (value := search(path, answer, "detections", given.optional)) is None:
             return None
-        found = _parallel(given, answer) if given.boxes else _listed(value)
+        found = _parallel(given, answer) if given.boxes else _objects(given, value) or _rows(value)
     else:
-        found = next(filter(None, map(_well_known, layers(answer))), None)
+        found = next(filter(None, (_well_known(given, layer) for layer in layers(answer))), None)
     if not found:
         raise ValueError(
             "The reply has no list of objects with a label, a score and a box. "
@@ -51,28 +52,36 @@ def read(given: Column | None, answer: Any, sent: Size, full: Size) -> list[dict
     ]
 
 
-def _well_known(layer: Any) -> _Found | None:
+def _well_known(given: Column, layer: Any) -> _Found | None:
     if not isinstance(layer, dict):
-        return _listed(layer)
+        return _objects(given, layer)
     if "normalized_boxes" in layer:
         return _parallel(_JUMPSTART, layer)._replace(normalized=True, names=layer.get("labels"))
-    return _listed(layer.get("detections", layer.get("prediction")))
+    if "prediction" in layer:
+        return _objects(given, layer["prediction"]) or _rows(layer["prediction"])
+    return _objects(given, layer.get("detections"))
 
 
-def _listed(value: Any) -> _Found | None:
-    if not isinstance(value, list):
+def _objects(given: Column, value: Any) -> _Found | None:
+    if not (isinstance(value, list) and all(isinstance(one, dict) for one in value)):
         return None
-    if all(isinstance(one, dict) and one.keys() & {"box", "bbox"} for one in value):
-        rows = [(o.get("label"), o.get("score"), o.get("box", o.get("bbox"))) for o in value]
-        return _Found(rows)
-    # SageMaker's built-in algorithm, which pads with the class -1.
-    if all(_is_row_of_six(one) for one in value):
-        return _Found([(one[0], one[1], one[2:]) for one in value if one[0] >= 0], normalized=True)
-    return None
+    # Half of those who write `bbox` mean a corner and a size by it.
+    box = "bbox" if given.format and value and "box" not in value[0] else "box"
+    rows = [(one.get("label"), one.get("score"), one.get(box)) for one in value]
+    needed = slice(2 if given.optional else 0, 3)
+    return None if any(None in row[needed] for row in rows) else _Found(rows)
 
 
-def _is_row_of_six(value: Any) -> bool:
-    return isinstance(value, list) and len(value) == 6 and isinstance(value[0], int | float)
+def _rows(value: Any) -> _Found | None:
+    """SageMaker's built-in algorithm: class, score and scaled corners, padded with class -1."""
+
+    def fits(row: Any) -> bool:
+        six = isinstance(row, list) and len(row) == 6 and all(type(n) in (int, float) for n in row)
+        return six and row[0] % 1 == 0 and row[1] <= 1 and all(-2 < n < 2 for n in row[1:])
+
+    if not (isinstance(value, list) and all(map(fits, value))):
+        return None
+    return _Found([(row[0], row[1], row[2:]) for row in value if row[0] >= 0], normalized=True)
 
 
 def _parallel(paths: Column, answer: Any) -> _Found:
@@ -102,19 +111,22 @@ def _label(label: Any, names: Any) -> str | None:
 
 
 def _corners(box: Any, format: str | None) -> tuple[float, float, float, float]:
-    if isinstance(box, dict):
+    if isinstance(box, dict) and format in ("xywh", "cxcywh") and box.keys() >= set(_SIZE_KEYS):
+        box = [box[key] for key in _SIZE_KEYS]
+    elif isinstance(box, dict):
         keys = next((keys for keys in _CORNER_KEYS if box.keys() >= set(keys)), ())
         box, format = [box[key] for key in keys], None
     if not isinstance(box, list) or len(box) != 4:
         raise ValueError("A box in the reply is not four numbers, or xmin, ymin, xmax and ymax.")
     a, b, c, d = (number(value, "box") for value in box)
-    match format:
-        case "xywh":
-            return a, b, a + c, b + d
-        case "cxcywh":
-            return a - c / 2, b - d / 2, a + c / 2, b + d / 2
-        case "yxyx":
-            return b, a, d, c
-        case "xxyy":
-            return a, c, b, d
-    return a, b, c, d
+    left, top, right, bottom = {
+        "xywh": (a, b, a + c, b + d),
+        "cxcywh": (a - c / 2, b - d / 2, a + c / 2, b + d / 2),
+        "yxyx": (b, a, d, c),
+        "xxyy": (a, c, b, d),
+    }.get(format or "", (a, b, c, d))
+    if right < left or bottom < top:
+        raise ValueError(
+            "A box in the reply ends before it begins. Set response.detections.format."
+        )
+    return left, top, right, bottom

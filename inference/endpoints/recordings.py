@@ -60,7 +60,8 @@ class UploadingAudio(Uploading):
             raise RowError("too_large", message)
         longest = min(longest, round((self.wire.request.max_seconds or longest) * RATE))
         part, start = Slice(request.offset, request.duration), 0
-        for window in windows(decode(media, part, self.limits.max_audio_seconds), max(longest, 1)):
+        blocks = decode(media, part, self.limits.max_audio_seconds)
+        for window in windows(blocks, longest) if known["duration"] else [np.zeros(0, np.float32)]:
             file, samples = io.BytesIO(), np.clip(window * 32768, -32768, 32767).round()
             soundfile.write(file, samples.astype(np.int16), RATE, format=like.extension)
             entry = self.wire.entry(request.record, like._replace(data=file.getvalue()))
@@ -73,6 +74,6 @@ class UploadingAudio(Uploading):
 
     def join(self, upload: Upload, portions: Sequence[Portion], read: Sequence[Answer]) -> Answer:
         assert upload.request
-        joined = transcripts.join(read, [portion.seconds for portion in portions])
-        joined["language"] = joined["language"] or upload.request.language
+        lengths = [portion.seconds for portion in portions]
+        joined = transcripts.join(read, lengths, upload.request.language)
         return {**self.reader.joined(read), **joined, **(upload.known or {})}

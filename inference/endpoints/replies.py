@@ -8,6 +8,7 @@ from typing import Any
 
 import jmespath
 import pyarrow as pa
+from jmespath.visitor import TreeInterpreter
 
 from shardwork.connectors.errors import SetupError
 from shardwork.inference.columns import UNCONVERTIBLE, as_text, exact_array, type_named
@@ -50,9 +51,13 @@ class Reader:
             except (ValueError, RecursionError):
                 raise ValueError("The reply is not JSON Lines.") from None
         else:
-            # A single line is that row's answer, whatever it holds.
-            if not request.is_list or (request.essence in JSON_LINES and count == 1):
+            if not request.is_list:
                 return [reply]
+            # A single line is one row's answer, even if that is a list.
+            if request.essence in JSON_LINES and not (
+                isinstance(reply, dict) and "predictions" in reply
+            ):
+                reply = [reply]
         if isinstance(reply, dict):
             reply = next((reply[key] for key in _LIST_KEYS if key in reply), None)
         if not isinstance(reply, list):
@@ -77,6 +82,8 @@ class Reader:
             value = self.value(name, answer)
             columns[name] = as_text(value) if pa.types.is_string(type) else value
             try:
+                if pa.types.is_temporal(type) and isinstance(value, str):
+                    columns[name] = pa.scalar(value).cast(type).as_py()
                 exact_array([columns[name]], type)
             except UNCONVERTIBLE as error:
                 raise ValueError(f"response.{name} is not {type}: {error}.") from None
@@ -84,13 +91,33 @@ class Reader:
 
     def joined(self, read: Sequence[Answer]) -> Answer:
         """For a row of several portions: the first one's columns, and a list of all the answers."""
-        if self._keep and len(read) != 1:
-            return {**(read[0] if read else {}), RAW: f"[{', '.join(one[RAW] for one in read)}]"}
-        return read[0] if read else {}
+        if self._keep and len(read) > 1:
+            return {**read[0], RAW: f"[{', '.join(one[RAW] for one in read)}]"}
+        return read[0]
+
+
+class _NothingProjected(Exception):
+    pass
+
+
+class _Interpreter(TreeInterpreter):
+    """`parts[*].txet` would be an empty list, and so pass for silence or for nothing found."""
+
+    def visit_projection(self, node: Any, value: Any) -> Any:
+        found = super().visit_projection(node, value)
+        if found == [] and self.visit(node["children"][0], value):
+            raise _NothingProjected
+        return found
+
+
+_interpreter = _Interpreter()
 
 
 def search(path: str, answer: Any, name: str, optional: bool = False) -> Any:
-    found = jmespath.search(path, answer)
+    try:
+        found = _interpreter.visit(jmespath.compile(path).parsed, answer)
+    except _NothingProjected:
+        found = None
     if found is None and not optional:
         raise ValueError(f"The reply has nothing at {path} (response.{name}).")
     return found

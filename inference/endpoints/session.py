@@ -32,6 +32,7 @@ class Session:
         timeout: float,
         patience: float,
         find_good: Callable[[], Upload | None],
+        lands_all: bool,
     ) -> None:
         """`find_good` gives a row that has succeeded elsewhere, if there is one."""
         self._loop = asyncio.new_event_loop()
@@ -45,7 +46,7 @@ class Session:
 
         async def start() -> tuple[Client, Gate, Asking]:
             client, gate = connect(), Gate(link)
-            caller = Caller(client, gate, timeout, patience, good)
+            caller = Caller(client, gate, timeout, patience, good, lands_all)
             return client, gate, Asking(task, caller, gate, client.secrets)
 
         self._client, self._gate, self._asking = self._wait(start())

@@ -25,7 +25,22 @@ from shardwork.inference.endpoints.shapes import (
 )
 from shardwork.inference.settings import CommonSettings, Settings, TaskName
 
-_VERTEX_NAME = re.compile(r"projects/([^/]+)/locations/([^/]+)/endpoints/([^/]+)")
+
+def with_resource_name(given: Any, key: str) -> Any:
+    """Vertex settings, with a full name under `key` taken apart."""
+    pattern = rf"projects/(?P<project>[^/]+)/locations/(?P<location>[^/]+)/{key}s/(?P<{key}>[^/]+)"
+    if not (isinstance(given, dict) and (name := re.fullmatch(pattern, str(given.get(key))))):
+        return given
+    # A project has both an id and a number, so only the location can be compared.
+    if given.get("location", name["location"]) != name["location"]:
+        raise ValueError(f"location is {given['location']}, but the {key} is in {name['location']}")
+    return {**given, **name.groupdict()}
+
+
+def _plain_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.:-]*", name):
+        raise ValueError("give the bare name or id, with no ARN or URL around it")
+    return name
 
 
 def _web_address(url: str) -> str:
@@ -40,7 +55,7 @@ def _web_address(url: str) -> str:
 
 
 Url = Annotated[str, AfterValidator(_web_address)]
-Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.:-]*$")]
+Name = Annotated[str, AfterValidator(_plain_name)]
 
 
 class Rate(Settings):
@@ -122,9 +137,7 @@ class VertexSettings(EndpointSettings):
     @model_validator(mode="before")
     @classmethod
     def _resource_name(cls, given: Any) -> Any:
-        if isinstance(given, dict) and (name := _VERTEX_NAME.fullmatch(str(given.get("endpoint")))):
-            return {**given, "project": name[1], "location": name[2], "endpoint": name[3]}
-        return given
+        return with_resource_name(given, "endpoint")
 
     @property
     def verb(self) -> str:

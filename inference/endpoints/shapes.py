@@ -40,6 +40,19 @@ def _compiles(path: str) -> str:
     return path
 
 
+def fields_read(path: str) -> set[str]:
+    """The top-level fields that a JMESPath looks at."""
+
+    def below(node: Any) -> set[str]:
+        if node["type"] == "field":
+            return {node["value"]}
+        chained = node["type"] in ("subexpression", "index_expression", "pipe", "flatten")
+        children = node["children"][: 1 if chained or "projection" in node["type"] else None]
+        return set().union(*map(below, () if node["type"] == "expref" else children))
+
+    return below(jmespath.compile(path).parsed)
+
+
 def header_text(value: str) -> str:
     """A key that was read from a file often ends with a line break."""
     if not re.fullmatch(r"[\t\x20-\x7e]*", value := value.strip()):
@@ -62,7 +75,9 @@ class RequestSettings(Settings):
         None, description='How JSON holds the media. `b64` is `{"b64": ...}`.'
     )
     list_field: str | None = Field(None, description="The key that holds a list of rows.")
-    batch_size: PositiveInt = Field(1, description="Rows in a request, where it has a list.")
+    batch_size: PositiveInt | None = Field(
+        None, description="Rows in a request, where it has a list."
+    )
     content_type: HeaderText | None = Field(None, description="In place of the content's own.")
     accept: HeaderText = Field("application/json", description="The Accept header.")
     transcode: Literal["wav", "flac", "jpeg", "png"] | None = Field(
@@ -99,8 +114,14 @@ class RequestSettings(Settings):
             _require(self.encoding == "json", f"encoding: {self.encoding} {fix}")
             for name in ("field", "binary"):
                 _require(not getattr(self, name), f"{name} {fix}")
-        if self.encoding == "raw":
-            self._refuse_for_raw(task)
+        _require(
+            not self.essence.startswith("multipart/"),
+            "content_type: for a form, remove it and use encoding: multipart",
+        )
+        _require(self.field not in self.params, f"params has {self.field}, which is request.field")
+        # What `predict` sends may be text, which shows only when it is read.
+        if self.encoding == "raw" and task != "predict":
+            self.refuse_binary_as_text("image/jpeg" if task == "detect" else "audio/wav")
         unused = {"raw": ("field", "params", "body"), "multipart": (), "json": None}
         if (names := unused[self.encoding or "json"]) is not None:
             for name in (*names, "binary", "list_field"):
@@ -108,20 +129,22 @@ class RequestSettings(Settings):
                 _require(not getattr(self, name), f"{name} is not sent as {self.encoding}. {fix}")
         else:
             _require(
-                not self.essence.startswith(("audio/", "image/", "video/", "multipart/")),
+                not self.essence.startswith(("audio/", "image/", "video/")),
                 f"content_type: a JSON body is not {self.essence}. Remove it, or use encoding: raw",
             )
+            _require(
+                not self.essence.startswith("text/") or bool(self.body and not self.params),
+                f"content_type: {self.essence} needs a request.body that gives text, and no params",
+            )
         _require(
-            self.batch_size == 1 or (self.is_list and self.encoding == "json"),
+            (self.batch_size or 1) == 1 or (self.is_list and self.encoding == "json"),
             "batch_size above 1 needs a list in the request. With encoding: json, set "
             "request.list_field, or request.content_type: application/jsonlines",
         )
 
-    def _refuse_for_raw(self, task: TaskName) -> None:
-        textual = self.essence.startswith("text/") or "json" in self.essence
-        example = "image/jpeg" if task == "detect" else "audio/wav"
+    def refuse_binary_as_text(self, example: str) -> None:
         _require(
-            task == "predict" or not textual,
+            not (self.essence.startswith("text/") or "json" in self.essence),
             f"content_type: raw bytes are not {self.essence}, and the server would fail to decode "
             f"them as UTF-8. Remove it to send their own type, such as {example}, or set "
             "request.encoding: json to send them as base64",
@@ -137,7 +160,9 @@ class Column(Settings):
     boxes: Path | None = Field(None, description="For `detections` in parallel arrays.")
     scores: Path | None = Field(None, description="Beside `boxes`.")
     labels: Path | None = Field(None, description="Beside `boxes`.")
-    names: Path | list[str] | None = Field(None, description="What numbered labels stand for.")
+    names: Path | list[str] | dict[str, str] | None = Field(
+        None, description="What numbered labels stand for."
+    )
     format: Literal["xyxy", "corners", "xywh", "cxcywh", "yxyx", "xxyy"] | None = Field(
         None, description="The order of a box's four numbers. `xyxy` if unset."
     )

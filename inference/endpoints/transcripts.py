@@ -49,18 +49,20 @@ def read(reader: Reader, answer: Any, start: float, seconds: float) -> Answer:
     return columns
 
 
-def join(read: Sequence[Answer], seconds: Sequence[float]) -> Answer:
-    if len(read) == 1:
-        return dict(read[0])
+def join(read: Sequence[Answer], seconds: Sequence[float], language: str | None) -> Answer:
+    """`language` is the row's own."""
+    if len(read) == 1 or all(one["text"] is None for one in read):
+        return {**read[0], "language": read[0]["language"] or language}
     heard = (Heard(one["text"], one["language"], confidence=one["confidence"]) for one in read)
     passages = [
         Passage(0, round(length * RATE), one)
         for one, length in zip(heard, seconds, strict=True)
         if one.text
     ]
-    timed = [one["segments"] for one in read if one["segments"] is not None]
-    segments = [segment for some in timed for segment in some] if timed else None
-    return {**together(passages, None), "segments": segments}
+    timed = [one["segments"] for one in read if one["text"] or one["segments"]]
+    whole = timed and None not in timed
+    segments = [segment for some in timed for segment in some] if whole else None
+    return {**together(passages, language), "segments": segments}
 
 
 def _candidates(answer: Any) -> Iterator[tuple[dict[str, Any], Any]]:
@@ -124,6 +126,9 @@ def _span(given: dict[str, Any], start: float, seconds: float) -> dict[str, Any]
         number(times[0], "start"),
         seconds if times[1] is None else number(times[1], "end"),
     )
+    # Whisper's last time can lie in the padding of its 30 s window.
+    if not 0 <= first <= last <= seconds + 30:
+        raise ValueError(f"The reply's times are not seconds within the {seconds:.1f} s sent.")
     return {
         "start": round(start + first, 3),
         "end": round(start + last, 3),

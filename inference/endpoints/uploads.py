@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import filetype
 
 from shardwork.connectors.endpoints.calls import Call
-from shardwork.connectors.errors import RowError
+from shardwork.connectors.errors import FatalError, RowError
 from shardwork.connectors.media import Media
 from shardwork.inference.endpoints.replies import Reader
 from shardwork.inference.endpoints.wire import Blob, Wire
@@ -69,6 +69,11 @@ class Uploading:
         """Validate the media."""
         with media.open() as file:
             kind = filetype.guess(file.read(8192) or b"\0")
+        if kind and self.wire.request.encoding == "raw":
+            try:
+                self.wire.request.refuse_binary_as_text(kind.mime)
+            except ValueError as error:
+                raise FatalError(f"{error}.") from None
         # The same names as for `transcribe`.
         name = kind.mime.replace("/x-wav", "/wav").replace("/x-flac", "/flac") if kind else None
         original = Blob(b"", name or "application/octet-stream", kind.extension if kind else "bin")

@@ -5,6 +5,7 @@ import datetime
 import json
 import uuid
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jmespath
@@ -50,7 +51,12 @@ class Wire:
             document = {**record, self._field: text} if self._field else text
         document = self._shaped(document)
         if request.params and not request.list_field:
-            document = {**_an_object(document, "request.params"), **request.params}
+            document = self._with_params(_an_object(document, "request.params"), bool(blob))
+        if request.essence.startswith("text/"):
+            if not isinstance(document, str):
+                message = f"request.body gives {outline(document)}, but {request.essence} is text."
+                raise RowError("invalid_record", message)
+            return Call(storable(document).encode(), request.content_type or "")
         return Call(json_bytes(document), request.content_type or "application/json")
 
     def call(self, entries: Sequence[Call]) -> Call:
@@ -70,6 +76,11 @@ class Wire:
         if some == empty:
             raise RowError("invalid_record", "request.body leaves the media out.")
         return (most - self.size(empty)) // (some - empty) * 3
+
+    def _with_params(self, document: dict[str, Any], of_media: bool) -> dict[str, Any]:
+        """A recording's own language comes before the job's."""
+        own = {"language": document["language"]} if of_media and document.get("language") else {}
+        return {**self.request.params, **document, **self.request.params, **own}
 
     def _as_text(self, data: bytes) -> Any:
         if self.request.binary == "hex":
@@ -91,10 +102,10 @@ class Wire:
 
     def _form(self, record: dict[str, Any], blob: Blob) -> Call:
         name = self._field or "file"
-        plain = _an_object(self._shaped(record), "a form")
+        plain = _an_object(self._shape.search(record) if self._shape else record, "a form")
         fields: list[tuple[str, Any]] = [
             (key, storable(value) if isinstance(value, str) else json_bytes(value))
-            for key, values in {**self.request.params, **plain}.items()
+            for key, values in self._with_params(plain, True).items()
             for value in (values if isinstance(values, list) else [values])
             if value is not None and key != name
         ]
@@ -105,7 +116,12 @@ class Wire:
 
 
 def json_bytes(value: Any) -> bytes:
-    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=_plain)
+    write = partial(json.dumps, ensure_ascii=False, separators=(",", ":"), default=_plain)
+    try:
+        text = write(value, allow_nan=False)
+    except ValueError:
+        # JSON has no NaN, which in a table stands for a missing value.
+        text = write(json.loads(write(value), parse_constant=lambda name: None))
     # Half a character becomes the escape that it was read from.
     return text.encode(errors="backslashreplace")
 
