@@ -33,6 +33,10 @@ class Stored:
         self._stores, self._uri, self._size, self._head = stores, uri, size, head
         self._latest = (0, b"")
 
+    @property
+    def uri(self) -> str:
+        return self._uri
+
     def open(self) -> AbstractContextManager[BinaryIO]:
         if len(self._head) == self._size:
             return io.BytesIO(self._head)

@@ -47,3 +47,10 @@ class LocalBackend(Backend, Protocol):
     def task(self, limits: MediaLimits, commit: str | None) -> Task: ...
 
     def load(self, commit: str | None, threads: int, gpu: bool) -> Model: ...
+
+
+def answered(model: Model, task: Task, items: Sequence[Any]) -> list[Answer]:
+    answers = model(items)
+    if strange := [answer for answer in answers if not isinstance(answer, dict)]:
+        raise TypeError(f"each answer must be a dict, not {type(strange[0]).__name__}")
+    return [task.complete(*pair) for pair in zip(items, answers, strict=True)]

@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardwork.connectors.errors import SetupError
+from shardwork.connectors.errors import RowError, SetupError
 from shardwork.connectors.text import storable
 
 UNCONVERTIBLE = (pa.ArrowException, TypeError, ValueError, OverflowError)
@@ -57,3 +57,21 @@ def _refuse_bending(values: Sequence[Any], type: pa.DataType) -> None:
         return
     if bent:
         raise ValueError(f"got {str(bent[0])[:40]!r}")
+
+
+def as_table(answers: Sequence[dict[str, Any]], schema: pa.Schema) -> pa.Table:
+    if undeclared := set().union(*answers).difference(schema.names):
+        raise RowError(
+            "model_error",
+            f"The answer has {sorted(map(str, undeclared))}, but the columns are {schema.names}. "
+            "Declare it in the class's `columns`.",
+        )
+    columns = []
+    for column in schema:
+        values = [answer.get(column.name) for answer in answers]
+        try:
+            columns.append(exact_array(values, column.type))
+        except UNCONVERTIBLE as error:
+            message = f"The answer's {column.name!r} is not {column.type}: {error}"
+            raise RowError("model_error", message) from error
+    return pa.table(columns, schema=schema)

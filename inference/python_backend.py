@@ -1,21 +1,19 @@
 """The `python` backend: a class that the user wrote."""
 
-import importlib
 import inspect
-import os
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 
-from shardwork.connectors.errors import SetupError, describe
+from shardwork.connectors.errors import SetupError
 from shardwork.inference.audio.recording import Recording
 from shardwork.inference.backend import Checked
 from shardwork.inference.images.picture import Picture
 from shardwork.inference.settings import MediaLimits, PythonSettings, TaskName
 from shardwork.inference.tasks import Answer, Detect, Predict, Task, Transcribe, UnreadRecord
+from shardwork.inference.user_code import imported
 
 _BATCH_ROWS = {"transcribe": 16, "detect": 8, "predict": 64}
 _BATCH_MEDIA_BYTES = 256 << 20
@@ -53,18 +51,7 @@ class PythonBackend:
         return _UserModel(self._class()(**self.settings.options), batch_size)
 
     def _class(self) -> Any:
-        module, _, name = self.settings.class_.partition(":")
-        # On another node the folder may not exist; there Ray's working directory has the module.
-        if self.folder not in sys.path and os.path.isdir(self.folder):
-            sys.path.insert(0, self.folder)
-        importlib.invalidate_caches()
-        try:
-            return getattr(importlib.import_module(module), name)
-        except (Exception, SystemExit) as error:
-            raise SetupError(
-                f"backend.class: {self.settings.class_} cannot be imported from {self.folder}. "
-                f"{describe(error)}"
-            ) from error
+        return imported("backend.class", self.settings.class_, self.folder)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, field_validator
 
 from shardwork.inference.languages import iso_code
+from shardwork.inference.user_code import is_reference
 
 TaskName = Literal["transcribe", "detect", "predict"]
 
@@ -37,6 +38,16 @@ class MediaLimits(Settings):
     )
     max_image_pixels: PositiveInt = Field(
         120_000_000, description="An image with more pixels lands as `too_large`."
+    )
+
+
+class ServingLimits(MediaLimits):
+    row_timeout: PositiveFloat = Field(
+        300, le=1e7, description="Seconds without progress after which a row counts as hung."
+    )
+    max_body_bytes: PositiveInt = Field(32 << 20, description="The largest request to `serve`.")
+    max_queued_requests: PositiveInt = Field(
+        64, description="The most requests that `serve` holds. Further ones get a 429."
     )
 
 
@@ -115,7 +126,6 @@ class PythonSettings(_LocalSettings):
     @field_validator("class_")
     @classmethod
     def _module_and_name(cls, value: str) -> str:
-        module, _, name = value.partition(":")
-        if module.endswith(".py") or not name.isidentifier() or "/" in module or not module:
+        if not is_reference(value):
             raise ValueError("write it as module:Name, such as my_model:Sentiment")
         return value

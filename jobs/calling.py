@@ -6,7 +6,6 @@ from functools import partial
 
 import pyarrow.compute as pc
 
-from shardwork.connectors.errors import RowError
 from shardwork.connectors.pacing.gate import Link
 from shardwork.inference.endpoints.backend import EndpointBackend
 from shardwork.inference.endpoints.session import Session
@@ -14,7 +13,7 @@ from shardwork.inference.endpoints.uploads import Upload
 from shardwork.jobs import sources
 from shardwork.jobs.encode import encode
 from shardwork.jobs.errors import EXPECTED
-from shardwork.jobs.results import Results, stage
+from shardwork.jobs.results import stage_outcomes
 from shardwork.jobs.rows import FileChanged
 from shardwork.jobs.work import Halt, Order, Receipt, Shard, Work
 
@@ -38,20 +37,12 @@ def open_session(work: Work, link: Link) -> Session:
 def call(work: Work, session: Session, shard: Shard) -> Receipt | Halt:
     items = {row: item for row, item in enumerate(shard.table["item"].to_pylist()) if item}
     outcomes, stop, usage = session.answer([pickle.loads(item) for item in items.values()])
-    by_row = dict(zip(items, outcomes, strict=True))
-    results = Results(work, shard.table)
-    results.errors = {row: one for row, one in by_row.items() if isinstance(one, RowError)}
-    answers = {row: one for row, one in by_row.items() if isinstance(one, dict)}
-    results.keep(list(answers), list(answers.values()))
-    processed, order = results.rows(), shard.order
-    if not stop:
-        return replace(stage(work, order, processed), usage=usage)
-    done = [by_row.get(row, True) is not None for row in range(len(processed))]
-    left = {s for s, ok in zip(processed["source"].to_pylist(), done, strict=True) if not ok}
-    # A failed row that was not retried is still in the part.
-    order = replace(order, closes=order.closes and left <= order.redo)
-    salvaged = stage(work, order, processed.filter(done)) if answers or results.errors else None
-    return Halt(work.message(stop), unit=order.unit, salvaged=salvaged, usage=usage)
+    receipt = stage_outcomes(
+        work, shard.order, shard.table, dict(zip(items, outcomes, strict=True))
+    )
+    if receipt and not stop:
+        return replace(receipt, usage=usage)
+    return Halt(work.message(stop), unit=shard.order.unit, salvaged=receipt, usage=usage)
 
 
 def _good_row(work: Work) -> Upload | None:

@@ -12,8 +12,10 @@ from shardwork.connectors import records, uris
 from shardwork.connectors.errors import SetupError, StoreError
 from shardwork.connectors.records import Fields, Piece
 from shardwork.connectors.stores import Entry, Stores
+from shardwork.inference.cleaning import Cleaner
 from shardwork.inference.endpoints.settings import RemoteSettings
 from shardwork.inference.endpoints.shapes import fields_read
+from shardwork.inference.endpoints.uploads import Uploading
 from shardwork.inference.settings import CommonSettings
 from shardwork.jobs import corpus
 from shardwork.jobs.backends import backend_for
@@ -39,20 +41,40 @@ def check(stores: Stores, settled: Settled, new: Sequence[Entry]) -> Findings:
     job, earlier = settled.job, settled.earlier
     sample = new[:_SAMPLE_FILES] if job.reads_records else []
     warnings = _check_fields(stores.hasty(3), job, sample, first_run=not earlier)
+    Cleaner(job.clean, os.getcwd())
     backend = backend_for(job, stores, os.getcwd()).check(settled.commit)
-    if earlier:
-        stored = {column.name: column.type for column in earlier.columns}
-        types = {name: stored.get(kept_column(name), pa.string()) for name in job.input.keep}
-    else:
-        types = corpus.kept_types(stores, job, new)
+    types = _stored_types(earlier, job) if earlier else corpus.kept_types(stores, job, new)
     schema = output_schema(job, types, backend.columns)
-    if earlier and schema != earlier.columns:
+    if earlier:
+        _refuse_other_columns(earlier, schema)
+    state = settled.state(schema, backend.commit)
+    return Findings(state, backend.memory, warnings, backend.settings)
+
+
+def reread(stores: Stores, settled: Settled, landed: bool) -> State:
+    """The state for reading answers that exist. Until rows have landed, columns may change."""
+    job, earlier = settled.job, settled.earlier
+    assert earlier
+    Cleaner(job.clean, os.getcwd())
+    task = backend_for(job, stores, os.getcwd()).task(job.limits, None)
+    assert isinstance(task, Uploading)
+    schema = output_schema(job, _stored_types(earlier, job), task.reader.columns)
+    if landed:
+        _refuse_other_columns(earlier, schema)
+    return settled.state(schema, None)
+
+
+def _stored_types(earlier: State, job: Job) -> dict[str, pa.DataType]:
+    stored = {column.name: column.type for column in earlier.columns}
+    return {name: stored.get(kept_column(name), pa.string()) for name in job.input.keep}
+
+
+def _refuse_other_columns(earlier: State, schema: pa.Schema) -> None:
+    if schema != earlier.columns:
         raise SetupError(
             f"The output's columns would change ({_differences(earlier.columns, schema)}), "
             "and all parts must have the same. Use another output, or --overwrite."
         )
-    state = settled.state(schema, backend.commit)
-    return Findings(state, backend.memory, warnings, backend.settings)
 
 
 def _check_fields(stores: Stores, job: Job, files: Sequence[Entry], first_run: bool) -> list[str]:

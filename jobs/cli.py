@@ -1,19 +1,21 @@
 """The `shardwork` command. Heavy imports wait until a command needs them."""
 
+import importlib
 import io
 import json
 import os
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
+from pathlib import Path
 from types import FrameType
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, Literal, get_args
 
 import typer
 
-from shardwork.connectors.errors import Cause
+from shardwork.connectors.errors import Cause, SetupError
 from shardwork.inference.settings import DEFAULT_DETECTOR
 from shardwork.jobs.errors import EXPECTED, JobError, ShardworkError, Stopped, public_error
 from shardwork.jobs.jobfile import build_job, read_job
@@ -39,6 +41,7 @@ def _known_causes(causes: list[str] | None) -> list[str] | None:
     return causes
 
 
+JobArgument = Annotated[str, typer.Argument(metavar="JOB", help="A YAML job file, or its URL.")]
 InputArgument = Annotated[str, typer.Argument(metavar="INPUT", help="A folder, glob or file.")]
 OutputArgument = Annotated[str, typer.Argument(metavar="OUTPUT", help="A folder or bucket prefix.")]
 Set = Annotated[
@@ -65,7 +68,7 @@ Causes = Annotated[
 
 @app.command()
 def run(
-    job: Annotated[str, typer.Argument(metavar="JOB", help="A YAML job file, or its URL.")],
+    job: JobArgument,
     limit: Limit = None,
     overwrite: Overwrite = False,
     allow_change: AllowChange = False,
@@ -165,6 +168,46 @@ def failures(
             count += 1
         if not count:
             print("No failed rows.", file=sys.stderr)
+
+
+@app.command()
+def serve(
+    job: JobArgument,
+    host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, envvar=["AIP_HTTP_PORT", "SAGEMAKER_BIND_TO_PORT"])
+    ] = 8080,
+    overrides: Set = None,
+) -> None:
+    """Serve the job's local model, as SageMaker and Vertex AI expect of a container."""
+    signal.signal(signal.SIGTERM, _interrupt)
+    with _plain_errors(as_json=False):
+        served = read_job(job, overrides or (), for_serving=True)
+        from shardwork.jobs import serve
+
+        with suppress(KeyboardInterrupt):
+            serve.serve(served, host, port)
+    # Python would wait for a model that is still loading, or hung.
+    os._exit(0)
+
+
+@app.command()
+def render(
+    target: Annotated[Literal["container", "vertex-pipeline"], typer.Argument(metavar="TARGET")],
+    job: JobArgument,
+    destination: Annotated[str, typer.Argument(metavar="DEST", help="A local folder or file.")],
+    overrides: Set = None,
+) -> None:
+    """Write a `container` build folder, or a compiled `vertex-pipeline`."""
+    with _plain_errors(as_json=False):
+        if "://" in destination:
+            raise SetupError("DEST must be a local path.")
+        rendered = read_job(job, overrides or (), for_serving=target == "container")
+        module = importlib.import_module(f"shardwork.jobs.rendering.{target.replace('-', '_')}")
+        try:
+            print(module.render(rendered, Path(destination).expanduser()))
+        except OSError as error:
+            raise SetupError(f"{destination} cannot be written. {error}") from error
 
 
 def _job(

@@ -37,18 +37,19 @@ class Writer:
     def __init__(self, output: Output, lease: Lease) -> None:
         self._output = output
         self._staging = lease.folder
-        self._stores = replace(output.stores, before_change=lease.check)
+        self.stores = replace(output.stores, before_change=lease.check)
+        """They check the lease before each change."""
         self._saved = time.monotonic()
         self.snapshot = Snapshot()
 
     def open(self) -> None:
         """Finish what a crashed run left half done, and read the output."""
-        intent = json.loads(self._stores.read_if_present(self._output.own(INTENT)) or "{}")
+        intent = json.loads(self.stores.read_if_present(self._output.own(INTENT)) or "{}")
         if intent.get("overwrite"):
             self.clear()
         elif intent:
             self._purge(intent["purge"])
-            self._stores.delete(self._output.own(INTENT))
+            self.stores.delete(self._output.own(INTENT))
         self.snapshot = self._output.load()
         # A later unit would take such a part's name, and count as done.
         if unplanned := self.snapshot.parts.keys() - self.snapshot.plan.units.keys():
@@ -60,23 +61,23 @@ class Writer:
     def clear(self) -> None:
         """Delete what earlier runs wrote. The state goes last: it proves whose files they are."""
         output = self._output
-        if not self._stores.stat(output.own(JOB)):
-            self._stores.delete(output.own(INTENT))
+        if not self.stores.stat(output.own(JOB)):
+            self.stores.delete(output.own(INTENT))
             return
-        self._stores.delete(output.success)
-        self._stores.write(output.own(INTENT), b'{"overwrite": true}')
+        self.stores.delete(output.success)
+        self.stores.write(output.own(INTENT), b'{"overwrite": true}')
         last = [output.own(JOB), output.own(INTENT)]
-        own = [entry.uri for entry in self._stores.list(output.own(""))]
+        own = [entry.uri for entry in self.stores.list(output.own(""))]
         own = [uri for uri in own if uri not in last and not uri.startswith(output.own(RUNS))]
         for files in ([output.part(unit) for unit in output.part_versions()], own):
-            list(overlapped(self._stores.delete, files))
+            list(overlapped(self.stores.delete, files))
         for uri in last:
-            self._stores.delete(uri)
+            self.stores.delete(uri)
         self.snapshot = Snapshot()
 
     def store_state(self, state: State) -> None:
         if state != self.snapshot.state:
-            self._stores.write(self._output.own(JOB), state.model_dump_json(indent=1).encode())
+            self.stores.write(self._output.own(JOB), state.model_dump_json(indent=1).encode())
             self.snapshot.state = state
 
     def extend_plan(self, segment: Segment) -> None:
@@ -86,8 +87,8 @@ class Writer:
         purged = [unit for unit in plan.units_holding(dropped) if unit in self.snapshot.parts]
         self.unmark()
         if purged:
-            self._stores.write(self._output.own(INTENT), json.dumps({"purge": purged}).encode())
-        self._stores.write(self._output.segment(plan.segments), segment.to_bytes())
+            self.stores.write(self._output.own(INTENT), json.dumps({"purge": purged}).encode())
+        self.stores.write(self._output.segment(plan.segments), segment.to_bytes())
         self.snapshot.plan = plan.extended([segment])
         if purged:
             self.open()
@@ -97,26 +98,26 @@ class Writer:
         unit, marker = receipt.unit, self._output.own(OPEN + receipt.unit)
         self.unmark()
         if not receipt.closes and unit not in self.snapshot.open:
-            self._stores.write(marker, b"")
+            self.stores.write(marker, b"")
             self.snapshot.open.add(unit)
-        self._stores.move(receipt.staged, self._output.part(unit))
+        self.stores.move(receipt.staged, self._output.part(unit))
         self.snapshot.parts[unit] = receipt.part
         if receipt.closes and unit in self.snapshot.open:
-            self._stores.delete(marker)
+            self.stores.delete(marker)
             self.snapshot.open.remove(unit)
         if time.monotonic() - self._saved > _SAVE_SECONDS:
             self._save_tallies()
 
     def unmark(self) -> None:
         if self.snapshot.marked_complete:
-            self._stores.delete(self._output.success)
+            self.stores.delete(self._output.success)
             self.snapshot.marked_complete = False
 
     def finish(self, summary: Summary) -> None:
         self._save_tallies()
-        self._stores.write(self._output.own(SUMMARY), summary.model_dump_json(indent=1).encode())
+        self.stores.write(self._output.own(SUMMARY), summary.model_dump_json(indent=1).encode())
         if summary.complete and not self.snapshot.marked_complete:
-            self._stores.write(self._output.success, b"")
+            self.stores.write(self._output.success, b"")
             self.snapshot.marked_complete = True
 
     def _save_tallies(self) -> None:
@@ -126,7 +127,7 @@ class Writer:
             for unit, version in self._output.part_versions().items()
             if unit in known
         }
-        self._stores.write(self._output.own(TALLIES), json.dumps(tallies).encode())
+        self.stores.write(self._output.own(TALLIES), json.dumps(tallies).encode())
         self._saved = time.monotonic()
 
     def _purge(self, units: list[str]) -> None:
@@ -134,12 +135,12 @@ class Writer:
         plan = self._output.read_plan()
         for unit in self._output.part_versions().keys() & units:
             if unit not in plan.units:
-                self._stores.delete(self._output.part(unit))
-                self._stores.delete(self._output.own(OPEN + unit))
+                self.stores.delete(self._output.part(unit))
+                self.stores.delete(self._output.own(OPEN + unit))
                 continue
             file_of = sources.file_finder(plan.units[unit])
             part = self._output.read_part(unit)
             stays = [file_of(source) is not None for source in part["source"].to_pylist()]
             staged = f"{self._staging}/{uuid.uuid4().hex}"
-            write_part(self._stores, staged, part.filter(pa.array(stays, pa.bool_())))
-            self._stores.move(staged, self._output.part(unit))
+            write_part(self.stores, staged, part.filter(pa.array(stays, pa.bool_())))
+            self.stores.move(staged, self._output.part(unit))

@@ -24,6 +24,9 @@ def list_job(stores: Stores, job: Job) -> Listing:
     names, output = [uris.public(uri) for uri in job.input.uri], uris.public(job.output)
     if any(uris.holds(output, name) for name in names):
         raise SetupError(f"output: {uris.shown(output)} holds the input. Choose another folder.")
+    staging = uris.absolute(job.managed.staging) if job.managed else None
+    if staging and any(uris.holds(place, staging) for place in (output, *names)):
+        raise SetupError(f"backend.staging: {staging} is inside the input or the output.")
     if job.reads_records:
         kind = "JSONL, CSV, TSV or Parquet file"
         return list_corpus(stores, names, lambda *file: bool(records.format_of(*file)), kind)

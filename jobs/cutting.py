@@ -24,9 +24,12 @@ class UnitSize:
     def choose(cls, job: Job, workers: int, gpu: bool) -> "UnitSize":
         if rows := job.resources.unit_rows:
             return cls(rows, rows, 256 << 20, workers)
+        media = job.task != "predict" or job.input.media
+        if job.managed:
+            # A unit's lines are one file, and the service shares work out by file.
+            return cls(16, 128 if media else 4096, 64 << 20, job.managed.machines)
         if endpoint := job.endpoint:
             rate, slots, _ = endpoint.ceilings
-            media = job.task != "predict" or job.input.media
             # Some seconds of a stated rate, or enough rounds of calls for any latency.
             calls = min(_CALLING_SECONDS * rate / workers, slots * (8 if media else 64))
             rows = int(

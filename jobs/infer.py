@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from shardwork.connectors.errors import Cause, FatalError, RowError, describe
 from shardwork.connectors.stores import backoff
-from shardwork.inference.backend import LocalBackend, Model
+from shardwork.inference.backend import LocalBackend, Model, answered
 from shardwork.inference.devices import gpu_is_broken, is_out_of_memory
 from shardwork.inference.tasks import Answer
 from shardwork.jobs.crashes import Guard, hopeless
@@ -77,10 +77,7 @@ class _Answers:
         items = [pickle.loads(self._items[row]) for row in rows]
         with self._guard.holding(rows):
             try:
-                answers = self._model(items)
-                if strange := [answer for answer in answers if not isinstance(answer, dict)]:
-                    raise TypeError(f"each answer must be a dict, not {type(strange[0]).__name__}")
-                return [self._task.complete(*pair) for pair in zip(items, answers, strict=True)]
+                return answered(self._model, self._task, items)
             except (FatalError, KeyboardInterrupt):
                 raise
             except RowError as error:

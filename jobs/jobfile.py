@@ -15,7 +15,7 @@ from shardwork.connectors.errors import SetupError, StoreError
 from shardwork.connectors.stores import Stores
 from shardwork.inference.endpoints.settings import Rate
 from shardwork.inference.endpoints.shapes import Column, RequestSettings
-from shardwork.jobs.spec import BackendSettings, Input, Job, Limits, Resources
+from shardwork.jobs.spec import BackendSettings, Container, Input, Job, Limits, Resources
 
 _MAX_BYTES = 16 << 20
 _VARIABLE = re.compile(r"\$(\$?)\{(\w+)\}")
@@ -24,6 +24,7 @@ _SECTIONS: dict[str, type[BaseModel]] = {
     "input": Input,
     "resources": Resources,
     "limits": Limits,
+    "container": Container,
 }
 _REMOTE_SECTIONS: dict[str, type[BaseModel]] = {
     "backend.request": RequestSettings,
@@ -44,7 +45,8 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def read_job(location: str, overrides: Sequence[str] = ()) -> Job:
+def read_job(location: str, overrides: Sequence[str] = (), for_serving: bool = False) -> Job:
+    """A job that is read `for_serving` needs no corpus, and no variable that only that names."""
     full, name = uris.absolute(location), uris.public(location)
     try:
         data = Stores().knowing(full).read(uris.public(full), 0, _MAX_BYTES + 1)
@@ -55,6 +57,10 @@ def read_job(location: str, overrides: Sequence[str] = ()) -> Job:
     settings = _parse(data, name)
     if not isinstance(settings, dict):
         raise SetupError(f"{name} is not a job file. It needs the keys task, input and output.")
+    if for_serving:
+        given = settings.get("input")
+        media = given.get("media") if isinstance(given, dict) else None
+        settings |= {"input": {"uri": "unused", "media": media}, "output": "unused"}
     return build_job(expand(settings, name), overrides, name)
 
 
@@ -133,6 +139,11 @@ def _explain(detail: ErrorDetails) -> tuple[str, str]:
         return key, f"{key} is not a setting. {_suggestion(path, backend)}"
     if detail["type"] == "missing" and len(path) <= 2:
         return key, f"{key} is missing."
+    if detail["type"] == "string_pattern_mismatch":
+        return (
+            key,
+            f"{key} is not a name that can be used there: it must match {detail['ctx']['pattern']}",
+        )
     if key == "backend.rate":
         return key, f"{key} must be auto, or a mapping such as {{requests_per_second: 100}}."
     if detail["type"] == "union_tag_invalid":

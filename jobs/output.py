@@ -33,6 +33,7 @@ JOB = "job.json"
 PLAN = "plan/"
 OPEN = "open/"
 RUNS = "runs/"
+BATCH = "batch/"
 INTENT = "intent.json"
 TALLIES = "tallies.json"
 SUMMARY = "summary.json"
@@ -128,7 +129,7 @@ class Output:
                 )
             return State.model_validate_json(data)
 
-        return self._parsed(self.own(JOB), parse)
+        return self.parsed(self.own(JOB), parse)
 
     def require_state(self) -> State:
         if state := self.read_state():
@@ -152,7 +153,7 @@ class Output:
         stored = [name for name in names if re.search(r"/\d+\.json\.gz$", name)]
         if stored != [self.segment(number) for number in range(len(stored))]:
             raise FatalError(f"{uris.shown(self.own(PLAN))} has lost a file. {RESTORE}")
-        segments = overlapped(lambda uri: self._parsed(uri, Segment.from_bytes), stored)
+        segments = overlapped(lambda uri: self.parsed(uri, Segment.from_bytes), stored)
         return Plan().extended(filter(None, segments))
 
     def files_with_rows(self, snapshot: Snapshot, files: set[str]) -> set[str]:
@@ -187,7 +188,7 @@ class Output:
 
     def _tallies(self, versions: dict[str, str]) -> dict[str, Tally]:
         """Stored counts are only a cache: a part of any other version is counted again."""
-        cached = self._parsed(self.own(TALLIES), json.loads) or {}
+        cached = self.parsed(self.own(TALLIES), json.loads) or {}
         tallies = {
             unit: Tally(**cached[unit]["tally"])
             for unit, version in versions.items()
@@ -197,7 +198,7 @@ class Output:
         counted = overlapped(lambda unit: Tally.of(self.read_part(unit, TALLIED_COLUMNS)), unknown)
         return tallies | dict(zip(unknown, counted, strict=True))
 
-    def _parsed(self, uri: str, parse: Callable[[bytes], T]) -> T | None:
+    def parsed(self, uri: str, parse: Callable[[bytes], T]) -> T | None:
         data = self.stores.read_if_present(uri)
         try:
             return None if data is None else parse(data)

@@ -22,7 +22,7 @@ from shardwork.connectors.errors import FatalError, describe
 from shardwork.jobs.resources import Node, Pool
 from shardwork.jobs.stages import RUNNING, ModelStage, encode_stage
 from shardwork.jobs.tracker import Tracker
-from shardwork.jobs.work import Halt, Order, Receipt, Work
+from shardwork.jobs.work import Halt, Order, Outcomes, Receipt, Work
 
 # Ray spends 1 to 2 ms on every unit of an execution before it gives any output.
 _UNITS_PER_EXECUTION = 5000
@@ -40,9 +40,7 @@ class RayEngine:
         alive = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         return [Node(has.get("CPU", 0), has.get("GPU", 0), has.get("memory", 0)) for has in alive]
 
-    def run(
-        self, work: Work, orders: Sequence[Order], pool: Pool
-    ) -> Generator[Receipt | Halt, None, None]:
+    def run(self, work: Work, orders: Sequence[Order], pool: Pool) -> Outcomes:
         ended = threading.Event()
         with closing(Tracker(work.quota)) as tracker:
             threading.Thread(target=_relay_warnings, args=(tracker, ended), daemon=True).start()
@@ -60,7 +58,7 @@ class RayEngine:
 def _dataset(work: Work, orders: Sequence[Order], pool: Pool, tracker: Tracker) -> Dataset:
     # A speech model is far slower than decoding, and each encoding process costs seconds to start.
     feeders = math.ceil(pool.most / 4) if work.job.backend.type == "torch" else pool.most
-    if work.job.endpoint:
+    if work.job.endpoint or work.job.managed:
         feeders = min(feeders, max(pool.spare_cpus, 1))
     reserve = pool.spare_cpus >= feeders
     shards: Dataset = ray.data.read_datasource(
@@ -93,9 +91,7 @@ def _dataset(work: Work, orders: Sequence[Order], pool: Pool, tracker: Tracker) 
     return receipts
 
 
-def _results(
-    work: Work, orders: Sequence[Order], pool: Pool, tracker: Tracker
-) -> Generator[Receipt | Halt, None, None]:
+def _results(work: Work, orders: Sequence[Order], pool: Pool, tracker: Tracker) -> Outcomes:
     for start in range(0, len(orders), _UNITS_PER_EXECUTION):
         dataset = _dataset(work, orders[start : start + _UNITS_PER_EXECUTION], pool, tracker)
         batches = dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)

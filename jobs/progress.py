@@ -68,10 +68,11 @@ class Progress(logging.Handler):
             self._say(message)
 
     def stage(self, name: str) -> None:
+        """Shown in place of the count, until rows land."""
         self._stage = name
 
     def begin(self, rows: int, pool: Pool) -> None:
-        self._total, self._began = rows, time.monotonic()
+        self._total, self._began, self._stage = rows, time.monotonic(), ""
         workers = f"{pool.fewest} to " * (pool.fewest < pool.most) + counted(pool.most, "worker")
         each = f" with {pool.gpus or pool.cpus:g} {'GPU' if pool.gpus else 'CPU'} each"
         self._say(
@@ -83,10 +84,10 @@ class Progress(logging.Handler):
         self._total += processed.rows - expected
         self._done += processed.rows
         self._failed += processed.failed
-        self._advanced = time.monotonic()
+        self._advanced, self._stage = time.monotonic(), ""
 
     def _line(self) -> str:
-        if not self._total:
+        if self._stage:
             return f"{self._stage}..."
         line = f"{self._done:,}/{self._total:,} rows, {self._failed:,} failed"
         if not self._done:

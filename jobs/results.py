@@ -1,7 +1,8 @@
 """Turns a shard's answers and errors into its staged part."""
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 
 import pyarrow as pa
@@ -9,7 +10,8 @@ import pyarrow.compute as pc
 
 from shardwork.connectors.errors import FatalError, RowError
 from shardwork.connectors.parts import write_part
-from shardwork.inference.columns import UNCONVERTIBLE, exact_array
+from shardwork.inference.cleaning import Cleaner
+from shardwork.inference.columns import as_table
 from shardwork.inference.tasks import Answer
 from shardwork.jobs import sources
 from shardwork.jobs.lease import LOST
@@ -25,6 +27,7 @@ class Results:
         self.errors: dict[int, RowError] = {}
         self._work, self._shard = work, shard
         self._schema = answer_schema(work.job, work.schema)
+        self._cleaner = Cleaner(work.job.clean, work.folder)
         self._tables = [self._schema.empty_table()]
         self._answered: list[int] = []
 
@@ -34,7 +37,7 @@ class Results:
 
     def keep(self, rows: list[int], answers: Sequence[Answer]) -> None:
         try:
-            self._tables.append(_as_table(answers, self._schema))
+            self._tables.append(as_table(list(map(self._cleaner, answers)), self._schema))
             self._answered += rows
         except RowError as error:
             if len(rows) == 1:
@@ -73,22 +76,23 @@ def stage(work: Work, order: Order, processed: pa.Table) -> Receipt:
     return Receipt(order.unit, staged, order.closes, Tally.of(part) if order.has_part else new, new)
 
 
-def _as_table(answers: Sequence[Answer], schema: pa.Schema) -> pa.Table:
-    if undeclared := set().union(*answers).difference(schema.names):
-        raise RowError(
-            "model_error",
-            f"The answer has {sorted(map(str, undeclared))}, but the columns are {schema.names}. "
-            "Declare it in the class's `columns`.",
-        )
-    columns = []
-    for column in schema:
-        values = [answer.get(column.name) for answer in answers]
-        try:
-            columns.append(exact_array(values, column.type))
-        except UNCONVERTIBLE as error:
-            message = f"The answer's {column.name!r} is not {column.type}: {error}"
-            raise RowError("model_error", message) from error
-    return pa.table(columns, schema=schema)
+def stage_outcomes(
+    work: Work, order: Order, shard: pa.Table, outcomes: Mapping[int, Answer | RowError | None]
+) -> Receipt | None:
+    """Rows whose outcome is None stay pending. None if no row has been settled."""
+    results = Results(work, shard)
+    results.errors = {row: one for row, one in outcomes.items() if isinstance(one, RowError)}
+    answers = {row: one for row, one in outcomes.items() if isinstance(one, dict)}
+    results.keep(list(answers), list(answers.values()))
+    processed = results.rows()
+    if not (pending := {row for row, one in outcomes.items() if one is None}):
+        return stage(work, order, processed)
+    if len(pending) == len(outcomes):
+        return None
+    # A failed row that was not retried is still in the part.
+    left = {processed["source"][row].as_py() for row in pending}
+    order = replace(order, closes=order.closes and left <= order.redo)
+    return stage(work, order, processed.filter([row not in pending for row in range(len(shard))]))
 
 
 def _merged(work: Work, order: Order, processed: pa.Table) -> pa.Table:

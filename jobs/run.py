@@ -1,6 +1,7 @@
 """One call of `run` or `retry`, from the listing to the summary."""
 
 import logging
+import math
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -14,12 +15,14 @@ from shardwork.connectors.records import Piece
 from shardwork.connectors.stores import Stores
 from shardwork.jobs import corpus, endings
 from shardwork.jobs.changes import Changes, compare
-from shardwork.jobs.checks import Findings, check
+from shardwork.jobs.checks import Findings, check, reread
 from shardwork.jobs.commits import Writer
 from shardwork.jobs.cutting import UnitSize
 from shardwork.jobs.errors import EXPECTED, ShardworkError, Stopped, public_error
 from shardwork.jobs.landing import Landing, limited_by
 from shardwork.jobs.lease import Lease
+from shardwork.jobs.managed.batches import Batches
+from shardwork.jobs.managed.ledger import Batch
 from shardwork.jobs.orders import limited, pending_orders, retry_orders
 from shardwork.jobs.output import Output, Snapshot
 from shardwork.jobs.plan import Segment
@@ -30,7 +33,7 @@ from shardwork.jobs.state import Settled, State, anchored
 from shardwork.jobs.summary import Summary
 from shardwork.jobs.tally import Tally
 from shardwork.jobs.terminal import Terminal
-from shardwork.jobs.work import Engine, Order, Work
+from shardwork.jobs.work import Engine, Order, Outcomes, Work
 
 _WITNESSES = 8
 
@@ -105,6 +108,14 @@ class _Run:
         if not self._options.overwrite:
             writer.open()
             self._writer = writer
+        batches = Batches(self._output, writer, self._progress.stage)
+        if (batch := batches.left_open()) and self._options.overwrite:
+            batches.abandon(batch, self._job)
+        elif batch:
+            self._collect(batches, batch, writer, lease)
+            # Rows that have just been retried are not paid for a third time.
+            if batch.retry and self._options.retry:
+                return self._finish(writer)
         if self._options.retry and not writer.snapshot.plan.units:
             raise SetupError("There is nothing to retry: the output has no rows. Run the job.")
         # While no part exists there is nothing to keep to.
@@ -151,9 +162,26 @@ class _Run:
             if (allowed := self._rows_allowed(writer.snapshot)) is not None:
                 orders = list(limited(work, orders, allowed))
             if orders:
-                self._land(engine, work, orders, self._pool(engine, memory, len(orders)), writer)
+                pool = self._pool(engine, memory, len(orders))
+                self._progress.begin(sum(order.rows for order in orders), pool)
+                if self._job.managed:
+                    results = batches.run(engine, work, orders, pool, self._options.retry)
+                else:
+                    results = engine.run(work, orders, pool)
+                self._land(work, results, {order.unit: order.rows for order in orders}, writer)
 
         return self._finish(writer)
+
+    def _collect(self, batches: Batches, batch: Batch, writer: Writer, lease: Lease) -> None:
+        """A cloud job that an earlier run has paid for comes before anything else."""
+        earlier = writer.snapshot.state
+        assert earlier
+        settled = Settled(self._job, earlier, self._listing.folders)
+        batches.refuse_differences(batch, settled, self._options.allow_change)
+        state = reread(self._stores, settled, landed=bool(writer.snapshot.parts))
+        writer.store_state(state)
+        work = replace(self._work(state, writer.snapshot, lease), job=settled.job)
+        self._land(work, batches.finish(work, batch), dict.fromkeys(batch.units, 0), writer)
 
     def _finish(self, writer: Writer) -> tuple[Summary, ShardworkError | None]:
         job, snapshot = self._job, writer.snapshot
@@ -218,8 +246,8 @@ class _Run:
 
     def _pool(self, engine: Engine, memory: int, units: int | None = None) -> Pool:
         nodes, wanted = engine.nodes(), self._job.resources
-        if endpoint := self._job.endpoint:
-            wanted = for_calling(nodes, wanted, endpoint.ceilings[1])
+        if (endpoint := self._job.endpoint) or self._job.managed:
+            wanted = for_calling(nodes, wanted, endpoint.ceilings[1] if endpoint else math.inf)
         return choose_pool(nodes, wanted, memory, engine.private, units)
 
     def _work(self, state: State, snapshot: Snapshot, lease: Lease) -> Work:
@@ -239,17 +267,18 @@ class _Run:
         )
 
     def _land(
-        self, engine: Engine, work: Work, orders: list[Order], pool: Pool, writer: Writer
+        self, work: Work, results: Outcomes, expected: dict[str, int], writer: Writer
     ) -> None:
+        """`expected` has the estimated rows of each unit."""
         writer.unmark()
-        self._progress.begin(sum(order.rows for order in orders), pool)
-        expected = {order.unit: order.rows for order in orders}
         most = self._job.limits.max_failure_rate
-        with closing(engine.run(work, orders, pool)) as results:
+        # A batch service has been paid for all its rows by now.
+        may_stop = not (self._options.retry or self._job.managed)
+        with closing(results):
             for receipt in self._landing.receipts(work, results):
                 if receipt.unit in expected:
                     writer.publish(receipt)
                     self._processed.add(receipt.processed)
                     self._progress.advance(receipt.processed, expected.pop(receipt.unit))
-                    if not self._options.retry and self._processed.calls_for_a_stop(most):
+                    if may_stop and self._processed.calls_for_a_stop(most):
                         return

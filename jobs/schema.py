@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardwork.connectors.errors import SetupError
+from shardwork.inference.cleaning import RAW_TEXT
 from shardwork.inference.columns import UNCONVERTIBLE, as_text, exact_array, type_named
 from shardwork.inference.tasks import COLUMNS
 from shardwork.jobs.spec import Job
@@ -35,6 +36,7 @@ def output_schema(job: Job, found: Mapping[str, pa.DataType], declared: pa.Schem
     kept = [(kept_column(name), found.get(name, pa.string())) for name in keep]
     # A failed row has nulls in all of them.
     extra = [(field.name, field.type) for field in declared]
+    extra = [(RAW_TEXT, pa.string()), *extra] if job.clean else extra
     schema = pa.schema([*COMMON, *kept, *COLUMNS[job.task], *extra])
     # Spark and DuckDB do not tell `Text` from `text`.
     name, count = Counter(name.lower() for name in schema.names).most_common(1)[0]

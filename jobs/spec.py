@@ -14,6 +14,7 @@ from pydantic import (
     model_validator,
 )
 
+from shardwork.inference.cleaning import STEPS
 from shardwork.inference.endpoints.settings import (
     EndpointSettings,
     HttpSettings,
@@ -22,13 +23,19 @@ from shardwork.inference.endpoints.settings import (
     SageMakerSettings,
     VertexSettings,
 )
+from shardwork.inference.managed.settings import (
+    ManagedSettings,
+    SageMakerBatchSettings,
+    VertexBatchSettings,
+)
 from shardwork.inference.settings import (
-    MediaLimits,
     PythonSettings,
+    ServingLimits,
     Settings,
     TaskName,
     TorchSettings,
 )
+from shardwork.inference.user_code import is_reference
 
 BackendSettings = (
     TorchSettings
@@ -37,6 +44,8 @@ BackendSettings = (
     | VertexSettings
     | OpenAISettings
     | HttpSettings
+    | SageMakerBatchSettings
+    | VertexBatchSettings
 )
 
 
@@ -92,12 +101,9 @@ class Resources(Settings):
         return value
 
 
-class Limits(MediaLimits):
+class Limits(ServingLimits):
     max_failure_rate: float = Field(
         0.1, ge=0, le=1, description="The share of failed rows above which a run exits 3."
-    )
-    row_timeout: PositiveFloat = Field(
-        300, le=1e7, description="Seconds without progress after which a row counts as hung."
     )
     outage_timeout: PositiveFloat = Field(
         600, description="Seconds to wait for a failing store or endpoint before stopping."
@@ -105,6 +111,21 @@ class Limits(MediaLimits):
     max_requests: PositiveInt | None = Field(
         None, description="The most requests that one run sends to an endpoint, with retries."
     )
+
+
+class Container(Settings):
+    server: Literal["shardwork", "sagemaker"] = Field(
+        "shardwork", description="Our server, or handlers for SageMaker's PyTorch image."
+    )
+    base_image: str | None = Field(
+        None,
+        pattern=r"^[\w][\w./:@-]*$",
+        description="With Python and pip. `python:slim` if unset.",
+    )
+    requirements: list[Annotated[str, Field(pattern=r"^[^\r\n]+$")]] = Field(
+        [], description="More lines for requirements.txt."
+    )
+    include: list[Location] = Field([], description="More files or folders to copy in.")
 
 
 class Job(Settings):
@@ -121,6 +142,17 @@ class Job(Settings):
     )
     resources: Resources = Resources()
     limits: Limits = Limits()
+    clean: Annotated[list[str], BeforeValidator(_one_or_many)] = Field(
+        [], description="Steps applied to `text`: built in, or `module:function`."
+    )
+    container: Container = Container()
+
+    @field_validator("clean")
+    @classmethod
+    def _known_steps(cls, steps: list[str]) -> list[str]:
+        if strange := [step for step in steps if step not in STEPS and not is_reference(step)]:
+            raise ValueError(f"{strange[0]} is not one of {', '.join(STEPS)} or module:function")
+        return steps
 
     @field_validator("input", mode="before")
     @classmethod
@@ -152,9 +184,15 @@ class Job(Settings):
                 raise ValueError(f"input.{name} needs task: transcribe, and input.media")
         if self.input.id and not self.reads_records:
             raise ValueError("input.id names a field of a manifest, so it needs input.media")
+        if self.clean and self.task != "transcribe":
+            raise ValueError("clean is only for task: transcribe")
         if isinstance(self.backend, RemoteSettings):
             self.backend.wire(self.task, self.input.media)
         return self
+
+    @property
+    def managed(self) -> ManagedSettings | None:
+        return self.backend if isinstance(self.backend, ManagedSettings) else None
 
     @property
     def endpoint(self) -> EndpointSettings | None:

@@ -9,11 +9,14 @@ from shardwork.connectors.errors import describe
 from shardwork.connectors.pacing.gate import Link
 from shardwork.inference.backend import LocalBackend, Model
 from shardwork.inference.endpoints.session import Session
+from shardwork.inference.endpoints.uploads import Uploading
+from shardwork.inference.managed.backend import ManagedBackend
 from shardwork.jobs.calling import call, open_session
 from shardwork.jobs.crashes import History, attempt
 from shardwork.jobs.encode import encode
 from shardwork.jobs.errors import EXPECTED
 from shardwork.jobs.infer import infer
+from shardwork.jobs.managed.tickets import stage_requests
 from shardwork.jobs.resources import Pool
 from shardwork.jobs.rows import FileChanged
 from shardwork.jobs.work import Halt, Order, Receipt, Shard, Work
@@ -36,12 +39,14 @@ class ModelStage:
         """`worker` stays the same when this worker is restarted."""
         self._work, self._history = work, history
         self._timeout = work.job.limits.row_timeout
-        self._model: Model | Session | Halt
+        self._model: Model | Session | Uploading | Halt
         try:
             with attempt(history, f"loading the model (worker {worker})", self._timeout):
                 backend, threads = work.backend, max(math.floor(pool.cpus), 1)
                 if isinstance(backend, LocalBackend):
                     self._model = backend.load(work.commit, threads, bool(pool.gpus))
+                elif isinstance(backend, ManagedBackend):
+                    self._model = backend.task(work.job.limits, None)
                 else:
                     self._model = open_session(work, link)
         except EXPECTED as error:
@@ -61,6 +66,8 @@ class ModelStage:
             with attempt(self._history, RUNNING + shard.order.unit, self._timeout) as guard:
                 if isinstance(self._model, Session):
                     return call(self._work, self._model, shard)
+                if isinstance(self._model, Uploading):
+                    return stage_requests(self._work, self._model, shard)
                 return infer(self._work, self._model, shard, guard)
         except EXPECTED as error:
             return Halt(self._work.message(error))

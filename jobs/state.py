@@ -22,10 +22,12 @@ FORMAT = 1
 _FREE = (
     *("resources.", "limits.", "output", "input.uri", "input.on_change"),
     *("backend.batch_size", "backend.request.batch_size", "backend.max_response_bytes"),
-    "backend.request.max_bytes",
+    *("backend.request.max_bytes", "container.", "backend.staging", "backend.service_account"),
+    *("backend.instance_", "backend.concurrency", "backend.timeout", "backend.kms_key"),
+    *("backend.machine_type", "backend.replicas", "backend.accelerator_"),
     *("backend.rate", "backend.endpoint_url", "backend.api_key", "backend.headers"),
 )
-_SECTIONS = ("input", "backend", "backend.request", "resources", "limits")
+_SECTIONS = ("input", "backend", "backend.request", "resources", "limits", "container")
 
 Differences = dict[str, tuple[Any, Any]]
 """The old and the new value of each setting that differs."""

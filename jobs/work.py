@@ -41,6 +41,8 @@ class Work:
     proven: bool
     """Whether the output already holds a success."""
     secrets: list[str] = field(repr=False)
+    cloud_folder: str | None = None
+    """For a batch service: where the workers stage its requests."""
 
     @property
     def task(self) -> Encoder:
@@ -112,6 +114,9 @@ class Halt(NamedTuple):
     usage: Usage = Usage()
 
 
+Outcomes = Generator[Receipt | Halt, None, None]
+
+
 class Engine(Protocol):
     """Runs orders somewhere, and runs again those whose worker dies."""
 
@@ -119,7 +124,5 @@ class Engine(Protocol):
 
     def nodes(self) -> list[Node]: ...
 
-    def run(
-        self, work: Work, orders: Sequence[Order], pool: Pool
-    ) -> Generator[Receipt | Halt, None, None]:
+    def run(self, work: Work, orders: Sequence[Order], pool: Pool) -> Outcomes:
         """One result per order, as they finish. Closing the generator stops the workers."""

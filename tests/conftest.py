@@ -19,7 +19,7 @@ confine(HOME)
 os.environ["TMPDIR"] = str(HOME / "tmp")
 os.environ["PATH"] += f":{ROOT}/.tools/bin:{ROOT}/.tools/toolkit/bin"
 
-from tests import endpoints  # noqa: E402
+from tests import batch_services, endpoints  # noqa: E402
 
 settings.register_profile(
     "seeded",
@@ -126,3 +126,15 @@ def vertex():
 def hasty(monkeypatch):
     """Calls are tried again after a fiftieth of the usual wait."""
     monkeypatch.setattr("shardwork.connectors.pacing.caller.backoff", lambda tries: 0.02)
+
+
+@pytest.fixture
+def transform(s3):
+    with batch_services.Transform(s3) as service:
+        yield service
+
+
+@pytest.fixture
+def prediction(gcs):
+    with batch_services.Prediction(gcs) as service:
+        yield service

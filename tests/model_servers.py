@@ -4,7 +4,9 @@ import os
 import subprocess
 from contextlib import contextmanager
 
-from tests.harness import put
+import requests
+
+from tests.harness import put, wait_for
 from tests.servers import free_port, require, script, serving
 
 
@@ -75,3 +77,13 @@ def sagemaker_toolkit(model, python_path=()):
         ) as url,
     ):
         yield f"{url}/invocations"
+
+
+@contextmanager
+def shardwork_serve(command, **environment):
+    """`command` starts our own server, on the port in AIP_HTTP_PORT. Gives its URL once ready."""
+    port = free_port()
+    environment = {**os.environ, "AIP_HTTP_PORT": str(port), **environment}
+    with serving(list(map(str, command)), port, env=environment, stderr=None) as url:
+        wait_for(lambda: requests.get(f"{url}/ping", timeout=30).ok)
+        yield url

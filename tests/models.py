@@ -145,3 +145,23 @@ class Looker:
             dark = [] if box is None else [{"label": "dark", self.key: box[: self.corners]}]
             answers.append({"detections": dark, "shape": pixels.shape, "mean": pixels.mean()})
         return answers
+
+
+class Counting(Listener):
+    """Says how many rows shared its call."""
+
+    def __init__(self, gate=None, loaded=None):
+        self.gate = gate
+        while loaded and not Path(loaded).exists():
+            time.sleep(0.05)
+
+    def __call__(self, batch):
+        while self.gate and not Path(self.gate).exists():
+            time.sleep(0.05)
+        if any(len(samples) == 666 for samples in batch):
+            raise ValueError("unlucky")
+        return [{"text": f"  One of   {len(batch)}, Sir! "} for _ in batch]
+
+
+def shout(text):
+    return None if "One of" not in text else text.upper()

@@ -15,7 +15,7 @@ from PIL import Image
 from transformers.models.whisper.english_normalizer import BasicTextNormalizer
 
 from shardwork.jobs.jobfile import read_job
-from tests.harness import TINY, cli, job_file, put, rows, run, wav
+from tests.harness import TINY, changed, cli, job_file, put, rows, run, wav
 from tests.loopback import ROOT
 
 DEMO = ROOT / "demo"
@@ -25,7 +25,8 @@ EXAMPLE_VALUES = {
     "ENDPOINT": "model",
     "VERTEX_ENDPOINT": "projects/lab/locations/us-central1/endpoints/7",
     "URL": "http://127.0.0.1:9",
-    "MODEL": "m",
+    "MODEL": "model",
+    "VERTEX_MODEL": "projects/lab/locations/europe-west4/models/9",
     "API_KEY": "testing",
 }
 EXAMPLE_REPLIES = {
@@ -77,9 +78,15 @@ def test_every_example_job_runs(config, tmp_path, monkeypatch, request):
     corpus = shutil.copytree(DEMO / "clips/notes", tmp_path / "corpus")
     Image.new("RGB", (60, 20)).save(corpus / "shelf.jpg")
     monkeypatch.setenv("CORPUS", str(corpus))
+    if cloud := {"sagemaker-batch": "transform", "vertex-batch": "prediction"}.get(config.stem):
+        service = request.getfixturevalue(cloud)
+        service.container = lambda body, kind: (200, b'{"predictions": ["a"], "text": "a"}')
+        monkeypatch.setitem(EXAMPLE_VALUES, "STAGING", service.backend["staging"])
     for name in re.findall(r"\$\{(\w+)\}", config.read_text()):
         monkeypatch.setenv(name, os.environ[name] if name == "CORPUS" else EXAMPLE_VALUES[name])
     job = read_job(str(config), [f"output={tmp_path}/out"]).model_dump()
+    if cloud:
+        job = changed(job, backend__endpoint_url=service.url, backend__request__batch_size=1)
     if (kind := job["backend"]["type"]) in EXAMPLE_REPLIES:
         server = request.getfixturevalue("http" if kind == "openai" else kind)
         server.answer = EXAMPLE_REPLIES[kind]

@@ -24,7 +24,7 @@ from shardwork.connectors.endpoints.calls import (
 from shardwork.connectors.errors import FatalError, SetupError, describe
 from shardwork.connectors.pacing.governor import MOST_SLOTS
 
-_MAY_PASS = (
+MAY_PASS = (
     exceptions.ConnectionError,
     exceptions.HTTPClientError,
     exceptions.IncompleteReadError,
@@ -40,23 +40,25 @@ class Target(NamedTuple):
     """For InvokeEndpoint, beside the body and its type."""
 
     def connect(self, timeout: float = 70) -> Any:
-        # botocore's own retries would pass by the quota, and hide the throttles.
-        config = Config(
-            retries={"total_max_attempts": 1, "mode": "standard"},
-            connect_timeout=10,
-            read_timeout=timeout,
-            max_pool_connections=MOST_SLOTS,
-        )
-        try:
-            return boto3.Session().client(
-                "sagemaker-runtime", self.region, endpoint_url=self.endpoint_url, config=config
-            )
-        except exceptions.NoRegionError:
-            raise SetupError("backend.region is missing, and AWS has no default here.") from None
-        except exceptions.InvalidRegionError as error:
-            raise SetupError(f"backend.region: {error}") from None
-        except exceptions.BotoCoreError as error:
-            raise _no_credentials(error) from None
+        return aws_client("sagemaker-runtime", self.region, self.endpoint_url, timeout)
+
+
+def aws_client(service: str, region: str | None, endpoint_url: str | None, timeout: float) -> Any:
+    # botocore's own retries would pass by the quota, and hide the throttles.
+    config = Config(
+        retries={"total_max_attempts": 1, "mode": "standard"},
+        connect_timeout=10,
+        read_timeout=timeout,
+        max_pool_connections=MOST_SLOTS,
+    )
+    try:
+        return boto3.Session().client(service, region, endpoint_url=endpoint_url, config=config)
+    except exceptions.NoRegionError:
+        raise SetupError("backend.region is missing, and AWS has no default here.") from None
+    except exceptions.InvalidRegionError as error:
+        raise SetupError(f"backend.region: {error}") from None
+    except exceptions.BotoCoreError as error:
+        raise no_credentials(error) from None
 
 
 class SageMakerClient:
@@ -75,10 +77,10 @@ class SageMakerClient:
             raise self._sorted(error.response, generation) from None
         except exceptions.ReadTimeoutError:
             raise TimeoutError from None
-        except _MAY_PASS as error:
+        except MAY_PASS as error:
             raise Fault("unavailable", excerpt(describe(error), self.secrets)) from None
         except exceptions.BotoCoreError as error:
-            raise _no_credentials(error) from None
+            raise no_credentials(error) from None
         self._renewal.accepted(generation)
         if len(body) > self._most_bytes:
             raise too_long(self._most_bytes)
@@ -132,5 +134,5 @@ def _kind(code: str, text: str, status: int, original: int | None) -> Kind | Non
     return None if status == 400 and not code.isdigit() else kind_of_status(status)
 
 
-def _no_credentials(error: Exception) -> FatalError:
+def no_credentials(error: Exception) -> FatalError:
     return FatalError(f"{error}. Check the AWS credentials and settings.")

@@ -30,7 +30,7 @@ def read(file: BinaryIO, part: Piece, wanted: Fields) -> Iterator[Record]:
     row, label = part.first_row, wanted.label or ""
     try:
         for offset, line in _lines(file, part):
-            fields, spelling = _parse(line), None
+            fields, spelling = parse_line(line), None
             if line and isinstance(fields, dict) and isinstance(fields.get(label), float):
                 spelling = str(json.loads(line, parse_float=str)[label])
             yield Record(row if numbered else offset, fields, spelling)
@@ -68,7 +68,7 @@ def _skip_line(text: BinaryIO, offset: int, end: float) -> int:
     return offset
 
 
-def _parse(line: bytes | None) -> dict[str, Any] | RowError:
+def parse_line(line: bytes | None) -> dict[str, Any] | RowError:
     if line is None:
         return piece.too_large()
     try:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -24,22 +25,24 @@ class Detector:
 
     def __call__(self, items: Sequence[Picture]) -> list[dict[str, Any]]:
         found: list[list[Found]] = [[] for _ in items]
+        least = [self._threshold if item.threshold is None else item.threshold for item in items]
+        look = partial(self._look, min(least, default=0))
         views = ((row, view) for row, item in enumerate(items) for view in item.views())
         while some := list(islice(views, self.batch_size)):
             by_size: dict[tuple[int, ...], list[tuple[int, View]]] = defaultdict(list)
             for row, view in some:
                 by_size[view.pixels.shape].append((row, view))
             for alike in by_size.values():
-                answers = self._batches.map(self._look, [view for _, view in alike])
+                answers = self._batches.map(look, [view for _, view in alike])
                 for (row, _), answer in zip(alike, answers, strict=True):
-                    found[row] += answer
+                    found[row] += [one for one in answer if one.score > least[row]]
         return [{"detections": _detections(*pair)} for pair in zip(found, items, strict=True)]
 
-    def _look(self, views: Sequence[View]) -> list[list[Found]]:
+    def _look(self, threshold: float, views: Sequence[View]) -> list[list[Found]]:
         output = self._network([view.pixels for view in views])
         regions = torch.tensor([view.region for view in views], dtype=torch.float32)
         sizes = (regions[:, 2:] - regions[:, :2]).flip(1)
-        results = self._processor.post_process_object_detection(output, self._threshold, sizes)
+        results = self._processor.post_process_object_detection(output, threshold, sizes)
         answers = []
         for view, region, result in zip(views, regions, results, strict=True):
             first, last = region[:2].repeat(2), region[2:].repeat(2)

@@ -5,11 +5,12 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from shardwork.connectors.endpoints.calls import Fault, excerpt
+from shardwork.connectors.endpoints.calls import Fault, Kind, excerpt
 from shardwork.connectors.errors import Cause, FatalError, RowError, describe
 from shardwork.connectors.pacing.caller import Caller, Exchange
 from shardwork.connectors.pacing.gate import Gate
 from shardwork.connectors.pacing.governor import Stop
+from shardwork.inference.endpoints.replies import UNREADABLE, error_in
 from shardwork.inference.endpoints.uploads import Portion, Upload, Uploading
 from shardwork.inference.endpoints.wire import form_of, json_bytes
 from shardwork.inference.tasks import Answer
@@ -20,6 +21,7 @@ Outcome = Answer | RowError | None
 _CALLS_AHEAD = 32
 _ROWS_BEING_READ = 16
 _SMALLER_TRIES = 6
+_KINDS: dict[Cause, Kind] = {"too_large": "too_large", "model_error": "model_error"}
 
 _log = logging.getLogger(__name__)
 
@@ -52,9 +54,13 @@ def exchange(
             raise bad(error, body) from None
         found: list[Answer | Fault] = []
         for answer, pair in zip(answers, pairs, strict=True):
+            if named := error_in(answer):
+                kind = _KINDS.get(named.cause, "rejected")
+                found.append(Fault(kind, excerpt(f"{named.cause}: {named}", secrets)))
+                continue
             try:
                 found.append(task.read(answer, *pair))
-            except (ValueError, TypeError, OverflowError, RecursionError) as error:
+            except UNREADABLE as error:
                 found.append(bad(error, body if len(pairs) == 1 else json_bytes(answer)))
         if len(faults := [one for one in found if isinstance(one, Fault)]) == len(found):
             raise _Unreadable(faults)

@@ -39,7 +39,7 @@ class UploadingPhotos(Uploading):
         assert upload.known
         size = upload.known["width"], upload.known["height"]
         if entry := self.as_it_is(upload, {}, most):
-            yield Portion(entry, size=size)
+            yield Portion(entry, size=size, original=True)
             return
         like = self.remade(_FORMATS)
         room, side = self.wire.room({}, like, most), max(size)

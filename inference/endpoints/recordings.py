@@ -50,7 +50,7 @@ class UploadingAudio(Uploading):
         assert media
         assert known
         if entry := self.as_it_is(upload, request.record, most):
-            yield Portion(entry, 0, known["duration"])
+            yield Portion(entry, 0, known["duration"], original=True)
             return
         like = self.remade(_FORMATS)
         # FLAC of noise is a little longer than its samples.

@@ -4,13 +4,13 @@ import json
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, get_args
 
 import jmespath
 import pyarrow as pa
 from jmespath.visitor import TreeInterpreter
 
-from shardwork.connectors.errors import SetupError
+from shardwork.connectors.errors import Cause, RowError, SetupError
 from shardwork.inference.columns import UNCONVERTIBLE, as_text, exact_array, type_named
 from shardwork.inference.endpoints.settings import RemoteSettings
 from shardwork.inference.endpoints.shapes import JSON_LINES, RequestSettings
@@ -18,6 +18,7 @@ from shardwork.inference.settings import TaskName
 from shardwork.inference.tasks import COLUMNS, Answer
 
 RAW = "raw_response"
+UNREADABLE = (ValueError, TypeError, OverflowError, RecursionError)
 
 _LIST_KEYS = ("predictions", "outputs", "results", "data")
 
@@ -121,6 +122,14 @@ def search(path: str, answer: Any, name: str, optional: bool = False) -> Any:
     if found is None and not optional:
         raise ValueError(f"The reply has nothing at {path} (response.{name}).")
     return found
+
+
+def error_in(answer: Any) -> RowError | None:
+    """The error object that `serve` gives in place of one row's answer."""
+    error = answer["error"] if isinstance(answer, dict) and answer.keys() == {"error"} else None
+    if isinstance(error, dict) and error.get("cause") in get_args(Cause):
+        return RowError(error["cause"], str(error.get("message")))
+    return None
 
 
 def layers(answer: Any) -> Iterator[Any]:

@@ -25,6 +25,8 @@ class Portion(NamedTuple):
     """Of audio, within the row."""
     size: tuple[int, int] = (1, 1)
     """Of a photo, as it is sent."""
+    original: bool = False
+    """It holds the media unchanged."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,7 +89,7 @@ class Uploading:
         if not (entry := self.as_it_is(upload, upload.request.record, most)):
             with upload.media.open() as file:
                 raise too_large(file.seek(0, 2), most)
-        yield Portion(entry)
+        yield Portion(entry, original=True)
 
     def read(self, answer: Any, upload: Upload, portion: Portion) -> Answer:
         """One portion's columns. Raises ValueError, with what is wrong with the answer."""

@@ -41,6 +41,8 @@ class Picture:
     height: int
     source: Sequence[View] | Callable[[], Iterable[View]]
     """The views or, where they are too large to carry, a way to make them again."""
+    threshold: float | None = None
+    """In place of the model's own, for this picture."""
 
     def views(self) -> Iterable[View]:
         return self.source() if callable(self.source) else self.source

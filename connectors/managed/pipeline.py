@@ -1,0 +1,58 @@
+"""Compiles a Vertex pipeline that runs one batch prediction. It needs no network."""
+
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from shardwork.connectors.errors import SetupError, needs_extra
+from shardwork.connectors.managed.prediction import LABEL, Placement, Prediction
+
+with needs_extra("pipelines", "A Vertex pipeline"), warnings.catch_warnings(action="ignore"):
+    from google_cloud_pipeline_components.v1.batch_predict_job import ModelBatchPredictOp
+    from google_cloud_pipeline_components.v1.model import ModelGetOp
+    from kfp import compiler, dsl
+
+
+def parameter_values(asked: Prediction) -> dict[str, Any]:
+    """The component pastes both into JSON as they are, so the sources must be a list."""
+    if any(mark in asked.output for mark in '"\\'):
+        raise SetupError("backend.staging: a pipeline cannot take a quotation mark or backslash.")
+    sources = [asked.sources] if isinstance(asked.sources, str) else list(asked.sources)
+    return {"gcs_source_uris": sources, "gcs_destination_output_uri_prefix": asked.output}
+
+
+def compiled(place: Placement, asked: Prediction) -> dict[str, Any]:
+    sources, destination = parameter_values(asked).values()
+
+    def pipeline(
+        gcs_source_uris: list[str] = sources, gcs_destination_output_uri_prefix: str = destination
+    ) -> None:
+        # Each step would otherwise look in us-central1.
+        where = {"project": place.project, "location": place.location}
+        model = ModelGetOp(model_name=place.model, **where).set_caching_options(False)
+        ModelBatchPredictOp(
+            job_display_name=asked.name,
+            labels={LABEL: asked.name},
+            model=model.outputs["model"],
+            model_parameters=place.parameters,
+            gcs_source_uris=gcs_source_uris,
+            instances_format=asked.format,
+            key_field=asked.key_field,
+            gcs_destination_output_uri_prefix=gcs_destination_output_uri_prefix,
+            machine_type=place.machine_type,
+            accelerator_type=place.accelerator_type or "",
+            accelerator_count=place.accelerator_count,
+            starting_replica_count=place.replicas,
+            max_replica_count=place.replicas,
+            service_account=place.service_account or "",
+            manual_batch_tuning_parameters_batch_size=asked.batch_size,
+            **where,
+        ).set_caching_options(False)
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "pipeline.yaml")
+        compiler.Compiler().compile(dsl.pipeline(pipeline, name="shardwork-predict"), str(path))
+        return dict(yaml.safe_load(path.read_bytes()))

@@ -1,0 +1,1 @@
+"""A local model behind the container contracts of SageMaker and Vertex AI."""

@@ -1,0 +1,88 @@
+"""Puts the rows of concurrent requests into shared batches, for the model's one thread."""
+
+import asyncio
+import os
+import time
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+from shardwork.connectors import heartbeat
+from shardwork.inference.devices import gpu_is_broken
+from shardwork.inference.serving.requests import Asked
+from shardwork.inference.serving.service import Ready, Result, Service
+
+# Clients that were just answered are waited for this long, as a share of the last batch's time.
+_LINGER = 0.1
+_LONGEST_LINGER = 0.5
+
+
+class Batcher:
+    """Made and used on one event loop."""
+
+    def __init__(self, service: Service, model_thread: ThreadPoolExecutor, timeout: float) -> None:
+        self._service, self._model_thread, self._timeout = service, model_thread, timeout
+        self._size = service.model.batch_size
+        self._decoders = ThreadPoolExecutor(min(os.cpu_count() or 1, 8))
+        # A decoded row is many times its file, so only the next batches are decoded.
+        self._decoded = asyncio.Semaphore(min(2 * self._size, 256))
+        self._queue: deque[tuple[Ready, asyncio.Future[Result]]] = deque()
+        self._arrived = asyncio.Event()
+        self._progress: float | None = None
+        self._broken = False
+        self._runner = asyncio.create_task(self._keep_running())
+
+    @property
+    def healthy(self) -> bool:
+        hung = self._progress is not None and time.monotonic() - self._progress > self._timeout
+        return not (hung or self._broken or self._runner.done())
+
+    async def answer(self, asked: Asked) -> list[Result]:
+        loop = asyncio.get_running_loop()
+        results: list[Result] = []
+        for start in range(0, len(asked.items), self._size):
+            async with self._decoded:
+                rows = await loop.run_in_executor(
+                    self._decoders, self._service.prepare, asked, start
+                )
+                futures = [loop.create_future() for _ in rows]
+                for row, future in zip(rows, futures, strict=True):
+                    if isinstance(row, Ready):
+                        self._queue.append((row, future))
+                    else:
+                        future.set_result(row)
+                self._arrived.set()
+                results += await asyncio.gather(*futures)
+        return results
+
+    async def _keep_running(self) -> None:
+        loop, expected, linger = asyncio.get_running_loop(), 1, 0.0
+        while True:
+            await self._until(1)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(linger):
+                    await self._until(expected)
+            batch = [self._queue.popleft() for _ in range(min(len(self._queue), self._size))]
+            began, rows = loop.time(), [row for row, _ in batch]
+            results = await loop.run_in_executor(self._model_thread, self._run, rows)
+            for (_, future), result in zip(batch, results, strict=True):
+                if not future.done():
+                    future.set_result(result)
+            expected = min(len(batch) + len(self._queue), self._size)
+            linger = min(_LINGER * (loop.time() - began), _LONGEST_LINGER)
+
+    async def _until(self, rows: int) -> None:
+        while len(self._queue) < rows:
+            self._arrived.clear()
+            await self._arrived.wait()
+
+    def _run(self, rows: list[Ready]) -> list[Result]:
+        heartbeat.listener.set(self._beat)
+        self._beat()
+        results = self._service.run(rows)
+        self._progress = None
+        self._broken = not all(isinstance(one, dict) for one in results) and gpu_is_broken()
+        return results
+
+    def _beat(self) -> None:
+        self._progress = time.monotonic()

@@ -1,0 +1,189 @@
+"""Reads the rows out of a request, and writes their reply. Media comes only as bytes."""
+
+import base64
+import json
+import re
+from codecs import BOM_UTF8
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from shardwork.connectors.errors import RowError
+from shardwork.connectors.media import Embedded
+from shardwork.connectors.records.jsonl import parse_line
+from shardwork.inference.endpoints.shapes import JSON_LINES
+from shardwork.inference.endpoints.wire import json_bytes
+from shardwork.inference.languages import code_or_name
+from shardwork.inference.settings import TaskName
+from shardwork.inference.tasks import Answer, Request
+
+MOST_ROWS = 500_000
+
+_MEDIA_KEYS = ("b64", "data", "inputs", "content")
+_OWN_KEY = {"transcribe": "audio", "detect": "image"}
+_RAW_TYPES = {
+    "transcribe": ("audio/", "video/", "application/ogg", "application/octet-stream"),
+    "detect": ("image/", "application/x-image", "application/octet-stream"),
+    "predict": ("audio/", "video/", "image/", "application/pdf", "application/octet-stream"),
+}
+_EXAMPLE_TYPE = {"transcribe": "audio/wav", "detect": "image/jpeg"}
+_DATA_URI = re.compile(r"data:[\w/+.;=-]*;base64,")
+
+
+class Refusal(Exception):
+    """A request that is answered with an error as a whole."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Row(NamedTuple):
+    request: Request
+    media: Embedded | None = None
+    threshold: float | None = None
+
+
+class Asked(NamedTuple):
+    form: Literal["one", "array", "lines", "instances"]
+    items: Sequence[Any]
+    """Each is a Row, a line of JSON, or a parsed value."""
+    parameters: Any = None
+
+
+class Reply(NamedTuple):
+    status: int
+    body: bytes
+    content_type: str = "application/json"
+
+
+@dataclass(frozen=True)
+class Dialect:
+    task: TaskName
+    media_field: str | None
+    """The job's `input.media`."""
+
+    def accept(self, content_type: str) -> str:
+        """The type without its parameters. Raises Refusal before the body is read."""
+        essence = content_type.partition(";")[0].strip().lower()
+        raw = _RAW_TYPES[self.task] if self.task != "predict" or self.media_field else ()
+        if essence in ("application/json", *JSON_LINES) or essence.startswith(raw):
+            return essence
+        known = ", ".join([*(one.replace("/", "/*") if one[-1] == "/" else one for one in raw), ""])
+        raise Refusal(
+            415,
+            f"The Content-Type {essence[:100] or '(none)'} is not one of "
+            f"{known}application/json or application/jsonlines.",
+        )
+
+    def parse(self, body: bytes, content_type: str) -> Asked:
+        essence = self.accept(content_type)
+        if "json" not in essence:
+            return Asked("one", [Row(Request({}, self.media_field), Embedded(body))])
+        if essence in JSON_LINES:
+            self._count(body.count(b"\n"))
+            lines = [line for line in body.removeprefix(BOM_UTF8).split(b"\n") if line.strip()]
+            if lines and b"\0" in body and not lines[0].lstrip().startswith(b"{"):
+                raise self._not_json("it is binary")
+            return Asked("lines", lines)
+        try:
+            document = json.loads(body)
+        except (ValueError, RecursionError) as error:
+            raise self._not_json(error) from None
+        if isinstance(document, list):
+            self._count(len(document))
+            return Asked("array", document)
+        listed = isinstance(document, dict) and document.keys() <= {"instances", "parameters"}
+        if not (listed and "instances" in document):
+            return Asked("one", [document])
+        if not isinstance(document["instances"], list):
+            raise Refusal(400, "`instances` must be a list.")
+        self._count(len(document["instances"]))
+        return Asked("instances", document["instances"], document.get("parameters"))
+
+    def row(self, item: Any, shared: Any) -> Row:
+        """Raises RowError."""
+        if isinstance(item, Row):
+            return item
+        if isinstance(item, bytes) and isinstance(item := parse_line(item), RowError):
+            raise item
+        if self.task == "predict" and not self.media_field:
+            return Row(Request(_an_object(item, "A record")))
+        record = {"b64": item} if isinstance(item, str) else _an_object(item, "A row")
+        keys = [key for key in (self.media_field, _OWN_KEY.get(self.task), *_MEDIA_KEYS) if key]
+        # A manifest's own field may have come along, with a path in it.
+        keys = keys if self.task == "predict" else [_OWN_KEY[self.task], *keys]
+        if not (key := next((key for key in keys if key in record), None)):
+            raise RowError("invalid_record", f"Give the media as base64 under {keys[0]!r}.")
+        media = Embedded(_decoded(record[key], key))
+        if self.task == "predict":
+            return Row(
+                Request({k: v for k, v in record.items() if k != key}, self.media_field), media
+            )
+        own = _an_object(record.get("parameters") or {}, "`parameters`")
+        given = {**_an_object(shared or {}, "`parameters`"), **own, **record}
+        if self.task == "detect":
+            return Row(Request({}), media, _threshold(given.get("threshold")))
+        try:
+            language = code_or_name(given["language"]) if given.get("language") else None
+        except ValueError as error:
+            raise RowError("invalid_record", f"language: {error}") from None
+        return Row(Request({}, language=language), media)
+
+    def _count(self, rows: int) -> None:
+        if rows > MOST_ROWS:
+            raise Refusal(413, f"A request can hold {MOST_ROWS:,} rows.")
+
+    def _not_json(self, reason: object) -> Refusal:
+        message = f"The body is not JSON ({reason})."
+        if self.task != "predict":
+            message += (
+                f" Send a file's bytes with their own Content-Type, such as "
+                f'{_EXAMPLE_TYPE[self.task]}, or as base64 in {{"{_OWN_KEY[self.task]}": "..."}}.'
+            )
+        return Refusal(400, message)
+
+
+def reply(asked: Asked, results: Sequence[Answer | RowError], in_batch_job: bool) -> Reply:
+    """In a batch job an error is a 200 too, since any other status loses the row's whole file."""
+    written = [json_bytes(_error(one) if isinstance(one, RowError) else one) for one in results]
+    if asked.form == "lines":
+        return Reply(200, b"".join(line + b"\n" for line in written), JSON_LINES[0])
+    if asked.form != "one":
+        listed = b"[%s]" % b",".join(written)
+        return Reply(200, listed if asked.form == "array" else b'{"predictions":%s}' % listed)
+    (one,) = results
+    if in_batch_job or not isinstance(one, RowError):
+        return Reply(200, written[0])
+    statuses = {"too_large": 413, "model_error": 500, "unavailable": 503}
+    return Reply(statuses.get(one.cause, 400), written[0])
+
+
+def refusal(error: Refusal) -> Reply:
+    return Reply(error.status, json_bytes({"error": {"message": str(error)}}))
+
+
+def _error(error: RowError) -> dict[str, Any]:
+    return {"error": {"cause": error.cause, "message": error.message}}
+
+
+def _an_object(value: Any, name: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise RowError("invalid_record", f"{name} must be a JSON object.")
+    return value
+
+
+def _decoded(value: Any, key: str) -> bytes:
+    text: Any = value.get("b64") if isinstance(value, dict) else value
+    try:
+        start = prefix.end() if (prefix := _DATA_URI.match(text)) else 0
+        return base64.b64decode("".join(text[start:].split()), validate=True)
+    except (ValueError, TypeError):
+        message = f"{key!r} must hold the media as base64. Paths and URLs are never opened."
+        raise RowError("invalid_record", message) from None
+
+
+def _threshold(value: Any) -> float | None:
+    if value is not None and (type(value) not in (int, float) or not 0 <= value <= 1):
+        raise RowError("invalid_record", "threshold must be a number from 0 to 1.")
+    return value if value is None else float(value)

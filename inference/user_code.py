@@ -1,0 +1,29 @@
+"""Finds a class or a function that the user wrote."""
+
+import importlib
+import os
+import sys
+from typing import Any
+
+from shardwork.connectors.errors import SetupError, describe
+
+
+def is_reference(text: str) -> bool:
+    """Whether it has the form module:name."""
+    module, _, name = text.partition(":")
+    return bool(module) and name.isidentifier() and "/" not in module and not module.endswith(".py")
+
+
+def imported(setting: str, reference: str, folder: str) -> Any:
+    """`folder` is the driver's current directory."""
+    module, _, name = reference.partition(":")
+    # On another node the folder may not exist; there Ray's working directory has the module.
+    if folder not in sys.path and os.path.isdir(folder):
+        sys.path.insert(0, folder)
+    importlib.invalidate_caches()
+    try:
+        return getattr(importlib.import_module(module), name)
+    except (Exception, SystemExit) as error:
+        raise SetupError(
+            f"{setting}: {reference} cannot be imported from {folder}. {describe(error)}"
+        ) from error

@@ -1,0 +1,193 @@
+"""Takes a batch from its staged requests to its parts, sending again what a round has lost."""
+
+import logging
+import math
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+
+from shardwork.connectors.errors import FatalError, RowError
+from shardwork.connectors.managed.service import Status, Submission
+from shardwork.connectors.pacing.governor import REFUSALS_TO_STOP
+from shardwork.connectors.text import counted
+from shardwork.connectors.threads import overlapped
+from shardwork.inference.managed.backend import ManagedBackend
+from shardwork.jobs.managed.answers import Answers
+from shardwork.jobs.managed.cloud import Cloud
+from shardwork.jobs.managed.ledger import Batch, Ledger
+from shardwork.jobs.managed.tickets import Ticket, lines_file
+from shardwork.jobs.output import Snapshot
+from shardwork.jobs.results import stage_outcomes
+from shardwork.jobs.work import Order, Receipt, Work
+
+# Each round pays for machines to start, so groups shrink at once to about this many objects.
+_FILES_IN_A_ROUND = 5000
+_TRIAL_REQUESTS = 100
+
+_log = logging.getLogger(__name__)
+
+
+class Rounds:
+    """Everything here can be done again after a crash, from the ledger and the staging folder."""
+
+    def __init__(
+        self,
+        work: Work,
+        ledger: Ledger,
+        batch: Batch,
+        snapshot: Snapshot,
+        show: Callable[[str], None],
+    ) -> None:
+        backend = work.backend
+        assert isinstance(backend, ManagedBackend)
+        self._work, self._ledger, self._batch, self._snapshot = work, ledger, batch, snapshot
+        self._backend, self._task = backend, backend.task(work.job.limits, None)
+        self._service, self._stores, self._show = backend.service(), work.output.stores, show
+        self._cloud = Cloud(self._service, ledger, work.job.limits.outage_timeout, show)
+        self._lines = self._task.wire.request.encoding != "raw"
+        self._keys: dict[str, list[str]] = {}
+        self._types: set[str] = set()
+        for unit, ticket in self._tickets(batch.units):
+            self._keys[unit] = ticket.keys
+            self._types.update(
+                p.entry.content_type for row in ticket.rows.values() for p in row.portions
+            )
+
+    def receipts(self) -> Generator[Receipt, None, None]:
+        """Each is published before the next is asked for."""
+        batch, number, stop = self._batch, 0, None
+        every_key = (key for keys in self._keys.values() for key in keys)
+        with closing(Answers(self._task, every_key)) as answers:
+            last: Submission | None = None
+            while answers.missing and not stop:
+                number += 1
+                if fresh := number > len(batch.rounds):
+                    self._ledger.add_round(batch, self._next(number, last, answers))
+                last = self._ledger.submission(number)
+                status = batch.rounds[number - 1].ended or self._see_through(last, fresh)
+                self._show(f"Collecting {last.name}")
+                stop = self._collect(number, last, status, answers)
+                self._refuse_unreadable(answers)
+                waiting = answers.missing.keys()
+                ready = [unit for unit, keys in self._keys.items() if waiting.isdisjoint(keys)]
+                yield from self._land(ready if answers.any or self._work.proven else [], answers)
+            if answers.any or not stop:
+                yield from self._land(list(self._keys), answers)
+        self._ledger.close(batch)
+        if stop:
+            raise FatalError(stop)
+
+    def _see_through(self, submission: Submission, fresh: bool) -> Status:
+        try:
+            return self._cloud.see_through(self._batch, submission, fresh)
+        except FatalError:
+            if not self._batch.rounds:
+                self._ledger.close(self._batch)
+            raise
+
+    def _collect(
+        self, number: int, sent: Submission, status: Status, answers: Answers
+    ) -> str | None:
+        """Gives the reason to stop, if there is one."""
+        gained, remark = answers.add(self._service.results(sent, status, self._stores))
+        lost = [key for keys in sent.inputs.values() for key in keys if key in answers.missing]
+        said = next(filter(None, (answers.missing[key] for key in lost)), "")
+        reason = " ".join(filter(None, [status.reason, remark]))
+        about = f"The cloud job {sent.name} ended as {status.state}"
+        if not lost:
+            return None
+        if status.ending == "cancelled" or (status.ending == "aborted" and not gained):
+            return self._work.message(f"{about}, so its unanswered rows stay pending. {reason}")
+        if status.ending == "finished" and self._service.alone(sent):
+            landing_all = self._work.job.limits.max_failure_rate == 1
+            few = self._work.proven and len(lost) < REFUSALS_TO_STOP
+            if not (answers.any or few or landing_all):
+                return self._work.message(
+                    f"{about} with no answer at all, so its rows stay pending. Check the model's "
+                    f"log and backend.request. {reason} {said}"
+                )
+            # A row that the service names has been tried. Another gets a second chance.
+            for key in lost:
+                if number > 1 or answers.missing[key]:
+                    answers.fail(key, reason)
+        if left := sum(key in answers.missing for key in lost):
+            _log.warning(
+                "%s, and lost %s. Submitting again. %s", about, counted(left, "request"), reason
+            )
+        return None
+
+    def _refuse_unreadable(self, answers: Answers) -> None:
+        """The batch stays open, so that its answers are read again and not paid for again."""
+        if self._work.proven:
+            return
+        failures: list[RowError] = []
+        for _, ticket in self._tickets(list(self._keys)):
+            for outcome in map(answers.outcome, ticket.rows.values()):
+                if isinstance(outcome, dict):
+                    self._work = replace(self._work, proven=True)
+                    return
+                if outcome and outcome.cause == "bad_response":
+                    failures.append(outcome)
+                    del failures[REFUSALS_TO_STOP:]
+        if len(failures) >= REFUSALS_TO_STOP:
+            raise FatalError(
+                self._work.message(
+                    "No answer can be read, so the rows stay pending. Mend backend.response and "
+                    f"run again: the same answers are read, and no job is started. {failures[0]}"
+                )
+            )
+
+    def _next(self, number: int, last: Submission | None, answers: Answers) -> Submission:
+        folder, size = self._batch.round_folder(number), self._backend.batch_size
+        # Until something has been answered, the model may be at fault, and a sample will show that.
+        trial = last and not (answers.any or self._work.proven)
+        wanted = list(islice(answers.missing, _TRIAL_REQUESTS if trial else None))
+        inputs: dict[str, Sequence[str]] = {key: [key] for key in wanted}
+        if self._lines and last:
+            inputs = self._regroup(folder, set(wanted), last)
+        elif self._lines:
+            inputs = {lines_file(folder, unit): keys for unit, keys in self._keys.items() if keys}
+        content_type = self._backend.content_type(self._types)
+        name = f"{self._batch.name}-{number}"
+        return Submission(name, folder, inputs, self._lines, content_type, 1 if last else size)
+
+    def _regroup(self, folder: str, wanted: set[str], last: Submission) -> dict[str, Sequence[str]]:
+        """Copy the wanted lines of the first round's files into smaller ones."""
+        largest = max(map(len, last.inputs.values()))
+        size = max(min(math.ceil(len(wanted) / _FILES_IN_A_ROUND), largest // 4), 1)
+        # Where a file's lines do not fall together, smaller files would gain nothing.
+        if self._service.alone(last._replace(batch_size=1)) and largest > 1:
+            size = largest
+        inputs: dict[str, Sequence[str]] = {}
+        for unit, keys in self._keys.items():
+            if wanted.isdisjoint(keys):
+                continue
+            data = self._stores.read(lines_file(self._batch.round_folder(1), unit))
+            pairs = [p for p in zip(keys, data.split(b"\n")[:-1], strict=True) if p[0] in wanted]
+            groups = {
+                lines_file(folder, f"{unit}-{start}"): pairs[start : start + size]
+                for start in range(0, len(pairs), size)
+            }
+            list(overlapped(self._write_group, groups.items()))
+            inputs |= {uri: [key for key, _ in group] for uri, group in groups.items()}
+        return inputs
+
+    def _write_group(self, group: tuple[str, list[tuple[str, bytes]]]) -> None:
+        self._ledger.stores.write(group[0], b"".join(line + b"\n" for _, line in group[1]))
+
+    def _land(self, units: list[str], answers: Answers) -> Iterator[Receipt]:
+        for unit, ticket in self._tickets(units):
+            del self._keys[unit]
+            pieces, has_part = self._snapshot.plan.units[unit], unit in self._snapshot.parts
+            order = Order(
+                unit, pieces, len(ticket.table), has_part, ticket.redo, closes=ticket.closes
+            )
+            outcomes = {row: answers.outcome(asked) for row, asked in ticket.rows.items()}
+            if receipt := stage_outcomes(self._work, order, ticket.table, outcomes):
+                yield receipt
+
+    def _tickets(self, units: list[str]) -> Iterator[tuple[str, Ticket]]:
+        tickets = overlapped(partial(Ticket.read, self._stores), map(self._ledger.ticket, units))
+        return zip(units, tickets, strict=True)

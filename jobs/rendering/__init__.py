@@ -1,0 +1,1 @@
+"""Writes the files that other systems run a job from."""

@@ -1,0 +1,41 @@
+"""A compiled Vertex pipeline that predicts on the job's JSONL as it is."""
+
+import re
+from pathlib import Path
+
+import yaml
+
+from shardwork.connectors import uris
+from shardwork.connectors.errors import SetupError
+from shardwork.inference.managed.backend import placement
+from shardwork.inference.managed.settings import VertexBatchSettings
+from shardwork.jobs.spec import Job
+
+
+def render(job: Job, destination: Path) -> str:
+    settings = job.backend
+    if not isinstance(settings, VertexBatchSettings):
+        raise SetupError("A Vertex pipeline needs a job with backend.type: vertex-batch.")
+    if settings.request.body or job.input.media:
+        raise SetupError(
+            "A rendered pipeline sends each line of the input as it is, so it cannot apply "
+            "request.body or input.media. Use `run` with backend.via: pipeline."
+        )
+    sources = [_source(uris.absolute(uri)) for uri in job.input.uri]
+    place = placement(settings)
+    from shardwork.connectors.managed.pipeline import compiled
+    from shardwork.connectors.managed.prediction import Prediction
+
+    size = settings.rows_in_a_request(has_media=job.task != "predict")
+    asked = Prediction("shardwork-predict", sources, settings.staging, size)
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    destination.write_text(yaml.safe_dump(compiled(place, asked)))
+    return f"Wrote {destination}. Its predictions go below {settings.staging}."
+
+
+def _source(uri: str) -> str:
+    """Nothing is listed, so a name with no extension and no wildcard is taken for a folder."""
+    if uris.scheme(uri) != "gs" or re.search(r"(?i)\.(csv|tsv|parquet|gz|zst)$", uri):
+        raise SetupError(f"input: a pipeline reads plain JSONL in gs://, not {uris.shown(uri)}.")
+    is_file = re.search(r"[.*]", uris.name(uris.split(uri)[1]))
+    return uri if is_file else f"{uri}/*.jsonl"
