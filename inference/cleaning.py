@@ -24,10 +24,16 @@ def punctuation(text: str) -> str:
         if mark in _SPOKEN or not unicodedata.category(mark).startswith("P"):
             return True
         if mark in "'\u2019":
-            return before.isalnum() and after.isalpha()
-        return after.isdigit() and (before.isdigit() or (mark in "-." and before.isspace()))
+            return before.isalnum() and after[0].isalpha()
+        begins_number = mark in "-." and not (
+            before.isalnum() or (before in ".-" and mark == before)
+        )
+        if mark == "-" and after[0] == "." and after[1:].isdigit():
+            return begins_number
+        return after[0].isdigit() and (before.isdigit() or begins_number)
 
-    around = zip(f" {text}", text, f"{text[1:]} ", strict=False)
+    padded = f" {text}  "
+    around = ((padded[at], mark, padded[at + 2 : at + 4]) for at, mark in enumerate(text))
     return spaces("".join(three[1] if stays(*three) else " " for three in around))
 
 

@@ -15,7 +15,7 @@ from shardwork.connectors.errors import FatalError, SetupError, StoreError, desc
 from shardwork.connectors.stores import Entry, Stores
 
 _WEIGHTS = (".safetensors", ".bin")
-_OTHER_FRAMEWORKS = (".h5", ".msgpack", ".nemo", ".onnx", ".ot")
+OTHER_FRAMEWORKS = (".h5", ".msgpack", ".nemo", ".onnx", ".ot")
 
 
 class HubFiles:
@@ -47,7 +47,7 @@ class HubFiles:
                 raise
 
     def folder(self, weights: bool = True) -> Path:
-        unwanted = [f"*{suffix}" for suffix in _WEIGHTS + _OTHER_FRAMEWORKS]
+        unwanted = [f"*{suffix}" for suffix in _WEIGHTS + OTHER_FRAMEWORKS]
         if weights:
             safe = self.file("model.safetensors") or self.file("model.safetensors.index.json")
             unwanted.remove("*.safetensors" if safe else "*.bin")
@@ -101,7 +101,7 @@ class StoredFiles:
 
     def folder(self, weights: bool = True) -> Path:
         for name in self._entries:
-            if not name.endswith(_OTHER_FRAMEWORKS + (() if weights else _WEIGHTS)):
+            if not name.endswith(OTHER_FRAMEWORKS + (() if weights else _WEIGHTS)):
                 self.file(name)
         return self._folder
 

@@ -202,7 +202,8 @@ def render(
     with _plain_errors(as_json=False):
         if "://" in destination:
             raise SetupError("DEST must be a local path.")
-        rendered = read_job(job, overrides or (), for_serving=target == "container")
+        served = target == "container"
+        rendered = read_job(job, overrides or (), for_serving=served, portable=served)
         module = importlib.import_module(f"shardwork.jobs.rendering.{target.replace('-', '_')}")
         try:
             print(module.render(rendered, Path(destination).expanduser()))

@@ -25,7 +25,8 @@ def list_job(stores: Stores, job: Job) -> Listing:
     if any(uris.holds(output, name) for name in names):
         raise SetupError(f"output: {uris.shown(output)} holds the input. Choose another folder.")
     staging = uris.absolute(job.managed.staging) if job.managed else None
-    if staging and any(uris.holds(place, staging) for place in (output, *names)):
+    folders = (uris.parent(name.partition("*")[0]) if "**" in name else name for name in names)
+    if staging and any(uris.holds(place, staging) for place in (output, *folders)):
         raise SetupError(f"backend.staging: {staging} is inside the input or the output.")
     if job.reads_records:
         kind = "JSONL, CSV, TSV or Parquet file"

@@ -45,8 +45,13 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def read_job(location: str, overrides: Sequence[str] = (), for_serving: bool = False) -> Job:
-    """A job that is read `for_serving` needs no corpus, and no variable that only that names."""
+def read_job(
+    location: str, overrides: Sequence[str] = (), for_serving: bool = False, portable: bool = False
+) -> Job:
+    """A job that is read `for_serving` needs no corpus, and no variable that only that names.
+
+    In a `portable` one, `backend.options` keep their `${NAME}`, to be read where it runs.
+    """
     full, name = uris.absolute(location), uris.public(location)
     try:
         data = Stores().knowing(full).read(uris.public(full), 0, _MAX_BYTES + 1)
@@ -61,7 +66,13 @@ def read_job(location: str, overrides: Sequence[str] = (), for_serving: bool = F
         given = settings.get("input")
         media = given.get("media") if isinstance(given, dict) else None
         settings |= {"input": {"uri": "unused", "media": media}, "output": "unused"}
-    return build_job(expand(settings, name), overrides, name)
+    backend = settings.get("backend")
+    if not (portable and isinstance(backend, dict) and "options" in backend):
+        return build_job(expand(settings, name), overrides, name)
+    options = backend.pop("options")
+    return build_job(
+        with_setting(expand(settings, name), "backend.options", options), overrides, name
+    )
 
 
 def build_job(settings: Mapping[str, Any], overrides: Sequence[str] = (), name: str = "") -> Job:

@@ -198,11 +198,11 @@ class Output:
         counted = overlapped(lambda unit: Tally.of(self.read_part(unit, TALLIED_COLUMNS)), unknown)
         return tallies | dict(zip(unknown, counted, strict=True))
 
-    def parsed(self, uri: str, parse: Callable[[bytes], T]) -> T | None:
+    def parsed(self, uri: str, parse: Callable[[bytes], T], advice: str = RESTORE) -> T | None:
         data = self.stores.read_if_present(uri)
         try:
             return None if data is None else parse(data)
         except (ValueError, KeyError, TypeError, OSError, EOFError, zlib.error) as error:
             raise FatalError(
-                f"{uris.shown(uri)} is damaged ({describe(error)[:200]}). {RESTORE}"
+                f"{uris.shown(uri)} is damaged ({describe(error)[:200]}). {advice}"
             ) from error

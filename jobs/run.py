@@ -105,13 +105,16 @@ class _Run:
         self._output.refuse_strangers()
         lease = stack.enter_context(Lease(self._output))
         writer = Writer(self._output, lease)
+        batches = Batches(self._output, writer, self._progress.stage)
+        if (batch := batches.left_open()) and self._options.overwrite:
+            if batches.is_repeat(batch, self._job, self._listing.folders):
+                self._options = replace(self._options, overwrite=False)
+            else:
+                batches.refuse_running(batch, self._job)
         if not self._options.overwrite:
             writer.open()
             self._writer = writer
-        batches = Batches(self._output, writer, self._progress.stage)
-        if (batch := batches.left_open()) and self._options.overwrite:
-            batches.abandon(batch, self._job)
-        elif batch:
+        if batch and not self._options.overwrite:
             self._collect(batches, batch, writer, lease)
             # Rows that have just been retried are not paid for a third time.
             if batch.retry and self._options.retry:
@@ -149,6 +152,8 @@ class _Run:
             size = UnitSize.choose(self._job, pool.most, bool(pool.gpus))
             units = corpus.cut_units(self._stores, self._job, new, size, self._listing)
 
+        if batch and self._options.overwrite:
+            batches.discard(batch)
         if afresh:
             writer.clear()
         self._writer = writer
@@ -165,7 +170,8 @@ class _Run:
                 pool = self._pool(engine, memory, len(orders))
                 self._progress.begin(sum(order.rows for order in orders), pool)
                 if self._job.managed:
-                    results = batches.run(engine, work, orders, pool, self._options.retry)
+                    asked = self._options.retry, self._options.overwrite
+                    results = batches.run(engine, work, orders, pool, *asked)
                 else:
                     results = engine.run(work, orders, pool)
                 self._land(work, results, {order.unit: order.rows for order in orders}, writer)

@@ -77,19 +77,28 @@ def serve(job: Job, host: str, port: int) -> None:
     )
     web = uvicorn.Server(config)
 
-    async def load() -> None:
+    async def watch() -> None:
+        """A failing health check restarts no container on Vertex AI, so a dead model ends this."""
         try:
             await server.load(partial(load_service, job))
+            print(f"Ready. Post to {url}/invocations", file=sys.stderr, flush=True)
+            while not (server.fault or web.should_exit):
+                await asyncio.sleep(0.2)
+            if fault := server.fault:
+                web.config.timeout_graceful_shutdown = 0
+                raise FatalError(fault)
+            print(
+                "Stopping, once the requests under way are answered.", file=sys.stderr, flush=True
+            )
         except Exception:
             web.should_exit = True
             raise
-        print(f"Ready. Post to {url}/invocations", file=sys.stderr, flush=True)
 
     async def run() -> None:
-        loading = asyncio.create_task(load())
+        watching = asyncio.create_task(watch())
         await web.serve([listener])
-        if loading.done():
-            loading.result()
+        if watching.done():
+            watching.result()
 
     print(f"Listening on {url}, and loading the model.", file=sys.stderr, flush=True)
     asyncio.run(run())

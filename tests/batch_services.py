@@ -98,7 +98,6 @@ class Transform(_Service):
         head, *names = json.loads(
             self.bucket.get(self.key(given["DataSource"]["S3DataSource"]["S3Uri"]))
         )
-        job["Names"] = list(names)
         self.shuffle(names)
 
         def transform(name):

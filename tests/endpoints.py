@@ -106,12 +106,13 @@ class _Handler(BaseHTTPRequestHandler):
         if reply is RESET:
             self.close_connection = True
             return
+        data = reply.data
         self.send_response(reply.status)
-        for name, value in {"Content-Length": len(reply.data), **reply.headers}.items():
+        for name, value in {"Content-Length": len(data), **reply.headers}.items():
             self.send_header(name, value)
         self.end_headers()
         with suppress(OSError):
-            self.wfile.write(reply.data)
+            self.wfile.write(data)
 
     do_GET = do_POST = serve
 

@@ -149,6 +149,7 @@ def test_a_model_that_crashes_on_loading_stops_the_run(tmp_path):
     assert "loading the model" in summary["error"]
 
 
+@pytest.mark.slow
 def test_a_store_that_fails_for_a_while(job, tmp_path, s3, proxy):
     for number in range(30):
         s3.put(f"in/{number}.bin", b"media")
@@ -170,6 +171,7 @@ def test_a_store_that_fails_for_a_while(job, tmp_path, s3, proxy):
     assert len(journal(tmp_path / "seen")) == 400
 
 
+@pytest.mark.slow
 def test_two_runs_started_together(job, tmp_path):
     put(tmp_path / "in/a.jsonl", numbered(40))
     path = job_file(tmp_path, changed(job, backend__options__gate=f"{tmp_path}/gate"))
@@ -184,6 +186,7 @@ def test_two_runs_started_together(job, tmp_path):
 
 
 @pytest.mark.parametrize("successor", ["retry", pytest.param("overwrite", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_paused_run_changes_nothing_when_it_wakes(job, tmp_path, successor):
     """The driver is paused with its worker, so that both are still there to do harm."""
     put(tmp_path / "in/a.jsonl", numbered(20, **{"raise": [3]}))

@@ -245,6 +245,7 @@ def test_a_rendered_pipeline_has_a_list_for_one_source(tmp_path, prediction):
         launch(values | {"gcs_source_uris": source})
 
 
+@pytest.mark.slow
 def test_ctrl_c_says_that_the_job_runs_on(tmp_path, transform):
     put(tmp_path / "in/a.jsonl", numbered(40))
     go, job = threading.Event(), transform.job(tmp_path)
@@ -267,12 +268,53 @@ def test_ctrl_c_says_that_the_job_runs_on(tmp_path, transform):
     assert len(transform.jobs) == 1
 
 
+def test_a_request_that_arrives_late_is_waited_for(tmp_path, prediction):
+    put(tmp_path / "in/a.jsonl", numbered(5))
+    respond, held, listings = prediction.respond, [], []
+
+    def slow(request):
+        if request.method == "POST" and not held:
+            held.append(request)
+            return RESET
+        reply = respond(request)
+        listings.extend(held)
+        if len(listings) == 2:
+            respond(held[0])
+        return reply
+
+    prediction.respond = slow
+    run(prediction.job(tmp_path))
+    check_whole(tmp_path, 5)
+    assert len(prediction.jobs) == 1
+
+
+def test_a_second_job_that_dies_fails_no_row(tmp_path, service):
+    put(tmp_path / "in/a.jsonl", numbered(100, **{"raise": [7]}))
+    service.container = lambda *call: echo(*call) if len(service.jobs) == 1 else (500, b"no model")
+    with pytest.raises(Stopped, match="no answer at all") as stop:
+        run(service.job(tmp_path, backend__request__batch_size=25))
+    assert (stop.value.summary.succeeded, stop.value.summary.failed) == (75, 0)
+
+
+def test_overwrite_keeps_paid_answers_until_it_has_passed_its_checks(tmp_path, transform):
+    put(tmp_path / "in/a.jsonl", numbered(30))
+    job = transform.job(tmp_path, backend__response={"n": "di"})
+    for _ in range(2):
+        with pytest.raises(Stopped, match="Mend"):
+            run(job, overwrite=True)
+    other = changed(job, backend__request__params={"a": 1}, backend__response={})
+    with pytest.raises(JobError, match="instance_type"):
+        run(changed(other, backend__instance_type="ml.x"), overwrite=True)
+    assert (len(transform.jobs), bool(transform.staged)) == (1, True)
+    run(other, overwrite=True)
+    assert (len(transform.jobs), transform.staged) == (2, [])
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("moment", ["staging", "request", "late request", "created", "running"])
+@pytest.mark.parametrize("moment", ["staging", "request", "created", "running"])
 def test_kill_9_around_the_submission_makes_one_job(tmp_path, service, moment):
-    """A `request` never arrives, and a `late request` only after the next run has begun."""
     put(tmp_path / "in/a.jsonl", numbered(200))
-    job = service.job(tmp_path, resources__unit_rows=4, backend__request__batch_size=4)
+    job = service.job(tmp_path, resources__unit_rows=8, backend__request__batch_size=4)
     killed = threading.Event()
 
     def kill():
@@ -280,11 +322,10 @@ def test_kill_9_around_the_submission_makes_one_job(tmp_path, service, moment):
         killed.set()
 
     def hook(step):
-        if killed.is_set() or step != moment.removeprefix("late "):
+        if killed.is_set() or step != moment:
             return None
         time.sleep(1 if step == "running" else 0)
         kill()
-        time.sleep(0.6 if moment == "late request" else 0)
         return RESET if moment == "request" else None
 
     with started("run", job_file(tmp_path, job)) as process:
@@ -294,6 +335,5 @@ def test_kill_9_around_the_submission_makes_one_job(tmp_path, service, moment):
             kill()
         assert process.wait(200) == -signal.SIGKILL
     run(job)
-    time.sleep(1)
     check_whole(tmp_path, 200)
     assert (len(service.jobs), service.staged) == (1, [])

@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -130,6 +131,37 @@ def test_loading_shared_batches_and_a_full_queue(tmp_path):
     assert max(int(re.search(r"\d", r.json()["text"])[0]) for r in replies if r.ok) > 1
 
 
+@pytest.mark.parametrize("how", ["SIGTERM", "hang"])
+def test_the_end_of_a_server_with_a_request_under_way(tmp_path, how):
+    limits = {"row_timeout": 1 if how == "hang" else 60, "max_queued_requests": 1}
+    job, port = (
+        changed(COUNTING, backend__options__gate=f"{tmp_path}/gate", limits=limits),
+        free_port(),
+    )
+    url, command = f"http://127.0.0.1:{port}", [*SHARDWORK, "serve", job_file(tmp_path, job)]
+    pipes = {"stderr": subprocess.PIPE, "text": True}
+    with (
+        subprocess.Popen([*command, "--port", str(port)], **pipes) as server,
+        ThreadPoolExecutor() as pool,
+    ):
+        try:
+            assert any(line.startswith("Ready") for line in server.stderr)
+            call = pool.submit(post, url, wav(), "audio/wav")
+            if how == "SIGTERM":
+                time.sleep(0.5)
+                wait_for(lambda: post(url, {}).status_code == 429)
+                server.terminate()
+                assert server.stderr.readline().startswith("Stopping")
+                put(tmp_path / "gate", "")
+            said = server.communicate(timeout=60)[1]
+        finally:
+            server.kill()
+    assert (call.result().status_code, server.returncode) == (
+        (503, 1) if how == "hang" else (200, 0)
+    )
+    assert ("no progress" in said, "Traceback" in said) == (how == "hang", False)
+
+
 def test_a_model_that_cannot_load_ends_the_server(tmp_path):
     job = {"task": "predict", "backend": {"class": "tests.models:FailsToLoad"}}
     result = cli("serve", job_file(tmp_path, job), "--port", 0)
@@ -144,6 +176,7 @@ def test_a_model_that_cannot_load_ends_the_server(tmp_path):
         ('Well, don\'t\u2014"ever"\u2014go.', "Well don't ever go"),
         ("It's 3.5% at 10:30, or -4 (well-known).", "It's 3.5% at 10:30 or -4 well known"),
         ("\u00bfS\u00ed? \u4f60\u597d\u3002", "S\u00ed \u4f60\u597d"),
+        ("Well...5 (-4), -.5 or $.50", "Well 5 -4 -.5 or $.50"),
         ("", ""),
     ],
 )
@@ -233,27 +266,38 @@ def test_the_handlers_under_the_sagemaker_toolkit(tmp_path, sagemaker):
 def test_a_container_has_the_users_code_and_no_secret(tmp_path):
     put(tmp_path / "work/lib/words.py", "GOOD = 'good'")
     put(tmp_path / "work/unrelated.py", "")
+    put(tmp_path / "work/data/w", "so")
     model = (
-        "import sys, pyarrow as pa\nfrom lib.words import GOOD\n"
+        "import sys, jiwer, pyarrow as pa\nfrom lib.words import GOOD\n"
         "class M:\n columns = pa.schema([('said', pa.string())])\n"
-        " def __init__(self, api_key, text): self.said = f'{GOOD} {api_key} {text}'\n"
+        " def __init__(self, api_key, text, file):\n"
+        "  self.said = f'{open(file).read()} {GOOD} {api_key} {text}'\n"
         " def __call__(self, batch):\n"
         "  return [{'said': f'{self.said} {\"ray\" in sys.modules}'} for _ in batch]\n"
     )
     put(tmp_path / "work/mine.py", model)
-    backend = {"class": "mine:M", "options": {"api_key": "hunter2", "text": "$${A}"}}
+    backend = {
+        "class": "mine:M",
+        "options": {"api_key": "hunter2", "text": "$${A} ${B}", "file": "data/w"},
+    }
     job = {"task": "predict", "backend": backend, "container": {"base_image": "example/base:1"}}
     arguments = ["render", "container", job_file(tmp_path, job), tmp_path / "image"]
-    assert "Set SHARDWORK_API_KEY" in cli(*arguments, cwd=tmp_path / "work").stdout
+    assert (
+        "Warning: data/w is not"
+        in cli(*arguments[:3], tmp_path / "a", cwd=tmp_path / "work").stdout
+    )
+    printed = cli(*arguments, "--set", "container.include=[data]", cwd=tmp_path / "work").stdout
+    assert ("Set B, SHARDWORK_API_KEY" in printed, "Warning" in printed) == (True, False)
+    assert "jiwer==" in (tmp_path / "image/requirements.txt").read_text()
     assert cli(*arguments, cwd=tmp_path / "work").returncode == 2
     shutil.rmtree(tmp_path / "work")
     assert not (tmp_path / "image/unrelated.py").exists()
     assert "hunter2" not in (tmp_path / "image/job.yaml").read_text()
     assert (tmp_path / "image/Dockerfile").read_text().startswith("FROM example/base:1\n")
     path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
-    environment = {"PATH": path, "SERVE_HOST": "127.0.0.1", "SHARDWORK_API_KEY": "new"}
+    environment = {"PATH": path, "SERVE_HOST": "127.0.0.1", "SHARDWORK_API_KEY": "new", "B": "b"}
     with model_servers.shardwork_serve([tmp_path / "image/serve"], **environment) as url:
-        assert post(url, [{"a": 1}]).json() == [{"said": "good new ${A} False"}]
+        assert post(url, [{"a": 1}]).json() == [{"said": "so good new ${A} b False"}]
 
 
 @pytest.mark.slow

@@ -206,6 +206,7 @@ def test_out_of_memory_halves_the_batch_of_one_recording(data, tmp_path, monkeyp
     assert sizes in ([3, 1, 1, 1], [4, 2, 1, 1, 1, 1])
 
 
+@pytest.mark.slow
 def test_beams_go_through_transformers(data, tmp_path):
     clip = data / "speech/1688-142285-0000.flac"
     row = heard(tmp_path, clip, generate={"num_beams": 3}, timestamps=True)

@@ -54,5 +54,8 @@ def compiled(place: Placement, asked: Prediction) -> dict[str, Any]:
 
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "pipeline.yaml")
-        compiler.Compiler().compile(dsl.pipeline(pipeline, name="shardwork-predict"), str(path))
+        try:
+            compiler.Compiler().compile(dsl.pipeline(pipeline, name="shardwork-predict"), str(path))
+        except ValueError as error:
+            raise SetupError(f"A pipeline cannot take these request.params: {error}") from error
         return dict(yaml.safe_load(path.read_bytes()))

@@ -21,6 +21,7 @@ LABEL = "shardwork-job"
 CALL_SECONDS = 45
 
 _ONCE: dict[str, Any] = {"retry": None, "timeout": CALL_SECONDS}
+_DELETED = Status("deleted", "cancelled")
 _MOST_NAMED_FILES = 1000
 _OUTPUT_FILE = re.compile(r"prediction|error")
 
@@ -57,6 +58,7 @@ class Prediction(NamedTuple):
 
 class BatchPrediction:
     idempotent = False
+    loses_whole_files = False
 
     def __init__(self, place: Placement, endpoint_url: str | None) -> None:
         self._place = place
@@ -107,7 +109,10 @@ class BatchPrediction:
     def status(self, job: str) -> Status:
         # The SDK's own wait never ends on PARTIALLY_SUCCEEDED or EXPIRED.
         with _sorted_errors():
-            about = self._client.get_batch_prediction_job(name=job, **_ONCE)
+            try:
+                about = self._client.get_batch_prediction_job(name=job, **_ONCE)
+            except exceptions.NotFound:
+                return _DELETED
         state, counts = _word(about.state), about.completion_stats
         status = Status(
             state,
@@ -119,7 +124,7 @@ class BatchPrediction:
             return status._replace(ending="cancelled")
         if state not in ("SUCCEEDED", "PARTIALLY_SUCCEEDED", "FAILED", "EXPIRED"):
             return status
-        tried = "SUCCEEDED" in state or (counts.failed_count and not counts.incomplete_count)
+        tried = "SUCCEEDED" in state or counts.failed_count
         return status._replace(
             ending="finished" if tried and counts.incomplete_count <= 0 else "aborted"
         )
@@ -134,9 +139,6 @@ class BatchPrediction:
     def how_to_cancel(self, job: str) -> str:
         token = '-H "Authorization: Bearer $(gcloud auth print-access-token)"'
         return f"curl -X POST {token} {uris.public(self._url)}/v1/{job}:cancel"
-
-    def alone(self, submission: Submission) -> bool:
-        return submission.batch_size == 1
 
     def _connect(self, client: Any) -> Any:
         credentials, options = credentials_for(self._url), {"api_endpoint": self._url}
@@ -159,6 +161,7 @@ class PipelinePrediction(BatchPrediction):
         from shardwork.connectors.managed.pipeline import compiled
 
         compiled(self._place, Prediction("check", ["gs://check/a"], "gs://check/b", 1))
+        super().check()
 
     def find(self, submission: Submission) -> str | None:
         name = f"{self._place.parent}/pipelineJobs/{submission.name}"
@@ -189,7 +192,10 @@ class PipelinePrediction(BatchPrediction):
 
     def status(self, job: str) -> Status:
         with _sorted_errors():
-            about = self._pipelines.get_pipeline_job(name=job, **_ONCE)
+            try:
+                about = self._pipelines.get_pipeline_job(name=job, **_ONCE)
+            except exceptions.NotFound:
+                return _DELETED
             state = _word(about.state)
             if state not in ("SUCCEEDED", "FAILED"):
                 return Status(state, "cancelled" if state == "CANCELLED" else None)
@@ -221,11 +227,12 @@ def _found(line: bytes) -> Found:
     if not isinstance(result, dict):
         return Found(None, error=RowError("rejected", excerpt(line, ())))
     instance = result.get("instance", result)
-    key = result.get("key") or (instance.get(KEY) if isinstance(instance, dict) else instance)
-    key = key if isinstance(key, str) else None
-    if "prediction" in result:
+    # An error line may be the instance itself, with the user's own fields in it.
+    key = (instance.get(KEY) if isinstance(instance, dict) else instance) or result.get("key")
+    key, error = key if isinstance(key, str) else None, result.get("error") or result.get("status")
+    if "prediction" in result and not error:
         return Found(key, result["prediction"])
-    said = excerpt(json.dumps(result.get("error", result.get("status"))), ())
+    said = excerpt(json.dumps(error), ())
     return Found(key, error=RowError("rejected", f"The service says: {said}"))
 
 

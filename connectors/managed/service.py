@@ -55,6 +55,8 @@ class BatchService(Protocol):
 
     idempotent: bool
     """The service refuses a second job of the same name."""
+    loses_whole_files: bool
+    """A bad line takes its file down, and not only its request."""
 
     def check(self) -> None:
         """Raise SetupError for what the service is sure to refuse."""
@@ -71,6 +73,3 @@ class BatchService(Protocol):
     ) -> Iterator[Found]: ...
 
     def how_to_cancel(self, job: str) -> str: ...
-
-    def alone(self, submission: Submission) -> bool:
-        """Whether one row's failure can take no other with it."""

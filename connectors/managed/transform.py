@@ -30,6 +30,7 @@ class _Refused(FatalError):
 
 class BatchTransform:
     idempotent = True
+    loses_whole_files = True
 
     def __init__(
         self, region: str | None, endpoint_url: str | None, request: Mapping[str, Any]
@@ -103,7 +104,7 @@ class BatchTransform:
 
     def status(self, job: str) -> Status:
         about = self._describe(job)
-        state, reason = about["TransformJobStatus"], about.get("FailureReason", "")
+        state, reason = about.get("TransformJobStatus", "Unknown"), about.get("FailureReason", "")
         if state in ("Completed", "Failed"):
             return Status(state, "aborted" if _NOT_THE_ROWS.search(reason) else "finished", reason)
         return Status(state, "cancelled" if state == "Stopped" else None)
@@ -136,9 +137,6 @@ class BatchTransform:
     def how_to_cancel(self, job: str) -> str:
         region = self._client.meta.region_name
         return f"aws sagemaker stop-transform-job --region {region} --transform-job-name {job}"
-
-    def alone(self, submission: Submission) -> bool:
-        return not submission.lines or all(len(keys) == 1 for keys in submission.inputs.values())
 
     def _describe(self, name: str) -> Any:
         with _sorted_errors():

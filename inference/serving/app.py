@@ -16,6 +16,8 @@ from shardwork.inference.settings import ServingLimits
 
 _UPLOAD_SECONDS = 60
 _MEBIBYTE = 1 << 20
+_SAGEMAKER = "/invocations"
+_FULL_BODIES_AT_ONCE = 4
 
 
 class Server:
@@ -25,9 +27,13 @@ class Server:
         self._limits = limits
         self._in_batch_job = environment.get("SAGEMAKER_BATCH", "").lower() == "true"
         self._ready: tuple[Service, Batcher] | None = None
-        self._requests = 0
-        health = {"/ping", "/health", environment.get("AIP_HEALTH_ROUTE") or "/ping"}
-        predict = {"/invocations", "/predict", environment.get("AIP_PREDICT_ROUTE") or "/predict"}
+        self._requests = self._bytes = 0
+        health = {"/ping", "/health", _route(environment.get("AIP_HEALTH_ROUTE") or "/ping")}
+        predict = {
+            _SAGEMAKER,
+            "/predict",
+            _route(environment.get("AIP_PREDICT_ROUTE") or "/predict"),
+        }
         routes = [
             *(Route(path, self._health) for path in health),
             *(Route(path, self._predict, methods=["POST"]) for path in predict),
@@ -41,11 +47,13 @@ class Server:
         service = await asyncio.get_running_loop().run_in_executor(model_thread, load)
         self._ready = service, Batcher(service, model_thread, self._limits.row_timeout)
 
+    @property
+    def fault(self) -> str | None:
+        return self._ready[1].fault if self._ready else None
+
     def _working(self) -> tuple[Service, Batcher]:
         if not self._ready:
             raise Refusal(503, "The model is loading.")
-        if not self._ready[1].healthy:
-            raise Refusal(503, "The model is hung, or its GPU is unusable.")
         return self._ready
 
     async def _health(self, request: Request) -> Response:
@@ -66,16 +74,24 @@ class Server:
     async def _predict(self, request: Request) -> Response:
         service, batcher = self._working()
         content_type = service.dialect.accept(request.headers.get("content-type", ""))
-        self._fits(int(request.headers.get("content-length", 0)))
+        size = int(request.headers.get("content-length", self._limits.max_body_bytes))
+        self._fits(size)
         # Before the body is read, so that a flood takes no memory.
         if self._requests >= self._limits.max_queued_requests:
             raise Refusal(429, "The queue is full (limits.max_queued_requests).")
-        self._requests += 1
+        if self._bytes + size > _FULL_BODIES_AT_ONCE * self._limits.max_body_bytes:
+            raise Refusal(429, "The queue is full (four times limits.max_body_bytes).")
+        self._requests, self._bytes = self._requests + 1, self._bytes + size
         try:
-            asked = service.dialect.parse(await self._body(request), content_type)
-            status, body, media_type = reply(asked, await batcher.answer(asked), self._in_batch_job)
+            from_vertex = request.url.path != _SAGEMAKER
+            asked = service.dialect.parse(await self._body(request), content_type, from_vertex)
+            if (results := await batcher.answer(asked, request.is_disconnected)) is None:
+                raise Refusal(408, "The client has gone.")
+            status, body, media_type = reply(asked, results, self._in_batch_job)
+        except asyncio.CancelledError:
+            raise Refusal(503, "The server is stopping.") from None
         finally:
-            self._requests -= 1
+            self._requests, self._bytes = self._requests - 1, self._bytes - size
         return Response(body, status, media_type=media_type)
 
     async def _body(self, request: Request) -> bytes:
@@ -98,3 +114,7 @@ async def _refused(request: Request, error: Exception) -> Response:
     assert isinstance(error, Refusal)
     status, body, media_type = refusal(error)
     return Response(body, status, media_type=media_type)
+
+
+def _route(path: str) -> str:
+    return "/" + path.lstrip("/")

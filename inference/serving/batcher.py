@@ -4,6 +4,7 @@ import asyncio
 import os
 import time
 from collections import deque
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -33,15 +34,24 @@ class Batcher:
         self._runner = asyncio.create_task(self._keep_running())
 
     @property
-    def healthy(self) -> bool:
-        hung = self._progress is not None and time.monotonic() - self._progress > self._timeout
-        return not (hung or self._broken or self._runner.done())
+    def fault(self) -> str | None:
+        """Why this process can answer no more."""
+        if self._progress is not None and time.monotonic() - self._progress > self._timeout:
+            return f"The model has made no progress for limits.row_timeout ({self._timeout:g} s)."
+        if self._runner.done():
+            return f"The model's thread has ended. {self._runner.exception()!r}"
+        return "The GPU has become unusable." if self._broken else None
 
-    async def answer(self, asked: Asked) -> list[Result]:
+    async def answer(
+        self, asked: Asked, gone: Callable[[], Awaitable[bool]]
+    ) -> list[Result] | None:
+        """None if the client has `gone` before its last rows had their turn."""
         loop = asyncio.get_running_loop()
         results: list[Result] = []
         for start in range(0, len(asked.items), self._size):
             async with self._decoded:
+                if await gone():
+                    return None
                 rows = await loop.run_in_executor(
                     self._decoders, self._service.prepare, asked, start
                 )
@@ -81,7 +91,7 @@ class Batcher:
         self._beat()
         results = self._service.run(rows)
         self._progress = None
-        self._broken = not all(isinstance(one, dict) for one in results) and gpu_is_broken()
+        self._broken = not all(isinstance(one, bytes) for one in results) and gpu_is_broken()
         return results
 
     def _beat(self) -> None:

@@ -15,11 +15,12 @@ from shardwork.inference.endpoints.shapes import JSON_LINES
 from shardwork.inference.endpoints.wire import json_bytes
 from shardwork.inference.languages import code_or_name
 from shardwork.inference.settings import TaskName
-from shardwork.inference.tasks import Answer, Request
+from shardwork.inference.tasks import Request
 
 MOST_ROWS = 500_000
 
 _MEDIA_KEYS = ("b64", "data", "inputs", "content")
+_ENVELOPE = {"instances", "parameters"}
 _OWN_KEY = {"transcribe": "audio", "detect": "image"}
 _RAW_TYPES = {
     "transcribe": ("audio/", "video/", "application/ogg", "application/octet-stream"),
@@ -76,14 +77,14 @@ class Dialect:
             f"{known}application/json or application/jsonlines.",
         )
 
-    def parse(self, body: bytes, content_type: str) -> Asked:
+    def parse(self, body: bytes, content_type: str, from_vertex: bool = False) -> Asked:
         essence = self.accept(content_type)
         if "json" not in essence:
             return Asked("one", [Row(Request({}, self.media_field), Embedded(body))])
         if essence in JSON_LINES:
             self._count(body.count(b"\n"))
             lines = [line for line in body.removeprefix(BOM_UTF8).split(b"\n") if line.strip()]
-            if lines and b"\0" in body and not lines[0].lstrip().startswith(b"{"):
+            if b"\0" in body and not any(line.lstrip().startswith(b'{"') for line in lines):
                 raise self._not_json("it is binary")
             return Asked("lines", lines)
         try:
@@ -93,8 +94,10 @@ class Dialect:
         if isinstance(document, list):
             self._count(len(document))
             return Asked("array", document)
-        listed = isinstance(document, dict) and document.keys() <= {"instances", "parameters"}
-        if not (listed and "instances" in document):
+        if not (isinstance(document, dict) and "instances" in document):
+            return Asked("one", [document])
+        # A record of the user's may have a field of that name.
+        if self.task == "predict" and not from_vertex and document.keys() - _ENVELOPE:
             return Asked("one", [document])
         if not isinstance(document["instances"], list):
             raise Refusal(400, "`instances` must be a list.")
@@ -144,9 +147,9 @@ class Dialect:
         return Refusal(400, message)
 
 
-def reply(asked: Asked, results: Sequence[Answer | RowError], in_batch_job: bool) -> Reply:
+def reply(asked: Asked, results: Sequence[bytes | RowError], in_batch_job: bool) -> Reply:
     """In a batch job an error is a 200 too, since any other status loses the row's whole file."""
-    written = [json_bytes(_error(one) if isinstance(one, RowError) else one) for one in results]
+    written = [json_bytes(_error(one)) if isinstance(one, RowError) else one for one in results]
     if asked.form == "lines":
         return Reply(200, b"".join(line + b"\n" for line in written), JSON_LINES[0])
     if asked.form != "one":

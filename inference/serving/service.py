@@ -13,10 +13,12 @@ from shardwork.inference.backend import Model, answered
 from shardwork.inference.cleaning import RAW_TEXT, Cleaner, spaces
 from shardwork.inference.columns import as_table
 from shardwork.inference.devices import is_out_of_memory
+from shardwork.inference.endpoints.wire import json_bytes
 from shardwork.inference.serving.requests import Asked, Dialect
 from shardwork.inference.tasks import Answer, Task
 
-Result = Answer | RowError
+Result = bytes | RowError
+"""An answer is JSON already, which takes a tenth of the memory."""
 
 # Past this, rows that are decoded together keep their files, and the model decodes them again.
 _DECODED_BYTES = 32 << 20
@@ -81,9 +83,12 @@ class Service:
 
     def _finished(self, answer: Answer, row: Ready) -> Result:
         try:
-            result: Answer = as_table([self.cleaner(answer)], self.columns).to_pylist()[0]
-        except RowError as error:
+            return json_bytes(self._columns(answer, row))
+        except Exception as error:
             return self._failure(error, "model_error")
+
+    def _columns(self, answer: Answer, row: Ready) -> Answer:
+        result: Answer = as_table([self.cleaner(answer)], self.columns).to_pylist()[0]
         if row.threshold is not None and (found := result["detections"]):
             result["detections"] = [one for one in found if _passes(one["score"], row.threshold)]
         if self.dialect.task == "transcribe":

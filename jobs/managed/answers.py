@@ -3,7 +3,7 @@
 import json
 import sqlite3
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardwork.connectors.endpoints.calls import excerpt
 from shardwork.connectors.errors import RowError
@@ -12,6 +12,14 @@ from shardwork.inference.endpoints.replies import UNREADABLE, error_in
 from shardwork.inference.endpoints.uploads import Uploading
 from shardwork.inference.tasks import Answer
 from shardwork.jobs.managed.tickets import Asked
+
+
+class Added(NamedTuple):
+    gained: int
+    repeated: bool
+    """Some request was answered that had been before."""
+    remark: str
+    """An error that names no row."""
 
 
 class Answers:
@@ -23,27 +31,29 @@ class Answers:
         self._database.execute("create table answers (key primary key, answer)")
         self.missing: dict[str, RowError | None] = dict.fromkeys(keys)
         """With what the service last said of each."""
-        self.any = False
+        self.witness: str | None = None
+        """A request that has been answered."""
         self._failed: dict[str, RowError] = {}
 
     def close(self) -> None:
         self._database.close()
 
-    def add(self, results: Iterable[Found]) -> tuple[int, str]:
-        """Gives the number of new answers, and an error that names no row."""
-        before, remark = len(self.missing), ""
+    def add(self, results: Iterable[Found]) -> Added:
+        before, repeated, remark = len(self.missing), False, ""
         for key, answer, error in results:
             if key is None:
                 remark = remark or str(error or "")
-            elif key in self.missing and error is not None:
+            elif key not in self.missing:
+                repeated |= error is None
+            elif error is not None:
                 self.missing[key] = error
-            elif key in self.missing:
+            else:
                 del self.missing[key]
                 self._database.execute(
                     "insert into answers values (?, ?)", (key, json.dumps(answer))
                 )
-        self.any |= len(self.missing) < before
-        return before - len(self.missing), remark
+                self.witness = self.witness or key
+        return Added(before - len(self.missing), repeated, remark)
 
     def fail(self, key: str, reason: str) -> None:
         if key in self.missing:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
 
-from shardwork.connectors import uris
 from shardwork.connectors.errors import FatalError, SetupError
 from shardwork.inference.managed.backend import ManagedBackend
 from shardwork.inference.managed.settings import ManagedSettings
@@ -44,7 +43,15 @@ class Batches:
             )
         settled.refuse_differences(allowed or not self._writer.snapshot.parts)
 
-    def abandon(self, batch: Batch, job: Job) -> None:
+    def is_repeat(self, batch: Batch, job: Job, folders: Sequence[str]) -> bool:
+        """Whether `job` with --overwrite is the command that began the batch, given again."""
+        differences = Settled(job, self._output.require_state(), folders).differences
+        return batch.overwrite and differences.keys() <= _READING
+
+    def discard(self, batch: Batch) -> None:
+        self._ledger.close(batch)
+
+    def refuse_running(self, batch: Batch, job: Job) -> None:
         """For --overwrite, which must not leave a job running that nobody will collect."""
         earlier = build_job(self._output.require_state().nested_settings())
         assert isinstance(earlier.backend, ManagedSettings)
@@ -58,24 +65,29 @@ class Batches:
             running = cloud.running(batch, submission)
         except FatalError as error:
             raise FatalError(
-                f"{error}\nIt is not known whether the cloud job {submission.name} has ended. Once "
-                f"it has, delete {uris.shown(self._ledger.record)} and {batch.folder}."
+                f"{error}\nIt is not known whether the cloud job {submission.name} has ended. "
+                + self._ledger.way_out
             ) from error
         if running:
             raise FatalError(
                 f"The cloud job {submission.name} is still running. Run without --overwrite to "
                 f"collect it, or cancel it first:\n  {service.how_to_cancel(running)}"
             )
-        self._ledger.close(batch)
 
     def finish(self, work: Work, batch: Batch) -> Outcomes:
         yield from Rounds(work, self._ledger, batch, self._writer.snapshot, self._show).receipts()
 
     def run(
-        self, engine: Engine, work: Work, orders: Sequence[Order], pool: Pool, retry: bool
+        self,
+        engine: Engine,
+        work: Work,
+        orders: Sequence[Order],
+        pool: Pool,
+        retry: bool,
+        overwrite: bool,
     ) -> Outcomes:
         assert work.job.managed
-        batch = Batch.new(work.job.managed.staging, retry)
+        batch = Batch.new(work.job.managed.staging, retry, overwrite)
         self._ledger.save(batch)
         staged: dict[str, None] = {}
         with closing(

@@ -7,6 +7,8 @@ from typing import Self
 
 from pydantic import BaseModel
 
+from shardwork.connectors import uris
+from shardwork.connectors.errors import FatalError
 from shardwork.connectors.managed.service import Status, Submission
 from shardwork.connectors.stores import Stores
 from shardwork.connectors.threads import overlapped
@@ -26,13 +28,15 @@ class Batch(BaseModel):
     folder: str
     """In the staging bucket. All that is below it is this batch's."""
     retry: bool
+    overwrite: bool
+    """What the command that began it asked for."""
     units: list[str] = []
     rounds: list[Round] = []
 
     @classmethod
-    def new(cls, staging: str, retry: bool) -> Self:
+    def new(cls, staging: str, retry: bool, overwrite: bool) -> Self:
         name = f"shardwork-{uuid.uuid4().hex[:20]}"
-        return cls(name=name, folder=f"{staging}/{name}", retry=retry)
+        return cls(name=name, folder=f"{staging}/{name}", retry=retry, overwrite=overwrite)
 
     def round_folder(self, number: int) -> str:
         """Rounds count from 1."""
@@ -44,9 +48,11 @@ class Ledger:
         """`stores` checks the lease before each change."""
         self._output, self.stores = output, stores
         self.record = output.own(f"{BATCH}batch.json")
+        folder = uris.shown(output.own(BATCH))
+        self.way_out = f"Once no cloud job of this output is running, delete {folder}."
 
     def read(self) -> Batch | None:
-        return self._output.parsed(self.record, Batch.model_validate_json)
+        return self._output.parsed(self.record, Batch.model_validate_json, self.way_out)
 
     def save(self, batch: Batch) -> None:
         self.stores.write(self.record, batch.model_dump_json(indent=1).encode())
@@ -55,7 +61,12 @@ class Ledger:
         return self._output.own(f"{BATCH}ticket-{unit}")
 
     def submission(self, number: int) -> Submission:
-        return Submission(**json.loads(gzip.decompress(self.stores.read(self._round(number)))))
+        def parse(data: bytes) -> Submission:
+            return Submission(**json.loads(gzip.decompress(data)))
+
+        if not (found := self._output.parsed(self._round(number), parse, self.way_out)):
+            raise FatalError(f"{uris.shown(self._round(number))} is missing. {self.way_out}")
+        return found
 
     def add_round(self, batch: Batch, submission: Submission) -> None:
         data = gzip.compress(json.dumps(submission._asdict()).encode(), compresslevel=3)

@@ -6,9 +6,8 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 
-from shardwork.connectors.errors import FatalError, RowError
+from shardwork.connectors.errors import FatalError, RowError, StoreError
 from shardwork.connectors.managed.service import Status, Submission
 from shardwork.connectors.pacing.governor import REFUSALS_TO_STOP
 from shardwork.connectors.text import counted
@@ -18,6 +17,7 @@ from shardwork.jobs.managed.answers import Answers
 from shardwork.jobs.managed.cloud import Cloud
 from shardwork.jobs.managed.ledger import Batch, Ledger
 from shardwork.jobs.managed.tickets import Ticket, lines_file
+from shardwork.jobs.managed.verdicts import Losses, judge
 from shardwork.jobs.output import Snapshot
 from shardwork.jobs.results import stage_outcomes
 from shardwork.jobs.work import Order, Receipt, Work
@@ -47,7 +47,9 @@ class Rounds:
         self._service, self._stores, self._show = backend.service(), work.output.stores, show
         self._cloud = Cloud(self._service, ledger, work.job.limits.outage_timeout, show)
         self._lines = self._task.wire.request.encoding != "raw"
+        self._lands_all = batch.retry or work.job.limits.max_failure_rate == 1
         self._keys: dict[str, list[str]] = {}
+        self._unlanded = dict.fromkeys(batch.units)
         self._types: set[str] = set()
         for unit, ticket in self._tickets(batch.units):
             self._keys[unit] = ticket.keys
@@ -60,21 +62,24 @@ class Rounds:
         batch, number, stop = self._batch, 0, None
         every_key = (key for keys in self._keys.values() for key in keys)
         with closing(Answers(self._task, every_key)) as answers:
-            last: Submission | None = None
             while answers.missing and not stop:
                 number += 1
                 if fresh := number > len(batch.rounds):
-                    self._ledger.add_round(batch, self._next(number, last, answers))
-                last = self._ledger.submission(number)
-                status = batch.rounds[number - 1].ended or self._see_through(last, fresh)
-                self._show(f"Collecting {last.name}")
-                stop = self._collect(number, last, status, answers)
+                    try:
+                        self._ledger.add_round(batch, self._next(number, answers))
+                    except StoreError as error:
+                        stop = f"What was staged cannot be sent again, so it stays pending. {error}"
+                        break
+                sent = self._ledger.submission(number)
+                status = batch.rounds[number - 1].ended or self._see_through(sent, fresh)
+                self._show(f"Collecting {sent.name}")
+                stop = self._collect(number, sent, status, answers)
                 self._refuse_unreadable(answers)
                 waiting = answers.missing.keys()
-                ready = [unit for unit, keys in self._keys.items() if waiting.isdisjoint(keys)]
-                yield from self._land(ready if answers.any or self._work.proven else [], answers)
-            if answers.any or not stop:
-                yield from self._land(list(self._keys), answers)
+                ready = [unit for unit in self._unlanded if waiting.isdisjoint(self._keys[unit])]
+                yield from self._land(ready if answers.witness else [], answers)
+            if answers.witness or not stop:
+                yield from self._land(list(self._unlanded), answers)
         self._ledger.close(batch)
         if stop:
             raise FatalError(stop)
@@ -91,27 +96,27 @@ class Rounds:
         self, number: int, sent: Submission, status: Status, answers: Answers
     ) -> str | None:
         """Gives the reason to stop, if there is one."""
-        gained, remark = answers.add(self._service.results(sent, status, self._stores))
-        lost = [key for keys in sent.inputs.values() for key in keys if key in answers.missing]
-        said = next(filter(None, (answers.missing[key] for key in lost)), "")
+        keys = [key for some in sent.inputs.values() for key in some]
+        witnessed = any(key not in answers.missing for key in keys)
+        gained, repeated, remark = answers.add(self._service.results(sent, status, self._stores))
+        if not (lost := [key for key in keys if key in answers.missing]):
+            return None
+        files_fall = self._service.loses_whole_files
+        alone = len(keys) == len(sent.inputs) if files_fall else sent.batch_size == 1
+        losses = Losses(status.ending, alone, len(lost), gained, repeated if witnessed else None)
+        verdict = judge(losses, self._work.proven, self._lands_all)
         reason = " ".join(filter(None, [status.reason, remark]))
         about = f"The cloud job {sent.name} ended as {status.state}"
-        if not lost:
-            return None
-        if status.ending == "cancelled" or (status.ending == "aborted" and not gained):
-            return self._work.message(f"{about}, so its unanswered rows stay pending. {reason}")
-        if status.ending == "finished" and self._service.alone(sent):
-            landing_all = self._work.job.limits.max_failure_rate == 1
-            few = self._work.proven and len(lost) < REFUSALS_TO_STOP
-            if not (answers.any or few or landing_all):
-                return self._work.message(
-                    f"{about} with no answer at all, so its rows stay pending. Check the model's "
-                    f"log and backend.request. {reason} {said}"
-                )
-            # A row that the service names has been tried. Another gets a second chance.
-            for key in lost:
-                if number > 1 or answers.missing[key]:
-                    answers.fail(key, reason)
+        if verdict == "stop":
+            said = next(filter(None, (answers.missing[key] for key in lost)), "")
+            about += " with no answer at all" * (not gained and not repeated)
+            return self._work.message(
+                f"{about}, so its unanswered rows stay pending. {reason} {said}"
+            )
+        # A row that the service names has been tried. Another gets a second chance.
+        for key in lost if verdict == "fail" else ():
+            if number > 1 or answers.missing[key]:
+                answers.fail(key, reason)
         if left := sum(key in answers.missing for key in lost):
             _log.warning(
                 "%s, and lost %s. Submitting again. %s", about, counted(left, "request"), reason
@@ -123,7 +128,7 @@ class Rounds:
         if self._work.proven:
             return
         failures: list[RowError] = []
-        for _, ticket in self._tickets(list(self._keys)):
+        for _, ticket in self._tickets(list(self._unlanded)):
             for outcome in map(answers.outcome, ticket.rows.values()):
                 if isinstance(outcome, dict):
                     self._work = replace(self._work, proven=True)
@@ -139,27 +144,28 @@ class Rounds:
                 )
             )
 
-    def _next(self, number: int, last: Submission | None, answers: Answers) -> Submission:
-        folder, size = self._batch.round_folder(number), self._backend.batch_size
-        # Until something has been answered, the model may be at fault, and a sample will show that.
-        trial = last and not (answers.any or self._work.proven)
-        wanted = list(islice(answers.missing, _TRIAL_REQUESTS if trial else None))
+    def _next(self, number: int, answers: Answers) -> Submission:
+        folder, wanted, first = self._batch.round_folder(number), list(answers.missing), number == 1
+        if answers.witness:
+            # If this is not answered again, the job is at fault, and not its rows.
+            wanted.append(answers.witness)
+        elif not (first or self._lands_all):
+            # The model may be at fault, and a sample will show that.
+            wanted = wanted[:: math.ceil(len(wanted) / _TRIAL_REQUESTS)]
         inputs: dict[str, Sequence[str]] = {key: [key] for key in wanted}
-        if self._lines and last:
-            inputs = self._regroup(folder, set(wanted), last)
-        elif self._lines:
+        if self._lines and first:
             inputs = {lines_file(folder, unit): keys for unit, keys in self._keys.items() if keys}
-        content_type = self._backend.content_type(self._types)
+        elif self._lines:
+            inputs = self._regroup(number, set(wanted))
+        content_type, size = self._backend.content_type(self._types), self._backend.batch_size
         name = f"{self._batch.name}-{number}"
-        return Submission(name, folder, inputs, self._lines, content_type, 1 if last else size)
+        return Submission(name, folder, inputs, self._lines, content_type, size if first else 1)
 
-    def _regroup(self, folder: str, wanted: set[str], last: Submission) -> dict[str, Sequence[str]]:
+    def _regroup(self, number: int, wanted: set[str]) -> dict[str, Sequence[str]]:
         """Copy the wanted lines of the first round's files into smaller ones."""
-        largest = max(map(len, last.inputs.values()))
-        size = max(min(math.ceil(len(wanted) / _FILES_IN_A_ROUND), largest // 4), 1)
-        # Where a file's lines do not fall together, smaller files would gain nothing.
-        if self._service.alone(last._replace(batch_size=1)) and largest > 1:
-            size = largest
+        folder, size = self._batch.round_folder(number), max(map(len, self._keys.values()))
+        if self._service.loses_whole_files:
+            size = max(min(math.ceil(len(wanted) / _FILES_IN_A_ROUND), size >> 2 * (number - 1)), 1)
         inputs: dict[str, Sequence[str]] = {}
         for unit, keys in self._keys.items():
             if wanted.isdisjoint(keys):
@@ -179,7 +185,7 @@ class Rounds:
 
     def _land(self, units: list[str], answers: Answers) -> Iterator[Receipt]:
         for unit, ticket in self._tickets(units):
-            del self._keys[unit]
+            del self._unlanded[unit]
             pieces, has_part = self._snapshot.plan.units[unit], unit in self._snapshot.parts
             order = Order(
                 unit, pieces, len(ticket.table), has_part, ticket.redo, closes=ticket.closes

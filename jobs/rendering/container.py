@@ -1,6 +1,7 @@
 """A folder from which a job's model is served with no Ray: ours, or for SageMaker's own image."""
 
 import importlib
+import json
 import os
 import re
 import shutil
@@ -17,7 +18,8 @@ import yaml
 import shardwork
 from shardwork.connectors import secrets
 from shardwork.connectors.errors import SetupError
-from shardwork.inference.cleaning import STEPS, Cleaner
+from shardwork.inference.cleaning import Cleaner
+from shardwork.jobs.rendering import user_files
 from shardwork.jobs.serve import local_backend
 from shardwork.jobs.spec import Job
 
@@ -35,7 +37,6 @@ _FOR_TORCH = (
     "transformers",
 )
 _NOT_CODE = shutil.ignore_patterns("__pycache__", ".*")
-_OTHER_FRAMEWORKS = (".h5", ".msgpack", ".nemo", ".onnx", ".ot", ".lock", ".tmp")
 
 
 def render(job: Job, destination: Path) -> str:
@@ -44,18 +45,19 @@ def render(job: Job, destination: Path) -> str:
     ours = job.container.server == "shardwork"
     commit = local_backend(job).check(None).commit
     Cleaner(job.clean, os.getcwd())
-    settings, variables = _settings(job)
+    settings, own = _settings(job), user_files.files(job)
+    requirements = _requirements(job, user_files.packages(job, own.values()))
     destination.parent.mkdir(parents=True, exist_ok=True)
     # Built beside its place, so that a failure leaves nothing half made.
     with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".") as scratch:
         root = Path(scratch, "root")
         code = root if ours else root / "code"
         _copy_shardwork(code / "shardwork")
-        _copy_modules(job, code)
+        _copy_own(job, own, code)
         if job.backend.type == "torch":
             _copy_model(job, commit, root / "model")
         (code / "job.yaml").write_text(yaml.safe_dump(settings, sort_keys=False))
-        (code / "requirements.txt").write_text("".join(f"{one}\n" for one in _requirements(job)))
+        (code / "requirements.txt").write_text("".join(f"{one}\n" for one in requirements))
         if ours:
             python = f"python:{sys.version_info.major}.{sys.version_info.minor}-slim"
             _from_template("Dockerfile", root, base_image=job.container.base_image or python)
@@ -63,20 +65,17 @@ def render(job: Job, destination: Path) -> str:
         else:
             _from_template("inference.py", code)
         root.replace(destination)
-    step = (
-        f"docker build -t model {destination}"
-        if ours
-        else f"tar -czf model.tar.gz -C {destination} ."
-    )
-    needs = f"\nIts secrets are left out. Set {', '.join(variables)} where it runs." * bool(
-        variables
-    )
-    return f"Wrote {destination}. Next: {step}{needs}"
+    lines = [f"Wrote {destination}."]
+    if variables := sorted(set(re.findall(r"(?<!\$)\$\{(\w+)\}", json.dumps(settings)))):
+        lines.append(f"Set {', '.join(variables)} where it runs: no value is in the folder.")
+    for path in user_files.paths_left_out(getattr(job.backend, "options", None), own):
+        lines.append(f"Warning: {path} is not copied. Name it in container.include, and from here.")
+    build, pack = f"docker build {destination}", f"tar -czf model.tar.gz -C {destination} ."
+    return "\n".join([*lines, f"Next: {build if ours else pack}"])
 
 
-def _settings(job: Job) -> tuple[dict[str, Any], list[str]]:
-    """The job as the container reads it, and the variables that stand in for its secrets."""
-    variables = []
+def _settings(job: Job) -> dict[str, Any]:
+    """The job as the container reads it, with variables in place of its secrets."""
 
     def portable(value: Any, hidden: Any, name: str) -> Any:
         if isinstance(value, dict):
@@ -85,11 +84,10 @@ def _settings(job: Job) -> tuple[dict[str, Any], list[str]]:
         if isinstance(value, list):
             each = hidden if isinstance(hidden, list) else [hidden] * len(value)
             return [portable(value[n], each[n], f"{name}_{n}") for n in range(len(value))]
-        if value != hidden:
-            variable = "SHARDWORK" + name.removeprefix("_backend_options")
-            variables.append(re.sub(r"\W", "_", variable, flags=re.ASCII).upper())
-            return f"${{{variables[-1]}}}"
-        return re.sub(r"\$(?=\{\w+\})", "$$", value) if isinstance(value, str) else value
+        if value == hidden or "${" in str(value):
+            return value
+        variable = "SHARDWORK" + name.removeprefix("_backend_options")
+        return "${" + re.sub(r"\W", "_", variable, flags=re.ASCII).upper() + "}"
 
     wanted = {"task", "backend", "clean", "limits"}
     settings = job.model_dump(mode="json", include=wanted, exclude_defaults=True)
@@ -98,16 +96,18 @@ def _settings(job: Job) -> tuple[dict[str, Any], list[str]]:
         backend |= {"model": "./model", "revision": None}
     if job.input.media:
         settings["input"] = {"media": job.input.media}
-    return portable(settings, secrets.redact(settings), ""), variables
+    return portable(settings, secrets.redact(settings), "")
 
 
-def _requirements(job: Job) -> Iterator[str]:
+def _requirements(job: Job, imported: set[str]) -> Iterator[str]:
     """At the versions installed here, with which the model has been tried."""
     ours = job.container.server == "shardwork"
-    names = [*_NEEDED, *(_FOR_OUR_SERVER if ours else ())]
-    if job.backend.type == "torch":
-        # SageMaker's image has its own torch, built for its CUDA.
-        names += [*_FOR_TORCH, *(["torch"] if ours else [])]
+    names = {*_NEEDED, *imported, *(_FOR_OUR_SERVER if ours else ())}
+    names |= {*_FOR_TORCH, "torch"} if job.backend.type == "torch" else set()
+    # SageMaker's image has its own torch, built for its CUDA.
+    names -= set() if ours else {"torch", "torchaudio", "torchvision"}
+    # The user's own line for a package comes before ours.
+    names -= {re.split(r"[^\w.-]", line)[0].lower() for line in job.container.requirements}
     for name in sorted(names):
         try:
             yield f"{name}=={metadata.version(name).partition('+')[0]}"
@@ -125,42 +125,28 @@ def _copy_shardwork(target: Path) -> None:
         shutil.copytree(folder, target / name, ignore=_NOT_CODE, dirs_exist_ok=True)
 
 
-def _copy_modules(job: Job, target: Path) -> None:
-    """The user's modules that the job names, those that they have imported, and `include`."""
-    named = [step for step in job.clean if step not in STEPS]
-    named += [job.backend.class_] if job.backend.type == "python" else []
-    files = set()
-    for name, module in list(sys.modules.items()) if named else ():
-        # A module is the user's if its name is its path from here, which a library's never is.
-        stem = Path(*name.split("."))
-        for file in (Path(f"{stem}.py"), stem / "__init__.py"):
-            if file.is_file() and file.samefile(getattr(module, "__file__", None) or os.devnull):
-                files.add(file)
-    for name in job.container.include:
-        path = Path(os.path.abspath(name))
-        if not (path.exists() and path.is_relative_to(Path.cwd()) and path != Path.cwd()):
-            raise SetupError(f"container.include: {name} is no file or folder below this one.")
-        files.add(path.relative_to(Path.cwd()))
+def _copy_own(job: Job, files: dict[Path, Path], target: Path) -> None:
     ours = ["model", "job.yaml", "requirements.txt", "Dockerfile", "serve"]
     ours += ["inference", "inference.py"] if job.container.server == "sagemaker" else []
-    for file in sorted(file for file in files if file.parts[0] != "shardwork"):
+    for file, source in files.items():
         if file.parts[0] in ours[job.backend.type != "torch" :]:
             raise SetupError(f"{file} has a name that the container needs itself. Rename it.")
         (target / file).parent.mkdir(parents=True, exist_ok=True)
-        if file.is_dir():
-            shutil.copytree(file, target / file, ignore=_NOT_CODE, dirs_exist_ok=True)
+        if source.is_dir():
+            shutil.copytree(source, target / file, ignore=_NOT_CODE, dirs_exist_ok=True)
         else:
-            shutil.copy(file, target / file)
+            shutil.copy(source, target / file)
 
 
 def _copy_model(job: Job, commit: str | None, target: Path) -> None:
+    from shardwork.inference.model_files import OTHER_FRAMEWORKS
     from shardwork.inference.torch_backend import TorchBackend
 
     backend = local_backend(job)
     assert isinstance(backend, TorchBackend)
     files = [file for file in backend.files(commit).folder().iterdir() if file.is_file()]
     safe = any(file.suffix == ".safetensors" for file in files)
-    unwanted = (*_OTHER_FRAMEWORKS, *([".bin"] if safe else []))
+    unwanted = (*OTHER_FRAMEWORKS, ".lock", ".tmp", *([".bin"] if safe else []))
     target.mkdir(parents=True)
     for file in files:
         if file.suffix not in unwanted and not file.name.startswith("."):

@@ -21,7 +21,7 @@ def render(job: Job, destination: Path) -> str:
             "A rendered pipeline sends each line of the input as it is, so it cannot apply "
             "request.body or input.media. Use `run` with backend.via: pipeline."
         )
-    sources = [_source(uris.absolute(uri)) for uri in job.input.uri]
+    sources = [_source(uri, job.reads_records) for uri in job.input.uri]
     place = placement(settings)
     from shardwork.connectors.managed.pipeline import compiled
     from shardwork.connectors.managed.prediction import Prediction
@@ -33,9 +33,12 @@ def render(job: Job, destination: Path) -> str:
     return f"Wrote {destination}. Its predictions go below {settings.staging}."
 
 
-def _source(uri: str) -> str:
+def _source(given: str, reads_records: bool) -> str:
     """Nothing is listed, so a name with no extension and no wildcard is taken for a folder."""
-    if uris.scheme(uri) != "gs" or re.search(r"(?i)\.(csv|tsv|parquet|gz|zst)$", uri):
+    uri = uris.absolute(given)
+    is_file = re.search(r"[.*]", uris.name(uris.split(uri)[1])) and not given.endswith("/")
+    if uris.scheme(uri) != "gs" or (is_file and not re.search(r"(?i)(\*|json|jsonl)$", uri)):
         raise SetupError(f"input: a pipeline reads plain JSONL in gs://, not {uris.shown(uri)}.")
-    is_file = re.search(r"[.*]", uris.name(uris.split(uri)[1]))
+    if not (is_file or reads_records):
+        raise SetupError("input: a pipeline reads JSONL instances, and not media. Name the files.")
     return uri if is_file else f"{uri}/*.jsonl"
