@@ -9,13 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from shardwork.connectors import heartbeat
+from shardwork.connectors.errors import RowError
 from shardwork.inference.devices import gpu_is_broken
 from shardwork.inference.serving.requests import Asked
 from shardwork.inference.serving.service import Ready, Result, Service
 
-# Clients that were just answered are waited for this long, as a share of the last batch's time.
-_LINGER = 0.1
-_LONGEST_LINGER = 0.5
+# Waiting for more rows takes a share of the last batch's seconds, counted up to these.
+_LONGEST_BATCH = 3
 
 
 class Batcher:
@@ -31,6 +31,9 @@ class Batcher:
         self._arrived = asyncio.Event()
         self._progress: float | None = None
         self._broken = False
+        self._decoding = 0
+        self._expected = 1
+        """The rows that were under way last time, since their clients are likely to send more."""
         self._runner = asyncio.create_task(self._keep_running())
 
     @property
@@ -52,39 +55,51 @@ class Batcher:
             async with self._decoded:
                 if await gone():
                     return None
-                rows = await loop.run_in_executor(
-                    self._decoders, self._service.prepare, asked, start
-                )
+                rows = await self._prepare(asked, start)
                 futures = [loop.create_future() for _ in rows]
                 for row, future in zip(rows, futures, strict=True):
                     if isinstance(row, Ready):
                         self._queue.append((row, future))
                     else:
                         future.set_result(row)
-                self._arrived.set()
                 results += await asyncio.gather(*futures)
         return results
 
+    async def _prepare(self, asked: Asked, start: int) -> list[Ready | RowError]:
+        self._decoding += 1
+        try:
+            loop = asyncio.get_running_loop()
+            return await loop.run_in_executor(self._decoders, self._service.prepare, asked, start)
+        finally:
+            self._decoding -= 1
+            self._arrived.set()
+
     async def _keep_running(self) -> None:
-        loop, expected, linger = asyncio.get_running_loop(), 1, 0.0
+        loop, spent = asyncio.get_running_loop(), 0.0
         while True:
-            await self._until(1)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(linger):
-                    await self._until(expected)
+            await self._until(lambda: bool(self._queue))
+            # A small batch takes nearly as long as a full one, so rows on their way are waited for.
+            await self._until(
+                lambda: len(self._queue) + self._decoding >= self._expected, spent / 20
+            )
+            await self._until(
+                lambda: len(self._queue) >= self._size or not self._decoding, spent / 3
+            )
             batch = [self._queue.popleft() for _ in range(min(len(self._queue), self._size))]
             began, rows = loop.time(), [row for row, _ in batch]
             results = await loop.run_in_executor(self._model_thread, self._run, rows)
             for (_, future), result in zip(batch, results, strict=True):
                 if not future.done():
                     future.set_result(result)
-            expected = min(len(batch) + len(self._queue), self._size)
-            linger = min(_LINGER * (loop.time() - began), _LONGEST_LINGER)
+            self._expected = min(len(batch) + len(self._queue) + self._decoding, self._size)
+            spent = min(loop.time() - began, _LONGEST_BATCH)
 
-    async def _until(self, rows: int) -> None:
-        while len(self._queue) < rows:
-            self._arrived.clear()
-            await self._arrived.wait()
+    async def _until(self, holds: Callable[[], bool], seconds: float | None = None) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while not holds():
+                    self._arrived.clear()
+                    await self._arrived.wait()
 
     def _run(self, rows: list[Ready]) -> list[Result]:
         heartbeat.listener.set(self._beat)

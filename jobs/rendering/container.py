@@ -96,7 +96,7 @@ def _settings(job: Job) -> dict[str, Any]:
         backend |= {"model": "./model", "revision": None}
     if job.input.media:
         settings["input"] = {"media": job.input.media}
-    return portable(settings, secrets.redact(settings), "")
+    return dict(portable(settings, secrets.redact(settings), ""))
 
 
 def _requirements(job: Job, imported: set[str]) -> Iterator[str]:
