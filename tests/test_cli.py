@@ -108,6 +108,7 @@ def test_status_and_failures(tmp_path):
         assert "Traceback" not in result.stderr
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_and_a_summary_and_none_of_rays_chatter(tmp_path):
     put(tmp_path / "in/a.jsonl", numbered(64, **{"raise": range(0, 64, 4)}))
     job = echo_job(tmp_path, limits={}, backend__options__seconds=0.05, resources__unit_rows=8)

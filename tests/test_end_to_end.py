@@ -135,6 +135,7 @@ def installed_and_run(tmp_path, *requirement, borrow=False):
     check(list(rows(tmp_path / "work/out").values()), DEMO / "manifest.jsonl", 0.15)
 
 
+@pytest.mark.slow
 def test_installed_from_a_wheel(repository, tmp_path):
     subprocess.run([sys.executable, "-m", "build", "-o", tmp_path / "dist", repository], check=True)
     (wheel,) = (tmp_path / "dist").glob("*.whl")

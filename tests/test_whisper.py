@@ -34,6 +34,7 @@ def test_transcripts_equal_generate(data, tmp_path):
     assert [rows(tmp_path / "out")[clip.name]["text"] for clip in clips] == expected
 
 
+@pytest.mark.slow
 def test_every_awkward_recording_gives_its_words(data, tmp_path):
     run(whisper_job(tmp_path, data / "formats/audio-speech", input__root=str(data / "formats")))
     expected = references(data / "formats/expected.jsonl", "file")
