@@ -7,6 +7,7 @@ import ray
 from ray.cluster_utils import Cluster
 from ray.exceptions import WorkerCrashedError
 
+from shardwork.connectors.pacing.governor import Quota
 from shardwork.jobs.crashes import attempt
 from shardwork.jobs.tracker import Tracker
 
@@ -26,7 +27,7 @@ def test_a_crash_is_known_on_other_nodes_and_a_lost_node_blames_no_row():
         cluster.add_node(resources={"here": 1}, include_dashboard=False)
         other = cluster.add_node(resources={"there": 1})
         ray.init(cluster.address)
-        tracker = Tracker()
+        tracker = Tracker(Quota())
         with pytest.raises(WorkerCrashedError):
             ray.get(there.remote(tracker, crash=True))
         assert ray.get(here.remote(tracker, crash=False)) == [[7]]
