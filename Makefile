@@ -33,7 +33,7 @@ benchmark: .venv/.dev
 
 constraints:
 	rm -rf build/pins && $(PYTHON) -m venv build/pins
-	build/pins/bin/python -m pip install --quiet ".[torch,s3,gcs,serve,pipelines,dev,benchmark]" $(shell grep '^torch==' constraints.txt)
+	build/pins/bin/python -m pip install --quiet ".[torch,s3,gcs,serve,cluster,pipelines,dev,benchmark]" $(shell grep '^torch==' constraints.txt)
 	build/pins/bin/python -m pip freeze --exclude shardwork | sed 's/+cpu$$//' > constraints.txt
 
 .venv/.made:
@@ -48,5 +48,5 @@ constraints:
 
 .venv/.dev: pyproject.toml constraints.txt | .venv/.made
 	@echo "Installing into .venv. This takes a few minutes the first time."
-	$(INSTALL) --editable ".[torch,s3,gcs,serve,pipelines,dev]"
+	$(INSTALL) --editable ".[torch,s3,gcs,serve,cluster,pipelines,dev]"
 	@touch $@ .venv/.demo

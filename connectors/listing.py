@@ -1,19 +1,22 @@
 """Turns folders, globs and file names into the files of a corpus."""
 
 import re
-from collections import Counter
+import time
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import partial
-from itertools import chain
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError, StoreError
-from shardwork.connectors.parts import STATE_FOLDER, is_output_file
-from shardwork.connectors.stores import Entry, Stores
+from shardwork.connectors.parts import JOB, STATE_FOLDER, SUCCESS, is_output_file
+from shardwork.connectors.stores import Entry, Page, Stores
 from shardwork.connectors.text import counted
 from shardwork.connectors.threads import overlapped
+from shardwork.connectors.walking import walk
+
+BATCH_FILES = 25_000
+_BATCH_SECONDS = 5
 
 _WILDCARD = re.compile(r"\*\*/|\*\*|\*|\?|\[!?\]?[^\]/]*\]")
 # Spark and Delta leave copies of rows in these. Other names with an underscore are ordinary.
@@ -28,40 +31,115 @@ class _Match(NamedTuple):
 
     folder: str
     pattern: re.Pattern[str]
-    entries: Iterable[Entry]
+    prefix: str
+    first: Page
     names_file: bool = False
     names_extension: bool = False
 
 
-@dataclass
 class Listing:
-    files: dict[str, Entry] = field(default_factory=dict)
-    passed_over: Counter[str] = field(default_factory=Counter)
-    folders: list[str] = field(default_factory=list)
-    """For each name given, the deepest folder that holds all it can match."""
-    patterns: list[re.Pattern[str]] = field(default_factory=list)
+    """Gives a corpus in batches, each file once, and remembers none of them."""
+
+    def __init__(
+        self, stores: Stores, names: Sequence[str], wanted: Wanted, kind: str, output: str = ""
+    ) -> None:
+        """`kind` says what is wanted, for the error. `output` is the job's own."""
+        self._names, self._wanted, self._kind = names, wanted, kind
+        self._matches = list(overlapped(partial(_look_up, stores), names))
+        self.folders = [match.folder for match in self._matches]
+        """For each name given, the deepest folder that holds all it can match."""
+        self.passed_over = Counter[str]()
+        self.ended = False
+        """Whether the last batch has been taken."""
+        self._rivals = _rivals(self._matches)
+        self._contested: dict[str, str] = {}
+        self._named = {match.prefix for match in self._matches if match.names_file}
+        self._patterns = [match.pattern for match in self._matches if not match.names_file]
+        self._is_output = lru_cache(1024)(
+            lambda folder: folder == output or bool(stores.stat(f"{folder}/{STATE_FOLDER}/{JOB}"))
+        )
+        self._pages = walk(stores, [(match.prefix, match.first) for match in self._matches])
+        self._unmatched = {origin: Counter[str]() for origin in range(len(names))}
+        self._first: list[Entry] | None = self._gather()
+        self._first_is_last, self.ended = self.ended, False
+
+    def batch(self) -> list[Entry]:
+        """The next files, in key order. A batch may be empty."""
+        if self._first is None:
+            return self._gather()
+        files, self._first, self.ended = self._first, None, self._first_is_last
+        return files
 
     def covers(self, uri: str) -> bool:
-        """Whether the listing looked where this file would be."""
-        return any(pattern.fullmatch(uri) for pattern in self.patterns)
+        """Whether the listing looks where this file would be."""
+        return uri in self._named or any(pattern.fullmatch(uri) for pattern in self._patterns)
+
+    def _gather(self) -> list[Entry]:
+        """The first batch waits until every name has matched, so a mistake comes before work."""
+        files: list[Entry] = []
+        due = time.monotonic() + _BATCH_SECONDS
+        for origin, entries in self._pages:
+            files += self._sifted(origin, entries)
+            if not self._unmatched and (len(files) >= BATCH_FILES or time.monotonic() > due):
+                return sorted(files)
+        for origin, reasons in self._unmatched.items():
+            aside = f" Passed over: {describe_passed_over(reasons)}." if reasons else ""
+            name = uris.shown(self._names[origin])
+            raise SetupError(f"input.uri: {name} matches no {self._kind}.{aside}")
+        self.ended = True
+        return sorted(files)
+
+    def _sifted(self, origin: int, entries: Iterable[Entry]) -> Iterator[Entry]:
+        match, rivals = self._matches[origin], self._rivals.get(origin, ())
+        for entry in entries:
+            if (reason := self._screen(match, entry.uri)) is None:
+                continue
+            if not reason:
+                self._unmatched.pop(origin, None)
+            elif origin in self._unmatched:
+                self._unmatched[origin][reason] += 1
+            if rivals and any(rival.fullmatch(entry.uri) for rival in rivals):
+                earlier = self._contested.get(entry.uri)
+                if earlier == "" or (earlier and reason):
+                    continue
+                self._contested[entry.uri] = reason
+                self.passed_over -= Counter([earlier] if earlier else [])
+            if reason:
+                self.passed_over[reason] += 1
+            else:
+                yield entry
+
+    def _screen(self, match: _Match, uri: str) -> str | None:
+        """The reason to pass a file over, which may be empty. None if it does not match."""
+        if not (found := match.pattern.fullmatch(uri)):
+            return None
+        if f"/{STATE_FOLDER}/" in uri:
+            return "output"
+        if match.names_file:
+            return "" if self._wanted(uri, True) else "other_kind"
+        # The folder that was named is read even if it is an output, so one job can feed another.
+        if uri.endswith((".parquet", SUCCESS)) and is_output_file(uris.name(uri)):
+            folder = uris.parent(uri)
+            if folder != match.folder and self._is_output(folder):
+                return "output"
+        if _HIDDEN.search(uri, len(match.folder)):
+            return "hidden"
+        named = match.names_extension and not found["inside"]
+        return "" if self._wanted(uri, named) else "other_kind"
 
 
-def list_corpus(stores: Stores, names: Sequence[str], wanted: Wanted, kind: str) -> Listing:
-    """List the files that `names` match. `kind` says what is wanted, for the error."""
-    listing = Listing()
-    passed_over: dict[str, str] = {}
-    for name, match in zip(names, overlapped(partial(_look_up, stores), names), strict=True):
-        screened = list(_screen(match, wanted))
-        if all(reason for _, reason in screened):
-            others = describe_passed_over(Counter(reason for _, reason in screened))
-            aside = f" Passed over: {others}." if others else ""
-            raise SetupError(f"input.uri: {uris.shown(name)} matches no {kind}.{aside}")
-        listing.files.update((entry.uri, entry) for entry, reason in screened if not reason)
-        passed_over.update((entry.uri, reason) for entry, reason in screened if reason)
-        listing.folders.append(match.folder)
-        listing.patterns.append(match.pattern)
-    listing.passed_over.update(why for uri, why in passed_over.items() if uri not in listing.files)
-    return listing
+def _rivals(matches: Sequence[_Match]) -> dict[int, list[re.Pattern[str]]]:
+    """For each name, the patterns of the others that may match the same files."""
+    rivals: dict[int, list[re.Pattern[str]]] = defaultdict(list)
+    around: list[int] = []
+    for origin in sorted(range(len(matches)), key=lambda origin: matches[origin].prefix):
+        while around and not matches[origin].prefix.startswith(matches[around[-1]].prefix):
+            around.pop()
+        for other in around:
+            rivals[origin].append(matches[other].pattern)
+            rivals[other].append(matches[origin].pattern)
+        around.append(origin)
+    return rivals
 
 
 def describe_passed_over(counts: dict[str, int]) -> str:
@@ -76,16 +154,15 @@ def _look_up(stores: Stores, name: str) -> _Match:
     try:
         file = _stat_if_allowed(stores, name)
         # Some tools mark a folder with an empty object of the folder's own name.
-        inside = stores.list(name + "/")
-        first = None if file and file.size else next(inside, None)
+        first = Page([]) if file and file.size else stores.page(name + "/")
     except StoreError as error:
         if error.cause != "missing":
             raise
         raise SetupError(f"input.uri matches nothing. {error}") from error
-    if first:
-        return _Match(name, re.compile(re.escape(name) + "/.*", re.DOTALL), chain([first], inside))
+    if first.entries or first.token:
+        return _Match(name, re.compile(re.escape(name) + "/.*", re.DOTALL), name + "/", first)
     if file:
-        return _Match(uris.parent(name), re.compile(re.escape(name)), [file], names_file=True)
+        return _Match(uris.parent(name), re.compile(re.escape(name)), name, Page([file]), True)
     for wildcard in _WILDCARD.finditer(name):
         # Nor is a folder on the way that exists, such as `calls [2026]`.
         folder, slash, _ = name[wildcard.start() :].partition("/")
@@ -93,9 +170,8 @@ def _look_up(stores: Stores, name: str) -> _Match:
         if slash and "*" not in folder and next(stores.list(f"{prefix}{folder}/"), None):
             continue
         extension = re.search(r"\.\w+$", name) is not None
-        return _Match(
-            uris.parent(prefix), _compile(name, len(prefix)), stores.list(prefix), False, extension
-        )
+        pattern = _compile(name, len(prefix))
+        return _Match(uris.parent(prefix), pattern, prefix, stores.page(prefix), False, extension)
     raise SetupError(f"input.uri: {uris.shown(name)} does not exist, or is an empty folder.")
 
 
@@ -122,23 +198,3 @@ def _compile(glob: str, start: int) -> re.Pattern[str]:
         return re.compile(pattern + re.escape(glob[position:]) + "(?P<inside>/.*)?", re.DOTALL)
     except re.error as error:
         raise SetupError(f"input.uri: {uris.shown(glob)} is no file and no glob: {error}") from None
-
-
-def _screen(match: _Match, wanted: Wanted) -> Iterator[tuple[Entry, str]]:
-    """Each matching file with the reason to pass it over, if there is one."""
-    outputs: set[str] = set()
-    for entry in match.entries:
-        holder, in_state, _ = entry.uri.partition(f"/{STATE_FOLDER}/")
-        # An output's state sorts before its parts. The folder that was named is read even if it is
-        # an output, so that one job can feed another.
-        if in_state and holder != match.folder:
-            outputs.add(holder)
-        if not (found := match.pattern.fullmatch(entry.uri)):
-            continue
-        named = match.names_file or (match.names_extension and not found["inside"])
-        if in_state or (uris.parent(entry.uri) in outputs and is_output_file(uris.name(entry.uri))):
-            yield entry, "output"
-        elif _HIDDEN.search(entry.uri, len(match.folder)) and not match.names_file:
-            yield entry, "hidden"
-        else:
-            yield entry, "" if wanted(entry.uri, named) else "other_kind"

@@ -11,7 +11,13 @@ from shardwork.connectors.errors import FatalError
 from shardwork.connectors.stores import Stores
 
 STATE_FOLDER = "_shardwork"
+JOB = "job.json"
 SUCCESS = "_SUCCESS"
+MEDIA = "media"
+"""The column in which a prepared part holds its rows' bytes."""
+
+_GROUP_BYTES = 16 << 20
+_ONE_REQUEST_BYTES = 4 << 20
 
 _PART = re.compile(r"part-(\d{5,}-\d{6,})\.parquet")
 
@@ -33,13 +39,20 @@ def is_output_file(name: str) -> bool:
 def write_part(stores: Stores, uri: str, table: pa.Table) -> None:
     """Build the file in memory and store it in one call, so that no failure leaves half of it."""
     sink = pa.BufferOutputStream()
-    pq.write_table(table, sink, compression="zstd")
+    rows = max(_GROUP_BYTES * len(table) // max(table.nbytes, 1), 1)
+    # These hardly ever repeat, and looking for repeats takes a third of the time.
+    repeating = [name for name in table.column_names if name not in ("id", "source", MEDIA)]
+    pq.write_table(table, sink, rows, compression="zstd", use_dictionary=repeating)
     stores.write(uri, sink.getvalue().to_pybytes())
 
 
 def read_part(stores: Stores, uri: str, columns: Sequence[str] | None = None) -> pa.Table:
-    data = stores.read(uri)
+    """Of a large part, only the wanted columns are fetched."""
+    data = stores.read(uri, 0, _ONE_REQUEST_BYTES if columns else None)
     try:
+        if columns and len(data) == _ONE_REQUEST_BYTES and (large := stores.stat(uri)):
+            with stores.open(uri, large.size, 1 << 16) as file:
+                return pq.ParquetFile(file).read(columns, use_threads=False)
         return pq.ParquetFile(pa.BufferReader(data)).read(columns)
     except (pa.ArrowException, OSError) as error:
         raise FatalError(

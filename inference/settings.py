@@ -118,6 +118,12 @@ class TorchSettings(_LocalSettings):
         return TorchSettings.model_construct(self.model_fields_set, **chosen)
 
 
+class PrepareSettings(CommonSettings):
+    """What `prepare` puts in place of a job's own backend."""
+
+    type: Literal["prepare"] = "prepare"
+
+
 class PythonSettings(_LocalSettings):
     type: Literal["python"] = "python"
     class_: str = Field(alias="class", description="`module:Name`, found from the current folder.")

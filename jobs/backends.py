@@ -3,7 +3,7 @@
 from shardwork.connectors.stores import Stores
 from shardwork.inference.backend import Backend
 from shardwork.inference.managed.settings import ManagedSettings
-from shardwork.inference.settings import PythonSettings, TorchSettings
+from shardwork.inference.settings import PrepareSettings, PythonSettings, TorchSettings
 from shardwork.jobs.spec import Job
 
 
@@ -18,6 +18,10 @@ def backend_for(job: Job, stores: Stores, folder: str) -> Backend:
         from shardwork.inference.python_backend import PythonBackend
 
         return PythonBackend(settings, job.task, folder)
+    if isinstance(settings, PrepareSettings):
+        from shardwork.inference.packing import PackingBackend
+
+        return PackingBackend(job.task)
     if isinstance(settings, ManagedSettings):
         from shardwork.inference.managed.backend import ManagedBackend
 

@@ -53,7 +53,7 @@ def _good_row(work: Work) -> Upload | None:
         for unit in units[-_PARTS_TO_SEARCH:]:
             part, pieces = (
                 work.output.read_part(unit, ["source", "error"]),
-                snapshot.plan.units[unit],
+                snapshot.plan.pieces(unit),
             )
             source = part.filter(pc.is_null(part["error"]))["source"][0].as_py()
             file = sources.file_finder(pieces)(source)

@@ -1,17 +1,18 @@
-"""Compares a listing with the plan, and decides what to do about each difference."""
+"""Compares a listing with the plan as it comes, and decides what to do about each difference."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from shardwork.connectors.listing import Listing
+from shardwork.connectors.records import Piece
 from shardwork.connectors.stores import Entry
-from shardwork.jobs.plan import Plan
+from shardwork.jobs.fingerprints import Fingerprints, Seen
+from shardwork.jobs.output import Output, Snapshot
 
 
 @dataclass
 class Changes:
     new: list[Entry] = field(default_factory=list)
-    """Files to plan: those never seen, and those to be done again."""
+    """Changed files to plan again."""
     dropped: list[str] = field(default_factory=list)
     accepted: dict[str, str] = field(default_factory=dict)
     changed: list[str] = field(default_factory=list)
@@ -20,47 +21,76 @@ class Changes:
     """Those of them that wait for the user's choice."""
     removed: list[str] = field(default_factory=list)
     outside: set[str] = field(default_factory=set)
-    """Planned files that `input.uri` no longer reaches. They are left alone."""
+    """Unfinished files that `input.uri` no longer reaches. They are left alone."""
     warnings: list[str] = field(default_factory=list)
 
 
-def compare(
-    plan: Plan,
-    done: Collection[str],
-    listing: Listing,
-    on_change: str,
-    with_rows: Callable[[set[str]], set[str]],
-) -> Changes:
-    """`done` holds the finished units. `with_rows` tells which of some files have landed rows."""
-    changes = Changes(new=[file for uri, file in listing.files.items() if uri not in plan.versions])
-    unfinished = [piece for unit in plan.units if unit not in done for piece in plan.units[unit]]
-    waiting = {piece.uri for piece in unfinished}
-    # The rest of a record file can be read only from the very version that was cut into pieces.
-    half_read = {piece.uri: piece.version for piece in unfinished if piece.format != "media"}
+class Survey:
+    def __init__(self, output: Output, snapshot: Snapshot) -> None:
+        self._output, self._snapshot = output, snapshot
+        self._units = list(snapshot.plan.rows)
+        self._known = Fingerprints(self._planned())
+        self._differing: dict[str, Entry] = {}
 
-    for uri, version in (plan.versions | half_read).items():
-        if uri in listing.files:
-            if listing.files[uri].version != version:
-                changes.changed.append(uri)
-        elif listing.covers(uri):
-            changes.removed.append(uri)
-        else:
-            changes.outside.add(uri)
+    def sift(self, files: Sequence[Entry]) -> list[Entry]:
+        """Those of a listing's files that the plan has never had."""
+        seen = self._known.see([file.uri for file in files], [file.version for file in files])
+        pairs = list(zip(files, seen, strict=True))
+        self._differing |= {file.uri: file for file, state in pairs if state == Seen.CHANGED}
+        return [file for file, state in pairs if not state]
 
-    if waiting & changes.outside:
-        changes.warnings.append(
-            "Some planned rows lie outside input.uri, and stay pending until a run includes it."
-        )
-    differing, gone = changes.changed, waiting.intersection(changes.removed)
-    landed = with_rows(gone.union(differing))
-    changes.changed = [uri for uri in differing if uri in landed]
-    changes.dropped = sorted(gone - landed)
-    for uri in differing:
-        if uri not in landed or on_change == "replace":
-            changes.dropped.append(uri)
-            changes.new.append(listing.files[uri])
-        elif on_change == "keep" and uri not in half_read:
-            changes.accepted[uri] = listing.files[uri].version
-        else:
-            changes.blocked.append(uri)
-    return changes
+    def confirms(self, pieces: Sequence[Piece]) -> bool:
+        """Whether the listing has shown all of their files to be as planned."""
+        return set(self._known.recall([piece.uri for piece in pieces])) == {Seen.SAME}
+
+    def conclude(self, covers: Callable[[str], bool], on_change: str, prepared: bool) -> Changes:
+        """When the listing has ended. `covers` tells whether it looked where a file would be."""
+        changes, plan = Changes(), self._snapshot.plan
+        waiting, half_read, gone = set[str](), set[str](), dict[str, None]()
+        for unit in self._units if self._differing or not self._known.all_seen else ():
+            pieces, done = plan.pieces(unit), self._snapshot.is_done(unit)
+            for piece, seen in zip(
+                pieces, self._known.recall([p.uri for p in pieces]), strict=True
+            ):
+                if seen == Seen.SAME:
+                    continue
+                if unfinished := not done or piece.uri in plan.uncut:
+                    waiting.add(piece.uri)
+                    half_read.update([piece.uri] * (piece.format != "media"))
+                if seen == Seen.NOT_YET and covers(piece.uri):
+                    gone[piece.uri] = None
+                elif seen == Seen.NOT_YET and unfinished:
+                    changes.outside.add(piece.uri)
+        if changes.outside:
+            changes.warnings.append(
+                "Some planned rows lie outside input.uri, and stay pending until a run includes it."
+            )
+        changes.removed, lost = list(gone), gone.keys() if prepared else waiting & gone.keys()
+        landed = self._output.files_with_rows(self._snapshot, {*lost, *self._differing})
+        changes.changed = [uri for uri in self._differing if uri in landed]
+        changes.dropped = sorted(lost - landed)
+        # A row can move between prepared parts, so none of their old rows can stay beside new ones.
+        for uri in landed & lost if prepared else ():
+            (changes.dropped if on_change == "replace" else changes.blocked).append(uri)
+        for uri, file in self._differing.items():
+            if uri not in landed or on_change == "replace":
+                changes.dropped.append(uri)
+                changes.new.append(file)
+            elif on_change == "keep" and uri not in half_read and not prepared:
+                changes.accepted[uri] = file.version
+            else:
+                changes.blocked.append(uri)
+        return changes
+
+    def _planned(self) -> Iterator[tuple[str, str]]:
+        plan = self._snapshot.plan
+        accepted = dict(plan.accepted)
+        for unit in self._units:
+            for piece in plan.pieces(unit):
+                if piece.uri not in accepted:
+                    if not piece.start:
+                        yield piece.uri, piece.version
+                # The rest of a record file can be read only from the version that was cut.
+                elif piece.format != "media" and not self._snapshot.is_done(unit):
+                    accepted[piece.uri] = piece.version
+        yield from accepted.items()

@@ -39,7 +39,7 @@ class Findings(NamedTuple):
 
 def check(stores: Stores, settled: Settled, new: Sequence[Entry]) -> Findings:
     job, earlier = settled.job, settled.earlier
-    sample = new[:_SAMPLE_FILES] if job.reads_records else []
+    sample = new[:_SAMPLE_FILES] if job.reads_records and not job.input.prepared else []
     warnings = _check_fields(stores.hasty(3), job, sample, first_run=not earlier)
     Cleaner(job.clean, os.getcwd())
     backend = backend_for(job, stores, os.getcwd()).check(settled.commit)

@@ -65,7 +65,9 @@ _connection = _Connection()
 @contextmanager
 def ray_engine(terminal: Terminal) -> Iterator[RayEngine]:
     with _connection.use(terminal) as private:
-        yield RayEngine(private)
+        # A Ray that this very process started has one node, and no autoscaler.
+        node = ray._private.worker._global_node
+        yield RayEngine(private, can_grow=not (node and node.head))
 
 
 def _start_private(undo: ExitStack, terminal: Terminal) -> None:

@@ -1,7 +1,7 @@
 """Lists a job's corpus, and reads what the plan and the schema need from it."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from shardwork.connectors import records, uris
 from shardwork.connectors.errors import SetupError, StoreError
-from shardwork.connectors.listing import Listing, list_corpus
+from shardwork.connectors.listing import Listing
 from shardwork.connectors.records import Format, Piece, parquet
 from shardwork.connectors.stores import Entry, Stores
 from shardwork.connectors.threads import overlapped
@@ -17,6 +17,7 @@ from shardwork.connectors.witnesses import Witnesses
 from shardwork.inference.audio import formats as audio
 from shardwork.inference.images import formats as images
 from shardwork.jobs.cutting import UnitSize, cut_media, cut_records
+from shardwork.jobs.schema import kept_column
 from shardwork.jobs.spec import Job
 
 
@@ -30,30 +31,40 @@ def list_job(stores: Stores, job: Job) -> Listing:
         raise SetupError(f"backend.staging: {staging} is inside the input or the output.")
     if job.reads_records:
         kind = "JSONL, CSV, TSV or Parquet file"
-        return list_corpus(stores, names, lambda *file: bool(records.format_of(*file)), kind)
+        return Listing(stores, names, lambda *file: bool(records.format_of(*file)), kind, output)
     medium, formats = ("image", images) if job.task == "detect" else ("audio", audio)
     kind = f"{medium} file (a manifest needs input.media)"
-    return list_corpus(stores, names, partial(_is_media, formats.EXTENSIONS), kind)
+    return Listing(stores, names, partial(_is_media, formats.EXTENSIONS), kind, output)
+
+
+def as_pieces(job: Job, files: Sequence[Entry]) -> list[Piece]:
+    if not job.reads_records:
+        return [Piece(*file, "media", 1) for file in files]
+    return [
+        Piece.whole(file, "prepared" if job.input.prepared else format_of(file)) for file in files
+    ]
 
 
 def cut_units(
-    stores: Stores, job: Job, files: Sequence[Entry], size: UnitSize, listing: Listing
-) -> list[list[Piece]]:
+    stores: Stores, job: Job, files: Sequence[Piece], size: UnitSize, taper: bool
+) -> Iterator[list[Piece]]:
     if not (job.reads_records and files):
-        return list(cut_media(files, size))
-    witnesses = Witnesses(stores, lambda: list(listing.files))
+        return cut_media(files, size, taper)
+    witnesses = Witnesses(stores, lambda: [file.uri for file in files])
 
-    def cut(file: Entry, rows: int) -> list[Piece]:
-        format = format_of(file)
+    def cut(rest: Piece, rows: int, most: int) -> list[Piece]:
         try:
             return witnesses.attend(
-                file.uri, lambda hasty: records.cut(hasty, file, format, rows, size.most_bytes)
+                rest.uri, lambda hasty: records.cut(hasty, rest, rows, size.most_bytes, most)
             )
         except StoreError:
-            # Whoever reads the piece meets the fault again, and lands it as a row.
-            return [Piece.whole(file, format)]
+            # Whoever reads the piece meets the fault again, and lands it as a row. Unless some
+            # pieces came before it: the fault may pass, and leave one worker all the rest.
+            if rest.start and stores.stat(rest.uri):
+                raise
+            return [rest]
 
-    return list(cut_records(files, size, cut))
+    return cut_records(files, size, taper, cut)
 
 
 def kept_types(stores: Stores, job: Job, files: Sequence[Entry]) -> dict[str, pa.DataType]:
@@ -71,8 +82,9 @@ def kept_types(stores: Stores, job: Job, files: Sequence[Entry]) -> dict[str, pa
     for schema in overlapped(columns, [file for file in files if format_of(file) == "parquet"]):
         for column in schema:
             type = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
-            if column.name in job.input.keep and not pa.types.is_null(type):
-                found[column.name].add(type)
+            name = column.name.removeprefix(kept_column("")) if job.input.prepared else column.name
+            if name in job.input.keep and not pa.types.is_null(type):
+                found[name].add(type)
     types = {}
     for name, seen in found.items():
         with suppress(pa.ArrowException):

@@ -4,13 +4,19 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from shardwork.connectors.records import Piece
-from shardwork.connectors.stores import Entry
+from shardwork.connectors.records.compression import is_compressed
 from shardwork.connectors.threads import overlapped
 from shardwork.jobs.spec import Job
 
 _UNITS_PER_WORKER = 4
 _CALLING_SECONDS = 10
 _RECORD_FILES_PER_UNIT = 256
+_SAMPLE_PIECES = 32
+_MOST_PIECES_AT_ONCE = 512
+_FILES_WORTH_OPENING = 256
+
+Cut = Callable[[Piece, int, int], list[Piece]]
+"""Cuts the rest of a file into pieces of so many rows, and gives at most so many."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,15 @@ class UnitSize:
                 min(max(calls, 4) * (endpoint.request.batch_size or 1), 256 if media else 2048)
             )
             return cls(min(rows, 16), rows, 32 << 20, workers)
+        if job.backend.type == "prepare":
+            return cls(256, 8192, 128 << 20, workers)
+        if (
+            job.backend.type == "python"
+            and job.task != "predict"
+            and not (gpu or job.reads_records)
+        ):
+            # Bytes bound the work, so that tiny files do not each make a tiny part.
+            return cls(4, 256, 8 << 20, workers)
         if job.task == "transcribe":
             return cls(32, 512, 128 << 20, workers) if gpu else cls(4, 32, 8 << 20, workers)
         if getattr(job.backend, "tile", None):
@@ -53,18 +68,20 @@ class UnitSize:
         return min(max(self.share(total), self.fewest_rows), self.most_rows)
 
 
-def cut_media(files: Sequence[Entry], size: UnitSize) -> Iterator[list[Piece]]:
-    """Each unit takes a share of what is left, so the last are small and workers end together."""
-    fixed = size.fewest_rows == size.most_rows
+def cut_media(files: Sequence[Piece], size: UnitSize, taper: bool) -> Iterator[list[Piece]]:
+    """To `taper`, each unit takes a share of what is left, so that the workers end together."""
+    taper &= size.fewest_rows < size.most_rows
     bytes_left, index = sum(file.size for file in files), 0
     while index < len(files):
-        share = size.most_bytes if fixed else max(size.share(bytes_left), size.most_bytes // 8)
-        room = min(share, size.most_bytes)
+        room, rows = size.most_bytes, size.most_rows
+        if taper:
+            room = min(max(size.share(bytes_left), room // 8), room)
+            rows = size.rows(len(files) - index)
         unit: list[Piece] = []
-        for file in files[index : index + size.rows(len(files) - index)]:
+        for file in files[index : index + rows]:
             if unit and file.size > room:
                 break
-            unit.append(Piece.whole(file, "media"))
+            unit.append(file)
             room -= file.size
             bytes_left -= file.size
         index += len(unit)
@@ -72,32 +89,55 @@ def cut_media(files: Sequence[Entry], size: UnitSize) -> Iterator[list[Piece]]:
 
 
 def cut_records(
-    files: Sequence[Entry], size: UnitSize, cut: Callable[[Entry, int], list[Piece]]
+    files: Sequence[Piece], size: UnitSize, taper: bool, cut: Cut
 ) -> Iterator[list[Piece]]:
-    """Large files are split by `cut`, into pieces of so many rows, and small ones share a unit."""
+    """Large files are split as they are read, and small ones share a unit."""
     # The largest file tells how many rows the corpus has for its bytes.
     largest = max(files, key=lambda file: file.size)
-    sample = cut(largest, size.most_rows)
-    total_bytes = sum(file.size for file in files)
-    rows = size.rows(sum(piece.rows for piece in sample) * total_bytes // max(largest.size, 1))
+    sample = cut(largest, size.most_rows, _SAMPLE_PIECES)
+    is_whole = not largest.start and sample[-1].end is None
+    rows_a_byte = sum(piece.rows for piece in sample) / max(largest.size, 1)
+    rows = size.most_rows
+    if taper and is_whole:
+        rows = size.rows(round(rows_a_byte * sum(file.size for file in files)))
 
-    def pieces_of(file: Entry) -> list[Piece]:
-        return sample if file == largest and rows == size.most_rows else cut(file, rows)
+    def first_pieces(file: Piece) -> list[Piece]:
+        if file == largest and rows == size.most_rows:
+            return sample
+        guess = max(round(file.size * rows_a_byte), 1)
+        alike = (file.format, is_compressed(file.uri)) == (
+            largest.format,
+            is_compressed(largest.uri),
+        )
+        # The driver cannot open each of a million small files.
+        if len(files) > _FILES_WORTH_OPENING and is_whole and alike and 2 * guess <= rows:
+            return [file._replace(rows=guess)] if not file.start else cut(file, rows, 2)
+        return cut(file, rows, 2)
 
     shared: list[Piece] = []
-    for pieces in overlapped(pieces_of, files):
-        together = [*shared, pieces[0]]
+    shared_rows = shared_bytes = 0
+    for pieces in overlapped(first_pieces, files):
+        first = pieces[0]
+        alone = first.start or first.end is not None or first.format == "prepared"
         if shared and (
-            len(pieces) > 1
-            or len(together) > _RECORD_FILES_PER_UNIT
-            or sum(piece.rows for piece in together) > rows
-            or sum(piece.size for piece in together) > size.most_bytes
+            alone
+            or len(shared) == _RECORD_FILES_PER_UNIT
+            or shared_rows + first.rows > rows
+            or shared_bytes + first.size > size.most_bytes
         ):
             yield shared
-            shared = []
-        if len(pieces) > 1:
-            yield from ([piece] for piece in pieces)
+            shared, shared_rows, shared_bytes = [], 0, 0
+        if alone:
+            yield from ([piece] for piece in _with_the_rest(pieces, rows, cut))
         else:
-            shared += pieces
+            shared.append(first)
+            shared_rows, shared_bytes = shared_rows + first.rows, shared_bytes + first.size
     if shared:
         yield shared
+
+
+def _with_the_rest(pieces: list[Piece], rows: int, cut: Cut) -> Iterator[Piece]:
+    yield from pieces
+    while rest := pieces[-1].rest:
+        pieces = cut(rest, rows, min(4 * len(pieces), _MOST_PIECES_AT_ONCE))
+        yield from pieces

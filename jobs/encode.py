@@ -95,7 +95,10 @@ def _with_media(work: Work, rows: Sequence[Row]) -> Iterator[tuple[int, Media | 
             yield index, None if row.media is None else Embedded(row.media)
 
     def witnesses() -> list[str]:
-        return [*by_uri, *(uri for piece in work.witnesses for uri in media_uris(work, piece))]
+        return [
+            *by_uri,
+            *(u for piece in work.witnesses for u in media_uris(stores, work.job, piece)),
+        ]
 
     stores = work.output.stores
     fetched = overlapped(partial(fetch, stores, Witnesses(stores, witnesses)), by_uri)

@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError
+from shardwork.connectors.parts import JOB
 from shardwork.connectors.stores import Stores
 from shardwork.jobs.jobfile import build_job, read_job
 from shardwork.jobs.lease import claims, is_dead
-from shardwork.jobs.output import JOB, Output
+from shardwork.jobs.output import Output
 from shardwork.jobs.spec import Job
 from shardwork.jobs.state import keys_with_secrets
 from shardwork.jobs.summary import Summary

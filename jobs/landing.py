@@ -7,6 +7,8 @@ from shardwork.connectors.pacing.finder import CAUTIOUS_SLOTS
 from shardwork.connectors.pacing.governor import Usage
 from shardwork.inference.endpoints.settings import Rate
 from shardwork.jobs.spec import Job
+from shardwork.jobs.tally import Tally
+from shardwork.jobs.timing import Timing
 from shardwork.jobs.work import Halt, Receipt, Work
 
 _ENDPOINT_CAUSES = {"rejected", "bad_response", "model_error", "too_large"}
@@ -17,6 +19,9 @@ class Landing:
     def __init__(self) -> None:
         self.changed_files: set[str] = set()
         self.usage = Usage()
+        self.timing = Timing()
+        self.processed = Tally()
+        """What has been published."""
 
     def receipts(self, work: Work, results: Iterable[Receipt | Halt]) -> Iterator[Receipt]:
         """Raises FatalError at a halt.
@@ -29,7 +34,7 @@ class Landing:
         for result in results:
             self.usage = max(self.usage, result.usage)
             if receipt := result.salvaged if isinstance(result, Halt) else result:
-                tally = receipt.processed
+                tally, self.timing = receipt.processed, self.timing + receipt.timing
                 doubtful &= tally.rows == tally.failed and len(held) < _MOST_HELD
                 if doubtful and _ENDPOINT_CAUSES & tally.causes.keys():
                     held.append(receipt)

@@ -71,6 +71,8 @@ class Lease:
         """Raise unless this run may change the output now."""
         # The wall clock, since the monotonic one stands still while a laptop sleeps.
         outage, renewals = Outage(self._stores.patience), 0
+        if self._released.is_set():
+            raise FatalError("The run has ended.")
         while not 0 <= time.time() - self._renewed < TRUST_SECONDS:
             if renewals:
                 outage.wait(StoreError("unavailable", "It is too slow to keep the output's lease."))

@@ -4,6 +4,7 @@ import json
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -12,6 +13,7 @@ import pyarrow as pa
 from shardwork.connectors import uris
 from shardwork.connectors.errors import FatalError, SetupError, StoreError, describe
 from shardwork.connectors.parts import (
+    JOB,
     STATE_FOLDER,
     SUCCESS,
     is_output_file,
@@ -19,17 +21,17 @@ from shardwork.connectors.parts import (
     read_part,
     unit_of,
 )
-from shardwork.connectors.stores import Stores
+from shardwork.connectors.records import Piece
+from shardwork.connectors.stores import Entry, Stores
 from shardwork.connectors.threads import overlapped
 from shardwork.jobs import sources
-from shardwork.jobs.plan import Plan, Segment
+from shardwork.jobs.plan import Head, Plan, Units, read_head, read_units
 from shardwork.jobs.state import FORMAT, State
 from shardwork.jobs.summary import Summary
 from shardwork.jobs.tally import TALLIED_COLUMNS, Tally
 
 T = TypeVar("T")
 
-JOB = "job.json"
 PLAN = "plan/"
 OPEN = "open/"
 RUNS = "runs/"
@@ -50,13 +52,15 @@ class Snapshot:
     """Units whose part, if they have one, holds only some of their rows."""
     marked_complete: bool = False
 
-    @property
-    def done(self) -> set[str]:
-        return self.parts.keys() - self.open
+    def is_done(self, unit: str) -> bool:
+        return unit in self.parts and unit not in self.open
 
     @property
     def all_done(self) -> bool:
-        return bool(self.plan.units) and self.plan.units.keys() <= self.done
+        plan = self.plan
+        return (
+            plan.listed and not plan.uncut and bool(plan.rows) and all(map(self.is_done, plan.rows))
+        )
 
     @property
     def tally(self) -> Tally:
@@ -64,7 +68,7 @@ class Snapshot:
 
     def rows_left(self, unit: str) -> int:
         landed = self.parts[unit].rows if unit in self.parts else 0
-        return max(sum(piece.rows for piece in self.plan.units[unit]) - landed, 0)
+        return max(self.plan.rows[unit] - landed, 0)
 
     def summary(self, output: str) -> Summary:
         tally = self.tally
@@ -75,7 +79,9 @@ class Snapshot:
             failed=tally.failed,
             causes=tally.causes,
             examples=tally.examples,
-            pending=sum(map(self.rows_left, self.plan.units.keys() - self.done)),
+            pending=sum(
+                self.rows_left(unit) for unit in list(self.plan.rows) if not self.is_done(unit)
+            ),
             complete=self.marked_complete and self.all_done,
         )
 
@@ -140,7 +146,7 @@ class Output:
 
     def load(self) -> Snapshot:
         if not (state := self.read_state()):
-            return Snapshot()
+            return Snapshot(plan=self.empty_plan())
         # Parts come before their markers and the plan, which a live run writes the other way round.
         marked_complete = self.stores.stat(self.success) is not None
         parts = self._tallies(self.part_versions())
@@ -148,21 +154,35 @@ class Output:
         opened = {name for name in markers if not name.startswith(".")}
         return Snapshot(state, self.read_plan(), parts, opened, marked_complete)
 
+    def empty_plan(self) -> Plan:
+        def units(number: int) -> Units:
+            if (found := self.parsed(self.segment(number), read_units)) is None:
+                raise FatalError(f"{uris.shown(self.own(PLAN))} has lost a file. {RESTORE}")
+            return found
+
+        return Plan(units)
+
     def read_plan(self) -> Plan:
-        names = [entry.uri for entry in self.stores.list(self.own(PLAN))]
-        stored = [name for name in names if re.search(r"/\d+\.json\.gz$", name)]
-        if stored != [self.segment(number) for number in range(len(stored))]:
+        def head(file: Entry) -> Head:
+            with _damage_named(file.uri), self.stores.open(file.uri, file.size, 1 << 17) as opened:
+                return read_head(opened)
+
+        listed = self.stores.list(self.own(PLAN))
+        stored = [file for file in listed if re.search(r"/\d+\.json\.gz$", file.uri)]
+        if [file.uri for file in stored] != list(map(self.segment, range(len(stored)))):
             raise FatalError(f"{uris.shown(self.own(PLAN))} has lost a file. {RESTORE}")
-        segments = overlapped(lambda uri: self.parsed(uri, Segment.from_bytes), stored)
-        return Plan().extended(filter(None, segments))
+        plan = self.empty_plan()
+        for one in overlapped(head, stored):
+            plan.extend(one)
+        return plan
 
     def files_with_rows(self, snapshot: Snapshot, files: set[str]) -> set[str]:
-        def landed(unit: str) -> set[str | None]:
-            file_of = sources.file_finder(snapshot.plan.units[unit])
-            return set(map(file_of, self.read_part(unit, ["source"])["source"].to_pylist()))
+        def landed(unit: tuple[str, list[Piece]]) -> set[str | None]:
+            part = self.read_part(unit[0], ["source"])
+            return set(map(sources.file_finder(unit[1]), part["source"].to_pylist()))
 
-        units = [unit for unit in snapshot.plan.units_holding(files) if unit in snapshot.parts]
-        return {file for found in overlapped(landed, units) for file in files & found if file}
+        units = (unit for unit in snapshot.plan.units_holding(files) if unit[0] in snapshot.parts)
+        return {file for found in overlapped(landed, units) for file in found & files if file}
 
     def failures(
         self, snapshot: Snapshot, causes: Iterable[str] = ()
@@ -200,9 +220,15 @@ class Output:
 
     def parsed(self, uri: str, parse: Callable[[bytes], T], advice: str = RESTORE) -> T | None:
         data = self.stores.read_if_present(uri)
-        try:
+        with _damage_named(uri, advice):
             return None if data is None else parse(data)
-        except (ValueError, KeyError, TypeError, OSError, EOFError, zlib.error) as error:
-            raise FatalError(
-                f"{uris.shown(uri)} is damaged ({describe(error)[:200]}). {advice}"
-            ) from error
+
+
+@contextmanager
+def _damage_named(uri: str, advice: str = RESTORE) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, KeyError, TypeError, OSError, EOFError, zlib.error) as error:
+        raise FatalError(
+            f"{uris.shown(uri)} is damaged ({describe(error)[:200]}). {advice}"
+        ) from error

@@ -1,14 +1,14 @@
-"""The Ray Data pipeline: CPU tasks that encode, then an actor pool that answers.
+"""The Ray Data pipeline: a stream of orders, CPU tasks that encode, an actor pool that answers.
 
-One Ray row carries one whole unit, so Ray can neither split a unit nor merge two.
+One Ray row carries whole units, so Ray can neither split a unit nor merge two.
 """
 
+import gc
 import logging
 import math
 import pickle
-import threading
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing, suppress
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
 from functools import partial
 from typing import Any, cast
 
@@ -16,88 +16,127 @@ import pyarrow as pa
 import ray
 from ray.data import ActorPoolStrategy, Dataset, Datasource, ReadTask, TaskPoolStrategy
 from ray.data.block import BlockMetadata
-from ray.exceptions import RayError
 
-from shardwork.connectors.errors import FatalError, describe
-from shardwork.jobs.resources import Node, Pool
+from shardwork.connectors.errors import FatalError, SetupError, describe
+from shardwork.jobs import nodes
+from shardwork.jobs.feed import Feed, stream
+from shardwork.jobs.metrics import Metrics
+from shardwork.jobs.resources import Pool
 from shardwork.jobs.stages import RUNNING, ModelStage, encode_stage
 from shardwork.jobs.tracker import Tracker
 from shardwork.jobs.work import Halt, Order, Outcomes, Receipt, Work
 
-# Ray spends 1 to 2 ms on every unit of an execution before it gives any output.
-_UNITS_PER_EXECUTION = 5000
+# One that runs, and one that waits at the worker.
+_TASKS_AT_A_WORKER = 2
 # In an endpoint's worker, so that a unit that waits for one slow call holds nothing up.
 _UNITS_AT_ONCE = 4
-
-_log = logging.getLogger(__name__)
+_ENCODERS_FOR_A_WORKER = 8
 
 
 class RayEngine:
-    def __init__(self, private: bool) -> None:
-        self.private = private
+    wait_for_room = staticmethod(nodes.wait_for_room)
+    probe = staticmethod(nodes.probe)
+    nodes = staticmethod(nodes.nodes)
 
-    def nodes(self) -> list[Node]:
-        alive = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        return [Node(has.get("CPU", 0), has.get("GPU", 0), has.get("memory", 0)) for has in alive]
+    def __init__(self, private: bool, can_grow: bool) -> None:
+        self.private, self.can_grow = private, can_grow
+        self.starved = 0.0
 
-    def run(self, work: Work, orders: Sequence[Order], pool: Pool) -> Outcomes:
-        ended = threading.Event()
-        with closing(Tracker(work.quota)) as tracker:
-            threading.Thread(target=_relay_warnings, args=(tracker, ended), daemon=True).start()
+    def run(self, work: Work, orders: Iterable[Order], pool: Pool) -> Outcomes:
+        job = work.job
+        at_a_worker = _UNITS_AT_ONCE if job.endpoint else _TASKS_AT_A_WORKER
+        encoders = _encoders(work, pool)
+
+        def ahead() -> int:
+            workers = pool.size_on(nodes.nodes())
+            return workers * (at_a_worker + 1) + min(encoders, workers * _ENCODERS_FOR_A_WORKER)
+
+        bundle = not (job.endpoint or job.resources.unit_rows)
+        with (
+            closing(Tracker(work.quota)) as tracker,
+            closing(Feed(tracker, orders, ahead, bundle)) as feed,
+        ):
             try:
-                with closing(_results(work, orders, pool, tracker)) as results:
+                dataset = _dataset(work, pool, tracker, encoders, at_a_worker)
+                with closing(self._results(work, dataset, feed)) as results:
                     yield from _drained(results, tracker)
             except Exception as error:
                 logging.getLogger("ray").exception("The pipeline failed.")
                 last_line = describe(error).strip().splitlines()[-1]
                 raise FatalError(work.message(f"Ray could not go on: {last_line}")) from error
-            finally:
-                ended.set()
+        if feed.error:
+            raise feed.error
+
+    def _results(self, work: Work, dataset: Dataset, feed: Feed) -> Outcomes:
+        metrics = None if self.private else Metrics(work.output.uri)
+        batches = dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
+        with closing(cast(Generator[pa.Table, None, None], iter(batches))) as tables:
+            for number, results in (task for table in tables for task in _unpack(table)):
+                receipts = [result for result in results if isinstance(result, Receipt)]
+                seconds = sum(one.timing.total - one.timing.waiting for one in receipts)
+                if feed.finished(number, seconds + sum(one.encoding for one in receipts)):
+                    self.starved = feed.starved
+                    if metrics:
+                        metrics.record(receipts)
+                    yield from results
 
 
-def _dataset(work: Work, orders: Sequence[Order], pool: Pool, tracker: Tracker) -> Dataset:
+def _encoders(work: Work, pool: Pool) -> int:
+    """How many tasks encode at once. With none, each worker encodes its own rows."""
+    job = work.job
+    if job.endpoint or job.managed:
+        return min(pool.most, max(pool.spare_cpus, 1))
     # A speech model is far slower than decoding, and each encoding process costs seconds to start.
-    feeders = math.ceil(pool.most / 4) if work.job.backend.type == "torch" else pool.most
-    if work.job.endpoint or work.job.managed:
-        feeders = min(feeders, max(pool.spare_cpus, 1))
-    reserve = pool.spare_cpus >= feeders
-    shards: Dataset = ray.data.read_datasource(
-        _Shards(work, orders, tracker),
-        override_num_blocks=len(orders),
-        num_cpus=1 if reserve else 0,
-        compute=TaskPoolStrategy(size=min(pool.spare_cpus, 8 * pool.most) if reserve else feeders),
+    enough = math.ceil(pool.most / 4) if job.backend.type == "torch" else pool.most
+    if pool.spare_cpus >= enough and (pool.gpus or not pool.grows):
+        return min(pool.spare_cpus, _ENCODERS_FOR_A_WORKER * pool.most)
+    # On a CPU, another process would only take turns with the model on the same core.
+    return min(enough, max(pool.cluster_cpus, 1)) if pool.gpus else 0
+
+
+def _dataset(work: Work, pool: Pool, tracker: Tracker, encoders: int, at_a_worker: int) -> Dataset:
+    driver, placement = nodes.here(), nodes.off_idle_head() or None
+    tasks: Dataset = ray.data.read_datasource(
+        _Orders(tracker),
+        override_num_blocks=1,
+        num_cpus=0,
+        label_selector={"ray.io/node-id": driver},
     )
-    context = shards.context
+    context = tasks.context
     context.enable_progress_bars = False
+    context.target_max_block_size = 1
     # Hung rows are caught one by one, and a healthy unit may take any time.
     context.execution_no_progress_timeout_s = -1
     context.max_consecutive_actor_init_deaths = 3 * pool.most
-    overlap: dict[str, Any] = {"max_tasks_in_flight_per_actor": 2}
+    rows: dict[str, Any] = {"batch_size": 1, "batch_format": "pyarrow", "label_selector": placement}
+    if encoders:
+        reserve = pool.spare_cpus >= encoders
+        # Tasks that reserve a core are bounded by the cores, of which an autoscaler can add more.
+        unbounded = reserve and pool.shared and bool(pool.gpus)
+        tasks = tasks.map_batches(
+            partial(_encode, work, tracker, driver),
+            num_cpus=int(reserve),
+            compute=TaskPoolStrategy(size=None if unbounded else encoders),
+            **rows,
+        )
+    overlap: dict[str, Any] = {"max_tasks_in_flight_per_actor": at_a_worker}
     if work.job.endpoint:
-        overlap = {
-            "max_tasks_in_flight_per_actor": _UNITS_AT_ONCE,
-            "max_concurrent_calls_per_actor": _UNITS_AT_ONCE,
-            "enable_true_multi_threading": True,
-        }
-    receipts: Dataset = shards.map_batches(
+        overlap |= {"max_concurrent_calls_per_actor": at_a_worker}
+        overlap |= {"enable_true_multi_threading": True}
+    receipts: Dataset = tasks.map_batches(
         _Worker,
-        fn_constructor_args=(work, pool, tracker),
-        batch_size=1,
-        batch_format="pyarrow",
+        fn_constructor_args=(work, pool, tracker, driver),
         num_cpus=pool.cpus,
         num_gpus=pool.gpus,
-        compute=ActorPoolStrategy(min_size=pool.fewest, max_size=pool.most, **overlap),
+        compute=ActorPoolStrategy(
+            min_size=pool.fewest,
+            max_size=None if pool.grows else pool.most,
+            initial_size=max(min(pool.size_on(nodes.nodes()), pool.most), pool.fewest),
+            **overlap,
+        ),
+        **rows,
     )
     return receipts
-
-
-def _results(work: Work, orders: Sequence[Order], pool: Pool, tracker: Tracker) -> Outcomes:
-    for start in range(0, len(orders), _UNITS_PER_EXECUTION):
-        dataset = _dataset(work, orders[start : start + _UNITS_PER_EXECUTION], pool, tracker)
-        batches = dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
-        with closing(cast(Generator[pa.Table, None, None], iter(batches))) as tables:
-            for table in tables:
-                yield from _unpack(table)
 
 
 def _drained(results: Iterator[Receipt | Halt], tracker: Tracker) -> Iterator[Receipt | Halt]:
@@ -122,47 +161,67 @@ def _drained(results: Iterator[Receipt | Halt], tracker: Tracker) -> Iterator[Re
     yield halt._replace(usage=usage)
 
 
-class _Shards(Datasource):
-    def __init__(self, work: Work, orders: Sequence[Order], tracker: Tracker) -> None:
+class _Orders(Datasource):
+    def __init__(self, tracker: Tracker) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._work, self._orders, self._tracker = work, orders, tracker
+        self._tracker = tracker
 
     def estimate_inmemory_data_size(self) -> None:
         return None
 
     def get_read_tasks(self, parallelism: int, *args: Any, **kwargs: Any) -> list[ReadTask]:
-        about = BlockMetadata(num_rows=1, size_bytes=None, input_files=None, exec_stats=None)
-        read = partial(_read, self._work, self._tracker)
-        return [ReadTask(partial(read, order), about) for order in self._orders]
+        about = BlockMetadata(num_rows=None, size_bytes=None, input_files=None, exec_stats=None)
+        return [ReadTask(partial(_read, self._tracker), about)]
 
 
-def _read(work: Work, tracker: Tracker, order: Order) -> list[pa.Table]:
+def _read(tracker: Tracker) -> Iterator[pa.Table]:
+    return map(_row, stream(tracker))
+
+
+def _encode(work: Work, tracker: Tracker, driver: str, batch: pa.Table) -> pa.Table:
     tracker.forward_warnings()
-    return [_pack(encode_stage(work, tracker.history, order))]
+    ((number, orders),) = _unpack(batch)
+    if halt := _unfit(work, driver):
+        return _pack((number, [halt]))
+    return _pack((number, [encode_stage(work, tracker.history, order) for order in orders]))
 
 
 class _Worker:
-    def __init__(self, work: Work, pool: Pool, tracker: Tracker) -> None:
+    def __init__(self, work: Work, pool: Pool, tracker: Tracker, driver: str) -> None:
         tracker.forward_warnings()
         actor = ray.get_runtime_context().get_actor_id() or ""
+        self._unfit = _unfit(work, driver)
         self._stage = ModelStage(work, tracker.history, pool, actor[:8], tracker.link)
+        # A unit makes many small objects, and each collection would go over the model's too.
+        gc.freeze()
+        gc.set_threshold(50_000)
 
     def __call__(self, batch: pa.Table) -> pa.Table:
-        (shard,) = _unpack(batch)
-        return _pack(self._stage(shard))
+        ((number, units),) = _unpack(batch)
+        return _pack((number, [self._unfit or self._stage(unit) for unit in units]))
+
+
+def _unfit(work: Work, driver: str) -> Halt | None:
+    """A node that joined late has not been probed, and would take unseen files for missing."""
+    if work.needs and nodes.here() != driver and work.claim not in _fit_for:
+        try:
+            work.needs.check_files()
+        except SetupError as error:
+            return Halt(f"On a node that joined the cluster: {error}")
+        _fit_for.add(work.claim)
+    return None
+
+
+_fit_for: set[str] = set()
+
+
+def _row(packed: bytes) -> pa.Table:
+    return pa.table({"task": pa.array([packed], pa.large_binary())})
 
 
 def _pack(value: object) -> pa.Table:
-    packed = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-    return pa.table({"unit": pa.array([packed], pa.large_binary())})
+    return _row(pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
 
 
 def _unpack(table: pa.Table) -> list[Any]:
-    return [pickle.loads(cell.as_buffer()) for cell in table["unit"]] if len(table) else []
-
-
-def _relay_warnings(tracker: Tracker, ended: threading.Event) -> None:
-    with suppress(RayError):
-        while not ended.wait(2):
-            for warning in tracker.warnings():
-                _log.warning("%s", warning)
+    return [pickle.loads(cell.as_buffer()) for cell in table["task"]] if len(table) else []

@@ -2,62 +2,122 @@
 
 import gzip
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import BinaryIO
 
 from shardwork.connectors.records import Piece
 
 Units = dict[str, list[Piece]]
 
+_SEGMENTS_IN_MEMORY = 4
+
 
 @dataclass(frozen=True)
-class Segment:
-    """One run's addition to the plan. Once stored it never changes."""
+class Head:
+    """What a segment changes in the plan, without its pieces. Once stored it never changes."""
 
+    listed: bool
+    """Whether all of a listing is in the plan by now."""
+    rows: dict[str, int | None] = field(default_factory=dict)
+    """The rows of its new units, or of earlier ones that lose files. None for one that goes."""
+    uncut: dict[str, Piece | None] = field(default_factory=dict)
+    """Of each file that it cuts, the rest that is in no unit yet."""
     dropped: list[str] = field(default_factory=list)
     """Files that leave all earlier units, along with their rows."""
     accepted: dict[str, str] = field(default_factory=dict)
     """Newer versions of files that no longer count as a change."""
-    units: Units = field(default_factory=dict)
-
-    def __bool__(self) -> bool:
-        return bool(self.dropped or self.accepted or self.units)
-
-    def to_bytes(self) -> bytes:
-        return gzip.compress(json.dumps(vars(self)).encode(), compresslevel=3)
-
-    @classmethod
-    def from_bytes(cls, data: bytes) -> "Segment":
-        stored = json.loads(gzip.decompress(data))
-        units = {unit: [Piece(*row) for row in rows] for unit, rows in stored["units"].items()}
-        return cls(stored["dropped"], stored["accepted"], units)
 
 
-@dataclass(frozen=True)
+def segment_bytes(head: Head, units: Units) -> bytes:
+    """Two lines of JSON, so that the first can be read alone."""
+    text = f"{json.dumps(vars(head))}\n{json.dumps(units, separators=(',', ':'))}\n"
+    return gzip.compress(text.encode(), compresslevel=1)
+
+
+def read_head(file: BinaryIO) -> Head:
+    stored = json.loads(gzip.GzipFile(fileobj=file).readline())
+    uncut = {uri: rest and Piece(*rest) for uri, rest in stored["uncut"].items()}
+    return Head(**{**stored, "uncut": uncut})
+
+
+def read_units(data: bytes) -> Units:
+    stored = json.loads(gzip.decompress(data).partition(b"\n")[2])
+    return {unit: list(map(Piece._make, pieces)) for unit, pieces in stored.items()}
+
+
 class Plan:
-    units: Units = field(default_factory=dict)
-    versions: dict[str, str] = field(default_factory=dict)
-    """Each planned file, with the version that counts as unchanged."""
-    segments: int = 0
+    """Holds a count for each unit. The pieces stay in the store until they are asked for."""
 
-    def extended(self, segments: Iterable[Segment]) -> "Plan":
-        units, versions, count = dict(self.units), dict(self.versions), self.segments
-        for segment in filter(None, segments):
-            if dropped := set(segment.dropped):
-                kept = ((unit, [p for p in units[unit] if p.uri not in dropped]) for unit in units)
-                units = {unit: pieces for unit, pieces in kept if pieces}
-                versions = {uri: versions[uri] for uri in versions.keys() - dropped}
-            units |= segment.units
-            versions |= {p.uri: p.version for pieces in segment.units.values() for p in pieces}
-            versions |= segment.accepted
-            count += 1
-        return Plan(units, versions, count)
+    def __init__(self, load: Callable[[int], Units] = lambda segment: {}) -> None:
+        self.rows: dict[str, int] = {}
+        self.uncut: dict[str, Piece] = {}
+        self.accepted: dict[str, str] = {}
+        self.listed = False
+        self.segments = 0
+        self._dropped_in: dict[str, int] = {}
+        self._load = lru_cache(_SEGMENTS_IN_MEMORY)(load)
 
-    def named(self, units: Sequence[list[Piece]]) -> Units:
-        """Ids for the units of the next segment."""
-        return {f"{self.segments:05d}-{index:06d}": unit for index, unit in enumerate(units)}
+    def extend(self, head: Head) -> None:
+        for uri in head.dropped:
+            self._dropped_in[uri] = self.segments
+            self.accepted.pop(uri, None)
+            self.uncut.pop(uri, None)
+        for unit, rows in head.rows.items():
+            if rows is None:
+                del self.rows[unit]
+            else:
+                self.rows[unit] = rows
+        for uri, rest in head.uncut.items():
+            if rest:
+                self.uncut[uri] = rest
+            else:
+                self.uncut.pop(uri, None)
+        self.accepted |= head.accepted
+        self.listed = head.listed
+        self.segments += 1
 
-    def units_holding(self, files: set[str]) -> list[str]:
-        if not files:
-            return []
-        return [unit for unit, pieces in self.units.items() if any(p.uri in files for p in pieces)]
+    def pieces(self, unit: str) -> list[Piece]:
+        """Quick for units that are asked for in order."""
+        segment = int(unit.partition("-")[0])
+        stored = self._load(segment)[unit]
+        if not self._dropped_in:
+            return stored
+        return [piece for piece in stored if self._dropped_in.get(piece.uri, 0) <= segment]
+
+    def version(self, piece: Piece) -> str:
+        """The version of its file that counts as unchanged."""
+        return self.accepted.get(piece.uri, piece.version)
+
+    def units_holding(self, files: Collection[str]) -> Iterator[tuple[str, list[Piece]]]:
+        for unit in list(self.rows) if files else ():
+            if any(piece.uri in files for piece in self.pieces(unit)):
+                yield unit, self.pieces(unit)
+
+    def spread(self, count: int) -> list[Piece]:
+        """Up to this many pieces, from all over."""
+        units = list(self.rows)
+        pieces = [
+            piece for unit in units[:: len(units) // count + 1] for piece in self.pieces(unit)
+        ]
+        return pieces[:: len(pieces) // count + 1]
+
+    def adding(self, units: Sequence[list[Piece]], listed: bool) -> tuple[Head, Units]:
+        """The next segment, with these units."""
+        named = {f"{self.segments:05d}-{index:06d}": unit for index, unit in enumerate(units)}
+        split = (piece for unit in units for piece in unit if piece.start or piece.end is not None)
+        rows: dict[str, int | None] = {unit: _rows(pieces) for unit, pieces in named.items()}
+        return Head(listed, rows, {piece.uri: piece.rest for piece in split}), named
+
+    def amending(self, dropped: list[str], accepted: dict[str, str]) -> Head:
+        """The next segment, with these files leaving the plan."""
+        gone, rows = set(dropped), dict[str, int | None]()
+        for unit, pieces in self.units_holding(gone):
+            left = [piece for piece in pieces if piece.uri not in gone]
+            rows[unit] = _rows(left) if left else None
+        return Head(self.listed and not dropped, rows, {}, dropped, accepted)
+
+
+def _rows(pieces: Sequence[Piece]) -> int:
+    return sum(piece.rows for piece in pieces)

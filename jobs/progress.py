@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Self, TextIO
 
@@ -29,7 +30,8 @@ class Progress(logging.Handler):
             file=stream, force_jupyter=False, force_terminal=stream.isatty(), soft_wrap=True
         )
         self._stage = "Starting"
-        self._total = self._done = self._failed = 0
+        self._planned: Callable[[], tuple[int, bool]] = lambda: (0, False)
+        self._surplus = self._done = self._failed = 0
         self._began = time.monotonic()
         self._advanced = self._began
         self._said: dict[str, float] = {}
@@ -71,17 +73,20 @@ class Progress(logging.Handler):
         """Shown in place of the count, until rows land."""
         self._stage = name
 
-    def begin(self, rows: int, pool: Pool) -> None:
-        self._total, self._began, self._stage = rows, time.monotonic(), ""
+    def begin(self, planned: Callable[[], tuple[int, bool]], pool: Pool) -> None:
+        """`planned` gives the rows so far, and whether they are all."""
+        self._planned, self._began, self._stage = planned, time.monotonic(), ""
+        self._surplus = self._done = self._failed = 0
+        rows, known = planned()
+        what = counted(rows, "row") if known else f"the first {counted(rows, 'row')}"
         workers = f"{pool.fewest} to " * (pool.fewest < pool.most) + counted(pool.most, "worker")
         each = f" with {pool.gpus or pool.cpus:g} {'GPU' if pool.gpus else 'CPU'} each"
-        self._say(
-            f"Running {counted(rows, 'row')} on {workers}{each * bool(pool.gpus or pool.cpus)}."
-        )
+        more = ", and on any node that joins" * pool.grows
+        self._say(f"Running {what} on {workers}{each * bool(pool.gpus or pool.cpus)}{more}.")
 
     def advance(self, processed: Tally, expected: int) -> None:
         """`expected` is what the plan had estimated for these rows."""
-        self._total += processed.rows - expected
+        self._surplus += processed.rows - expected
         self._done += processed.rows
         self._failed += processed.failed
         self._advanced, self._stage = time.monotonic(), ""
@@ -89,16 +94,23 @@ class Progress(logging.Handler):
     def _line(self) -> str:
         if self._stage:
             return f"{self._stage}..."
-        line = f"{self._done:,}/{self._total:,} rows, {self._failed:,} failed"
+        total, known = self._total()
+        line = f"{self._done:,}/{total:,}{'' if known else '+'} rows, {self._failed:,} failed"
         if not self._done:
             return f"{line}, {timedelta(seconds=round(time.monotonic() - self._began))} so far"
         rate = self._done / (self._advanced - self._began)
-        left = timedelta(seconds=round((self._total - self._done) / rate))
-        return f"{line}, {rate:,.{1 if rate < 100 else 0}f} rows/s, {left} left"
+        left = f"{timedelta(seconds=round((total - self._done) / rate))} left"
+        return f"{line}, {rate:,.{1 if rate < 100 else 0}f} rows/s, {left if known else 'listing'}"
+
+    def _total(self) -> tuple[int, bool]:
+        rows, known = self._planned()
+        return max(rows + self._surplus, self._done), known
 
     def _bar(self) -> RenderableType:
         grid = Table.grid(padding=(0, 1))
-        bar = ProgressBar(self._total or None, self._done, width=max(self._console.width // 4, 5))
+        bar = ProgressBar(
+            self._total()[0] or None, self._done, width=max(self._console.width // 4, 5)
+        )
         grid.add_row(bar, Text(self._line()))
         return grid
 

@@ -10,6 +10,14 @@ from shardwork.jobs.summary import Summary
 from shardwork.jobs.terminal import printable
 
 _NAMED_FILES = 5
+_STAGES = {
+    "model": "the model, which was idle {idle:.0%} of the time",
+    "endpoint": "the endpoint, or its rate",
+    "listing": "listing the input: the model was idle {idle:.0%} of the time",
+    "reading": "reading and decoding: the model was idle {idle:.0%} of the time",
+    "writing": "writing parts: the model was idle {idle:.0%} of the time",
+    "scheduling": "handing out units: the model was idle {idle:.0%} of the time",
+}
 
 
 def some(names: list[str]) -> str:
@@ -35,6 +43,8 @@ def _lines(summary: Summary) -> Iterator[str]:
         yield "There was nothing to do."
     if summary.requests:
         yield f"It sent {counted(summary.requests, 'request')} ({summary.throttled:,} throttled)."
+    if summary.bottleneck and summary.model_idle is not None:
+        yield f"Limited by {_STAGES[summary.bottleneck].format(idle=summary.model_idle)}."
     if summary.limited_by:
         yield summary.limited_by
     if summary.passed_over:

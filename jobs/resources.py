@@ -27,6 +27,35 @@ class Pool:
     gpus: float
     spare_cpus: int
     """What the workers leave for reading and encoding. With none, that work shares their cores."""
+    cluster_cpus: int = 0
+    shared: bool = False
+    """Whether the cluster was there before the run."""
+    grows: bool = False
+    """Whether it takes up every node that joins, beyond `most`."""
+
+    def size_on(self, nodes: Sequence[Node]) -> int:
+        """How many of its workers these nodes hold, and at least `fewest`."""
+        fit = sum(_fit(node, self.cpus, self.gpus, 0) for node in nodes)
+        return max(fit if self.grows else min(fit, self.most), self.fewest)
+
+
+class Shortfall(SetupError):
+    """The cluster as it is cannot hold the fewest workers that the job asks for."""
+
+    def __init__(self, nodes: Sequence[Node], workers: int, cpus: float, gpus: float) -> None:
+        fit = sum(_fit(node, cpus, gpus, 0) for node in nodes if node.cpus or node.gpus)
+        all_cpus, all_gpus = sum(node.cpus for node in nodes), sum(node.gpus for node in nodes)
+        self.need = (
+            f"The job needs {workers} worker(s) with {cpus:g} CPU and {gpus:g} GPU each, but {fit} "
+            f"fit on the cluster's {len(nodes)} node(s) with {all_cpus:g} CPU and {all_gpus:g} GPU "
+            "in all."
+        )
+        asked = {name: amount for name, amount in (("CPU", cpus), ("GPU", gpus)) if amount}
+        self.bundles = [asked] * workers if asked else [{"CPU": 1.0}]
+        super().__init__(
+            f"{self.need} Lower resources.workers, .cpus_per_worker or .gpus_per_worker, or leave "
+            "them unset."
+        )
 
 
 def choose_pool(
@@ -38,26 +67,29 @@ def choose_pool(
         gpus = 1 if any(node.gpus >= 1 for node in nodes) else 0
 
     def fit(cpus: float, memory: int = 0) -> int:
-        return sum(_fit(node, cpus, gpus, memory) for node in nodes)
+        return sum(_fit(node, cpus, gpus, memory) for node in nodes if node.cpus or node.gpus)
 
     asked = (wanted.workers,) * 2 if isinstance(wanted.workers, int) else wanted.workers
     cpus = wanted.cpus_per_worker
     if cpus is None:
         # A GPU worker gives up its core rather than leave a GPU idle.
         enough = fit(0) if gpus else asked[0] if asked else 1
-        cpus = 1 if fit(1) >= enough else 0 if gpus else 0.5
+        cpus = 1 if fit(1) >= enough else 0 if gpus else 0.5 if fit(0.5) >= enough else 1
     if asked is None:
         # Workers that reserve nothing still number one a core.
         count = max(fit(cpus if cpus or gpus else 1, 0 if gpus else memory), 1)
         asked = (count, count)
     if fit(cpus) < asked[0]:
-        raise SetupError(_shortfall(nodes, asked[0], cpus, gpus, fit(cpus)))
+        raise Shortfall(nodes, asked[0], cpus, gpus)
     fewest, most = (min(count, units or count) for count in asked)
-    if private and wanted.cpus_per_worker is None and not gpus:
+    grows = not private and wanted.workers is None and bool(cpus or gpus) and most != units
+    # Where memory bounds the workers, their cores make a new node take no more than it can hold.
+    if (private or grows) and wanted.cpus_per_worker is None and not gpus:
         while cpus >= 1 and fit(cpus + 1) >= most:
             cpus += 1
-    spare = sum(node.cpus for node in nodes) - cpus * most
-    return Pool(fewest, most, cpus, gpus, max(math.floor(spare), 0))
+    all_cpus = math.floor(sum(node.cpus for node in nodes))
+    spare = max(math.floor(all_cpus - cpus * min(most, fit(cpus))), 0)
+    return Pool(fewest, most, cpus, gpus, spare, all_cpus, not private, grows)
 
 
 def for_calling(nodes: Sequence[Node], wanted: Resources, slots: float) -> Resources:
@@ -77,13 +109,3 @@ def _fit(node: Node, cpus: float, gpus: float, memory: int) -> int:
     # A worker's fraction cannot straddle two GPUs.
     by_gpu = math.floor(node.gpus) * times(1, gpus) if 0 < gpus < 1 else times(node.gpus, gpus)
     return min(times(node.cpus, cpus), by_gpu, times(node.memory, memory))
-
-
-def _shortfall(nodes: Sequence[Node], workers: int, cpus: float, gpus: float, fit: int) -> str:
-    total_cpus, total_gpus = sum(node.cpus for node in nodes), sum(node.gpus for node in nodes)
-    return (
-        f"resources: the job needs {workers} worker(s) with {cpus:g} CPU and {gpus:g} GPU each, "
-        f"but {fit} fit on the cluster's {len(nodes)} node(s) with {total_cpus:g} CPU and "
-        f"{total_gpus:g} GPU in all. Lower resources.workers, .cpus_per_worker or "
-        ".gpus_per_worker, or leave them unset."
-    )

@@ -1,5 +1,6 @@
 """Turns a shard's answers and errors into its staged part."""
 
+import time
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -17,6 +18,7 @@ from shardwork.jobs import sources
 from shardwork.jobs.lease import LOST
 from shardwork.jobs.schema import answer_schema
 from shardwork.jobs.tally import Tally
+from shardwork.jobs.timing import Timing
 from shardwork.jobs.work import Order, Receipt, Work
 
 
@@ -68,12 +70,17 @@ class Results:
 
 
 def stage(work: Work, order: Order, processed: pa.Table) -> Receipt:
+    began = time.monotonic()
     part, stores = _merged(work, order, processed), work.output.stores
     if not stores.stat(work.claim):
         raise FatalError(LOST)
     staged, new = f"{work.staging}/{uuid.uuid4().hex}", Tally.of(processed)
     write_part(stores, staged, part)
-    return Receipt(order.unit, staged, order.closes, Tally.of(part) if order.has_part else new, new)
+    tally, timing = (
+        Tally.of(part) if order.has_part else new,
+        Timing(writing=time.monotonic() - began),
+    )
+    return Receipt(order.unit, staged, order.closes, tally, new, timing=timing)
 
 
 def stage_outcomes(

@@ -1,11 +1,14 @@
 """Reads the rows of an order, and finds in each its id, its kept values and its request."""
 
+import json
 import math
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 from shardwork.connectors import records, uris
 from shardwork.connectors.errors import FatalError, RowError, SetupError, StoreError
+from shardwork.connectors.parts import MEDIA
 from shardwork.connectors.records import Fields, Piece, Record
 from shardwork.connectors.stores import Entry, Stores
 from shardwork.connectors.text import storable
@@ -15,6 +18,7 @@ from shardwork.inference.columns import as_text
 from shardwork.inference.languages import iso_code
 from shardwork.inference.tasks import Request
 from shardwork.jobs import sources
+from shardwork.jobs.schema import kept_column
 from shardwork.jobs.spec import Input, Job
 from shardwork.jobs.work import Order, Work
 
@@ -27,7 +31,7 @@ class FileChanged(Exception):
 class Row:
     source: str
     id: str
-    kept: list[Any]
+    kept: tuple[Any, ...]
     request: Request | RowError
     media: str | bytes | None = None
     """A URI, or the bytes themselves."""
@@ -50,22 +54,22 @@ def rows_to_run(work: Work, order: Order) -> list[Row]:
     return rows
 
 
-def media_uris(work: Work, piece: Piece) -> list[str]:
+def media_uris(stores: Stores, job: Job, piece: Piece, most: int = 2) -> list[str]:
     """A few of the objects that a piece's rows point at."""
-    if piece.format == "media":
+    if piece.format in ("media", "prepared"):
         return [piece.uri]
     try:
-        found = records.read(work.output.stores.hasty(3), piece, wanted_fields(work.job), 2)
+        found = records.read(stores.hasty(3), piece, wanted_fields(job), most)
     except StoreError:
         return []
-    rows = [_row(work.job, piece, record, {}) for record in found]
-    return [row.media for row in rows if isinstance(row.media, str)]
+    return [row.media for row in _rows(job, piece, found) if isinstance(row.media, str)]
 
 
 def wanted_fields(job: Job) -> Fields:
     given = job.input
     names = [given.media, given.id, given.offset, given.duration, given.language, *given.keep]
-    return Fields(None if job.task == "predict" else frozenset(filter(None, names)), given.id)
+    whole = job.task == "predict" or given.prepared
+    return Fields(None if whole else frozenset(filter(None, names)), given.id)
 
 
 def _record_rows(work: Work, order: Order, piece: Piece) -> list[Row]:
@@ -83,32 +87,59 @@ def _record_rows(work: Work, order: Order, piece: Piece) -> list[Row]:
         return [_whole(work.job.input, piece, error)]
     if now is None or now.version != piece.version:
         raise FileChanged(piece.uri)
-    folders = uris.partitions(piece.uri)
-    return [_row(work.job, piece, record, folders) for record in found]
+    if piece.format == "prepared":
+        return [_prepared(work.job.input, piece, record) for record in found]
+    return _rows(work.job, piece, found)
 
 
 def _whole(given: Input, piece: Piece, request: Request | RowError) -> Row:
-    source, folders = sources.of_piece(piece), uris.partitions(piece.uri)
-    kept = [folders.get(name) for name in given.keep]
+    source, folders = sources.of_piece(piece), uris.partitions(piece.uri) if given.keep else {}
+    kept = tuple(map(folders.get, given.keep))
     media = piece.uri if isinstance(request, Request) else None
     return Row(source, _default_id(given, source), kept, request, media)
 
 
-def _row(job: Job, piece: Piece, record: Record, folders: dict[str, str]) -> Row:
-    given, source = job.input, sources.of_record(piece, record.position)
-    fields = record.fields if isinstance(record.fields, dict) else {}
-    label = record.spelling or (_label(fields.get(given.id)) if given.id else None)
-    kept = [fields.get(name, folders.get(name)) for name in given.keep]
-    row = Row(source, label or _default_id(given, source), kept, Request(fields, given.media))
-    if isinstance(record.fields, RowError):
-        row.request = record.fields
-    elif given.media:
-        try:
-            row.request = _request(given, fields)
-            row.media = _media(given.media, fields, piece.uri)
-        except RowError as error:
-            row.request = error
-    return row
+def _rows(job: Job, piece: Piece, found: list[Record]) -> list[Row]:
+    """A column at a time, which takes a third of the time of a row at a time."""
+    given, folders = job.input, uris.partitions(piece.uri)
+    every = [fields if type(fields) is dict else {} for _, fields, _ in found]
+    named = sources.of_records(piece, [position for position, _, _ in found])
+    labels = [fields.get(given.id) for fields in every] if given.id else [None] * len(found)
+    ids = [
+        label
+        if type(label) is str and label and label.isascii()
+        else record.spelling or _label(label) or _default_id(given, source)
+        for label, record, source in zip(labels, found, named, strict=True)
+    ]
+    kept = [[fields.get(name, folders.get(name)) for fields in every] for name in given.keep]
+    requests = [
+        Request(fields, given.media) if isinstance(fields, dict) else fields
+        for _, fields, _ in found
+    ]
+    rows = list(map(Row, named, ids, zip(*kept, strict=True) if kept else repeat(()), requests))
+    for row in rows if given.media else ():
+        if isinstance(row.request, Request) and given.media:
+            try:
+                row.media = _media(given.media, row.request.record, piece.uri)
+                row.request = _request(given, row.request.record)
+            except RowError as error:
+                row.request, row.media = error, None
+    return rows
+
+
+def _prepared(given: Input, piece: Piece, record: Record) -> Row:
+    """A row as `prepare` first found it, or the failure that it met."""
+    if isinstance(stored := record.fields, RowError):
+        (source,) = sources.of_records(piece, [record.position])
+        return Row(source, _default_id(given, source), (None,) * len(given.keep), stored)
+    fields = json.loads(stored.get("record") or "{}")
+    folders = uris.partitions(stored["source"])
+    kept = tuple(stored.get(kept_column(n), fields.get(n, folders.get(n))) for n in given.keep)
+    if stored["error"]:
+        failure = RowError(stored["error"], stored["error_message"])
+        return Row(stored["source"], stored["id"], kept, failure)
+    request = Request(fields, given.media, language=stored.get("language"))
+    return Row(stored["source"], stored["id"], kept, request, stored[MEDIA])
 
 
 def _default_id(given: Input, source: str) -> str:
@@ -116,6 +147,8 @@ def _default_id(given: Input, source: str) -> str:
 
 
 def _label(value: Any) -> str | None:
+    if value is None or type(value) is int:
+        return value if value is None else str(value)
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
     # Dates, decimals and UUIDs from Parquet read better without JSON's quotation marks.

@@ -37,7 +37,8 @@ def output_schema(job: Job, found: Mapping[str, pa.DataType], declared: pa.Schem
     # A failed row has nulls in all of them.
     extra = [(field.name, field.type) for field in declared]
     extra = [(RAW_TEXT, pa.string()), *extra] if job.clean else extra
-    schema = pa.schema([*COMMON, *kept, *COLUMNS[job.task], *extra])
+    answers = [] if job.backend.type == "prepare" else COLUMNS[job.task]
+    schema = pa.schema([*COMMON, *kept, *answers, *extra])
     # Spark and DuckDB do not tell `Text` from `text`.
     name, count = Counter(name.lower() for name in schema.names).most_common(1)[0]
     if count > 1:

@@ -6,8 +6,9 @@ from shardwork.connectors.records import Piece
 from shardwork.connectors.text import storable
 
 
-def of_record(piece: Piece, position: int) -> str:
-    return f"{storable(piece.uri)}#{position}"
+def of_records(piece: Piece, positions: Iterable[int]) -> list[str]:
+    file = storable(piece.uri)
+    return [f"{file}#{position}" for position in positions]
 
 
 def of_piece(piece: Piece) -> str:
@@ -19,6 +20,9 @@ def of_piece(piece: Piece) -> str:
 def file_finder(pieces: Iterable[Piece]) -> Callable[[str], str | None]:
     """A function that tells which of these pieces' files a source belongs to, if any."""
     pieces = list(pieces)
+    # A prepared row keeps the source that it was first read from. Its unit has only its part.
+    if pieces and pieces[0].format == "prepared":
+        return lambda source: pieces[0].uri
     whole = {storable(piece.uri): piece.uri for piece in pieces}
     with_records = {storable(piece.uri): piece.uri for piece in pieces if piece.format != "media"}
     return lambda source: whole.get(source) or with_records.get(source.rpartition("#")[0])

@@ -29,6 +29,7 @@ from shardwork.inference.managed.settings import (
     VertexBatchSettings,
 )
 from shardwork.inference.settings import (
+    PrepareSettings,
     PythonSettings,
     ServingLimits,
     Settings,
@@ -46,6 +47,7 @@ BackendSettings = (
     | HttpSettings
     | SageMakerBatchSettings
     | VertexBatchSettings
+    | PrepareSettings
 )
 
 
@@ -75,6 +77,9 @@ class Input(Settings):
     )
     on_change: Literal["stop", "replace", "keep"] = Field(
         "stop", description="What to do about a file that changed after its rows landed."
+    )
+    prepared: bool = Field(
+        False, description="Whether `uri` is the output of `prepare`. A run finds that out itself."
     )
 
 
@@ -107,6 +112,9 @@ class Limits(ServingLimits):
     )
     outage_timeout: PositiveFloat = Field(
         600, description="Seconds to wait for a failing store or endpoint before stopping."
+    )
+    cluster_timeout: NonNegativeFloat = Field(
+        1800, description="Seconds to wait for a cluster to have room for the fewest workers."
     )
     max_requests: PositiveInt | None = Field(
         None, description="The most requests that one run sends to an endpoint, with retries."
@@ -201,4 +209,4 @@ class Job(Settings):
     @property
     def reads_records(self) -> bool:
         """Whether a row is a record, and not a whole media file."""
-        return self.task == "predict" or self.input.media is not None
+        return self.task == "predict" or self.input.media is not None or self.input.prepared

@@ -4,6 +4,8 @@ An exception that reached Ray would lose its type, and leave the actor holding i
 """
 
 import math
+import time
+from dataclasses import replace
 
 from shardwork.connectors.errors import describe
 from shardwork.connectors.pacing.gate import Link
@@ -19,15 +21,21 @@ from shardwork.jobs.infer import infer
 from shardwork.jobs.managed.tickets import stage_requests
 from shardwork.jobs.resources import Pool
 from shardwork.jobs.rows import FileChanged
+from shardwork.jobs.timing import Stopwatch
 from shardwork.jobs.work import Halt, Order, Receipt, Shard, Work
 
-RUNNING = "running unit "
+_READING, RUNNING = "reading unit ", "running unit "
+
+
+def attempt_keys(unit: str) -> tuple[str, str]:
+    return _READING + unit, RUNNING + unit
 
 
 def encode_stage(work: Work, history: History, order: Order) -> Shard | Halt:
+    began = time.monotonic()
     try:
-        with attempt(history, f"reading unit {order.unit}", work.job.limits.row_timeout) as guard:
-            return encode(work, order, guard)
+        with attempt(history, _READING + order.unit, work.job.limits.row_timeout) as guard:
+            return replace(encode(work, order, guard), seconds=time.monotonic() - began)
     except FileChanged as error:
         return Halt("The file changed while it was read.", error.args[0])
     except EXPECTED as error:
@@ -38,6 +46,7 @@ class ModelStage:
     def __init__(self, work: Work, history: History, pool: Pool, worker: str, link: Link) -> None:
         """`worker` stays the same when this worker is restarted."""
         self._work, self._history = work, history
+        self._stopwatch = Stopwatch()
         self._timeout = work.job.limits.row_timeout
         self._model: Model | Session | Uploading | Halt
         try:
@@ -57,11 +66,25 @@ class ModelStage:
             work.log_traceback()
             self._model = Halt(work.message(f"The model cannot be loaded. {describe(error)}"))
 
-    def __call__(self, shard: Shard | Halt) -> Receipt | Halt:
+    def __call__(self, unit: Order | Shard | Halt) -> Receipt | Halt:
+        """An order is encoded here."""
         if isinstance(self._model, Halt):
             return self._model
-        if isinstance(shard, Halt):
-            return shard
+        with self._stopwatch.working():
+            shard = (
+                encode_stage(self._work, self._history, unit) if isinstance(unit, Order) else unit
+            )
+            if isinstance(shard, Halt):
+                return shard
+            result = self._answer(shard)
+        if isinstance(result, Halt):
+            return result
+        here = shard.seconds * isinstance(unit, Order)
+        timing = self._stopwatch.lap(reading=here, writing=result.timing.writing)
+        return replace(result, timing=timing, encoding=shard.seconds - here)
+
+    def _answer(self, shard: Shard) -> Receipt | Halt:
+        assert not isinstance(self._model, Halt)
         try:
             with attempt(self._history, RUNNING + shard.order.unit, self._timeout) as guard:
                 if isinstance(self._model, Session):

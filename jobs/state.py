@@ -97,10 +97,10 @@ class Settled:
 
     def refuse_differences(self, allowed: bool) -> None:
         media = self.differences.get("input.media", (1, 1))
-        if self.job.task != "predict" and not all(media):
+        if (self.job.task != "predict" and not all(media)) or "input.prepared" in self.differences:
             raise SetupError(
-                "An output cannot mix media files with a manifest's rows (input.media). Use "
-                "another output, or --overwrite."
+                "An output cannot mix media files, a manifest's rows (input.media) and prepared "
+                "rows. Use another output, or --overwrite."
             )
         if allowed or not self.differences:
             return

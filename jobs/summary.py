@@ -27,6 +27,9 @@ class Summary(BaseModel):
     throttled: int = 0
     """Requests that this call sent to an endpoint, and how many of them it turned away."""
     limited_by: str | None = None
+    bottleneck: str | None = None
+    model_idle: float | None = None
+    """The stage that limited this call, and the share of the workers' time with no answering."""
     passed_over: dict[str, int] = {}
     changed: list[str] = []
     removed: list[str] = []

@@ -35,8 +35,9 @@ class Tally:
 
     def add(self, other: "Tally") -> None:
         self.rows += other.rows
-        self.causes = dict((Counter(self.causes) + Counter(other.causes)).most_common())
-        self.examples = other.examples | self.examples
+        if other.causes:
+            self.causes = dict((Counter(self.causes) + Counter(other.causes)).most_common())
+            self.examples = other.examples | self.examples
 
     @property
     def failed(self) -> int:

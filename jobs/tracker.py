@@ -1,4 +1,4 @@
-"""The Ray actor that outlives the workers: it has their units' attempts, and the governor."""
+"""The Ray actor that outlives the workers: it has their orders, attempts and governor."""
 
 import logging
 import time
@@ -25,6 +25,8 @@ class _Ledger:
         self._latest: dict[str, _Attempt] = {}
         self._deaths: dict[str, list[Death]] = defaultdict(list)
         self._notices: list[str] = []
+        self._tasks: dict[int, bytes] = {}
+        self._count, self._ended = 0, False
 
     def begin(self, key: str, attempt: _Attempt) -> _Attempt | None:
         earlier, self._latest[key] = self._latest.get(key), attempt
@@ -43,9 +45,20 @@ class _Ledger:
     def post(self, notice: str) -> None:
         self._notices.append(notice)
 
-    def collect(self) -> list[str]:
+    def offer(
+        self, since: int, tasks: dict[int, bytes | None], count: int, ended: bool, forget: list[str]
+    ) -> tuple[int, list[str]]:
+        if since == self._count:
+            self._tasks = {number: task or self._tasks[number] for number, task in tasks.items()}
+            self._count, self._ended = count, ended
+        for key in forget:
+            self._latest.pop(key, None)
+            self._deaths.pop(key, None)
         notices, self._notices = self._notices, []
-        return notices
+        return self._count, notices
+
+    def take(self, start: int) -> tuple[list[bytes | None], bool]:
+        return [self._tasks.get(number) for number in range(start, self._count)], self._ended
 
 
 class Tracker:
@@ -53,7 +66,7 @@ class Tracker:
 
     def __init__(self, quota: Quota) -> None:
         actor: Any = ray.remote(_Ledger)
-        pinned = _on(ray.get_runtime_context().get_node_id())
+        pinned = on_node(ray.get_runtime_context().get_node_id())
         self._ledger = actor.options(
             num_cpus=0,
             scheduling_strategy=pinned,
@@ -84,9 +97,21 @@ class Tracker:
         """In a worker: pass Shardwork's warnings, such as of an outage, on to the driver."""
         logging.getLogger("shardwork").handlers = [_Forwarder(self._ledger)]
 
-    def warnings(self) -> list[str]:
-        notices: list[str] = ray.get(self._ledger.collect.remote())
-        return notices
+    def offer(
+        self, since: int, tasks: dict[int, bytes | None], count: int, ended: bool, forget: list[str]
+    ) -> tuple[int, list[str]]:
+        """Names the unfinished tasks, with the bytes of those from `since` on.
+
+        Gives the count that the actor has, which is 0 after a restart, and the workers' warnings.
+        """
+        asked = self._ledger.offer.remote(since, tasks, count, ended, forget)
+        reply: tuple[int, list[str]] = ray.get(asked)
+        return reply
+
+    def take(self, start: int) -> tuple[list[bytes | None], bool]:
+        """The tasks from this number on, None for a finished one, and whether that is all."""
+        reply: tuple[list[bytes | None], bool] = ray.get(self._ledger.take.remote(start))
+        return reply
 
     def close(self) -> None:
         ray.kill(self._ledger)
@@ -105,12 +130,12 @@ def _fetch_notes(attempt: _Attempt) -> Death | None:
     """A node that is gone leaves no notes, and so no row is blamed for its loss."""
     task: Any = ray.remote(read_notes)
     try:
-        reading = task.options(num_cpus=0, scheduling_strategy=_on(attempt.node), max_retries=0)
+        reading = task.options(num_cpus=0, scheduling_strategy=on_node(attempt.node), max_retries=0)
         death: Death | None = ray.get(reading.remote(attempt.notes), timeout=60)
     except RayError:
         return None
     return death
 
 
-def _on(node: str) -> NodeAffinitySchedulingStrategy:
+def on_node(node: str) -> NodeAffinitySchedulingStrategy:
     return NodeAffinitySchedulingStrategy(node, soft=False)

@@ -2,9 +2,9 @@
 
 import sys
 import traceback
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import pyarrow as pa
 
@@ -16,9 +16,13 @@ from shardwork.inference.backend import Backend
 from shardwork.inference.tasks import Encoder
 from shardwork.jobs.backends import backend_for
 from shardwork.jobs.output import Output
-from shardwork.jobs.resources import Node, Pool
+from shardwork.jobs.resources import Node, Pool, Shortfall
 from shardwork.jobs.spec import Job
 from shardwork.jobs.tally import Tally
+from shardwork.jobs.timing import Timing
+
+if TYPE_CHECKING:
+    from shardwork.jobs.needs import Needs
 
 _MESSAGE_LENGTH = 1000
 
@@ -43,6 +47,8 @@ class Work:
     secrets: list[str] = field(repr=False)
     cloud_folder: str | None = None
     """For a batch service: where the workers stage its requests."""
+    needs: "Needs | None" = None
+    """Where there may be other nodes."""
 
     @property
     def task(self) -> Encoder:
@@ -89,6 +95,7 @@ class Shard:
     order: Order
     table: pa.Table
     """The columns that come from the input, then each good row's pickled `item` and `effort`."""
+    seconds: float = 0
 
 
 @dataclass(frozen=True)
@@ -99,6 +106,9 @@ class Receipt:
     part: Tally
     processed: Tally
     usage: Usage = field(default_factory=Usage)
+    timing: Timing = field(default_factory=Timing)
+    encoding: float = 0
+    """Seconds that the unit spent in another process."""
 
 
 class Halt(NamedTuple):
@@ -121,8 +131,15 @@ class Engine(Protocol):
     """Runs orders somewhere, and runs again those whose worker dies."""
 
     private: bool
+    can_grow: bool
+    starved: float
+    """The share of the last run's time in which it had room for an order, and none was ready."""
 
     def nodes(self) -> list[Node]: ...
 
-    def run(self, work: Work, orders: Sequence[Order], pool: Pool) -> Outcomes:
+    def wait_for_room(self, short: Callable[[], Shortfall | None], patience: float) -> None: ...
+
+    def probe(self, needs: "Needs") -> None: ...
+
+    def run(self, work: Work, orders: Iterable[Order], pool: Pool) -> Outcomes:
         """One result per order, as they finish. Closing the generator stops the workers."""

@@ -30,6 +30,8 @@ class InProcessEngine:
     """The real stages with no Ray between them, for tests in which no process dies."""
 
     private = True
+    can_grow = False
+    starved = 0
     starts = 0
 
     def __init__(self):

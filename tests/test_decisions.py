@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError
-from shardwork.connectors.stores import Entry
+from shardwork.connectors.records import Piece
 from shardwork.jobs.crashes import Death, hopeless, judge
 from shardwork.jobs.cutting import UnitSize, cut_media
 from shardwork.jobs.resources import Node, choose_pool
@@ -76,10 +76,14 @@ def test_pools_that_can_never_fit(nodes, wanted):
         choose_pool(nodes, Resources(**wanted), 0, private=True)
 
 
-@given(sizes=st.lists(st.integers(0, 3000), max_size=200), workers=st.integers(1, 8))
-def test_units_hold_each_file_once_within_their_bounds(sizes, workers):
-    files = [Entry(str(index), size, "") for index, size in enumerate(sizes)]
-    units = list(cut_media(files, UnitSize(2, 16, 2000, workers)))
+@given(
+    sizes=st.lists(st.integers(0, 3000), max_size=200),
+    workers=st.integers(1, 8),
+    taper=st.booleans(),
+)
+def test_units_hold_each_file_once_within_their_bounds(sizes, workers, taper):
+    files = [Piece(str(index), size, "", "media", 1) for index, size in enumerate(sizes)]
+    units = list(cut_media(files, UnitSize(2, 16, 2000, workers), taper))
     assert [piece.uri for unit in units for piece in unit] == [file.uri for file in files]
     assert all(0 < len(unit) <= 16 for unit in units)
     assert all(len(unit) == 1 or sum(piece.size for piece in unit) <= 2000 for unit in units)

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 from shardwork import JobError
 from shardwork.connectors import records
-from shardwork.connectors.records import Fields, jsonl, parquet, piece
+from shardwork.connectors.records import Fields, jsonl, piece
 from shardwork.connectors.stores import Stores
 from tests import harness
 from tests.harness import echo_job, errors, numbered, put, rows, run
@@ -30,7 +30,10 @@ def read_in_pieces(name, data, rows_each, span):
     stores = Stores()
     with tempfile.TemporaryDirectory() as folder:
         file = stores.stat(f"file://{put(Path(folder, name), data)}")
-        pieces = records.cut(stores, file, records.format_of(name, True), rows_each, span)
+        rest, pieces = piece.Piece.whole(file, records.format_of(name, True)), []
+        while rest:
+            pieces += records.cut(stores, rest, rows_each, span, most=2)
+            rest = pieces[-1].rest
         return [record for part in pieces for record in records.read(stores, part, Fields())]
 
 
@@ -92,10 +95,7 @@ def test_pieces_cover_any_csv_once(cells, ending, encoding, suffix, rows_each):
 def test_pieces_cover_any_parquet_once(count, group, rows_each, heavy):
     file = io.BytesIO()
     pq.write_table(pa.table({"n": pa.array(range(count), pa.int64())}), file, row_group_size=group)
-    with pytest.MonkeyPatch.context() as patch:
-        if heavy:
-            patch.setattr(parquet, "_MEDIA_ROW_BYTES", 0)
-        found = read_in_pieces("a.parquet", file.getvalue(), rows_each, 10_000)
+    found = read_in_pieces("a.parquet", file.getvalue(), rows_each, 50 if heavy else 10_000)
     assert [record[:2] for record in found] == [(n, {"n": n}) for n in range(count)]
 
 

@@ -1,20 +1,25 @@
 """Record files: cutting one into pieces, and reading the records of a piece."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
+from contextlib import closing
 from itertools import islice
-from typing import BinaryIO, Protocol
+from typing import Protocol
 
 from shardwork.connectors.records import compression, delimited, jsonl, parquet
 from shardwork.connectors.records.piece import Fields, Format, Piece, Record
-from shardwork.connectors.stores import Entry, Stores
+from shardwork.connectors.stores import Stores
 
 __all__ = ["Fields", "Format", "Piece", "Record", "cut", "format_of", "read"]
 
 
 class _Reader(Protocol):
-    def cut(self, file: BinaryIO, whole: Piece, rows: int, span: int) -> Iterator[Piece]: ...
+    def cut(
+        self, stores: Stores, rest: Piece, rows: int, span: int
+    ) -> Generator[Piece, None, None]: ...
 
-    def read(self, file: BinaryIO, part: Piece, wanted: Fields) -> Iterator[Record]: ...
+    def read(
+        self, stores: Stores, part: Piece, wanted: Fields
+    ) -> Generator[Record, None, None]: ...
 
 
 _READERS: dict[Format, _Reader] = {
@@ -22,6 +27,7 @@ _READERS: dict[Format, _Reader] = {
     "csv": delimited,
     "tsv": delimited,
     "parquet": parquet,
+    "prepared": parquet,
 }
 _FORMATS: dict[str, Format] = {
     "jsonl": "jsonl",
@@ -41,12 +47,15 @@ def format_of(uri: str, named: bool) -> Format | None:
     return "jsonl" if named and extension == "json" else _FORMATS.get(extension)
 
 
-def cut(stores: Stores, file: Entry, format: Format, rows: int, span: int) -> list[Piece]:
-    """Pieces that hold each record once, of about `rows` rows and at most about `span` bytes."""
-    with stores.open(file.uri, file.size) as opened:
-        return list(_READERS[format].cut(opened, Piece.whole(file, format), rows, span))
+def cut(stores: Stores, rest: Piece, rows: int, span: int, most: int | None = None) -> list[Piece]:
+    """The first pieces of the rest of a file, of about `rows` rows and at most about `span` bytes.
+
+    They hold each record once. Only a file's last piece has no end.
+    """
+    with closing(_READERS[rest.format].cut(stores, rest, rows, span)) as pieces:
+        return list(islice(pieces, most))
 
 
 def read(stores: Stores, piece: Piece, wanted: Fields, most: int | None = None) -> list[Record]:
-    with stores.open(piece.uri, piece.size) as opened:
-        return list(islice(_READERS[piece.format].read(opened, piece, wanted), most))
+    with closing(_READERS[piece.format].read(stores, piece, wanted)) as found:
+        return list(islice(found, most))

@@ -4,13 +4,15 @@ import csv
 import io
 import re
 from codecs import BOM_UTF8
-from collections.abc import Generator, Iterator
-from contextlib import suppress
+from collections.abc import Generator
+from contextlib import closing, suppress
+from itertools import islice
 from typing import Any, BinaryIO
 
 from shardwork.connectors.errors import RowError
 from shardwork.connectors.records import compression, piece
 from shardwork.connectors.records.piece import Fields, Piece, Record
+from shardwork.connectors.stores import Stores
 
 _QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
 
@@ -25,7 +27,6 @@ class _Lines:
     """
 
     def __init__(self, text: BinaryIO, offset: int) -> None:
-        text.seek(offset)
         self._text = io.TextIOWrapper(text, "latin-1", newline="")
         self.offset = self._row_start = offset
         self._row: list[str] = []
@@ -68,36 +69,40 @@ class _Lines:
         self._text.detach()
 
 
-def cut(file: BinaryIO, whole: Piece, rows: int, span: int) -> Iterator[Piece]:
-    def starts() -> Iterator[int]:
-        with suppress(*compression.DAMAGE):
-            found = _rows(compression.decompressed(file, whole.uri), whole, 0)
-            next(found, None)
-            yield from (offset for offset, _ in found)
+def cut(stores: Stores, rest: Piece, rows: int, span: int) -> Generator[Piece, None, None]:
+    def starts() -> Generator[int, None, None]:
+        with suppress(*compression.DAMAGE), closing(_rows_of(stores, rest, True)) as found:
+            yield from (offset for offset, _ in islice(found, 0 if rest.start else 1, None))
 
-    return piece.cut_at_rows(whole, starts(), rows, span)
+    with closing(starts()) as offsets:
+        yield from piece.cut_at_rows(rest, offsets, rows, span)
 
 
-def read(file: BinaryIO, part: Piece, wanted: Fields) -> Iterator[Record]:
-    text = compression.decompressed(file, part.uri)
-    row = part.first_row
+def read(stores: Stores, part: Piece, wanted: Fields) -> Generator[Record, None, None]:
+    row, header = part.first_row, None
     try:
-        found = _rows(text, part, 0)
-        _, header = next(found, (0, []))
         if part.start:
-            found.close()
-            found = _rows(text, part, part.start)
-        for _, cells in found:
-            yield Record(row, _named(header, cells))
-            row += 1
+            with closing(_rows_of(stores, part._replace(start=0, end=None), False)) as found:
+                _, header = next(found, (0, []))
+        with closing(_rows_of(stores, part, bool(part.end))) as found:
+            if header is None:
+                _, header = next(found, (0, []))
+            for _, cells in found:
+                yield Record(row, _named(header, cells))
+                row += 1
     except compression.DAMAGE as error:
         yield piece.broken_off(row, error)
 
 
-def _rows(text: BinaryIO, part: Piece, offset: int) -> Generator[tuple[int, Cells], None, None]:
+def _rows_of(stores: Stores, part: Piece, keep: bool) -> Generator[tuple[int, Cells], None, None]:
+    with compression.text_from(stores, part, part.start, keep) as text:
+        yield from _rows(text, part)
+
+
+def _rows(text: BinaryIO, part: Piece) -> Generator[tuple[int, Cells], None, None]:
     """Rows that are not blank, with their offsets."""
     csv.field_size_limit(max(csv.field_size_limit(), piece.MAX_RECORD_BYTES))
-    lines = _Lines(text, offset)
+    lines = _Lines(text, part.start)
     parsed = csv.reader(lines, strict=True) if part.format == "csv" else map(_split_tabs, lines)
     try:
         while not lines.ended and (part.end is None or lines.offset < part.end):

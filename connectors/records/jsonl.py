@@ -2,57 +2,69 @@
 
 import json
 from codecs import BOM_UTF8
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Generator, Iterator
+from contextlib import closing, suppress
 from typing import Any, BinaryIO
+
+import msgspec
 
 from shardwork.connectors.errors import RowError
 from shardwork.connectors.records import compression, piece
 from shardwork.connectors.records.piece import Fields, Piece, Record
+from shardwork.connectors.stores import Stores
 
 _SAMPLE_BYTES = 1 << 20
 
+_decode = msgspec.json.Decoder(dict).decode
 
-def cut(file: BinaryIO, whole: Piece, rows: int, span: int) -> Iterator[Piece]:
-    if compression.is_compressed(whole.uri) or whole.size <= _SAMPLE_BYTES:
-        yield from piece.cut_at_rows(whole, _starts(file, whole), rows, span)
+
+def cut(stores: Stores, rest: Piece, rows: int, span: int) -> Generator[Piece, None, None]:
+    if compression.is_compressed(rest.uri) or rest.size <= _SAMPLE_BYTES:
+        with closing(_starts(stores, rest)) as starts:
+            yield from piece.cut_at_rows(rest, starts, rows, span)
         return
     # A large plain file is cut blind. A line belongs to the range in which it begins.
-    line_bytes = _SAMPLE_BYTES / max(file.read(_SAMPLE_BYTES).count(b"\n"), 1)
+    sample = stores.read(rest.uri, min(rest.start, rest.size - _SAMPLE_BYTES), _SAMPLE_BYTES)
+    line_bytes = _SAMPLE_BYTES / max(sample.count(b"\n"), 1)
     step = min(round(rows * line_bytes), span)
-    for start in range(0, whole.size, step):
-        end = min(start + step, whole.size)
-        yield whole._replace(start=start, end=end, rows=max(round((end - start) / line_bytes), 1))
+    for start in range(rest.start, rest.size, step):
+        count = max(round(min(step, rest.size - start) / line_bytes), 1)
+        end = start + step if start + step < rest.size else None
+        yield rest._replace(start=start, end=end, rows=count)
 
 
-def read(file: BinaryIO, part: Piece, wanted: Fields) -> Iterator[Record]:
+def read(stores: Stores, part: Piece, wanted: Fields) -> Generator[Record, None, None]:
     numbered = compression.is_compressed(part.uri)
     row, label = part.first_row, wanted.label or ""
     try:
-        for offset, line in _lines(file, part):
-            fields, spelling = parse_line(line), None
-            if line and isinstance(fields, dict) and isinstance(fields.get(label), float):
-                spelling = str(json.loads(line, parse_float=str)[label])
-            yield Record(row if numbered else offset, fields, spelling)
-            row += 1
+        with compression.text_from(stores, part, max(part.start - 1, 0), bool(part.end)) as text:
+            for offset, line in _lines(text, part):
+                fields, spelling = parse_line(line), None
+                if type(fields) is dict and type(fields.get(label)) is float and line:
+                    spelling = str(json.loads(line, parse_float=str)[label])
+                yield Record(row if numbered else offset, fields, spelling)
+                row += 1
     except compression.DAMAGE as error:
         yield piece.broken_off(row, error)
 
 
-def _starts(file: BinaryIO, whole: Piece) -> Iterator[int]:
-    with suppress(*compression.DAMAGE):
-        for offset, _ in _lines(file, whole):
+def _starts(stores: Stores, rest: Piece) -> Generator[int, None, None]:
+    with (
+        suppress(*compression.DAMAGE),
+        compression.text_from(stores, rest, max(rest.start - 1, 0), keep=True) as text,
+    ):
+        for offset, _ in _lines(text, rest):
             yield offset
 
 
-def _lines(file: BinaryIO, part: Piece) -> Iterator[tuple[int, bytes | None]]:
+def _lines(text: BinaryIO, part: Piece) -> Iterator[tuple[int, bytes | None]]:
     """Lines that are not blank, with their offsets. A line past the limit is None."""
-    text = compression.decompressed(file, part.uri)
     end = float("inf") if part.end is None else part.end
-    offset = _skip_line(text, text.seek(part.start - 1), end) if part.start else 0
-    while offset < end and (line := text.readline(piece.MAX_RECORD_BYTES + 1)):
+    offset = _skip_line(text, part.start - 1, end) if part.start else 0
+    readline, most = text.readline, piece.MAX_RECORD_BYTES
+    while offset < end and (line := readline(most + 1)):
         start, offset = offset, offset + len(line)
-        if len(line) > piece.MAX_RECORD_BYTES and not line.endswith(b"\n"):
+        if offset - start > most and not line.endswith(b"\n"):
             yield start, None
             offset = _skip_line(text, offset, end)
         # Files joined with `cat` have a byte order mark in the middle too.
@@ -71,6 +83,18 @@ def _skip_line(text: BinaryIO, offset: int, end: float) -> int:
 def parse_line(line: bytes | None) -> dict[str, Any] | RowError:
     if line is None:
         return piece.too_large()
+    fields: dict[str, Any] | RowError
+    try:
+        fields = _decode(line)
+    except (ValueError, RecursionError):
+        fields = _parse_leniently(line)
+    if len(line) > 2 * piece.MAX_NESTING and type(fields) is dict and _nests_too_deep(line, fields):
+        return _too_deep()
+    return fields
+
+
+def _parse_leniently(line: bytes) -> dict[str, Any] | RowError:
+    """Python's own parser is slower, but takes the NaN and half characters that Python writes."""
     try:
         fields = json.loads(line.decode())
     except UnicodeDecodeError:
@@ -81,8 +105,6 @@ def parse_line(line: bytes | None) -> dict[str, Any] | RowError:
         return RowError("invalid_record", f"The line is not JSON: {error}")
     if not isinstance(fields, dict):
         return RowError("invalid_record", "The line is JSON, but not an object such as {...}.")
-    if len(line) > 2 * piece.MAX_NESTING and _nests_too_deep(line, fields):
-        return _too_deep()
     return fields
 
 

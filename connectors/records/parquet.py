@@ -1,88 +1,110 @@
 """Parquet records, with their own types."""
 
-import math
-from collections.abc import Iterator
-from itertools import pairwise
-from typing import Any, BinaryIO
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from functools import lru_cache, partial
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardwork.connectors.errors import RowError
 from shardwork.connectors.records import piece
+from shardwork.connectors.records.cursors import chunks_from
 from shardwork.connectors.records.piece import Fields, Piece, Record
 from shardwork.connectors.stores import Entry, Stores
 
 _DAMAGE = (pa.ArrowException, OSError, ValueError)
 _BATCH_BYTES = 8 << 20
-_MEDIA_ROW_BYTES = 16 << 10
-_CUTS_PER_GROUP = 4
 
 
 def schema(stores: Stores, file: Entry) -> pa.Schema:
     """The file's columns; none if it is damaged."""
-    with stores.open(file.uri, file.size) as opened:
-        try:
-            return pq.ParquetFile(opened).schema_arrow
-        except _DAMAGE:
-            return pa.schema([])
-
-
-def cut(file: BinaryIO, whole: Piece, rows: int, span: int) -> Iterator[Piece]:
     try:
-        metadata = pq.ParquetFile(file).metadata
+        return _metadata(stores, file).schema.to_arrow_schema()
     except _DAMAGE:
-        yield whole
+        return pa.schema([])
+
+
+def cut(stores: Stores, rest: Piece, rows: int, span: int) -> Generator[Piece, None, None]:
+    """A piece takes whole row groups where it can, since a group is read from its start."""
+    try:
+        metadata = _metadata(stores, Entry(*rest[:3]))
+    except _DAMAGE:
+        yield rest
         return
-    total = metadata.num_rows
-    groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
-    row_bytes = sum(group.total_byte_size for group in groups) / max(total, 1)
-    step = max(min(rows, int(span / max(row_bytes, 1))), 1)
-    starts = [*range(0, max(total, 1), step)]
-    if row_bytes > _MEDIA_ROW_BYTES:
-        # A piece may have to read its whole row group, so heavy ones are cut only a few times.
-        starts, first = [], 0
-        for count in (group.num_rows for group in groups):
-            starts += range(first, first + count, max(step, math.ceil(count / _CUTS_PER_GROUP)))
-            first += count
-    for start, end in pairwise([*(starts or [0]), total]):
-        yield whole._replace(start=start, end=end, first_row=start, rows=end - start)
+    total, start, first, size = metadata.num_rows, rest.start, 0, 0
+
+    def up_to(end: int) -> Piece:
+        stop = end if end < total else None
+        return rest._replace(start=start, end=stop, first_row=start, rows=end - start)
+
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        last, size = first + group.num_rows, size + group.total_byte_size
+        if start < first < last and (last - start > rows or size > span):
+            yield up_to(first)
+            start = first
+        if start >= first:
+            size = group.total_byte_size
+            step = max(min(rows, span * group.num_rows // max(size, 1)), 1)
+            while last - start > step:
+                yield up_to(start + step)
+                start += step
+        first = last
+    yield up_to(total)
 
 
-def read(file: BinaryIO, part: Piece, wanted: Fields) -> Iterator[Record]:
+def read(stores: Stores, part: Piece, wanted: Fields) -> Generator[Record, None, None]:
     row = part.start
     if not part.size:
         return
     try:
-        for batch in _batches(file, part, wanted):
-            for fields in _to_python(batch):
-                yield Record(row, fields)
-                row += 1
+        with closing(_batches(stores, part, wanted)) as batches:
+            for batch in batches:
+                for fields in _to_python(batch):
+                    yield Record(row, fields)
+                    row += 1
     except _DAMAGE as error:
         yield piece.broken_off(row, error)
 
 
-def _batches(file: BinaryIO, part: Piece, wanted: Fields) -> Iterator[pa.RecordBatch]:
-    # With a buffer, a row group streams instead of being loaded whole.
-    table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-    end = table.metadata.num_rows if part.end is None else part.end
-    names = table.schema_arrow.names
+@lru_cache(maxsize=2)
+def _metadata(stores: Stores, file: Entry) -> pq.FileMetaData:
+    with stores.open(file.uri, file.size) as opened:
+        return pq.ParquetFile(opened).metadata
+
+
+def _batches(stores: Stores, part: Piece, wanted: Fields) -> Generator[pa.RecordBatch, None, None]:
+    file = Entry(*part[:3])
+    metadata = _metadata(stores, file)
+    end = metadata.num_rows if part.end is None else part.end
+    names = metadata.schema.to_arrow_schema().names
     # A file that lacks a wanted column is read whole, so that the error can say what it has.
-    columns = list(wanted.only) if wanted.only and wanted.only <= set(names) else names
-    first = 0
-    for index in range(table.num_row_groups):
-        group = table.metadata.row_group(index)
-        row, first = first, first + group.num_rows
-        if first <= part.start or row >= end:
+    columns = sorted(wanted.only) if wanted.only and wanted.only <= set(names) else names
+    last = 0
+    for index in range(metadata.num_row_groups):
+        first, last = last, last + metadata.row_group(index).num_rows
+        if first >= end:
+            return
+        if last <= part.start:
             continue
-        size = min(max(_BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1), 1), 65536)
-        for batch in table.iter_batches(size, [index], columns, use_threads=False):
-            skip = max(part.start - row, 0)
-            if skip < len(batch):
-                yield batch.slice(skip, end - row - skip)
-            row += len(batch)
-            if row >= end:
-                return
+        key, begin = (stores, file, index, *columns), partial(_group, stores, file, index, columns)
+        with closing(chunks_from(key, part.start - first, begin, keep=end < last)) as batches:
+            for at, batch in batches:
+                skip = max(part.start - first - at, 0)
+                yield batch.slice(skip, end - first - at - skip)
+                if first + at + len(batch) >= end:
+                    return
+
+
+def _group(stores: Stores, file: Entry, index: int, columns: list[str]) -> Iterator[pa.RecordBatch]:
+    metadata = _metadata(stores, file)
+    group = metadata.row_group(index)
+    size = min(max(_BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1), 1), 65536)
+    with stores.open(file.uri, file.size) as opened:
+        # With a buffer, a row group streams instead of being loaded whole.
+        table = pq.ParquetFile(opened, metadata=metadata, buffer_size=1 << 20, pre_buffer=False)
+        yield from table.iter_batches(size, [index], columns, use_threads=False)
 
 
 def _to_python(batch: pa.RecordBatch) -> list[dict[str, Any] | RowError]:

@@ -9,7 +9,7 @@ from shardwork.connectors.stores import Entry
 MAX_RECORD_BYTES = 64 << 20
 MAX_NESTING = 200
 
-Format = Literal["media", "jsonl", "csv", "tsv", "parquet"]
+Format = Literal["media", "jsonl", "csv", "tsv", "parquet", "prepared"]
 
 
 class Piece(NamedTuple):
@@ -20,7 +20,7 @@ class Piece(NamedTuple):
     version: str
     format: Format
     rows: int
-    """How many rows it holds. An estimate for a byte range of a large plain JSONL file."""
+    """How many rows it holds. An estimate where it was cut without being read."""
     start: int = 0
     """A row for Parquet; otherwise a byte of the text, after any decompression."""
     end: int | None = None
@@ -29,6 +29,13 @@ class Piece(NamedTuple):
     @classmethod
     def whole(cls, file: Entry, format: Format, rows: int = 1) -> "Piece":
         return cls(file.uri, file.size, file.version, format, rows)
+
+    @property
+    def rest(self) -> "Piece | None":
+        """All that follows it in its file."""
+        if self.end is None:
+            return None
+        return self._replace(rows=1, start=self.end, end=None, first_row=self.first_row + self.rows)
 
 
 class Record(NamedTuple):
@@ -60,12 +67,12 @@ def broken_off(position: int, reason: object) -> Record:
     return Record(position, RowError("corrupt", f"The file cannot be read from here on: {reason}"))
 
 
-def cut_at_rows(whole: Piece, starts: Iterable[int], rows: int, span: int) -> Iterator[Piece]:
+def cut_at_rows(rest: Piece, starts: Iterable[int], rows: int, span: int) -> Iterator[Piece]:
     """Pieces of up to `rows` rows and about `span` bytes, given the byte at which each row starts.
 
     The last piece has no end, so whatever damage stopped `starts` is met again by its reader.
     """
-    piece, count = whole, 0
+    piece, count = rest, 0
     for start in starts:
         if count == rows or (count and start - piece.start >= span):
             yield piece._replace(rows=count, end=start)

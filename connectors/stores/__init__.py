@@ -20,7 +20,7 @@ from shardwork.connectors.stores import ranged
 from shardwork.connectors.stores.driver import Driver, Entry, Page
 from shardwork.connectors.stores.local import LocalDriver
 
-__all__ = ["Entry", "Outage", "Stores", "backoff"]
+__all__ = ["Entry", "Outage", "Page", "Stores", "backoff", "require_driver"]
 
 T = TypeVar("T")
 
@@ -74,16 +74,15 @@ class Stores:
 
     def list(self, prefix: str) -> Iterator[Entry]:
         """Every object whose URI starts with `prefix`, in key order."""
-        token: str | None = None
+        page = self.page(prefix)
+        yield from page.entries
+        while page.token:
+            page = self.page(prefix, page.token)
+            yield from page.entries
 
-        def next_page(driver: Driver, full: str) -> Page:
-            return driver.page(full, token)
-
-        while True:
-            entries, token = self._patiently(prefix, next_page)
-            yield from (entry for entry in entries if not entry.uri.endswith("/"))
-            if not token:
-                return
+    def page(self, prefix: str, token: object = None, shallow: bool = False) -> Page:
+        page = self._patiently(prefix, lambda driver, full: driver.page(full, token, shallow))
+        return page._replace(entries=[one for one in page.entries if not one.uri.endswith("/")])
 
     def stat(self, uri: str) -> Entry | None:
         return _unless_missing(lambda: self._patiently(uri, lambda driver, full: driver.stat(full)))
@@ -94,8 +93,10 @@ class Stores:
     def read_if_present(self, uri: str) -> bytes | None:
         return _unless_missing(lambda: self.read(uri))
 
-    def open(self, uri: str, size: int) -> AbstractContextManager[BinaryIO]:
-        return ranged.opened(partial(self.read, uri), size)
+    def open(
+        self, uri: str, size: int, buffer: int = ranged.RANGE_BYTES
+    ) -> AbstractContextManager[BinaryIO]:
+        return ranged.opened(partial(self.read, uri), size, buffer)
 
     def write(self, uri: str, data: bytes) -> None:
         self._change(uri, lambda driver, full: driver.write(full, data))
@@ -149,16 +150,22 @@ def _unless_missing(request: Callable[[], T]) -> T | None:
 @lru_cache(maxsize=16)
 def _driver(scheme: str, identity: str) -> Driver:
     """A client lasts as long as its `Stores`, so a later run in a notebook reads fresh keys."""
+    return require_driver(scheme)()
+
+
+def require_driver(scheme: str) -> Callable[[], Driver]:
+    """Raises SetupError where its package is not installed."""
     if scheme == "file":
-        return LocalDriver()
+        return LocalDriver
     if scheme == "s3":
         with needs_extra("s3", "Reaching s3://"):
             from shardwork.connectors.stores.s3 import S3Driver
-        return S3Driver()
+        return S3Driver
     if scheme == "gs":
         with needs_extra("gcs", "Reaching gs://"):
             from shardwork.connectors.stores.gcs import GcsDriver
-        return GcsDriver()
+        return GcsDriver
     from shardwork.connectors.stores.other import FsspecDriver
 
-    return FsspecDriver(scheme)
+    driver = FsspecDriver(scheme)
+    return lambda: driver

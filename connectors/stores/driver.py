@@ -1,6 +1,7 @@
 """What each kind of store must do. A driver tries once and sorts its errors; `Stores` retries."""
 
-from typing import NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
 
 from shardwork.connectors.errors import Cause, StoreError
 
@@ -12,12 +13,20 @@ class Entry(NamedTuple):
     """The size with the ETag, generation or mtime: it differs once the object has changed."""
 
 
-Page = tuple[list[Entry], str | None]
+class Page(NamedTuple):
+    entries: list[Entry]
+    token: Any = None
+    """Asks for the next page, if there is one."""
+    folders: Sequence[str] = ()
+    """The prefixes that a shallow listing did not look into."""
 
 
 class Driver(Protocol):
-    def page(self, prefix: str, token: str | None) -> Page:
-        """Some of the objects whose URI starts with `prefix`, and the token for the rest."""
+    def page(self, prefix: str, token: Any, shallow: bool) -> Page:
+        """Some of the objects whose URI starts with `prefix`.
+
+        If `shallow`, a driver may name the folders there in place of their objects.
+        """
 
     def stat(self, uri: str) -> Entry | None:
         """The object of exactly this name, or None for a folder or nothing."""

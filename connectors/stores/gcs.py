@@ -31,12 +31,15 @@ class GcsDriver:
         # The default pool holds 10 connections, and each one past it costs a TLS handshake.
         self._client._http.mount("https://", HTTPAdapter(pool_maxsize=IN_FLIGHT + 4))
 
-    def page(self, prefix: str, token: str | None) -> Page:
+    def page(self, prefix: str, token: str | None, shallow: bool) -> Page:
         bucket, key = split(prefix)
         with _sorted_errors():
-            listing = self._client.list_blobs(bucket, prefix=key, page_token=token, **_ONCE)
+            listing = self._client.list_blobs(
+                bucket, prefix=key, page_token=token, delimiter="/" if shallow else None, **_ONCE
+            )
             entries = [_entry(blob) for blob in next(listing.pages)]
-        return entries, listing.next_page_token
+        folders = [f"gs://{bucket}/{folder}" for folder in sorted(listing.prefixes)]
+        return Page(entries, listing.next_page_token, folders)
 
     def stat(self, uri: str) -> Entry | None:
         if not split(uri)[1]:

@@ -6,20 +6,42 @@ import stat
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import dropwhile, islice
 
 from shardwork.connectors.errors import FatalError, StoreError
 from shardwork.connectors.stores.driver import Entry, Page
 from shardwork.connectors.uris import LOCAL
 
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
+_PAGE_FILES = 1000
+
+
+class _Walk:
+    """A listing under way. It serves as its own token."""
+
+    def __init__(self, prefix: str) -> None:
+        self._prefix, self._last = prefix, ""
+        self._rest: Iterator[Entry] | None = None
+
+    def page(self) -> Page:
+        if not self._rest:
+            folder, _, start = _path(self._prefix).rpartition("/")
+            listed = os.path.join(os.path.realpath(folder or "/"), start)
+            found = _walk(folder or "/", start, listed, frozenset())
+            self._rest = dropwhile(lambda entry: entry.uri <= self._last, found)
+        # An error ends a generator, so the next try walks again, up to where this one began.
+        rest, self._rest = self._rest, None
+        entries = list(islice(rest, _PAGE_FILES))
+        if len(entries) < _PAGE_FILES:
+            return Page(entries)
+        self._rest, self._last = rest, entries[-1].uri
+        return Page(entries, self)
 
 
 class LocalDriver:
-    def page(self, prefix: str, token: str | None) -> Page:
-        folder, _, start = _path(prefix).rpartition("/")
+    def page(self, prefix: str, token: _Walk | None, shallow: bool) -> Page:
         with _sorted_errors():
-            listed = os.path.join(os.path.realpath(folder or "/"), start)
-            return list(_walk(folder or "/", start, listed, frozenset())), None
+            return (token or _Walk(prefix)).page()
 
     def stat(self, uri: str) -> Entry | None:
         with _sorted_errors():
@@ -89,7 +111,9 @@ def _walk(folder: str, start: str, listed: str, above: frozenset[str]) -> Iterat
         return
     try:
         with os.scandir(folder) as found:
-            children = [child for child in found if child.name.startswith(start)]
+            names = [
+                one.name + "/" * _is_folder(one) for one in found if one.name.startswith(start)
+            ]
     except (FileNotFoundError, NotADirectoryError):
         return
     except PermissionError:
@@ -97,11 +121,17 @@ def _walk(folder: str, start: str, listed: str, above: frozenset[str]) -> Iterat
         if above and os.path.basename(folder).startswith((".", "lost+found")):
             return
         raise
-    for child in sorted(children, key=lambda child: child.name + "/" * os.path.isdir(child)):
-        if os.path.isdir(child):
-            yield from _walk(child.path, "", listed, above | {real})
-        elif entry := _entry(child.path):
+    names.sort()
+    inside = folder.rstrip("/") + "/"
+    for name in names:
+        if name.endswith("/"):
+            yield from _walk(inside + name[:-1], "", listed, above | {real})
+        elif entry := _entry(inside + name):
             yield entry
+
+
+def _is_folder(child: os.DirEntry[str]) -> bool:
+    return os.path.isdir(child) if child.is_symlink() else child.is_dir()
 
 
 @contextmanager

@@ -24,7 +24,7 @@ class FsspecDriver:
         except (ImportError, ValueError) as error:
             raise SetupError(f"{scheme}:// URLs cannot be opened: {error}") from error
 
-    def page(self, prefix: str, token: str | None) -> Page:
+    def page(self, prefix: str, token: None, shallow: bool) -> Page:
         folder = prefix.rpartition("/")[0]
         with _opened(folder) as (system, path):
             found = system.find(path, detail=True)
@@ -34,7 +34,7 @@ class FsspecDriver:
             for name, info in sorted(found.items())
             if name.startswith(inside)
         ]
-        return [entry for entry in entries if entry.uri.startswith(uris.public(prefix))], None
+        return Page([entry for entry in entries if entry.uri.startswith(uris.public(prefix))])
 
     def stat(self, uri: str) -> Entry | None:
         with _opened(uri) as (system, path):

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import boto3
+import botocore.session
 from botocore import exceptions
 from botocore.config import Config
 from urllib3.exceptions import HTTPError
@@ -38,18 +39,23 @@ class S3Driver:
             max_pool_connections=IN_FLIGHT + 4,
         )
         with _sorted_errors():
-            self._client = boto3.Session().client("s3", config=config)
+            core = botocore.session.get_session()
+            # No date is used, and parsing one for each key is most of a listing's time.
+            core.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=str)
+            self._client = boto3.Session(botocore_session=core).client("s3", config=config)
 
-    def page(self, prefix: str, token: str | None) -> Page:
+    def page(self, prefix: str, token: str | None, shallow: bool) -> Page:
         bucket, key = split(prefix)
-        resume = {"ContinuationToken": token} if token else {}
+        options = {"ContinuationToken": token} if token else {}
+        options |= {"Delimiter": "/"} if shallow else {}
         with _sorted_errors():
-            reply = self._client.list_objects_v2(Bucket=bucket, Prefix=key, **resume)
+            reply = self._client.list_objects_v2(Bucket=bucket, Prefix=key, **options)
         entries = [
             _entry(f"s3://{bucket}/{found['Key']}", found["Size"], found["ETag"])
             for found in reply.get("Contents", [])
         ]
-        return entries, reply.get("NextContinuationToken")
+        folders = [f"s3://{bucket}/{found['Prefix']}" for found in reply.get("CommonPrefixes", [])]
+        return Page(entries, reply.get("NextContinuationToken"), folders)
 
     def stat(self, uri: str) -> Entry | None:
         bucket, key = split(uri)

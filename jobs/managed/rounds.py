@@ -186,7 +186,7 @@ class Rounds:
     def _land(self, units: list[str], answers: Answers) -> Iterator[Receipt]:
         for unit, ticket in self._tickets(units):
             del self._unlanded[unit]
-            pieces, has_part = self._snapshot.plan.units[unit], unit in self._snapshot.parts
+            pieces, has_part = self._snapshot.plan.pieces(unit), unit in self._snapshot.parts
             order = Order(
                 unit, pieces, len(ticket.table), has_part, ticket.redo, closes=ticket.closes
             )

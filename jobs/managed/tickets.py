@@ -102,6 +102,9 @@ def _staged(
     for number, portion in enumerate(portions):
         key, body = f"{name}-{number}", portion.entry.body
         if task.wire.request.encoding != "raw":
+            if b"\n" in body:
+                message = "The request holds a line break, and a batch service reads one a line."
+                raise RowError("invalid_record", message)
             lines.append(
                 (_keyed(key, body) if work.job.backend.type == "vertex-batch" else body) + b"\n"
             )

@@ -24,8 +24,8 @@ from shardwork.jobs.serve import local_backend
 from shardwork.jobs.spec import Job
 
 _NEEDED = (
-    *("av", "filetype", "jmespath", "numpy", "pillow", "pillow-heif", "pyarrow", "pydantic"),
-    *("pyyaml", "soundfile", "soxr", "urllib3"),
+    *("av", "filetype", "jmespath", "msgspec", "numpy", "pillow", "pillow-heif", "pyarrow"),
+    *("pydantic", "pyyaml", "soundfile", "soxr", "urllib3"),
 )
 _FOR_OUR_SERVER = ("rich", "starlette", "typer", "uvicorn")
 _FOR_TORCH = (

@@ -1,0 +1,1 @@
+"""What the engine itself costs, and how that grows with the corpus."""

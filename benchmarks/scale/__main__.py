@@ -1,0 +1,191 @@
+"""Prints what the engine costs with a trivial model, beside Ray Data and Daft scripts."""
+
+import argparse
+import gzip
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from functools import cached_property
+from pathlib import Path
+from unittest import mock
+
+from benchmarks.scale import corpora
+from benchmarks.scale.running import Run, answers, measure, shardwork
+from tests import servers
+from tests.loopback import ROOT, confine
+
+PARTS = ("records", "files", "s3", "growth", "listing", "gpus")
+LATENCY = 0.03
+# Daft needs an older pyarrow than Shardwork's, so it has an environment of its own.
+DAFT = ROOT / ".tools/daft/bin/python"
+# The best of those tried for the Ray Data script: blocks, and read tasks at once.
+TUNED = {"records": (10, 2), "files": (20, 2), "s3": (20, 4)}
+
+
+class Bench:
+    def __init__(self, scratch: Path, scale: float, rounds: int) -> None:
+        self._scratch, self._scale, self._rounds = scratch, scale, rounds
+        self._output = scratch / "output"
+
+    @cached_property
+    def _records(self) -> Path:
+        return corpora.records(self._scratch / "records", round(5e6 * self._scale))
+
+    @cached_property
+    def _files(self) -> Path:
+        return corpora.clips(self._scratch / "files", round(20_000 * self._scale))
+
+    def records(self) -> Iterator[str]:
+        return self._race("records", self._records)
+
+    def files(self) -> Iterator[str]:
+        return self._race("files", self._files)
+
+    def s3(self) -> Iterator[str]:
+        (self._scratch / "weed").mkdir()
+        with servers.seaweedfs(self._scratch / "weed") as url:
+            with mock.patch.dict(os.environ, AWS_ENDPOINT_URL=url), ThreadPoolExecutor(8) as pool:
+                put, files = servers.S3Bucket("corpus").put, list(self._files.rglob("*.wav"))
+                keys = [f"in/{file.relative_to(self._files)}" for file in files]
+                list(pool.map(put, keys, map(Path.read_bytes, files)))
+            with (
+                _store("relay", url.rpartition(":")[2]) as slow,
+                mock.patch.dict(os.environ, AWS_ENDPOINT_URL=slow),
+            ):
+                yield from self._race("s3", "s3://corpus/in")
+
+    def growth(self) -> Iterator[str]:
+        for name, corpus, model in (
+            ("records", self._records, "Words"),
+            ("files", self._files, "Loudness"),
+        ):
+            small = measure(shardwork(corpus, self._output, model))
+            count = answers(self._output)[0]
+            large = measure(
+                shardwork(
+                    corpora.linked(corpus, self._scratch / f"more-{name}", 10), self._output, model
+                )
+            )
+            if answers(self._output)[0] != 10 * count:
+                sys.exit("The larger corpus did not give ten times the rows.")
+            yield (
+                f"{count:,} to {10 * count:,} {name}: {small.seconds:.1f} to {large.seconds:.1f} s "
+                f"({large.seconds / small.seconds:.1f}x), {small.all_bytes / 1e9:.2f} to "
+                f"{large.all_bytes / 1e9:.2f} GB ({large.all_bytes / small.all_bytes:.2f}x)"
+            )
+
+    def listing(self) -> Iterator[str]:
+        """The model pauses, to leave the cores to the driver. Then the job is resumed."""
+        count, output = round(1e7 * self._scale), self._scratch / "listed"
+        command = shardwork("s3://imagined/in", output, "Loudness", pause=0.3)
+        with _store("imagined", count) as url, mock.patch.dict(os.environ, AWS_ENDPOINT_URL=url):
+            for name in ("first run", "resumed"):
+                before, began, landed = set(output.glob("part-*")), time.time(), list[float]()
+
+                def enough() -> bool:
+                    landed[:] = [
+                        part.stat().st_mtime for part in set(output.glob("part-*")) - before
+                    ]
+                    return bool(landed) and _listed(output)
+
+                run = measure(command, enough)
+                units = sum(len(head["rows"]) for head in _heads(output))
+                yield (
+                    f"{count:,} keys, {name}: first part after {min(landed) - began:.1f} s, stopped "
+                    f"after {run.seconds:.0f} s with {units:,} units planned, driver "
+                    f"{run.driver_bytes / 1e9:.2f} GB"
+                )
+
+    def gpus(self) -> Iterator[str]:
+        """From when the last model has begun until the last one ends, so the tail counts."""
+        notes = self._scratch / "notes"
+        notes.mkdir()
+        command = shardwork(
+            self._files, self._output, "Sleeper", notes=str(notes), seconds_a_row=0.1
+        )
+        start = "import ray, shardwork, sys; ray.init(num_gpus=16, include_dashboard=False); "
+        measure([sys.executable, "-c", start + "shardwork.run(sys.argv[1])", command[-1]])
+        count = answers(self._output)[0]
+        calls = [
+            [tuple(map(float, line.split())) for line in file.read_text().splitlines()]
+            for file in notes.iterdir()
+        ]
+        begun, ended = max(one[0][0] for one in calls), max(one[-1][1] for one in calls)
+        busy = sum(max(end - max(start, begun), 0) for one in calls for start, end in one)
+        yield (
+            f"{count:,} files on {len(calls)} logical GPUs: busy {busy / 16 / (ended - begun):.1%} "
+            f"of the {ended - begun:.0f} s after start-up"
+        )
+
+    def _race(self, name: str, corpus: object) -> Iterator[str]:
+        kind = "records" if name == "records" else "files"
+        given = [kind, corpus, self._output]
+        commands: dict[str, Sequence[object]] = {
+            "Shardwork": shardwork(
+                corpus, self._output, "Words" if kind == "records" else "Loudness"
+            ),
+            "Ray Data": [sys.executable, "-m", "benchmarks.scale.ray_script", *given, *TUNED[name]],
+            "Daft": [DAFT, "-m", "benchmarks.scale.daft_script", *given],
+        }
+        times, results = {one: list[float]() for one in commands}, set()
+        for number in range(self._rounds):
+            # The order alternates, so that a drift in the machine's speed favours none.
+            for one in list(commands)[:: -1 if number % 2 else 1]:
+                times[one].append(measure(commands[one]).seconds)
+                results.add(answers(self._output))
+        if len(results) > 1:
+            sys.exit(f"The contenders' answers differ: {results}")
+        ours = statistics.median(times["Shardwork"])
+        for one, seconds in times.items():
+            each, ratio = ", ".join(f"{s:.1f}" for s in seconds), statistics.median(seconds) / ours
+            yield f"{min(results)[0]:,} {name}, {one}: {each} s ({ratio:.2f}x ours), same answers"
+
+
+def _store(kind: str, number: object) -> AbstractContextManager[str]:
+    port = servers.free_port()
+    command = [sys.executable, "-m", "benchmarks.scale.stores", kind, port, number, LATENCY]
+    return servers.serving(list(map(str, command)), port, cwd=ROOT)
+
+
+def _heads(output: Path, last: int = 0) -> Iterator[dict]:
+    for segment in sorted(output.glob("_shardwork/plan/*.gz"))[-last:]:
+        with gzip.open(segment) as file:
+            yield json.loads(file.readline())
+
+
+def _listed(output: Path) -> bool:
+    return any(head["listed"] for head in _heads(output, last=1))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.scale", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--scale", type=float, default=1, help="multiplies each corpus's size")
+    parser.add_argument("--rounds", type=int, default=1, help="of each race")
+    options = parser.parse_args()
+    if not DAFT.exists():
+        subprocess.run([sys.executable, "-m", "venv", DAFT.parents[1]], check=True)
+        subprocess.run(
+            [DAFT, "-m", "pip", "install", "-q", "daft==0.7.26", "soundfile"], check=True
+        )
+    with tempfile.TemporaryDirectory() as folder:
+        confine(Path(folder))
+        os.environ.update(
+            DAFT_ANALYTICS_ENABLED="0", SCARF_NO_ANALYTICS="true", DAFT_PROGRESS_BAR="0"
+        )
+        os.environ["PATH"] += f":{ROOT}/.tools/bin"
+        bench = Bench(Path(folder), options.scale, options.rounds)
+        for part in options.only:
+            for line in getattr(bench, part)():
+                print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,58 @@
+"""The peer on Ray Data, tuned: few large blocks, Arrow batches, and every core at work.
+
+It validates nothing and commits nothing.
+"""
+
+import io
+import os
+import sys
+from typing import Any
+
+import pyarrow as pa
+import ray
+
+from benchmarks.scale.models import loudness, words
+
+
+class Words:
+    def __call__(self, batch: pa.Table) -> pa.Table:
+        answers = [words(text) for text in batch["text"].to_pylist()]
+        return pa.table({"id": batch["id"], "answer": answers})
+
+
+class Loudness:
+    def __call__(self, batch: pa.Table) -> pa.Table:
+        import soundfile
+
+        clips = (
+            soundfile.read(io.BytesIO(data), dtype="float32")[0]
+            for data in batch["bytes"].to_pylist()
+        )
+        return pa.table({"id": batch["path"], "answer": [loudness(clip) for clip in clips]})
+
+
+def main(kind: str, corpus: str, output: str, blocks: str, readers: str) -> None:
+    ray.init(include_dashboard=False)
+    cores = int(ray.cluster_resources()["CPU"])
+    options: dict[str, Any] = {"override_num_blocks": int(blocks), "num_cpus": 0}
+    options["concurrency"] = int(readers)
+    store = None
+    if corpus.startswith("s3://"):
+        from pyarrow.fs import S3FileSystem
+
+        store = S3FileSystem(endpoint_override=os.environ["AWS_ENDPOINT_URL"], region="us-east-1")
+    if kind == "records":
+        rows = ray.data.read_json(corpus, **options)
+    else:
+        rows = ray.data.read_binary_files(corpus, include_paths=True, filesystem=store, **options)
+    rows.map_batches(
+        Words if kind == "records" else Loudness,
+        batch_size=None,
+        batch_format="pyarrow",
+        num_cpus=1,
+        compute=ray.data.ActorPoolStrategy(size=cores),
+    ).write_parquet(output, ray_remote_args={"num_cpus": 0}, concurrency=1)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

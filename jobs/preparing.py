@@ -1,0 +1,91 @@
+"""The job that `prepare` runs, and what changes for a job that reads its parts."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from shardwork.connectors import uris
+from shardwork.connectors.errors import SetupError, StoreError
+from shardwork.connectors.parts import MEDIA, unit_of
+from shardwork.connectors.records import Piece
+from shardwork.connectors.stores import Stores
+from shardwork.connectors.threads import overlapped
+from shardwork.jobs.cutting import UnitSize
+from shardwork.jobs.jobfile import build_job
+from shardwork.jobs.output import Output
+from shardwork.jobs.resources import Pool
+from shardwork.jobs.rows import media_uris
+from shardwork.jobs.spec import Job
+from shardwork.jobs.state import State
+
+_MEDIA_TO_WEIGH = 64
+
+
+def preparation(job: Job, destination: str) -> Job:
+    """The job's input and limits, with no model. Its workers and units were sized for the model."""
+    settings = job.model_dump(include={"task", "input", "limits"}, exclude_unset=True)
+    backend, resources = {"type": "prepare"}, {"gpus_per_worker": 0}
+    return build_job(
+        {**settings, "output": destination, "backend": backend, "resources": resources}
+    )
+
+
+def with_prepared_input(stores: Stores, job: Job) -> Job:
+    """The job, marked if its input is the output of `prepare`."""
+    folders = list(dict.fromkeys(_folder(uris.public(uri)) for uri in job.input.uri))
+    found = [state for state in overlapped(lambda f: _prepared(stores, f), folders) if state]
+    if not found:
+        if job.input.prepared:
+            raise SetupError("input.prepared is set, but input.uri is not the output of `prepare`.")
+        return job
+    if len(folders) > 1:
+        raise SetupError(
+            "input.uri: the output of `prepare` must be a job's only input, since another could "
+            "hold the same rows. Prepare them together, or run them into separate outputs."
+        )
+    task, field = found[0].settings["task"], found[0].settings["input.media"]
+    has_media = task != "predict" or field
+    if job.task != "predict" and (not has_media or task not in ("predict", job.task)):
+        raise SetupError(f"input.uri was prepared for task: {task}, and this job is {job.task}.")
+    # Ids, slices and languages were settled by `prepare`, whatever fields this job still names.
+    media = (job.input.media or field or MEDIA) if has_media else None
+    update = {"prepared": True, "media": media}
+    return job.model_copy(update={"input": job.input.model_copy(update=update)})
+
+
+def unit_size(stores: Stores, job: Job, pool: Pool, sample: Sequence[Piece]) -> UnitSize:
+    """A manifest does not say how large its media are, so for `prepare` some are weighed."""
+    size = UnitSize.choose(job, min(pool.most, 4 * pool.fewest + 4), bool(pool.gpus))
+    if job.backend.type != "prepare" or not job.input.media or job.resources.unit_rows:
+        return size
+
+    def weigh(uri: str) -> int:
+        with suppress(StoreError, SetupError):
+            if file := stores.knowing(uri).hasty(3).stat(uris.public(uri)):
+                return file.size
+        return 0
+
+    each = max(_MEDIA_TO_WEIGH // len(sample), 1)
+    named = [uri for piece in sample for uri in media_uris(stores, job, piece, each)]
+    sizes = list(filter(None, overlapped(weigh, set(named))))
+    if not sizes or job.input.prepared:
+        return size
+    # Slices of one recording share its bytes.
+    rows = max(min(size.most_bytes * len(named) // sum(sizes), size.most_rows), 1)
+    return replace(size, fewest_rows=min(size.fewest_rows, rows), most_rows=rows)
+
+
+def _folder(name: str) -> str:
+    last = uris.name(name)
+    return uris.parent(name) if unit_of(last) or "*" in last else name
+
+
+def _prepared(stores: Stores, folder: str) -> State | None:
+    if uris.scheme(folder) in ("http", "https"):
+        return None
+    # The rights to a corpus need not cover a name that it does not have.
+    with suppress(StoreError):
+        state = Output(stores, folder).read_state()
+        if state and state.settings["backend.type"] == "prepare":
+            return state
+    return None
