@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import starmap
 from typing import Any, Protocol, runtime_checkable
 
 import pyarrow as pa
@@ -51,6 +52,6 @@ class LocalBackend(Backend, Protocol):
 
 def answered(model: Model, task: Task, items: Sequence[Any]) -> list[Answer]:
     answers = model(items)
-    if strange := [answer for answer in answers if not isinstance(answer, dict)]:
-        raise TypeError(f"each answer must be a dict, not {type(strange[0]).__name__}")
-    return [task.complete(*pair) for pair in zip(items, answers, strict=True)]
+    if strange := [kind for kind in set(map(type, answers)) if not issubclass(kind, dict)]:
+        raise TypeError(f"each answer must be a dict, not {strange[0].__name__}")
+    return list(starmap(task.complete, zip(items, answers, strict=True)))

@@ -1,5 +1,6 @@
 """Values forced into a declared column's type, with nothing bent on the way."""
 
+import builtins
 import json
 import re
 from collections.abc import Sequence
@@ -41,6 +42,8 @@ def _refuse_bending(values: Sequence[Any], type: pa.DataType) -> None:
     """Arrow would silently make 1.5 an integer, 20240102 a count of days, and a word a list."""
     bent: list[object]
     if pa.types.is_integer(type):
+        if set(map(builtins.type, values)) == {int}:
+            return
         bent = [value for value in values if isinstance(value, float) and not value.is_integer()]
     elif pa.types.is_temporal(type):
         bent = [value for value in values if isinstance(value, int | float)]
@@ -74,4 +77,4 @@ def as_table(answers: Sequence[dict[str, Any]], schema: pa.Schema) -> pa.Table:
         except UNCONVERTIBLE as error:
             message = f"The answer's {column.name!r} is not {column.type}: {error}"
             raise RowError("model_error", message) from error
-    return pa.table(columns, schema=schema)
+    return pa.Table.from_arrays(columns, schema=schema)

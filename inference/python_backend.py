@@ -60,13 +60,18 @@ class _UserModel:
     batch_size: int
 
     def __call__(self, items: Sequence[Any]) -> Sequence[Answer]:
+        if set(map(type, items)) == {dict}:
+            return self._checked(list(items))
         # The class takes whole arrays, so hours of audio or huge photos do not all come at once.
         if sum(map(_decoded_bytes, items)) > _BATCH_MEDIA_BYTES and (half := len(items) // 2):
             return [*self(items[:half]), *self(items[half:])]
-        answers = self.call([_plain(item) for item in items])
-        if not isinstance(answers, list | tuple) or len(answers) != len(items):
+        return self._checked([_plain(item) for item in items])
+
+    def _checked(self, items: list[Any]) -> Sequence[Answer]:
+        count, answers = len(items), self.call(items)
+        if not isinstance(answers, list | tuple) or len(answers) != count:
             got = len(answers) if isinstance(answers, list) else f"a {type(answers).__name__}"
-            raise TypeError(f"__call__ must return a list of {len(items)} dicts, and gave {got}")
+            raise TypeError(f"__call__ must return a list of {count} dicts, and gave {got}")
         return answers
 
 

@@ -78,9 +78,17 @@ def _start_private(undo: ExitStack, terminal: Terminal) -> None:
     with (
         mock.patch.dict(os.environ, _PRIVATE_ENVIRONMENT),
         mock.patch.object(Node, "start_api_server"),
+        # Nor has one machine a use for the autoscaler or the metrics agent, at a second each.
+        mock.patch.object(Node, "start_monitor"),
+        mock.patch("ray._private.utils.get_dashboard_dependency_error", return_value=ImportError()),
     ):
         try:
-            ray.init("local", include_dashboard=False, log_to_driver=terminal.captured)
+            ray.init(
+                "local",
+                include_dashboard=False,
+                log_to_driver=terminal.captured,
+                _system_config={"enable_metrics_collection": False},
+            )
         except Exception as error:
             raise FatalError(f"Ray did not start. {describe(error)}") from error
 

@@ -13,6 +13,7 @@ import os
 import shutil
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -98,7 +99,10 @@ class Guard:
         self._notes, self._trace, self._timeout = notes, trace, timeout
         # The timer is reset only this often, so it runs this much longer than the limit.
         self._slack = min(1.0, timeout / 10)
-        self._armed = 0.0
+        self._armed = -math.inf
+        self._holding, self._timer = False, threading.Lock()
+        self._ended = threading.Event()
+        self._watcher: threading.Thread | None = None
         self._calls = 0
         self.deaths: Sequence[Death] = ()
         self.verdict = Verdict()
@@ -108,15 +112,21 @@ class Guard:
     def holding(self, rows: Sequence[int]) -> Iterator[None]:
         """If the process dies or stalls in here, these rows are the suspects."""
         self._note(rows)
-        self._arm()
+        with self._timer:
+            self._holding = True
+            self._beat()
         token = heartbeat.listener.set(self._beat)
         try:
             yield
         finally:
             heartbeat.listener.reset(token)
-            faulthandler.cancel_dump_traceback_later()
+            self._holding = False
             self._calls += 1
             self._note([])
+
+    def close(self) -> None:
+        self._ended.set()
+        self._disarm()
 
     def abandon(self, reason: str) -> NoReturn:
         """End a process that can do no more good, as a crash on the rows it holds."""
@@ -133,6 +143,20 @@ class Guard:
     def _arm(self) -> None:
         self._armed = time.monotonic()
         faulthandler.dump_traceback_later(self._timeout + self._slack, file=self._trace, exit=True)
+        if not self._watcher:
+            self._watcher = threading.Thread(target=self._watch, daemon=True)
+            self._watcher.start()
+
+    def _watch(self) -> None:
+        """Stopping the timer after every call would cost more than a quick call does."""
+        while not self._ended.wait(self._slack):
+            self._disarm()
+
+    def _disarm(self) -> None:
+        with self._timer:
+            if not self._holding and math.isfinite(self._armed):
+                faulthandler.cancel_dump_traceback_later()
+                self._armed = -math.inf
 
 
 @contextmanager
@@ -160,6 +184,7 @@ def attempt(history: History, key: str, timeout: float) -> Iterator[Guard]:
         try:
             yield guard
         finally:
+            guard.close()
             faulthandler.enable(sys.__stderr__ or 2)
 
 

@@ -17,6 +17,7 @@ from shardwork.inference.tasks import Request
 from shardwork.jobs.crashes import Guard
 from shardwork.jobs.rows import Row, media_uris, rows_to_run
 from shardwork.jobs.schema import kept_array, kept_column
+from shardwork.jobs.sound_lines import encode_sound
 from shardwork.jobs.work import Order, Shard, Work
 
 SHARD_BYTES = 256 << 20
@@ -24,6 +25,8 @@ SHARD_BYTES = 256 << 20
 
 
 def encode(work: Work, order: Order, guard: Guard | None) -> Shard:
+    if shard := encode_sound(work, order):
+        return shard
     rows = rows_to_run(work, order)
     if order.take is not None and order.take < len(rows):
         rows, order = rows[: order.take], replace(order, closes=False)

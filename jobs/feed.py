@@ -21,7 +21,7 @@ from shardwork.jobs.work import Order
 # A task costs Ray about 30 ms, so units that are quicker than this share one.
 _TASK_SECONDS = 1.0
 _MOST_UNITS_IN_A_TASK = 64
-_POLL_SECONDS = 0.05
+_POLL_SECONDS = 0.1
 
 _log = logging.getLogger(__name__)
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -39,7 +40,7 @@ class Results:
 
     def keep(self, rows: list[int], answers: Sequence[Answer]) -> None:
         try:
-            self._tables.append(as_table(list(map(self._cleaner, answers)), self._schema))
+            self._tables.append(as_table(self._cleaned(answers), self._schema))
             self._answered += rows
         except RowError as error:
             if len(rows) == 1:
@@ -50,13 +51,14 @@ class Results:
 
     def rows(self) -> pa.Table:
         shard, count = self._shard, len(self._shard)
-        causes, messages = shard["error"].to_pylist(), shard["error_message"].to_pylist()
+        causes, messages = shard["error"], shard["error_message"]
+        if self.errors:
+            causes, messages = causes.to_pylist(), messages.to_pylist()
         for row, error in self.errors.items():
             causes[row], messages[row] = error.cause, self._work.message(error)
-        places: list[int | None] = [None] * count
-        for place, row in enumerate(self._answered):
-            places[row] = place
-        answers = pa.concat_tables(self._tables).take(pa.array(places, pa.int64()))
+        places = np.full(count, -1)
+        places[self._answered] = np.arange(len(self._answered))
+        answers = pa.concat_tables(self._tables).take(pa.array(places, mask=places < 0))
         schema = self._work.schema
         now = pa.scalar(datetime.now(UTC), schema.field("processed_at").type)
         columns = {
@@ -67,6 +69,9 @@ class Results:
             "processed_at": pa.repeat(now, count),
         }
         return pa.table([columns[name] for name in schema.names], schema=schema)
+
+    def _cleaned(self, answers: Sequence[Answer]) -> Sequence[Answer]:
+        return list(map(self._cleaner, answers)) if self._work.job.clean else answers
 
 
 def stage(work: Work, order: Order, processed: pa.Table) -> Receipt:

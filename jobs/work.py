@@ -1,15 +1,17 @@
 """What passes between the driver and the workers."""
 
+import pickle
 import sys
 import traceback
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import pyarrow as pa
 
 from shardwork.connectors.pacing.governor import Quota, Usage
 from shardwork.connectors.records import Piece
+from shardwork.connectors.records.jsonl import parse_line
 from shardwork.connectors.secrets import scrub
 from shardwork.connectors.text import storable
 from shardwork.inference.backend import Backend
@@ -94,8 +96,18 @@ class Order:
 class Shard:
     order: Order
     table: pa.Table
-    """The columns that come from the input, then each good row's pickled `item` and `effort`."""
+    """The columns that come from the input, then each good row's `item` and `effort`."""
     seconds: float = 0
+    unpacked: list[Any] | None = None
+    """The items, where the process that made the shard still has them."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Shard, (self.order, self.table, self.seconds)
+
+
+def unpacked(item: bytes) -> Any:
+    """An item is a pickle, or a record's own line of JSON."""
+    return pickle.loads(item) if item.startswith(pickle.PROTO) else parse_line(item)
 
 
 @dataclass(frozen=True)

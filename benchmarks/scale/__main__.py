@@ -17,7 +17,7 @@ from pathlib import Path
 from unittest import mock
 
 from benchmarks.scale import corpora
-from benchmarks.scale.running import Run, answers, measure, shardwork
+from benchmarks.scale.running import answers, measure, shardwork
 from tests import servers
 from tests.loopback import ROOT, confine
 
