@@ -3,6 +3,7 @@
 import difflib
 import os
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
@@ -18,7 +19,7 @@ from shardwork.inference.endpoints.shapes import Column, RequestSettings
 from shardwork.jobs.spec import BackendSettings, Container, Input, Job, Limits, Resources
 
 _MAX_BYTES = 16 << 20
-_VARIABLE = re.compile(r"\$(\$?)\{(\w+)\}")
+VARIABLE = re.compile(r"\$(\$?)\{(\w+)\}")
 _SECTIONS: dict[str, type[BaseModel]] = {
     "": Job,
     "input": Input,
@@ -52,16 +53,7 @@ def read_job(
 
     In a `portable` one, `backend.options` keep their `${NAME}`, to be read where it runs.
     """
-    full, name = uris.absolute(location), uris.public(location)
-    try:
-        data = Stores().knowing(full).read(uris.public(full), 0, _MAX_BYTES + 1)
-    except StoreError as error:
-        raise SetupError(f"The job file cannot be read. {error}") from error
-    if len(data) > _MAX_BYTES:
-        raise SetupError(f"{name} is over {_MAX_BYTES >> 20} MiB, too large for a job file.")
-    settings = _parse(data, name)
-    if not isinstance(settings, dict):
-        raise SetupError(f"{name} is not a job file. It needs the keys task, input and output.")
+    settings, name = read_settings(location), uris.public(location)
     if for_serving:
         given = settings.get("input")
         media = given.get("media") if isinstance(given, dict) else None
@@ -75,17 +67,44 @@ def read_job(
     )
 
 
-def build_job(settings: Mapping[str, Any], overrides: Sequence[str] = (), name: str = "") -> Job:
-    """`overrides` are the values of `--set`. `name` says where the settings came from."""
+def read_settings(location: str) -> dict[str, Any]:
+    return read_mapping(location, "job file", " It needs the keys task, input and output.")
+
+
+def read_mapping(location: str, kind: str, advice: str = "") -> dict[str, Any]:
+    """A YAML file at a path or URL, or standard input for `-`."""
+    full, name = uris.absolute(location), uris.public(location)
+    try:
+        if location == "-":
+            data = sys.stdin.buffer.read(_MAX_BYTES + 1)
+        else:
+            data = Stores().knowing(full).read(uris.public(full), 0, _MAX_BYTES + 1)
+    except StoreError as error:
+        raise SetupError(f"The {kind} cannot be read. {error}") from error
+    if len(data) > _MAX_BYTES:
+        raise SetupError(f"{name} is over {_MAX_BYTES >> 20} MiB, too large for a {kind}.")
+    if not isinstance(settings := _parse(data, name), dict):
+        raise SetupError(f"{name} is not a {kind}.{advice}")
+    return settings
+
+
+def overridden(
+    settings: Mapping[str, Any], overrides: Sequence[str], expanded: bool = False
+) -> dict[str, Any]:
     merged = dict(settings)
     for override in overrides:
         key, equals, text = override.partition("=")
         if not (key and equals):
             raise SetupError("--set takes key=value, such as --set backend.language=de")
-        origin = f"--set {key}"
-        merged = with_setting(merged, key, expand(_parse(text, origin), origin))
+        value = _parse(text, origin := f"--set {key}")
+        merged = with_setting(merged, key, expand(value, origin) if expanded else value)
+    return merged
+
+
+def build_job(settings: Mapping[str, Any], overrides: Sequence[str] = (), name: str = "") -> Job:
+    """`overrides` are the values of `--set`. `name` says where the settings came from."""
     try:
-        return Job.model_validate(merged)
+        return Job.model_validate(overridden(settings, overrides, expanded=True))
     except ValidationError as error:
         # One line for each setting: a union of types reports once per type.
         problems = dict(reversed([_explain(detail) for detail in error.errors()]))
@@ -104,21 +123,21 @@ def with_setting(settings: Mapping[str, Any], key: str, value: Any) -> dict[str,
     return {**settings, head: with_setting(section, rest, value)}
 
 
-def expand(value: Any, name: str) -> Any:
+def expand(value: Any, name: str, values: Mapping[str, str] = os.environ) -> Any:
     """Replace `${NAME}` in every string, after parsing, so that a variable cannot add settings."""
 
     def variable(match: re.Match[str]) -> str:
         if match[1]:
             return match[0][1:]
-        if match[2] not in os.environ:
+        if match[2] not in values:
             raise SetupError(f"{name}: {match[0]} is not set in the environment.")
-        return os.environ[match[2]]
+        return values[match[2]]
 
     if isinstance(value, Mapping):
-        return {key: expand(inner, name) for key, inner in value.items()}
+        return {key: expand(inner, name, values) for key, inner in value.items()}
     if isinstance(value, list):
-        return [expand(inner, name) for inner in value]
-    return _VARIABLE.sub(variable, value) if isinstance(value, str) else value
+        return [expand(inner, name, values) for inner in value]
+    return VARIABLE.sub(variable, value) if isinstance(value, str) else value
 
 
 def _parse(text: bytes | str, name: str) -> Any:

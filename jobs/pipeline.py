@@ -49,7 +49,8 @@ class RayEngine:
 
         def ahead() -> int:
             workers = pool.size_on(nodes.nodes())
-            return workers * (at_a_worker + 1) + min(encoders, workers * _ENCODERS_FOR_A_WORKER)
+            encoding = workers * _ENCODERS_FOR_A_WORKER if _elastic(pool, encoders) else encoders
+            return workers * (at_a_worker + 1) + encoding
 
         bundle = not (job.endpoint or job.resources.unit_rows)
         with (
@@ -94,6 +95,11 @@ def _encoders(work: Work, pool: Pool) -> int:
     return min(enough, max(pool.cluster_cpus, 1)) if pool.gpus else 0
 
 
+def _elastic(pool: Pool, encoders: int) -> bool:
+    """Whether only the cores bound the encoding, so that an autoscaler can add nodes for it."""
+    return pool.shared and bool(pool.gpus) and pool.spare_cpus >= encoders
+
+
 def _dataset(work: Work, pool: Pool, tracker: Tracker, encoders: int, at_a_worker: int) -> Dataset:
     driver, placement = nodes.here(), nodes.off_idle_head() or None
     tasks: Dataset = ray.data.read_datasource(
@@ -110,13 +116,10 @@ def _dataset(work: Work, pool: Pool, tracker: Tracker, encoders: int, at_a_worke
     context.max_consecutive_actor_init_deaths = 3 * pool.most
     rows: dict[str, Any] = {"batch_size": 1, "batch_format": "pyarrow", "label_selector": placement}
     if encoders:
-        reserve = pool.spare_cpus >= encoders
-        # Tasks that reserve a core are bounded by the cores, of which an autoscaler can add more.
-        unbounded = reserve and pool.shared and bool(pool.gpus)
         tasks = tasks.map_batches(
             partial(_encode, work, tracker, driver),
-            num_cpus=int(reserve),
-            compute=TaskPoolStrategy(size=None if unbounded else encoders),
+            num_cpus=int(pool.spare_cpus >= encoders),
+            compute=TaskPoolStrategy(size=None if _elastic(pool, encoders) else encoders),
             **rows,
         )
     overlap: dict[str, Any] = {"max_tasks_in_flight_per_actor": at_a_worker}

@@ -24,6 +24,7 @@ from shardwork.jobs.work import Order
 SEGMENT_PIECES = 25_000
 _SEGMENT_SECONDS = 5
 _LAST_WRITE_SECONDS = 5
+_START_SECONDS = 20
 
 _log = logging.getLogger(__name__)
 
@@ -48,6 +49,7 @@ class Planner:
         self._ready: SimpleQueue[str | None] = SimpleQueue()
         self._held: set[str] = set()
         self._storing, self._stopped = threading.Lock(), False
+        self._wanted = threading.Event()
         self._error: BaseException | None = None
         self.changes = Changes()
         self.new: list[Entry] = []
@@ -85,13 +87,18 @@ class Planner:
 
     def orders(self) -> Iterator[Order]:
         """Waits for each, until the listing has ended."""
-        while unit := self._ready.get():
+        while True:
+            if self._ready.empty():
+                self._wanted.set()
+            if not (unit := self._ready.get()):
+                return
             if order := pending_order(self._snapshot, unit, self._held):
                 yield order
 
     def close(self, patient: bool = False) -> None:
         """No segment is stored after this. If `patient`, raises what ended the listing early."""
         self._stopped = True
+        self._wanted.set()
         self._ready.put(None)
         if self._storing.acquire(timeout=-1 if patient else _LAST_WRITE_SECONDS):
             self._storing.release()
@@ -155,6 +162,8 @@ class Planner:
             self._ready.put(None)
 
     def _go_on(self, writer: Writer) -> None:
+        # While the workers have enough to start on, listing would only slow their start.
+        self._wanted.wait(_START_SECONDS)
         try:
             for step in self._steps:
                 with self._storing:

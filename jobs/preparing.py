@@ -11,7 +11,7 @@ from shardwork.connectors.records import Piece
 from shardwork.connectors.stores import Stores
 from shardwork.connectors.threads import overlapped
 from shardwork.jobs.cutting import UnitSize
-from shardwork.jobs.jobfile import build_job
+from shardwork.jobs.jobfile import build_job, expand, overridden, read_settings
 from shardwork.jobs.output import Output
 from shardwork.jobs.resources import Pool
 from shardwork.jobs.rows import media_uris
@@ -21,13 +21,14 @@ from shardwork.jobs.state import State
 _MEDIA_TO_WEIGH = 64
 
 
-def preparation(job: Job, destination: str) -> Job:
-    """The job's input and limits, with no model. Its workers and units were sized for the model."""
-    settings = job.model_dump(include={"task", "input", "limits"}, exclude_unset=True)
-    backend, resources = {"type": "prepare"}, {"gpus_per_worker": 0}
-    return build_job(
-        {**settings, "output": destination, "backend": backend, "resources": resources}
-    )
+def preparation(location: str, destination: str, overrides: Sequence[str]) -> Job:
+    """A job's task, input and limits, with no model. Its resources were sized for the model."""
+    given = read_settings(location)
+    kept = {key: given[key] for key in ("task", "input", "limits") if key in given}
+    settings = {**expand(kept, location), "resources": {"gpus_per_worker": 0}}
+    settings = overridden(settings, overrides, expanded=True)
+    own = {"output": destination, "backend": {"type": "prepare"}, "clean": []}
+    return build_job(settings | own, name=uris.public(location))
 
 
 def with_prepared_input(stores: Stores, job: Job) -> Job:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 import tempfile
 import uuid
 from pathlib import Path
@@ -17,6 +18,8 @@ confine(HOME)
 (HOME / "tmp").mkdir()
 # Ray's sockets and Shardwork's logs go here. A socket's path must be short.
 os.environ["TMPDIR"] = str(HOME / "tmp")
+# A Ray job finds `python` by its name.
+os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 os.environ["PATH"] += f":{ROOT}/.tools/bin:{ROOT}/.tools/toolkit/bin"
 
 from tests import batch_services, endpoints  # noqa: E402

@@ -20,9 +20,11 @@ class Echo:
 
     columns = pa.schema([("seen", pa.string()), ("tag", pa.string())])
 
-    def __init__(self, journal=None, tag="", mended=False, seconds=0.0, gate=None, api_key=None):
+    def __init__(
+        self, journal=None, tag="", mended=False, seconds=0.0, gate=None, api_key=None, pause=None
+    ):
         self.journal, self.tag, self.mended, self.seconds = journal, tag, mended, seconds
-        self.gate, self.api_key = gate, api_key
+        self.gate, self.api_key, self.pause = gate, api_key, pause
 
     def __call__(self, batch):
         if self.journal:
@@ -30,7 +32,8 @@ class Echo:
                 journal.write("".join(f"{os.getpid()} {record['id']}\n" for record in batch))
         while self.gate and not Path(self.gate).exists():
             time.sleep(0.05)
-        time.sleep(self.seconds)
+        # Where `pause` names a file, it takes its time only while that is there.
+        time.sleep(self.seconds * (not self.pause or Path(self.pause).exists()))
         return [self.answer(record) for record in batch]
 
     def answer(self, record):
@@ -165,3 +168,13 @@ class Counting(Listener):
 
 def shout(text):
     return None if "One of" not in text else text.upper()
+
+
+class Placed(Echo):
+    """Answers with the node and the GPU that it is on."""
+
+    def answer(self, record):
+        import ray
+
+        node = ray.get_runtime_context().get_node_id()
+        return {"seen": node, "tag": os.environ.get("CUDA_VISIBLE_DEVICES")}

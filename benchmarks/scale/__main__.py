@@ -26,7 +26,8 @@ LATENCY = 0.03
 # Daft needs an older pyarrow than Shardwork's, so it has an environment of its own.
 DAFT = ROOT / ".tools/daft/bin/python"
 # The best of those tried for the Ray Data script: blocks, and read tasks at once.
-TUNED = {"records": (10, 2), "files": (20, 2), "s3": (20, 4)}
+TUNED = {"records": (10, 2), "files": (20, 2), "s3": (48, 12)}
+TUNING = ("backend.batch_size=2048", "resources.unit_rows=65536")
 
 
 class Bench:
@@ -84,24 +85,10 @@ class Bench:
     def listing(self) -> Iterator[str]:
         """The model pauses, to leave the cores to the driver. Then the job is resumed."""
         count, output = round(1e7 * self._scale), self._scratch / "listed"
-        command = shardwork("s3://imagined/in", output, "Loudness", pause=0.3)
+        command = shardwork("s3://imagined/in", output, "Loudness", unit_rows=64, pause=0.5)
         with _store("imagined", count) as url, mock.patch.dict(os.environ, AWS_ENDPOINT_URL=url):
             for name in ("first run", "resumed"):
-                before, began, landed = set(output.glob("part-*")), time.time(), list[float]()
-
-                def enough() -> bool:
-                    landed[:] = [
-                        part.stat().st_mtime for part in set(output.glob("part-*")) - before
-                    ]
-                    return bool(landed) and _listed(output)
-
-                run = measure(command, enough)
-                units = sum(len(head["rows"]) for head in _heads(output))
-                yield (
-                    f"{count:,} keys, {name}: first part after {min(landed) - began:.1f} s, stopped "
-                    f"after {run.seconds:.0f} s with {units:,} units planned, driver "
-                    f"{run.driver_bytes / 1e9:.2f} GB"
-                )
+                yield f"{count:,} keys, {name}: {_until_listed(command, output)}"
 
     def gpus(self) -> Iterator[str]:
         """From when the last model has begun until the last one ends, so the tail counts."""
@@ -134,6 +121,9 @@ class Bench:
             "Ray Data": [sys.executable, "-m", "benchmarks.scale.ray_script", *given, *TUNED[name]],
             "Daft": [DAFT, "-m", "benchmarks.scale.daft_script", *given],
         }
+        if kind == "records":
+            commands["Shardwork, defaults"] = [*commands["Shardwork"]]
+            commands["Shardwork"] = [*commands["Shardwork"], *(f"--set={one}" for one in TUNING)]
         times, results = {one: list[float]() for one in commands}, set()
         for number in range(self._rounds):
             # The order alternates, so that a drift in the machine's speed favours none.
@@ -160,8 +150,19 @@ def _heads(output: Path, last: int = 0) -> Iterator[dict]:
             yield json.loads(file.readline())
 
 
-def _listed(output: Path) -> bool:
-    return any(head["listed"] for head in _heads(output, last=1))
+def _until_listed(command: Sequence[object], output: Path) -> str:
+    before, began, landed = set(output.glob("part-*")), time.time(), list[float]()
+
+    def enough() -> bool:
+        landed[:] = [part.stat().st_mtime for part in set(output.glob("part-*")) - before]
+        return bool(landed) and any(head["listed"] for head in _heads(output, last=1))
+
+    run = measure(command, enough)
+    units = sum(len(head["rows"]) for head in _heads(output))
+    return (
+        f"first part after {min(landed) - began:.1f} s, stopped after {run.seconds:.0f} s with "
+        f"{units:,} units planned, driver {run.driver_bytes / 1e9:.2f} GB"
+    )
 
 
 def main() -> None:

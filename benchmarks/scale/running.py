@@ -55,12 +55,14 @@ def measure(command: Sequence[object], enough: Callable[[], bool] = lambda: Fals
     return Run(time.perf_counter() - began, driver, together)
 
 
-def shardwork(corpus: object, output: Path, model: str, **options: Any) -> list[object]:
-    """The command for a job with default settings."""
+def shardwork(
+    corpus: object, output: Path, model: str, unit_rows: int | None = None, **options: Any
+) -> list[object]:
     job = {
         "task": "predict" if model == "Words" else "transcribe",
         "input": {"uri": str(corpus), "id": "id" if model == "Words" else None},
         "output": str(output),
+        "resources": {"unit_rows": unit_rows},
         "backend": {"class": f"benchmarks.scale.models:{model}", "options": options},
     }
     output.with_suffix(".yaml").write_text(yaml.safe_dump(job))

@@ -3,7 +3,6 @@
 import asyncio
 import re
 import sys
-from itertools import islice
 
 from aiohttp import web
 
@@ -49,10 +48,8 @@ def imagined(port: int, count: int, delay: float) -> None:
         numbers = range(count if prefix == "in/" else 0)
         if folder := re.fullmatch(r"in/(\d+)/", prefix):
             numbers = range(count)[int(folder[1]) * _KEYS_IN_A_FOLDER :][:_KEYS_IN_A_FOLDER]
-        keys = "".join(
-            f"<Contents><Key>in/{n // _KEYS_IN_A_FOLDER:04}/{n:09}.wav</Key>{about % n**4}</Contents>"
-            for n in islice(numbers[start:], _PAGE)
-        )
+        key = "<Contents><Key>in/%04d/%09d.wav</Key>" + about + "</Contents>"
+        keys = "".join([key % (n // _KEYS_IN_A_FOLDER, n, n**4) for n in numbers[start:][:_PAGE]])
         more = f"<NextContinuationToken>{start + _PAGE}</NextContinuationToken>"
         return keys + more * (start + _PAGE < len(numbers))
 
@@ -60,7 +57,7 @@ def imagined(port: int, count: int, delay: float) -> None:
         await asyncio.sleep(delay)
         if "list-type" not in (query := request.query):
             return (
-                web.Response(body=data)
+                web.Response(body=data, status=206)
                 if request.path.endswith(".wav")
                 else web.Response(status=404)
             )

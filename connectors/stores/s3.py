@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import boto3
-import botocore.session
 from botocore import exceptions
 from botocore.config import Config
 from urllib3.exceptions import HTTPError
 
 from shardwork.connectors.errors import FatalError, StoreError
 from shardwork.connectors.stores.driver import Entry, Page, refuse_content_encoding, status_error
+from shardwork.connectors.stores.s3_shortcuts import QuickReads, parse_contents
 from shardwork.connectors.threads import IN_FLIGHT
 from shardwork.connectors.uris import split
 
@@ -39,10 +39,10 @@ class S3Driver:
             max_pool_connections=IN_FLIGHT + 4,
         )
         with _sorted_errors():
-            core = botocore.session.get_session()
-            # No date is used, and parsing one for each key is most of a listing's time.
-            core.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=str)
-            self._client = boto3.Session(botocore_session=core).client("s3", config=config)
+            session = boto3.Session()
+            self._client = session.client("s3", config=config)
+            self._quick = QuickReads(self._client, session.get_credentials())
+        self._client.meta.events.register("before-parse.s3.ListObjectsV2", parse_contents)
 
     def page(self, prefix: str, token: str | None, shallow: bool) -> Page:
         bucket, key = split(prefix)
@@ -69,6 +69,8 @@ class S3Driver:
         bucket, key = split(uri)
         span = f"bytes={start}-{'' if length is None else start + length - 1}"
         with _sorted_errors():
+            if (quick := self._quick.read(bucket, key, span)) is not None:
+                return quick
             try:
                 reply = self._client.get_object(Bucket=bucket, Key=key, Range=span)
             except exceptions.ClientError as error:
@@ -77,6 +79,7 @@ class S3Driver:
                 raise
             data: bytes = reply["Body"].read()
         refuse_content_encoding(uri, reply.get("ContentEncoding"))
+        self._quick.learn(bucket, key)
         return data
 
     def write(self, uri: str, data: bytes) -> None:

@@ -1,7 +1,5 @@
 """A folder from which a job's model is served with no Ray: ours, or for SageMaker's own image."""
 
-import importlib
-import json
 import os
 import re
 import shutil
@@ -15,10 +13,10 @@ from typing import Any
 
 import yaml
 
-import shardwork
-from shardwork.connectors import secrets
 from shardwork.connectors.errors import SetupError
 from shardwork.inference.cleaning import Cleaner
+from shardwork.jobs import shipping
+from shardwork.jobs.portable import by_reference, variables_in
 from shardwork.jobs.rendering import user_files
 from shardwork.jobs.serve import local_backend
 from shardwork.jobs.spec import Job
@@ -36,7 +34,6 @@ _FOR_TORCH = (
     "tokenizers",
     "transformers",
 )
-_NOT_CODE = shutil.ignore_patterns("__pycache__", ".*")
 
 
 def render(job: Job, destination: Path) -> str:
@@ -52,7 +49,7 @@ def render(job: Job, destination: Path) -> str:
     with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".") as scratch:
         root = Path(scratch, "root")
         code = root if ours else root / "code"
-        _copy_shardwork(code / "shardwork")
+        shipping.copy_shardwork(code / "shardwork")
         _copy_own(job, own, code)
         if job.backend.type == "torch":
             _copy_model(job, commit, root / "model")
@@ -66,7 +63,7 @@ def render(job: Job, destination: Path) -> str:
             _from_template("inference.py", code)
         root.replace(destination)
     lines = [f"Wrote {destination}."]
-    if variables := sorted(set(re.findall(r"(?<!\$)\$\{(\w+)\}", json.dumps(settings)))):
+    if variables := variables_in(settings):
         lines.append(f"Set {', '.join(variables)} where it runs: no value is in the folder.")
     for path in user_files.paths_left_out(getattr(job.backend, "options", None), own):
         lines.append(f"Warning: {path} is not copied. Name it in container.include, and from here.")
@@ -76,19 +73,6 @@ def render(job: Job, destination: Path) -> str:
 
 def _settings(job: Job) -> dict[str, Any]:
     """The job as the container reads it, with variables in place of its secrets."""
-
-    def portable(value: Any, hidden: Any, name: str) -> Any:
-        if isinstance(value, dict):
-            inner = hidden if isinstance(hidden, dict) else dict.fromkeys(value, hidden)
-            return {key: portable(value[key], inner[key], f"{name}_{key}") for key in value}
-        if isinstance(value, list):
-            each = hidden if isinstance(hidden, list) else [hidden] * len(value)
-            return [portable(value[n], each[n], f"{name}_{n}") for n in range(len(value))]
-        if value == hidden or "${" in str(value):
-            return value
-        variable = "SHARDWORK" + name.removeprefix("_backend_options")
-        return "${" + re.sub(r"\W", "_", variable, flags=re.ASCII).upper() + "}"
-
     wanted = {"task", "backend", "clean", "limits"}
     settings = job.model_dump(mode="json", include=wanted, exclude_defaults=True)
     backend = settings["backend"] = {"type": job.backend.type, **settings.get("backend", {})}
@@ -96,7 +80,7 @@ def _settings(job: Job) -> dict[str, Any]:
         backend |= {"model": "./model", "revision": None}
     if job.input.media:
         settings["input"] = {"media": job.input.media}
-    return dict(portable(settings, secrets.redact(settings), ""))
+    return by_reference(settings)
 
 
 def _requirements(job: Job, imported: set[str]) -> Iterator[str]:
@@ -117,25 +101,13 @@ def _requirements(job: Job, imported: set[str]) -> Iterator[str]:
     yield from job.container.requirements
 
 
-def _copy_shardwork(target: Path) -> None:
-    shutil.copytree(Path(shardwork.__file__).parent, target, ignore=_NOT_CODE)
-    # In a checkout these lie beside the package, and not in it.
-    for name in ("connectors", "inference", "jobs"):
-        folder = Path(importlib.import_module(f"shardwork.{name}").__path__[0])
-        shutil.copytree(folder, target / name, ignore=_NOT_CODE, dirs_exist_ok=True)
-
-
 def _copy_own(job: Job, files: dict[Path, Path], target: Path) -> None:
     ours = ["model", "job.yaml", "requirements.txt", "Dockerfile", "serve"]
     ours += ["inference", "inference.py"] if job.container.server == "sagemaker" else []
     for file, source in files.items():
         if file.parts[0] in ours[job.backend.type != "torch" :]:
             raise SetupError(f"{file} has a name that the container needs itself. Rename it.")
-        (target / file).parent.mkdir(parents=True, exist_ok=True)
-        if source.is_dir():
-            shutil.copytree(source, target / file, ignore=_NOT_CODE, dirs_exist_ok=True)
-        else:
-            shutil.copy(source, target / file)
+        shipping.copy(source, target / file)
 
 
 def _copy_model(job: Job, commit: str | None, target: Path) -> None:

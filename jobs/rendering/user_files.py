@@ -9,17 +9,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from shardwork.connectors.errors import SetupError
-from shardwork.inference.cleaning import STEPS
+from shardwork.jobs.shipping import included, named_modules
 from shardwork.jobs.spec import Job
 
 _INSTALLED = [Path(sysconfig.get_path(name)) for name in ("purelib", "platlib", "stdlib")]
-
-
-def named_modules(job: Job) -> set[str]:
-    references = [step for step in job.clean if step not in STEPS]
-    references += [job.backend.class_] if job.backend.type == "python" else []
-    return {reference.partition(":")[0] for reference in references}
 
 
 def files(job: Job) -> dict[Path, Path]:
@@ -35,10 +28,8 @@ def files(job: Job) -> dict[Path, Path]:
     found = {places[name]: modules[name] for name in modules if roots[name] in homes}
     found = found if named_modules(job) else {}
     for name in job.container.include:
-        path = Path(os.path.abspath(name))
-        if not (path.exists() and path.is_relative_to(Path.cwd()) and path != Path.cwd()):
-            raise SetupError(f"container.include: {name} is no file or folder below this one.")
-        found[path.relative_to(Path.cwd())] = path
+        path = included("container.include", name)
+        found[path] = Path.cwd() / path
     return found
 
 

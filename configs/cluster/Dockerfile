@@ -1,0 +1,15 @@
+# From the root of a checkout: docker build -f configs/cluster/Dockerfile -t IMAGE .
+# For Anyscale, add: --build-arg BASE=anyscale/ray:2.61.0-py311-cu128
+ARG BASE=rayproject/ray:2.61.0-py311-cu128
+FROM ${BASE}
+
+COPY --chown=ray pyproject.toml README.md constraints.txt /tmp/shardwork/
+COPY --chown=ray shardwork /tmp/shardwork/shardwork
+COPY --chown=ray jobs /tmp/shardwork/jobs
+COPY --chown=ray inference /tmp/shardwork/inference
+COPY --chown=ray connectors /tmp/shardwork/connectors
+ARG EXTRAS=torch,s3,gcs
+RUN pip install --no-cache-dir --constraint /tmp/shardwork/constraints.txt "/tmp/shardwork[${EXTRAS}]"
+
+# For a class of your own, build on this image and copy its module into /app.
+ENV PYTHONPATH=/app

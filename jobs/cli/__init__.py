@@ -1,0 +1,43 @@
+"""The `shardwork` command. Heavy imports wait until a command needs them."""
+
+import io
+import os
+import sys
+from collections.abc import Callable
+
+import typer
+
+from shardwork.jobs.cli import launching, looking, running
+from shardwork.jobs.errors import Stopped
+
+app = typer.Typer(
+    help="Batch inference on Ray Data: one Parquet row per input row, whatever crashes.",
+    epilog="Exit status: 0 done; 1 stopped, and resumable; 2 a mistake in the command or job; "
+    "3 too many rows failed.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+_COMMANDS: list[Callable[..., None]] = [
+    *(running.run, running.transcribe, running.detect, running.retry, running.prepare),
+    *(looking.status, looking.failures),
+    *(launching.submit, launching.render, launching.serve),
+]
+for command in _COMMANDS:
+    app.command()(command)
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="shardwork")
+    except SystemExit as end:
+        if end.code == Stopped.exit_status:
+            # Python would wait for any thread that is still retrying a store.
+            sys.stdout.flush()
+            os._exit(Stopped.exit_status)
+        raise

@@ -1,0 +1,128 @@
+"""The commands that write an output."""
+
+import signal
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from shardwork.inference.settings import DEFAULT_DETECTOR
+from shardwork.jobs.cli.ending import interrupt, plain_errors, show
+from shardwork.jobs.cli.options import (
+    AllowChange,
+    Causes,
+    InputArgument,
+    JobArgument,
+    Json,
+    Limit,
+    Mode,
+    OutputArgument,
+    Overwrite,
+    Set,
+)
+from shardwork.jobs.jobfile import build_job, read_job
+from shardwork.jobs.spec import Job
+from shardwork.jobs.terminal import capturing
+
+
+def run(
+    job: JobArgument,
+    limit: Limit = None,
+    overwrite: Overwrite = False,
+    allow_change: AllowChange = False,
+    overrides: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Run or resume a job."""
+    options = {"limit": limit, "overwrite": overwrite, "allow_change": allow_change}
+    _execute(lambda: read_job(job, overrides or ()), options, as_json)
+
+
+def transcribe(
+    corpus: InputArgument,
+    output: OutputArgument,
+    model: Annotated[
+        str | None, typer.Option(help="A speech model. [default: openai/whisper-small]")
+    ] = None,
+    language: Annotated[str | None, typer.Option(help="An ISO 639 code. [default: detect]")] = None,
+    mode: Mode = None,
+    limit: Limit = None,
+    overwrite: Overwrite = False,
+    allow_change: AllowChange = False,
+    overrides: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Transcribe recordings, with no job file."""
+    backend = {"model": model, "language": language, "mode": mode}
+    options = {"limit": limit, "overwrite": overwrite, "allow_change": allow_change}
+    _execute(lambda: _job("transcribe", corpus, output, backend, overrides), options, as_json)
+
+
+def detect(
+    corpus: InputArgument,
+    output: OutputArgument,
+    model: Annotated[
+        str | None, typer.Option(help=f"A detection model. [default: {DEFAULT_DETECTOR}]")
+    ] = None,
+    threshold: Annotated[float | None, typer.Option(help="The least score. [default: 0.5]")] = None,
+    mode: Mode = None,
+    limit: Limit = None,
+    overwrite: Overwrite = False,
+    allow_change: AllowChange = False,
+    overrides: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Find the objects in images, with no job file."""
+    backend = {"model": model, "threshold": threshold, "mode": mode}
+    options = {"limit": limit, "overwrite": overwrite, "allow_change": allow_change}
+    _execute(lambda: _job("detect", corpus, output, backend, overrides), options, as_json)
+
+
+def prepare(
+    job: JobArgument,
+    destination: Annotated[str, typer.Argument(metavar="DEST", help="A folder or bucket prefix.")],
+    limit: Limit = None,
+    overwrite: Overwrite = False,
+    allow_change: AllowChange = False,
+    overrides: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Validate a job's input once, and pack it into large parts that any job can read."""
+    from shardwork.jobs.preparing import preparation
+
+    options = {"limit": limit, "overwrite": overwrite, "allow_change": allow_change}
+    _execute(lambda: preparation(job, destination, overrides or ()), options, as_json)
+
+
+def retry(
+    target: Annotated[str, typer.Argument(metavar="JOB_OR_OUTPUT", help="A job file or output.")],
+    causes: Causes = None,
+    allow_change: AllowChange = False,
+    overrides: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Run failed rows again, and replace them in place."""
+    from shardwork.jobs.inspection import job_to_retry
+
+    options = {"retry": True, "causes": causes or (), "allow_change": allow_change}
+    _execute(lambda: job_to_retry(target, overrides or ()), options, as_json)
+
+
+def _job(
+    task: str, corpus: str, output: str, flags: dict[str, Any], overrides: list[str] | None
+) -> Job:
+    backend = {key: value for key, value in flags.items() if value is not None}
+    settings = {"task": task, "input": corpus, "output": output, "backend": backend}
+    return build_job(settings, overrides or ())
+
+
+def _execute(make_job: Callable[[], Job], options: dict[str, Any], as_json: bool) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, interrupt)
+    with plain_errors(as_json):
+        job = make_job()
+        from shardwork.jobs.run import Options, execute
+
+        with capturing() as terminal:
+            summary = execute(job, Options(**options), terminal)
+        show(summary, as_json)
