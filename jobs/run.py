@@ -88,7 +88,7 @@ class _Run:
         private = tuple(place for place in places if uris.secrets(place))
         self._stores = Stores(job.limits.outage_timeout, private)
         self._output = Output(self._stores, uris.public(job.output))
-        self._began = time.monotonic()
+        self._began, self._folder = time.monotonic(), os.getcwd()
         self._progress = Progress(terminal.stream)
         self._writer: Writer | None = None
         self._listing: Listing | None = None
@@ -290,7 +290,7 @@ class _Run:
             output=self._output,
             schema=state.columns,
             commit=state.commit,
-            folder=os.getcwd(),
+            folder=self._folder,
             staging=lease.folder,
             claim=lease.claim,
             witnesses=snapshot.plan.spread(_WITNESSES),

@@ -34,7 +34,7 @@ class Submission:
             raise SetupError(
                 "--address must be the dashboard's URL, such as http://127.0.0.1:8265."
             )
-        logging.getLogger("ray").setLevel(logging.ERROR)
+        logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.ERROR)
         # Ray lets these win over an address that it is given.
         for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):
             os.environ.pop(name, None)
@@ -86,7 +86,7 @@ class Submission:
                     if found := _summary_in(line):
                         summary = found
                     else:
-                        print(printable(line), file=sys.stderr, flush=True)
+                        print(printable(line.expandtabs()), file=sys.stderr, flush=True)
                 shown = max(shown, len(lines))
                 if info.status.is_terminal():
                     return self._status(info, summary), summary

@@ -43,7 +43,8 @@ class Model:
     columns = pa.schema([("said", pa.string()), ("code", pa.string())])
     def __init__(self, api_key): self.key = api_key
     def __call__(self, batch):
-        return [{"said": MARK + self.key + str(1 // r["n"]), "code": shardwork.__file__} for r in batch]
+        said = [MARK + self.key + str(1 // record["n"]) for record in batch]
+        return [{"said": one, "code": shardwork.__file__} for one in said]
 """
 
 
@@ -65,7 +66,8 @@ class TestThroughTheJobsApi:
     @staticmethod
     def nodes():
         with cluster(dashboard=True) as nodes:
-            nodes.add()
+            # Nodes that unpack a job into the same folder delete each other's copy.
+            nodes.add(runtime_env_dir_name="elsewhere")
             yield nodes
 
     def ray_job(self, nodes, *command):
@@ -130,9 +132,10 @@ class TestThroughTheJobsApi:
 
 
 def test_a_node_leaves_and_another_joins(seaweedfs, tmp_path):
-    count, unit, seen = 1500, 10, tmp_path / "seen"
+    count, unit, seen, pause = 1500, 10, tmp_path / "seen", put(tmp_path / "pause", "")
     seaweedfs.put("in/a.jsonl", numbered(count))
-    backend = {"class": "tests.models:Placed", "options": {"journal": str(seen), "seconds": 0.5}}
+    options = {"journal": str(seen), "seconds": 0.5, "pause": str(pause)}
+    backend = {"class": "tests.models:Placed", "options": options}
     job = echo_job(seaweedfs.uri, backend=backend, resources__unit_rows=unit)
     with cluster() as nodes:
         stays, leaves = nodes.add(gpus=1), nodes.add(gpus=1)
@@ -146,10 +149,12 @@ def test_a_node_leaves_and_another_joins(seaweedfs, tmp_path):
             joins = nodes.add(cpus=2, gpus=2)
             wait_for(lambda: re.search(r"ray_shardwork_rows\S* [1-9]", nodes.metrics()))
             assert "ray_shardwork_model_idle" in nodes.metrics()
+            wait_for(lambda: len({pid for pid, _ in journal(seen)}) == 4)
+            pause.unlink()
             summary = ended(driver)
     landed = seaweedfs.rows("out")
     assert sorted(int(row["id"]) for row in landed) == list(range(count))
-    assert (summary["failed"], summary["bottleneck"]) == (0, "model")
+    assert (summary["failed"], 0 < summary["model_idle"] < 1) == (0, True)
     # The lost worker comes back on one of the new GPUs, and the pool grows onto the other.
     assert {(row["seen"], row["tag"]) for row in landed} == {
         *((node.node_id, "0") for node in (stays, leaves, joins)),
@@ -190,7 +195,7 @@ def test_what_a_node_lacks_is_refused_before_any_work(tmp_path, s3, monkeypatch)
         ]:
             result = cli("run", job_file(tmp_path, changed(job, **settings)))
             assert (result.returncode, words in result.stderr) == (2, True), result.stderr
-    assert not (rows(tmp_path / "out") or s3.keys())
+    assert (rows(tmp_path / "out"), s3.keys()) == ({}, [])
 
 
 @pytest.mark.slow

@@ -139,7 +139,7 @@ def test_anyscale_accepts_its_manifests(tmp_path):
     )
     program = (
         "import sys; from anyscale.job.models import JobConfig\n"
-        "for path in sys.argv[1:]: print(len(JobConfig.from_yaml(path).compute_config.worker_nodes))"
+        "for one in sys.argv[1:]: print(len(JobConfig.from_yaml(one).compute_config.worker_nodes))"
     )
     paths = [EXAMPLES / "anyscale.yaml", tmp_path / "rendered.yaml", tmp_path / "typo.yaml"]
     result = subprocess.run([python, "-c", program, *paths], capture_output=True, text=True)
