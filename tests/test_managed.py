@@ -337,3 +337,11 @@ def test_kill_9_around_the_submission_makes_one_job(tmp_path, service, moment):
     run(job)
     check_whole(tmp_path, 200)
     assert (len(service.jobs), service.staged) == (1, [])
+
+
+def test_text_with_a_line_break_costs_one_row(tmp_path, transform):
+    put(tmp_path / "in/a.jsonl", jsonl({"id": n, "text": "a" + "\nb" * (n == 1)} for n in range(3)))
+    transform.container = lambda body, kind: (200, b"1\n" * len(body.splitlines()))
+    request = {"body": "text", "content_type": "text/csv"}
+    run(transform.job(tmp_path, backend__request=request))
+    assert (len(rows(tmp_path / "out")), errors(tmp_path / "out")) == (3, {"1": "invalid_record"})

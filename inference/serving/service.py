@@ -18,7 +18,7 @@ from shardwork.inference.serving.requests import Asked, Dialect
 from shardwork.inference.tasks import Answer, Task
 
 Result = bytes | RowError
-"""An answer is JSON already, which takes a tenth of the memory."""
+"""An answer is JSON already, which is far smaller than its Python objects."""
 
 # Past this, rows that are decoded together keep their files, and the model decodes them again.
 _DECODED_BYTES = 32 << 20
