@@ -1,5 +1,6 @@
 """Gets a job its workers: waits for a cluster that is growing, and checks its nodes."""
 
+import logging
 import math
 from collections.abc import Callable, Sequence
 
@@ -9,6 +10,8 @@ from shardwork.jobs.needs import Needs
 from shardwork.jobs.resources import Node, Pool, Shortfall, choose_pool, for_calling
 from shardwork.jobs.spec import Job
 from shardwork.jobs.work import Engine
+
+_log = logging.getLogger(__name__)
 
 
 class Crew:
@@ -27,6 +30,12 @@ class Crew:
             self.engine.wait_for_room(self._shortfall, self._job.limits.cluster_timeout)
         pool = self.pool()
         if self.engine.can_grow:
+            undecided = self._job.resources.gpus_per_worker is None and not pool.gpus
+            if undecided and self._job.backend.type == "torch":
+                _log.warning(
+                    "Warning: no node has a GPU now, so the model runs on CPUs. To wait for GPUs, "
+                    "set resources.gpus_per_worker to 1."
+                )
             show("Checking the nodes")
             self.needs = Needs.of(self._job, stores, claim, sample)
             self.engine.probe(self.needs)

@@ -32,6 +32,8 @@ _TASKS_AT_A_WORKER = 2
 _UNITS_AT_ONCE = 4
 _ENCODERS_FOR_A_WORKER = 8
 
+_log = logging.getLogger(__name__)
+
 
 class RayEngine:
     wait_for_room = staticmethod(nodes.wait_for_room)
@@ -48,7 +50,9 @@ class RayEngine:
         encoders = _encoders(work, pool)
 
         def ahead() -> int:
-            workers = pool.size_on(nodes.nodes())
+            if not (workers := pool.room_on(nodes.nodes())):
+                _log.warning("Waiting for the cluster to grow. No node can hold a worker now.")
+            workers = max(workers, pool.fewest)
             encoding = workers * _ENCODERS_FOR_A_WORKER if _elastic(pool, encoders) else encoders
             return workers * (at_a_worker + 1) + encoding
 
@@ -88,11 +92,13 @@ def _encoders(work: Work, pool: Pool) -> int:
     if job.endpoint or job.managed:
         return min(pool.most, max(pool.spare_cpus, 1))
     # A speech model is far slower than decoding, and each encoding process costs seconds to start.
-    enough = math.ceil(pool.most / 4) if job.backend.type == "torch" else pool.most
-    if pool.spare_cpus >= enough and (pool.gpus or not pool.grows):
+    enough = math.ceil(pool.present / 4) if job.backend.type == "torch" else pool.present
+    if pool.spare_cpus >= enough and (pool.gpus or not (pool.grows or pool.present < pool.most)):
         return min(pool.spare_cpus, _ENCODERS_FOR_A_WORKER * pool.most)
     # On a CPU, another process would only take turns with the model on the same core.
-    return min(enough, max(pool.cluster_cpus, 1)) if pool.gpus else 0
+    return (
+        max(min(enough, math.ceil(sum(node.cpus for node in nodes.nodes()))), 1) if pool.gpus else 0
+    )
 
 
 def _elastic(pool: Pool, encoders: int) -> bool:
@@ -134,7 +140,7 @@ def _dataset(work: Work, pool: Pool, tracker: Tracker, encoders: int, at_a_worke
         compute=ActorPoolStrategy(
             min_size=pool.fewest,
             max_size=None if pool.grows else pool.most,
-            initial_size=max(min(pool.size_on(nodes.nodes()), pool.most), pool.fewest),
+            initial_size=max(pool.present, pool.fewest),
             **overlap,
         ),
         **rows,

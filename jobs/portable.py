@@ -11,6 +11,7 @@ from shardwork.jobs.spec import Job
 from shardwork.jobs.state import anchored
 
 _STAND_IN = "unset"
+_SECRET_VARIABLE = re.compile(r"(?i)key|token|secret|pass|auth|credential|dsn|cookie")
 
 
 class Portable(NamedTuple):
@@ -30,6 +31,7 @@ def portable(location: str, overrides: Sequence[str], with_secrets: bool) -> Por
     given = overridden(read_settings(location), overrides)
     secret = set(variables_in(list(secrets.find(given))))
     secret |= {one for one in variables_in(given) if uris.secrets(os.environ.get(one, ""))}
+    secret |= set(filter(_SECRET_VARIABLE.search, variables_in(given.get("backend"))))
     job = build_job(expand(given, name, dict.fromkeys(secret, _STAND_IN) | os.environ), (), name)
     left = secret - os.environ.keys() if with_secrets else secret
 
@@ -51,8 +53,11 @@ def by_reference(settings: dict[str, Any]) -> dict[str, Any]:
         if isinstance(value, list):
             each = hidden if isinstance(hidden, list) else [hidden] * len(value)
             return [replaced(value[n], each[n], f"{name}_{n}") for n in range(len(value))]
-        spelled = [one for one in uris.secrets(str(value)) if not variables_in(one)]
-        if value == hidden or (variables_in(value) and not spelled):
+        if value == hidden or not isinstance(value, str):
+            return value
+        # Beside a variable there may be a scheme such as Bearer, but no other value.
+        parts = [part for one in uris.secrets(value) or [value] for part in re.split("[&;]", one)]
+        if all(map(variables_in, parts)):
             return value
         variable = "SHARDWORK" + name.removeprefix("_backend_options")
         return "${" + re.sub(r"\W", "_", variable, flags=re.ASCII).upper() + "}"

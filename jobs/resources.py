@@ -27,16 +27,17 @@ class Pool:
     gpus: float
     spare_cpus: int
     """What the workers leave for reading and encoding. With none, that work shares their cores."""
-    cluster_cpus: int = 0
+    present: int = 1
+    """How many workers the cluster held at the start."""
     shared: bool = False
     """Whether the cluster was there before the run."""
     grows: bool = False
     """Whether it takes up every node that joins, beyond `most`."""
 
-    def size_on(self, nodes: Sequence[Node]) -> int:
-        """How many of its workers these nodes hold, and at least `fewest`."""
-        fit = sum(_fit(node, self.cpus, self.gpus, 0) for node in nodes)
-        return max(fit if self.grows else min(fit, self.most), self.fewest)
+    def room_on(self, nodes: Sequence[Node]) -> int:
+        """How many of its workers these nodes hold."""
+        fit = sum(_fit(node, self.cpus, self.gpus, 0) for node in nodes if node.cpus or node.gpus)
+        return fit if self.grows else min(fit, self.most)
 
 
 class Shortfall(SetupError):
@@ -88,8 +89,9 @@ def choose_pool(
         while cpus >= 1 and fit(cpus + 1) >= most:
             cpus += 1
     all_cpus = math.floor(sum(node.cpus for node in nodes))
-    spare = max(math.floor(all_cpus - cpus * min(most, fit(cpus))), 0)
-    return Pool(fewest, most, cpus, gpus, spare, all_cpus, not private, grows)
+    present = min(most, fit(cpus))
+    spare = max(math.floor(all_cpus - cpus * present), 0)
+    return Pool(fewest, most, cpus, gpus, spare, present, not private, grows)
 
 
 def for_calling(nodes: Sequence[Node], wanted: Resources, slots: float) -> Resources:

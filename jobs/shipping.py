@@ -52,7 +52,9 @@ def python_files(job: Job) -> Iterator[Path]:
     for folder, below, names in os.walk("."):
         code = [Path(folder, name) for name in names if name.endswith(".py")]
         # A folder with no code is data, and may be huge.
-        if "pyvenv.cfg" in names or not (code or folder == "." or Path(folder).parts[0] in tops):
+        if "pyvenv.cfg" in names or not (
+            code or len(Path(folder).parts) < 2 or Path(folder).parts[0] in tops
+        ):
             below.clear()
             continue
         below[:] = [name for name in below if name.isidentifier() and name != "shardwork"]

@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,8 @@ from shardwork.jobs.portable import Portable
 from shardwork.jobs.terminal import printable
 
 _JOB_FILE = "shardwork-job.yaml"
-_POLL_SECONDS = 1
+_LONGEST_POLL_SECONDS = 15
+_REQUEST_SECONDS = 60
 _SILENCE_SECONDS = 120
 
 
@@ -34,7 +36,7 @@ class Submission:
             raise SetupError(
                 "--address must be the dashboard's URL, such as http://127.0.0.1:8265."
             )
-        logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.ERROR)
+        logging.disable(logging.INFO)
         # Ray lets these win over an address that it is given.
         for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):
             os.environ.pop(name, None)
@@ -70,7 +72,10 @@ class Submission:
 
     def follow(self) -> tuple[int, dict[str, Any] | None]:
         """Copies the job's log to stderr. Gives its exit status, and its summary if it made one."""
-        shown, summary, heard = 0, None, time.monotonic()
+        # Ray's client would wait for ever on a head that has fallen silent.
+        self._client._do_request = partial(self._client._do_request, timeout=_REQUEST_SECONDS)
+        shown, summary, began = 0, None, time.monotonic()
+        heard = began
         while True:
             try:
                 info, log = self._client.get_job_info(self.id), self._client.get_job_logs(self.id)
@@ -81,7 +86,8 @@ class Submission:
                         f"submit the job again, and it resumes. {describe(error)[:300]}"
                     ) from error
             else:
-                heard, lines = time.monotonic(), log.split("\n")[:-1]
+                heard, lines = time.monotonic(), log.split("\n")
+                lines = lines if info.status.is_terminal() and lines[-1] else lines[:-1]
                 for line in lines[shown:]:
                     if found := _summary_in(line):
                         summary = found
@@ -90,14 +96,16 @@ class Submission:
                 shown = max(shown, len(lines))
                 if info.status.is_terminal():
                     return self._status(info, summary), summary
-            time.sleep(_POLL_SECONDS)
+            # Each look fetches the whole log.
+            time.sleep(min(1 + (time.monotonic() - began) / 60, _LONGEST_POLL_SECONDS))
 
     def _status(self, info: Any, summary: dict[str, Any] | None) -> int:
         if info.status == "SUCCEEDED":
             return 0
         if summary and info.driver_exit_code in (1, 2, 3):
             return int(info.driver_exit_code)
-        reason = (info.message or "").partition("\n")[0]
+        first, _, rest = (info.message or "").strip().partition("\n")
+        reason = first if "last available logs" in first else f"{first} {rest[-500:]}"
         raise FatalError(f"The job {self.id} ended as {info.status}. {reason}")
 
     @contextmanager
@@ -112,7 +120,7 @@ class Submission:
                 "in RAY_AUTH_TOKEN or ~/.ray/auth_token here. For a cluster with none, set "
                 "RAY_AUTH_MODE=disabled."
             ) from error
-        except (OSError, RuntimeError, ValueError) as error:
+        except (OSError, RuntimeError, ValueError, KeyError) as error:
             reason = uris.public(describe(error))[:600]
             raise SetupError(f"The job was not submitted to {self.address}. {reason}") from error
 

@@ -1,5 +1,7 @@
 """The pure decisions: whom to blame, how many workers, how large a unit."""
 
+from types import SimpleNamespace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -9,6 +11,8 @@ from shardwork.connectors.errors import SetupError
 from shardwork.connectors.records import Piece
 from shardwork.jobs.crashes import Death, hopeless, judge
 from shardwork.jobs.cutting import UnitSize, cut_media
+from shardwork.jobs.jobfile import build_job
+from shardwork.jobs.pipeline import _elastic, _encoders
 from shardwork.jobs.resources import Node, choose_pool
 from shardwork.jobs.spec import Resources
 from shardwork.jobs.tally import Tally
@@ -107,3 +111,11 @@ def test_secrets_leave_a_url_and_come_back(private, public):
     assert uris.public(private) == public
     assert uris.with_secrets(public, [private]) == private
     assert uris.with_secrets("sftp://ann@other/a.wav", [private]) == "sftp://ann@other/a.wav"
+
+
+def test_decoding_can_grow_with_a_pool_that_starts_small():
+    nodes = [Node(0), Node(8, 1), Node(8, 1)]
+    pool = choose_pool(nodes, Resources(workers=(2, 1000)), 0, private=False)
+    work = SimpleNamespace(job=build_job({"task": "transcribe", "input": "in", "output": "out"}))
+    assert _elastic(pool, _encoders(work, pool))
+    assert (pool.room_on(nodes * 100), pool.room_on(nodes[:1])) == (200, 0)

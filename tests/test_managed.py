@@ -343,5 +343,5 @@ def test_text_with_a_line_break_costs_one_row(tmp_path, transform):
     put(tmp_path / "in/a.jsonl", jsonl({"id": n, "text": "a" + "\nb" * (n == 1)} for n in range(3)))
     transform.container = lambda body, kind: (200, b"1\n" * len(body.splitlines()))
     request = {"body": "text", "content_type": "text/csv"}
-    run(transform.job(tmp_path, backend__request=request))
+    run(transform.job(tmp_path, backend__request=request, limits__max_failure_rate=1))
     assert (len(rows(tmp_path / "out")), errors(tmp_path / "out")) == (3, {"1": "invalid_record"})

@@ -25,7 +25,8 @@ ENDPOINT = {
     "output": "gs://results/${DAY}",
     "backend": {
         "type": "http",
-        "url": "https://host/predict?key=hunter22",
+        "url": "https://host/predict?key=hunter22&day=${TOKEN}",
+        "request": {"params": {"login": "${MY_PASSWORD}"}},
         "headers": {"Authorization": "Bearer ${TOKEN}"},
     },
 }
@@ -45,7 +46,8 @@ def node_types(documents):
     config, job = documents
     cluster = job["spec"]["rayClusterSpec"]
     validate(config, "1.33", strict=True)
-    for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
+    submitter = {"template": job["spec"]["submitterPodTemplate"]}
+    for group in (submitter, cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
         template = {"apiVersion": "v1", "kind": "PodTemplate", "template": group["template"]}
         validate({**template, "metadata": config["metadata"]}, "1.33", strict=True)
     resource = {"metadata": {"namespace": "default", **job["metadata"]}, "spec": cluster}
@@ -83,13 +85,14 @@ def test_groups_follow_the_job(tmp_path, resources, options, groups):
     assert node_types(documents) == {"headgroup": (0, 0, 0, 0), **groups}
     workers = json.dumps(documents[1]["spec"]["rayClusterSpec"]["workerGroupSpecs"])
     assert ("spot" in workers) != ("--on-demand" in options)
-    assert documents[1]["metadata"]["name"] == "shardwork-calls-v1"
+    assert documents[1]["metadata"]["name"].startswith("shardwork-calls-v1-")
 
 
 @pytest.mark.parametrize("target", ["kuberay", "anyscale"])
 def test_secrets_go_by_reference(tmp_path, monkeypatch, target):
     monkeypatch.setenv("DAY", "monday")
     monkeypatch.setenv("TOKEN", "swordfish")
+    monkeypatch.setenv("MY_PASSWORD", "swordfish")
     documents = render(tmp_path, target, ENDPOINT, "--service-account=runner", "--namespace=lab")
     text = json.dumps(documents)
     assert not any(word in text for word in ("hunter22", "swordfish", "overwrite", "DAY"))
@@ -98,12 +101,13 @@ def test_secrets_go_by_reference(tmp_path, monkeypatch, target):
         assert node_types(documents)["cpu"] == (8, 0, 1, 2)
         head = documents[1]["spec"]["rayClusterSpec"]["headGroupSpec"]["template"]["spec"]
         keys = [one["valueFrom"]["secretKeyRef"]["key"] for one in head["containers"][0]["env"]]
-        assert keys == ["SHARDWORK_BACKEND_URL", "TOKEN"]
+        assert keys == ["MY_PASSWORD", "SHARDWORK_BACKEND_URL", "TOKEN"]
 
 
 @pytest.mark.parametrize(
     ("options", "words"),
     [
+        (["--gpu=A10"], "give T4, L4"),
         (["--name=Calls"], "small letters"),
         (["--set=resources.workers=9", "--max-nodes=2"], "--max-nodes is below the 9"),
         (["--set=resources.gpus_per_worker=0", "--gpu=L4"], "no model on a GPU"),

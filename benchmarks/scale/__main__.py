@@ -25,8 +25,8 @@ PARTS = ("records", "files", "s3", "growth", "listing", "gpus")
 LATENCY = 0.03
 # Daft needs an older pyarrow than Shardwork's, so it has an environment of its own.
 DAFT = ROOT / ".tools/daft/bin/python"
-# The best of those tried for the Ray Data script: blocks, and read tasks at once.
-TUNED = {"records": (10, 2), "files": (20, 2), "s3": (48, 12)}
+# The best of those tried for the Ray Data script: blocks, and read tasks at once, for each core.
+TUNED = {"records": (5, 1), "files": (10, 1), "s3": (24, 6)}
 TUNING = ("backend.batch_size=2048", "resources.unit_rows=65536")
 
 
@@ -67,19 +67,17 @@ class Bench:
             ("records", self._records, "Words"),
             ("files", self._files, "Loudness"),
         ):
-            small = measure(shardwork(corpus, self._output, model))
+            small = measure(shardwork(corpus, self._output, model), weigh=True)
             count = answers(self._output)[0]
-            large = measure(
-                shardwork(
-                    corpora.linked(corpus, self._scratch / f"more-{name}", 10), self._output, model
-                )
-            )
+            more = corpora.linked(corpus, self._scratch / f"more-{name}", 10)
+            large = measure(shardwork(more, self._output, model), weigh=True)
             if answers(self._output)[0] != 10 * count:
                 sys.exit("The larger corpus did not give ten times the rows.")
             yield (
                 f"{count:,} to {10 * count:,} {name}: {small.seconds:.1f} to {large.seconds:.1f} s "
                 f"({large.seconds / small.seconds:.1f}x), {small.all_bytes / 1e9:.2f} to "
-                f"{large.all_bytes / 1e9:.2f} GB ({large.all_bytes / small.all_bytes:.2f}x)"
+                f"{large.all_bytes / 1e9:.2f} GB ({large.all_bytes / small.all_bytes:.2f}x), "
+                f"driver {small.driver_bytes / 1e9:.2f} to {large.driver_bytes / 1e9:.2f} GB"
             )
 
     def listing(self) -> Iterator[str]:

@@ -7,9 +7,11 @@ import io
 import os
 import sys
 from typing import Any
+from unittest import mock
 
 import pyarrow as pa
 import ray
+from ray._private.node import Node
 
 from benchmarks.scale.models import loudness, words
 
@@ -32,10 +34,16 @@ class Loudness:
 
 
 def main(kind: str, corpus: str, output: str, blocks: str, readers: str) -> None:
-    ray.init(include_dashboard=False)
+    # It is spared the same idle processes as Shardwork's private Ray, so that start-up is even.
+    with (
+        mock.patch.object(Node, "start_api_server"),
+        mock.patch.object(Node, "start_monitor"),
+        mock.patch("ray._private.utils.get_dashboard_dependency_error", return_value=ImportError()),
+    ):
+        ray.init(include_dashboard=False, _system_config={"enable_metrics_collection": False})
     cores = int(ray.cluster_resources()["CPU"])
-    options: dict[str, Any] = {"override_num_blocks": int(blocks), "num_cpus": 0}
-    options["concurrency"] = int(readers)
+    options: dict[str, Any] = {"override_num_blocks": cores * int(blocks), "num_cpus": 0}
+    options["concurrency"] = cores * int(readers)
     store = None
     if corpus.startswith("s3://"):
         from pyarrow.fs import S3FileSystem
@@ -51,7 +59,7 @@ def main(kind: str, corpus: str, output: str, blocks: str, readers: str) -> None
         batch_format="pyarrow",
         num_cpus=1,
         compute=ray.data.ActorPoolStrategy(size=cores),
-    ).write_parquet(output, ray_remote_args={"num_cpus": 0}, concurrency=1)
+    ).write_parquet(output, ray_remote_args={"num_cpus": 0}, concurrency=max(cores // 2, 1))
 
 
 if __name__ == "__main__":

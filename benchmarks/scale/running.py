@@ -25,10 +25,12 @@ class Run(NamedTuple):
     seconds: float
     driver_bytes: int
     all_bytes: int
-    """The peak of the resident memory of all its processes together."""
+    """The peak memory of all its processes together, with shared pages counted once."""
 
 
-def measure(command: Sequence[object], enough: Callable[[], bool] = lambda: False) -> Run:
+def measure(
+    command: Sequence[object], enough: Callable[[], bool] = lambda: False, weigh: bool = False
+) -> Run:
     """`enough` is asked twice a second, and the process is interrupted when it says so."""
     began, driver, together, stopped = time.perf_counter(), 0, 0, False
     with tempfile.TemporaryFile("w+") as log:
@@ -40,8 +42,8 @@ def measure(command: Sequence[object], enough: Callable[[], bool] = lambda: Fals
                     break
                 with suppress(psutil.Error):
                     driver = max(driver, process.memory_info().rss)
-                    family = [process, *process.children(recursive=True)]
-                    together = max(together, sum(one.memory_info().rss for one in family))
+                    family = [process, *process.children(recursive=True)] if weigh else []
+                    together = max(together, sum(one.memory_full_info().pss for one in family))
                 if not stopped and (stopped := enough()):
                     process.send_signal(signal.SIGINT)
                 if time.perf_counter() - began > _LONGEST_SECONDS:

@@ -1,4 +1,4 @@
-name: shardwork-calls-v1
+name: shardwork-calls-v1-65fd9d58
 entrypoint: 'printf %s ''{"task": "transcribe", "input": {"uri": "s3://calls/2026/"},
   "output": "s3://results/calls-v1/", "backend": {"type": "torch", "model": "openai/whisper-small"},
   "resources": {"workers": [2, 64], "gpus_per_worker": 1}}'' | python -m shardwork

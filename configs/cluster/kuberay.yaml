@@ -1,7 +1,7 @@
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: shardwork-calls-v1
+  name: shardwork-calls-v1-65fd9d58
 data:
   job.yaml: |
     task: transcribe
@@ -20,7 +20,7 @@ data:
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
-  name: shardwork-calls-v1
+  name: shardwork-calls-v1-65fd9d58
   labels:
     team: speech
 spec:
@@ -28,6 +28,33 @@ spec:
   backoffLimit: 10
   shutdownAfterJobFinishes: true
   ttlSecondsAfterFinished: 300
+  submitterPodTemplate:
+    spec:
+      serviceAccountName: shardwork
+      containers:
+      - name: ray-job-submitter
+        image: registry.example.com/shardwork:ray-2.61.0
+        resources:
+          requests:
+            cpu: 500m
+            memory: 1Gi
+          limits:
+            cpu: 500m
+            memory: 1Gi
+      restartPolicy: Never
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+            - matchExpressions:
+              - key: eks.amazonaws.com/capacityType
+                operator: NotIn
+                values:
+                - SPOT
+              - key: karpenter.sh/capacity-type
+                operator: NotIn
+                values:
+                - spot
   rayClusterSpec:
     rayVersion: 2.61.0
     authOptions:
@@ -56,7 +83,7 @@ spec:
           volumes:
           - name: job
             configMap:
-              name: shardwork-calls-v1
+              name: shardwork-calls-v1-65fd9d58
           affinity:
             nodeAffinity:
               requiredDuringSchedulingIgnoredDuringExecution:

@@ -11,6 +11,8 @@ from shardwork.jobs import shipping
 from shardwork.jobs.rendering.fleet import RETRIES, Fleet
 
 _MACHINES = {"aws": ("m6i.xlarge", "m6i.2xlarge"), "gcp": ("n2-standard-4", "n2-standard-8")}
+# Job files and hidden files may hold secrets.
+_CODE_FROM_HERE = {"working_dir": ".", "excludes": [".*", "*.yaml", "*.yml", "venv"]}
 _READ_SECRET = {
     "aws": "aws secretsmanager get-secret-value --query SecretString --output text --secret-id ",
     "gcp": "gcloud secrets versions access latest --secret ",
@@ -39,7 +41,7 @@ def render(fleet: Fleet, destination: Path) -> str:
         "entrypoint": " && ".join(steps),
         "image_uri": fleet.image,
         "ray_version": fleet.ray_version,
-        "working_dir": "." if next(shipping.python_files(fleet.job), None) else None,
+        **(_CODE_FROM_HERE if next(shipping.python_files(fleet.job), None) else {}),
         "max_retries": RETRIES,
         "compute_config": compute,
     }

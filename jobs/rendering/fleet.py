@@ -2,6 +2,7 @@
 
 import math
 import re
+import zlib
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -70,8 +71,12 @@ class Fleet:
         self.cloud: Cloud = choices.cloud or ("gcp" if on_google else "aws")
         self.ray_version = metadata.version("ray")
         self.image = choices.image or f"shardwork:ray-{self.ray_version}"
-        name = choices.name or f"shardwork-{uris.name(uris.public(job.output))}"
-        self.name = re.sub("[^a-z0-9]+", "-", name.lower())[:_NAME_LENGTH].strip("-")
+        output = uris.public(job.output)
+        # Two outputs often end alike, and one job must not replace the other's ConfigMap.
+        name = f"shardwork-{uris.name(output)[:28]}-{zlib.crc32(ascii(output).encode()):08x}"
+        self.name = re.sub("[^a-z0-9]+", "-", (choices.name or name).lower())[:_NAME_LENGTH].strip(
+            "-"
+        )
         if choices.name not in (None, self.name) or not self.name[:1].isalpha():
             raise SetupError(
                 f"--name takes up to {_NAME_LENGTH} small letters, digits and hyphens, and starts "
@@ -88,13 +93,18 @@ class Fleet:
 
     @property
     def gpu(self) -> Gpu:
-        """A name that is not in the table is the cloud's own."""
-        name = self.choices.gpu or "L4"
-        return _GPUS[self.cloud].get(name.upper(), Gpu(name, math.ceil(self.gpus), name))
+        """A name that is not in the table is a machine type, or GKE's name of an accelerator."""
+        name, known = self.choices.gpu or "L4", _GPUS[self.cloud]
+        if found := known.get(name.upper()):
+            return found
+        if not re.fullmatch(r"[a-z][a-z0-9]*([.-][a-z0-9]+)+", name):
+            raise SetupError(f"--gpu: on {self.cloud}, give {', '.join(known)} or a machine type.")
+        return Gpu(name, math.ceil(self.gpus), name)
 
     @property
     def cpus_a_node(self) -> int:
-        return max(NODE_CPUS, math.ceil(self.job.resources.cpus_per_worker or 1))
+        workers = math.floor(1 / self.gpus + 1e-6) if 0 < self.gpus < 1 else 1
+        return max(NODE_CPUS, math.ceil(workers * (self.job.resources.cpus_per_worker or 0)))
 
     def gpu_nodes(self, gpus_a_node: int) -> tuple[int, int]:
         workers_a_gpu = math.floor(1 / self.gpus + 1e-6) if self.gpus < 1 else 1 / self.gpus
@@ -106,14 +116,22 @@ class Fleet:
         """Beside GPUs they only decode, and none runs until that falls behind."""
         if self.gpus:
             return 0, self.gpu_nodes(math.ceil(self.gpus))[1]
-        if self.job.endpoint or self.job.managed:
+        if (self.job.endpoint or self.job.managed) and not self.job.resources.cpus_per_worker:
             return 1, self.choices.max_nodes or 2
         return self._nodes(int(self.cpus_a_node / (self.job.resources.cpus_per_worker or 1)))
 
     def write(self, destination: Path, manifest: dict[str, Any], *before: dict[str, Any]) -> str:
         """Gives what the user should know."""
         if self.choices.patch:
-            manifest = merged(manifest, read_mapping(self.choices.patch, "patch file"))
+            try:
+                manifest = merged(manifest, read_mapping(self.choices.patch, "patch file"))
+            except RecursionError:
+                raise SetupError(f"{self.choices.patch} holds itself, through an alias.") from None
+            # A ConfigMap can be mounted only from its own namespace.
+            about = manifest.get("metadata")
+            if isinstance(about, dict) and "namespace" in about:
+                moved = {"metadata": {"namespace": about["namespace"]}}
+                before = tuple(merged(document, moved) for document in before)
         destination.parent.mkdir(parents=True, exist_ok=True)
         destination.write_text(yaml.dump_all([*before, manifest], Dumper=_Plain, sort_keys=False))
         lines = [f"Wrote {destination}."]
@@ -121,6 +139,10 @@ class Fleet:
             lines.append(
                 f"Warning: no --image was given, so it names {self.image}. Build your own."
             )
+        if self.gpus and self.choices.gpu and self.gpu.machine == self.choices.gpu:
+            lines.append(f"Warning: {self.gpu.machine} is taken to have {self.gpu.gpus} GPU(s).")
+        if self.job.backend.type == "python" and not self.gpus:
+            lines.append("The class runs on CPUs. For GPUs, give --gpu.")
         places = [self.job.output, *self.job.input.uri, getattr(self.job.backend, "model", "")]
         for place in places:
             if place.startswith(uris.LOCAL):
@@ -155,7 +177,8 @@ def merged(base: Any, patch: Any) -> Any:
 
 
 def _name(item: Any) -> Any:
-    return isinstance(item, dict) and (item.get("groupName") or item.get("name"))
+    names = map(item.get, ("groupName", "mountPath", "name")) if isinstance(item, dict) else ()
+    return next((name for name in names if isinstance(name, str)), None)
 
 
 class _Plain(yaml.SafeDumper):

@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from shardwork.jobs import shipping
 from shardwork.jobs.rendering.fleet import RETRIES, Fleet
 
 _MOUNT = "/etc/shardwork"
@@ -36,12 +37,15 @@ def render(fleet: Fleet, destination: Path) -> str:
         "backoffLimit": RETRIES,
         "shutdownAfterJobFinishes": True,
         "ttlSecondsAfterFinished": 300,
+        "submitterPodTemplate": _submitter(fleet),
         "rayClusterSpec": cluster,
     }
     manifest = {"apiVersion": "ray.io/v1", "kind": "RayJob", "metadata": about, "spec": spec}
     lines = [fleet.write(destination, manifest, job_file)]
+    if modules := sorted(shipping.named_modules(fleet.job)):
+        lines.append(f"The image must hold your code: {', '.join(modules)}.")
     if fleet.variables:
-        values = " ".join(f'--from-literal={name}="${name}"' for name in fleet.variables)
+        values = " ".join(f'--from-literal={name}="${{{name}:?}}"' for name in fleet.variables)
         where = "".join(f" --namespace {shlex.quote(name)}" for name in namespace.values())
         lines.append(f"First: kubectl create secret generic {fleet.name}{where} {values}")
     return "\n".join([*lines, f"Next: kubectl apply -f {shlex.quote(str(destination))}"])
@@ -56,9 +60,18 @@ def _head(fleet: Fleet) -> dict[str, Any]:
             {"name": name, "valueFrom": {"secretKeyRef": {"name": fleet.name, "key": name}}}
             for name in fleet.variables
         ]
-    not_spot = [_match(key, "NotIn", value) for key, value in _SPOT_LABELS[fleet.cloud].items()]
     volumes = [{"name": "job", "configMap": {"name": fleet.name}}]
-    return _pod(fleet, container, [not_spot], volumes=volumes)
+    return _pod(fleet, container, [_not_spot(fleet)], volumes=volumes)
+
+
+def _submitter(fleet: Fleet) -> dict[str, Any]:
+    """KubeRay fills in its command. The job fails if this pod is evicted too often."""
+    container = _container(fleet, "ray-job-submitter", {"cpu": "500m", "memory": "1Gi"})
+    return _pod(fleet, container, [_not_spot(fleet)], restartPolicy="Never")
+
+
+def _not_spot(fleet: Fleet) -> list[dict[str, Any]]:
+    return [_match(key, "NotIn", value) for key, value in _SPOT_LABELS[fleet.cloud].items()]
 
 
 def _workers(
