@@ -1,18 +1,19 @@
 """What `prepare` runs in place of a model: it validates a row, and answers with its bytes."""
 
 import io
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import numpy as np
 import pyarrow as pa
 
-from shardwork.connectors.errors import RowError
+from shardwork.connectors.errors import FatalError, RowError
 from shardwork.connectors.media import Media
 from shardwork.connectors.parts import MEDIA
 from shardwork.inference.audio.recording import RATE
 from shardwork.inference.backend import Checked
-from shardwork.inference.columns import as_text
 from shardwork.inference.settings import MediaLimits, TaskName
 from shardwork.inference.tasks import MAX_MEDIA_BYTES, Answer, Request
 
@@ -46,7 +47,7 @@ class _Packing:
     def encode(self, request: Request, media: Media | None, room: int) -> tuple[Answer, int]:
         if self.name == "predict":
             fields = request.record | ({request.media_field: None} if request.media_field else {})
-            return {MEDIA: media and _whole(media), "record": as_text(fields)}, 0
+            return {MEDIA: media and _whole(media), "record": _as_json(fields)}, 0
         assert media
         if self.name == "transcribe":
             return {MEDIA: self._audio(request, media), "language": request.language}, 0
@@ -77,6 +78,16 @@ class _Packing:
         file = io.BytesIO()
         soundfile.write(file, np.stack(tracks, axis=1), RATE, "FLOAT", format="WAV")
         return file.getvalue()
+
+
+def _as_json(record: dict[str, Any]) -> str:
+    def refuse(value: object) -> NoReturn:
+        raise FatalError(
+            f"`prepare` keeps a record as JSON, which has no {type(value).__name__}. Run the job "
+            f"on the Parquet files themselves. The fields are {list(record)[:30]}."
+        )
+
+    return json.dumps(record, default=refuse)
 
 
 def _whole(media: Media) -> bytes:

@@ -57,7 +57,7 @@ class Survey:
                 if unfinished := not done or piece.uri in plan.uncut:
                     waiting.add(piece.uri)
                     half_read.update([piece.uri] * (piece.format != "media"))
-                if seen == Seen.NOT_YET and covers(piece.uri):
+                if seen == Seen.NOT_YET and (prepared or covers(piece.uri)):
                     gone[piece.uri] = None
                 elif seen == Seen.NOT_YET and unfinished:
                     changes.outside.add(piece.uri)

@@ -57,11 +57,11 @@ def cut_units(
             return witnesses.attend(
                 rest.uri, lambda hasty: records.cut(hasty, rest, rows, size.most_bytes, most)
             )
-        except StoreError:
-            # Whoever reads the piece meets the fault again, and lands it as a row. Unless some
-            # pieces came before it: the fault may pass, and leave one worker all the rest.
-            if rest.start and stores.stat(rest.uri):
+        except StoreError as error:
+            # If this fault passed, one worker would be left with all the rest of a large file.
+            if rest.start and error.cause == "unavailable":
                 raise
+            # Whoever reads the piece meets the fault again, and lands it as a row.
             return [rest]
 
     return cut_records(files, size, taper, cut)

@@ -30,7 +30,7 @@ class UnitSize:
     def choose(cls, job: Job, workers: int, gpu: bool) -> "UnitSize":
         if rows := job.resources.unit_rows:
             return cls(rows, rows, 256 << 20, workers)
-        media = job.task != "predict" or job.input.media
+        media = job.has_media
         if job.managed:
             # A unit's lines are one file, and the service shares work out by file.
             return cls(16, 128 if media else 4096, 64 << 20, job.managed.machines)
@@ -95,7 +95,10 @@ def cut_records(
     # The largest file tells how many rows the corpus has for its bytes.
     largest = max(files, key=lambda file: file.size)
     sample = cut(largest, size.most_rows, _SAMPLE_PIECES)
+    # A file that cannot be read counts as one row.
     is_whole = not largest.start and sample[-1].end is None
+    can_guess = is_whole and len(files) > _FILES_WORTH_OPENING
+    can_guess &= sample[0].rows > 1 or largest.size < size.most_bytes // _RECORD_FILES_PER_UNIT
     rows_a_byte = sum(piece.rows for piece in sample) / max(largest.size, 1)
     rows = size.most_rows
     if taper and is_whole:
@@ -110,7 +113,7 @@ def cut_records(
             is_compressed(largest.uri),
         )
         # The driver cannot open each of a million small files.
-        if len(files) > _FILES_WORTH_OPENING and is_whole and alike and 2 * guess <= rows:
+        if can_guess and alike and 2 * guess <= rows and file.size < size.most_bytes // 16:
             return [file._replace(rows=guess)] if not file.start else cut(file, rows, 2)
         return cut(file, rows, 2)
 

@@ -20,7 +20,7 @@ from shardwork.jobs.work import Order
 
 # A task costs Ray about 30 ms, so units that are quicker than this share one.
 _TASK_SECONDS = 1.0
-_MOST_UNITS_IN_A_TASK = 64
+_MOST_UNITS_IN_A_TASK = 32
 _POLL_SECONDS = 0.1
 
 _log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class Feed:
             self._landed += task[0]
             if self._bundle and seconds:
                 fit = int(_TASK_SECONDS * len(task[0]) / seconds)
-                self._size = max(min(fit, _MOST_UNITS_IN_A_TASK), 1)
+                self._size = max(min(fit, 2 * len(task[0]), _MOST_UNITS_IN_A_TASK), 1)
             self._changed.notify_all()
         return True
 

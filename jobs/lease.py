@@ -57,6 +57,7 @@ class Lease:
         return self
 
     def __exit__(self, *error: object) -> None:
+        self._role = "leaving"
         self._released.set()
         self._renewer.join(RENEW_SECONDS)
         # If the store is down, the claim falls silent and the next run clears it.
@@ -71,7 +72,7 @@ class Lease:
         """Raise unless this run may change the output now."""
         # The wall clock, since the monotonic one stands still while a laptop sleeps.
         outage, renewals = Outage(self._stores.patience), 0
-        if self._released.is_set():
+        if self._role == "leaving":
             raise FatalError("The run has ended.")
         while not 0 <= time.time() - self._renewed < TRUST_SECONDS:
             if renewals:

@@ -56,7 +56,8 @@ class RayEngine:
             encoding = workers * _ENCODERS_FOR_A_WORKER if _elastic(pool, encoders) else encoders
             return workers * (at_a_worker + 1) + encoding
 
-        bundle = not (job.endpoint or job.resources.unit_rows)
+        # A unit of media may be quick only because its files are missing, and shards are large.
+        bundle = not (job.endpoint or job.resources.unit_rows or job.has_media)
         with (
             closing(Tracker(work.quota)) as tracker,
             closing(Feed(tracker, orders, ahead, bundle)) as feed,

@@ -58,7 +58,7 @@ class Planner:
         """About how many the orders so far will hold."""
         self.ended = False
         self._look_further()
-        while not listing.ended and (job.input.prepared or not (self.new or self._confirmed())):
+        while not listing.ended and (self._needs_all() or not (self.new or self._confirmed())):
             self._look_further()
         self.held_back = full and bool(self.new or not listing.ended)
         if full:
@@ -102,6 +102,7 @@ class Planner:
         self._ready.put(None)
         if self._storing.acquire(timeout=-1 if patient else _LAST_WRITE_SECONDS):
             self._storing.release()
+        self.held_back |= not (self.ended or self._full)
         if patient and self._error:
             raise self._error
 
@@ -112,6 +113,13 @@ class Planner:
             changes = self._survey.conclude(self._listing.covers, given.on_change, given.prepared)
             self.new = [] if given.prepared and changes.blocked else self.new + changes.new
             self.changes, self._held = changes, changes.outside.union(changes.blocked)
+
+    def _needs_all(self) -> bool:
+        """Prepared parts replace each other, and a kept column must fit every Parquet file."""
+        given = self._job.input
+        typed = isinstance(given.keep, list) and given.keep and not self._snapshot.state
+        formats = (piece.format for piece in corpus.as_pieces(self._job, self.new[:8]))
+        return given.prepared or bool(typed and "parquet" in formats)
 
     def _confirmed(self) -> bool:
         """Whether the next unit of an earlier run can start before the listing ends."""

@@ -1,12 +1,13 @@
 """The job that `prepare` runs, and what changes for a job that reads its parts."""
 
+import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError, StoreError
-from shardwork.connectors.parts import MEDIA, unit_of
+from shardwork.connectors.parts import MEDIA, SUCCESS, unit_of
 from shardwork.connectors.records import Piece
 from shardwork.connectors.stores import Stores
 from shardwork.connectors.threads import overlapped
@@ -19,6 +20,8 @@ from shardwork.jobs.spec import Job
 from shardwork.jobs.state import State
 
 _MEDIA_TO_WEIGH = 64
+
+_log = logging.getLogger(__name__)
 
 
 def preparation(location: str, destination: str, overrides: Sequence[str]) -> Job:
@@ -48,6 +51,8 @@ def with_prepared_input(stores: Stores, job: Job) -> Job:
     has_media = task != "predict" or field
     if job.task != "predict" and (not has_media or task not in ("predict", job.task)):
         raise SetupError(f"input.uri was prepared for task: {task}, and this job is {job.task}.")
+    if not stores.stat(f"{folders[0]}/{SUCCESS}"):
+        _log.warning("Warning: `prepare` has not finished, so these are only its rows so far.")
     # Ids, slices and languages were settled by `prepare`, whatever fields this job still names.
     media = (job.input.media or field or MEDIA) if has_media else None
     update = {"prepared": True, "media": media}
@@ -77,8 +82,8 @@ def unit_size(stores: Stores, job: Job, pool: Pool, sample: Sequence[Piece]) -> 
 
 
 def _folder(name: str) -> str:
-    last = uris.name(name)
-    return uris.parent(name) if unit_of(last) or "*" in last else name
+    is_parts = "*" in name or unit_of(uris.name(name))
+    return uris.parent(name.partition("*")[0]) if is_parts else name
 
 
 def _prepared(stores: Stores, folder: str) -> State | None:

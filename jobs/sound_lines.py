@@ -20,8 +20,8 @@ from shardwork.jobs.work import Order, Shard, Work
 
 def encode_sound(work: Work, order: Order) -> Shard | None:
     job, (piece, *others) = work.job, order.pieces
-    plain = job.backend.type == "python" and job.task == "predict" and not job.input.media
-    if others or piece.format != "jsonl" or order.has_part or order.take is not None or not plain:
+    plain = job.backend.type == "python" and not job.has_media
+    if others or piece.format != "jsonl" or order.has_part or order.redo or order.take or not plain:
         return None
     stores = work.output.stores.hasty(3)
     try:

@@ -207,6 +207,10 @@ class Job(Settings):
         return self.backend if isinstance(self.backend, EndpointSettings) else None
 
     @property
+    def has_media(self) -> bool:
+        return self.task != "predict" or self.input.media is not None
+
+    @property
     def reads_records(self) -> bool:
         """Whether a row is a record, and not a whole media file."""
         return self.task == "predict" or self.input.media is not None or self.input.prepared

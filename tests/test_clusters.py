@@ -171,7 +171,7 @@ def test_a_cluster_with_no_worker_yet_is_waited_for(tmp_path):
         result = cli("run", path, "--set=limits.cluster_timeout=2")
         assert (result.returncode, "did not grow" in result.stderr) == (1, True)
         with started("run", path) as driver:
-            assert "1 worker(s) with 0 CPU and 1 GPU" in next(
+            assert "1 worker(s) with 1 CPU and 1 GPU" in next(
                 line for line in driver.stderr if "Waiting for the cluster to grow" in line
             )
             nodes.add(gpus=1)

@@ -4,6 +4,8 @@ import io
 import json
 import shutil
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
@@ -119,3 +121,20 @@ def test_the_command_needs_neither_the_model_nor_its_secrets(tmp_path):
     job = echo_job(tmp_path, backend={"type": "http", "url": "${NOT_SET}"})
     result = cli("prepare", job_file(tmp_path, job), tmp_path / "packed", "--json")
     assert json.loads(result.stdout)["succeeded"] == 3, result.stderr
+
+
+def test_another_preparation_of_the_same_rows_does_not_double_them(job, tmp_path):
+    prepare(tmp_path, job)
+    shutil.copytree(tmp_path / "packed", tmp_path / "again")
+    later = changed(job, input__uri=f"{tmp_path}/packed/**/*.parquet", input__root=str(tmp_path))
+    run(later)
+    with pytest.raises(Stopped, match="replace"):
+        run(changed(later, input__uri=f"{tmp_path}/again"))
+    assert len(rows(tmp_path / "out")) == 6
+
+
+def test_values_that_json_would_change_are_refused(tmp_path):
+    (tmp_path / "in").mkdir()
+    pq.write_table(pa.table({"id": [1], "blob": [b"\xff"]}), tmp_path / "in/a.parquet")
+    with pytest.raises(Stopped, match="has no bytes"):
+        prepare(tmp_path, echo_job(tmp_path))

@@ -270,3 +270,23 @@ def test_sound_lines_give_what_any_line_does(lines, keep, id, packed):
 )
 def test_the_stage_that_limits(timing, starved, stage):
     assert timing.limit(False, starved) == stage
+
+
+def test_a_limit_that_ends_the_listing_early_leaves_the_output_incomplete(
+    job, tmp_path, monkeypatch
+):
+    run(changed(job, input__uri=f"{tmp_path}/in/0[0-2].jsonl"))
+    (tmp_path / "out/part-00000-000000.parquet").unlink()
+    released = threading.Event()
+    before_page(monkeypatch, 2, lambda: released.wait(60))
+    summary = run(job, limit=6)
+    released.set()
+    assert (summary.rows, summary.complete) == (6, False)
+
+
+def test_a_kept_type_fits_files_that_are_listed_late(tmp_path, in_small_steps):
+    (tmp_path / "in").mkdir()
+    for number in range(9):
+        table = pa.table({"id": [number], "k": [1.5 if number == 8 else 1]})
+        pq.write_table(table, tmp_path / f"in/{number}.parquet")
+    assert run(echo_job(tmp_path, input__keep=["k"])).succeeded == 9

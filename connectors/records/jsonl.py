@@ -53,26 +53,25 @@ def read_sound(
     stores: Stores, part: Piece
 ) -> tuple[list[int], list[bytes], list[dict[str, Any]]] | None:
     """All at once: the positions, lines and records. None if any line needs a closer look."""
-    if not part.rows or (part.end is None and compression.is_compressed(part.uri)):
+    # In a compressed file, the closer look would have to start again from its first byte.
+    if compression.is_compressed(part.uri):
         return None
     end = part.size if part.end is None else part.end
     if end - part.start > piece.MAX_RECORD_BYTES // 2:
         return None
     try:
-        with compression.text_from(stores, part, max(part.start - 1, 0), bool(part.end)) as text:
+        with compression.text_from(stores, part, max(part.start - 1, 0), False) as text:
             start = _skip_line(text, part.start - 1, end) if part.start else 0
             data = text.read(max(end - start, 0))
             rest = b"" if data.endswith(b"\n") else text.readline(_SAMPLE_BYTES)
         lines = (data + rest).removesuffix(b"\n").split(b"\n")
         records = list(map(_decode, lines)) if data and len(rest) < _SAMPLE_BYTES else []
-    except (ValueError, RecursionError, *compression.DAMAGE):
+    except (ValueError, RecursionError):
         return None
     lengths = list(map(len, lines))
     is_long = max(lengths) > 2 * piece.MAX_NESTING
     if not records or (is_long and any(map(_nests_too_deep, lines, records))):
         return None
-    if compression.is_compressed(part.uri):
-        return list(range(part.first_row, part.first_row + len(lines))), lines, records
     return list(accumulate(map((1).__add__, lengths[:-1]), initial=start)), lines, records
 
 
