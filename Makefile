@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Without cached bytecode, every Ray worker compiles its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-full lint benchmark constraints
+.PHONY: demo test test-full lint benchmark docs constraints
 
 demo: .venv/.demo
 	$(BIN)/shardwork run configs/demo.yaml
@@ -30,6 +30,9 @@ lint: .venv/.dev
 benchmark: .venv/.dev
 	$(INSTALL) --editable ".[benchmark]"
 	$(BIN)/python -m benchmarks $(ARGS)
+
+docs: .venv/.dev
+	$(BIN)/python docs/generate.py
 
 constraints:
 	rm -rf build/pins && $(PYTHON) -m venv build/pins

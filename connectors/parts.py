@@ -42,19 +42,26 @@ def write_part(stores: Stores, uri: str, table: pa.Table) -> None:
     rows = max(_GROUP_BYTES * len(table) // max(table.nbytes, 1), 1)
     # These hardly ever repeat, and looking for repeats takes a third of the time.
     repeating = [name for name in table.column_names if name not in ("id", "source", MEDIA)]
-    pq.write_table(table, sink, rows, compression="zstd", use_dictionary=repeating)
+    pq.write_table(
+        table, sink, rows, compression="zstd", use_dictionary=repeating, write_page_checksum=True
+    )
     stores.write(uri, sink.getvalue().to_pybytes())
 
 
-def read_part(stores: Stores, uri: str, columns: Sequence[str] | None = None) -> pa.Table:
+def read_part(
+    stores: Stores, uri: str, columns: Sequence[str] | None = None, schema: pa.Schema | None = None
+) -> pa.Table:
     """Of a large part, only the wanted columns are fetched."""
     data = stores.read(uri, 0, _ONE_REQUEST_BYTES if columns else None)
     try:
         if columns and len(data) == _ONE_REQUEST_BYTES and (large := stores.stat(uri)):
             with stores.open(uri, large.size, 1 << 16) as file:
-                return pq.ParquetFile(file).read(columns, use_threads=False)
-        return pq.ParquetFile(pa.BufferReader(data)).read(columns)
-    except (pa.ArrowException, OSError) as error:
+                table = pq.ParquetFile(file).read(columns, use_threads=False)
+        else:
+            table = pq.ParquetFile(pa.BufferReader(data)).read(columns, use_threads=False)
+        return table.cast(schema) if schema else table
+    except (pa.ArrowException, OSError, ValueError) as error:
         raise FatalError(
-            f"{uris.shown(uri)} is damaged ({error}). Delete it, and the next run redoes its rows."
+            f"{uris.shown(uri)} is damaged ({str(error)[:200]}). Run `shardwork verify --repair` "
+            "on the output, and the next run redoes its rows."
         ) from error

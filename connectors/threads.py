@@ -11,14 +11,16 @@ A = TypeVar("A")
 B = TypeVar("B")
 
 
-def overlapped(call: Callable[[A], B], arguments: Iterable[A]) -> Iterator[B]:
-    """Like `map`, with up to IN_FLIGHT calls running or waiting to be consumed."""
-    pool = ThreadPoolExecutor(IN_FLIGHT)
+def overlapped(
+    call: Callable[[A], B], arguments: Iterable[A], most: int = IN_FLIGHT
+) -> Iterator[B]:
+    """Like `map`, with up to `most` calls running or waiting to be consumed."""
+    pool = ThreadPoolExecutor(most)
     ahead: deque[Future[B]] = deque()
     try:
         for argument in arguments:
             ahead.append(pool.submit(call, argument))
-            if len(ahead) == IN_FLIGHT:
+            if len(ahead) == most:
                 yield ahead.popleft().result()
         while ahead:
             yield ahead.popleft().result()

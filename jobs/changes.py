@@ -82,6 +82,15 @@ class Survey:
                 changes.blocked.append(uri)
         return changes
 
+    def differences(self, covers: Callable[[str], bool]) -> tuple[list[str], list[str]]:
+        """When the listing has ended: the changed files and the removed ones, rows or no rows."""
+        gone: dict[str, None] = {}
+        for unit in () if self._known.all_seen else self._units:
+            files = [piece.uri for piece in self._snapshot.plan.pieces(unit)]
+            seen = zip(files, self._known.recall(files), strict=True)
+            gone |= {uri: None for uri, state in seen if state == Seen.NOT_YET and covers(uri)}
+        return list(self._differing), list(gone)
+
     def _planned(self) -> Iterator[tuple[str, str]]:
         plan = self._snapshot.plan
         accepted = dict(plan.accepted)

@@ -16,6 +16,7 @@ from shardwork.connectors.threads import overlapped
 from shardwork.jobs import sources
 from shardwork.jobs.lease import Lease
 from shardwork.jobs.output import (
+    EFFORT,
     INTENT,
     OPEN,
     RESTORE,
@@ -50,20 +51,24 @@ class Writer:
         self._marking, self._saving = threading.Lock(), threading.Lock()
         self.snapshot = Snapshot(plan=output.empty_plan())
 
-    def open(self) -> None:
-        """Finish what a crashed run left half done, and read the output."""
+    def finish_intent(self) -> None:
+        """Finish what a crashed run left half done."""
         intent = json.loads(self.stores.read_if_present(self._output.own(INTENT)) or "{}")
         if intent.get("overwrite"):
             self.clear()
         elif intent:
             self._purge(self._output.read_plan(), intent["purge"])
             self.stores.delete(self._output.own(INTENT))
+
+    def open(self) -> None:
+        self.finish_intent()
         self.snapshot = self._output.load()
         # A later unit would take such a part's name, and count as done.
         if unplanned := self.snapshot.parts.keys() - self.snapshot.plan.rows.keys():
             raise FatalError(
                 f"The output's plan has no unit for {part_name(min(unplanned))}, so the plan is "
-                f"incomplete or the part belongs elsewhere. {RESTORE}"
+                f"incomplete or the part belongs elsewhere. `shardwork verify` tells more. "
+                + RESTORE
             )
 
     def clear(self) -> None:
@@ -129,7 +134,11 @@ class Writer:
                 self.stores.delete(self._output.success)
                 self.snapshot.marked_complete = False
 
-    def finish(self, summary: Summary) -> None:
+    def finish(self, summary: Summary, is_retry: bool) -> None:
+        if summary.processed and not is_retry:
+            rows, seconds = self._output.effort()
+            effort = {"rows": rows + summary.processed, "seconds": seconds + summary.seconds}
+            self.stores.write(self._output.own(EFFORT), json.dumps(effort).encode())
         self._save_tallies()
         self.stores.write(self._output.own(SUMMARY), summary.model_dump_json(indent=1).encode())
         if summary.complete and not self.snapshot.marked_complete:

@@ -15,21 +15,20 @@ from shardwork.jobs.summary import Summary
 
 
 def status(location: str) -> Summary:
-    output = _output(location)
+    output = output_at(location)
     output.require_state()
-    running = any(not is_dead(owner) for _, owner in claims(output))
-    return output.load().summary(output.uri).model_copy(update={"running": running})
+    return output.load().summary(output.uri).model_copy(update={"running": is_running(output)})
 
 
 def failed_rows(location: str, causes: Sequence[str]) -> Iterator[dict[str, str]]:
-    output = _output(location)
+    output = output_at(location)
     output.require_state()
     return (row for _, rows in output.failures(output.load(), causes) for row in rows)
 
 
 def job_to_retry(location: str, overrides: Sequence[str]) -> Job:
     """The job in a job file, or the one that an output was made with."""
-    output = _output(location)
+    output = output_at(location)
     if not output.stores.stat(output.own(JOB)) and output.stores.stat(output.uri):
         return read_job(location, overrides)
     state = output.require_state()
@@ -42,6 +41,10 @@ def job_to_retry(location: str, overrides: Sequence[str]) -> Job:
     return job
 
 
-def _output(location: str) -> Output:
+def output_at(location: str) -> Output:
     full = uris.absolute(location)
     return Output(Stores().knowing(full), uris.public(full))
+
+
+def is_running(output: Output) -> bool:
+    return any(not is_dead(owner) for _, owner in claims(output))

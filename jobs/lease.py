@@ -63,7 +63,7 @@ class Lease:
         # If the store is down, the claim falls silent and the next run clears it.
         hasty = self._stores.hasty(3)
         with contextlib.suppress(FatalError, StoreError):
-            _clear(hasty, self.folder)
+            clear_folder(hasty, self.folder)
             if uris.scheme(self.folder) == "file":
                 for folder in (self._output.own(RUNS), self._output.own("")):
                     hasty.delete(folder)
@@ -100,7 +100,7 @@ class Lease:
             for run, owner in others.items():
                 folder = self._output.own(RUNS + run)
                 if is_dead(owner):
-                    _clear(self._stores, folder)
+                    clear_folder(self._stores, folder)
                     continue
                 beat = self._stores.read_if_present(f"{folder}/beat")
                 if run not in watched:
@@ -115,7 +115,7 @@ class Lease:
                         )
                     watched[run] = (beat, time.monotonic())
                 elif time.monotonic() - since > SILENCE_SECONDS:
-                    _clear(self._stores, folder)
+                    clear_folder(self._stores, folder)
                     time.sleep(TRUST_SECONDS)
             time.sleep(RENEW_SECONDS / 10)
         self._sweep()
@@ -125,7 +125,7 @@ class Lease:
         files = [entry.uri for entry in self._stores.list(self._output.own(RUNS))]
         for folder in {uris.parent(uri) for uri in files if not uris.name(uri).startswith(".")}:
             if not self._stores.stat(f"{folder}/claim"):
-                _clear(self._stores, folder)
+                clear_folder(self._stores, folder)
 
 
 def claims(output: Output) -> list[tuple[str, dict[str, str]]]:
@@ -157,7 +157,7 @@ def _machine() -> str:
         return uuid.uuid4().hex
 
 
-def _clear(stores: Stores, folder: str) -> None:
+def clear_folder(stores: Stores, folder: str) -> None:
     stores.delete(f"{folder}/claim")
     for entry in list(stores.list(folder + "/")):
         stores.delete(entry.uri)

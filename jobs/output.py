@@ -39,6 +39,7 @@ BATCH = "batch/"
 INTENT = "intent.json"
 TALLIES = "tallies.json"
 SUMMARY = "summary.json"
+EFFORT = "effort.json"
 
 RESTORE = "Restore it, or start again with --overwrite."
 
@@ -104,8 +105,10 @@ class Output:
     def success(self) -> str:
         return f"{self.uri}/{SUCCESS}"
 
-    def read_part(self, unit: str, columns: Sequence[str] | None = None) -> pa.Table:
-        return read_part(self.stores, self.part(unit), columns)
+    def read_part(
+        self, unit: str, columns: Sequence[str] | None = None, schema: pa.Schema | None = None
+    ) -> pa.Table:
+        return read_part(self.stores, self.part(unit), columns, schema)
 
     def part_versions(self) -> dict[str, str]:
         listed = self.stores.list(f"{self.uri}/part-")
@@ -117,7 +120,7 @@ class Output:
         if (file := self.stores.stat(self.uri)) and (file.size or uris.scheme(self.uri) == "file"):
             raise SetupError(f"output: {uris.shown(self.uri)} is a file, and must be a folder.")
         ours = False
-        for name in self._names():
+        for name in self.names():
             if name.startswith((".", f"{STATE_FOLDER}/")):
                 continue
             ours = ours or self.stores.stat(self.own(JOB)) is not None
@@ -150,9 +153,21 @@ class Output:
         # Parts come before their markers and the plan, which a live run writes the other way round.
         marked_complete = self.stores.stat(self.success) is not None
         parts = self._tallies(self.part_versions())
-        markers = (uris.name(entry.uri) for entry in self.stores.list(self.own(OPEN)))
-        opened = {name for name in markers if not name.startswith(".")}
+        opened = self.open_units()
         return Snapshot(state, self.read_plan(), parts, opened, marked_complete)
+
+    def open_units(self) -> set[str]:
+        markers = (uris.name(entry.uri) for entry in self.stores.list(self.own(OPEN)))
+        return {name for name in markers if not name.startswith(".")}
+
+    def effort(self) -> tuple[int, float]:
+        """The rows and seconds of the runs that came to their end."""
+        stored = self.parsed(self.own(EFFORT), json.loads) or {"rows": 0, "seconds": 0}
+        return stored["rows"], stored["seconds"]
+
+    def speed(self) -> float | None:
+        rows, seconds = self.effort()
+        return rows / seconds if seconds else None
 
     def empty_plan(self) -> Plan:
         def units(number: int) -> Units:
@@ -198,7 +213,7 @@ class Output:
         units = [unit for unit, tally in snapshot.parts.items() if wanted & tally.causes.keys()]
         return overlapped(failed, sorted(units))
 
-    def _names(self) -> Iterator[str]:
+    def names(self) -> Iterator[str]:
         try:
             yield from (uris.below(self.uri, file.uri) for file in self.stores.list(self.uri + "/"))
         except StoreError as error:

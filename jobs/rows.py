@@ -54,15 +54,24 @@ def rows_to_run(work: Work, order: Order) -> list[Row]:
     return rows
 
 
+def piece_rows(stores: Stores, job: Job, piece: Piece, most: int | None = None) -> list[Row]:
+    if piece.format == "media":
+        return [_whole(job.input, piece, Request({}))]
+    found = records.read(stores, piece, wanted_fields(job), most)
+    if piece.format == "prepared":
+        return [_prepared(job.input, piece, record) for record in found]
+    return _rows(job, piece, found)
+
+
 def media_uris(stores: Stores, job: Job, piece: Piece, most: int = 2) -> list[str]:
     """A few of the objects that a piece's rows point at."""
-    if piece.format in ("media", "prepared"):
+    if piece.format == "prepared":
         return [piece.uri]
     try:
-        found = records.read(stores.hasty(3), piece, wanted_fields(job), most)
+        found = piece_rows(stores.hasty(3), job, piece, most)
     except StoreError:
         return []
-    return [row.media for row in _rows(job, piece, found) if isinstance(row.media, str)]
+    return [row.media for row in found if isinstance(row.media, str)]
 
 
 def wanted_fields(job: Job) -> Fields:
@@ -73,8 +82,8 @@ def wanted_fields(job: Job) -> Fields:
 
 
 def _record_rows(work: Work, order: Order, piece: Piece) -> list[Row]:
-    def read(stores: Stores) -> tuple[list[Record], Entry | None]:
-        return records.read(stores, piece, wanted_fields(work.job)), stores.stat(piece.uri)
+    def read(stores: Stores) -> tuple[list[Row], Entry | None]:
+        return piece_rows(stores, work.job, piece), stores.stat(piece.uri)
 
     def others() -> list[str]:
         return [other.uri for other in (*order.pieces, *work.witnesses)]
@@ -87,9 +96,7 @@ def _record_rows(work: Work, order: Order, piece: Piece) -> list[Row]:
         return [_whole(work.job.input, piece, error)]
     if now is None or now.version != piece.version:
         raise FileChanged(piece.uri)
-    if piece.format == "prepared":
-        return [_prepared(work.job.input, piece, record) for record in found]
-    return _rows(work.job, piece, found)
+    return found
 
 
 def _whole(given: Input, piece: Piece, request: Request | RowError) -> Row:

@@ -54,14 +54,21 @@ class Options:
     causes: Sequence[str] = ()
 
 
-def _start_ray(terminal: Terminal) -> AbstractContextManager[Engine]:
+def start_ray(terminal: Terminal) -> AbstractContextManager[Engine]:
     from shardwork.jobs.cluster import ray_engine
 
     return ray_engine(terminal)
 
 
+def output_of(job: Job) -> Output:
+    """With stores that know the secrets of the job's URLs."""
+    places = [*job.input.uri, job.output, getattr(job.backend, "model", "")]
+    private = tuple(place for place in places if uris.secrets(place))
+    return Output(Stores(job.limits.outage_timeout, private), uris.public(job.output))
+
+
 def execute(
-    job: Job, options: Options, terminal: Terminal | None = None, start: StartEngine = _start_ray
+    job: Job, options: Options, terminal: Terminal | None = None, start: StartEngine = start_ray
 ) -> Summary:
     """Returns the summary, or raises the ShardworkError for the exit status."""
     try:
@@ -84,10 +91,8 @@ def execute(
 class _Run:
     def __init__(self, job: Job, options: Options, terminal: Terminal, start: StartEngine) -> None:
         self._job, self._options, self._terminal, self._start = job, options, terminal, start
-        places = [*job.input.uri, job.output, getattr(job.backend, "model", "")]
-        private = tuple(place for place in places if uris.secrets(place))
-        self._stores = Stores(job.limits.outage_timeout, private)
-        self._output = Output(self._stores, uris.public(job.output))
+        self._output = output_of(job)
+        self._stores = self._output.stores
         self._began, self._folder = time.monotonic(), os.getcwd()
         self._progress = Progress(terminal.stream)
         self._writer: Writer | None = None
@@ -251,7 +256,7 @@ class _Run:
         summary = self.summary()
         summary.complete = snapshot.all_done and not (self._agenda and self._agenda.held_back)
         summary.error = str(ending) if ending else None
-        writer.finish(summary)
+        writer.finish(summary, self._options.retry)
         return summary, ending
 
     def summary(self) -> Summary:

@@ -66,12 +66,17 @@ class Input(Settings):
     uri: Annotated[list[Location], BeforeValidator(_one_or_many)] = Field(
         min_length=1, description="A folder, a glob, a file, or a list of them."
     )
-    root: Location | None = Field(None, description="What default ids are relative to.")
+    root: Location | None = Field(
+        None,
+        description="What default ids are relative to: the deepest folder of all `uri` if unset.",
+    )
     media: str | None = Field(None, description="The field with each row's path, URI or bytes.")
     id: str | None = Field(None, description="The field that names a row.")
     offset: str | None = Field(None, description="The field with the slice's start, in seconds.")
     duration: str | None = Field(None, description="The field with the slice's seconds.")
-    language: str | None = Field(None, description="The field with the row's language.")
+    language: str | None = Field(
+        None, description="The field with a row's language, over the backend's."
+    )
     keep: Annotated[list[str] | dict[str, str], BeforeValidator(_one_or_many)] = Field(
         [], description="Fields or `key=value` folders to copy to the output as `input_<name>`."
     )
@@ -85,11 +90,18 @@ class Input(Settings):
 
 class Resources(Settings):
     workers: PositiveInt | tuple[PositiveInt, PositiveInt] | None = Field(
-        None, description="Copies of the model: a number, or `[min, max]`."
+        None,
+        description="Copies of the model: a number, or `[min, max]`. Unset, they fill the cluster.",
     )
-    gpus_per_worker: NonNegativeFloat | None = Field(None, description="GPUs for each copy.")
-    cpus_per_worker: NonNegativeFloat | None = Field(None, description="CPUs for each copy.")
-    unit_rows: PositiveInt | None = Field(None, description="Rows in a unit, and so in a part.")
+    gpus_per_worker: NonNegativeFloat | None = Field(
+        None, description="For each copy: 1 if there are GPUs. A fraction shares one."
+    )
+    cpus_per_worker: NonNegativeFloat | None = Field(
+        None, description="For each copy, and its number of torch threads."
+    )
+    unit_rows: PositiveInt | None = Field(
+        None, description="Rows in a unit, for files not yet planned."
+    )
 
     @field_validator("workers")
     @classmethod
@@ -146,7 +158,7 @@ class Job(Settings):
         TorchSettings(),
         discriminator="type",
         validate_default=True,
-        description="What answers the rows.",
+        description="What answers the rows. Its `type` is `torch`, or `python` with a `class`.",
     )
     resources: Resources = Resources()
     limits: Limits = Limits()

@@ -3,6 +3,7 @@
 import base64
 import json
 import os
+import uuid
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
@@ -18,6 +19,8 @@ from shardwork.jobs.jobfile import build_job, with_setting
 from shardwork.jobs.spec import Job
 
 FORMAT = 1
+IDENTITY = b"shardwork.output"
+"""In the schema's metadata, and so in each part: what tells one output from another."""
 
 _FREE = (
     *("resources.", "limits.", "output", "input.uri", "input.on_change"),
@@ -122,12 +125,13 @@ class Settled:
             defaulted |= set(self.earlier.defaulted) - self.differences.keys()
         if self.differences:
             changes.append(Change(at=datetime.now(UTC), settings=self.differences))
+        identity = self.earlier.columns.metadata if self.earlier else {IDENTITY: uuid.uuid4().hex}
         return State(
             settings=self._settings,
             defaulted=[key for key in self._settings if key in defaulted],
             with_secrets=keys_with_secrets(self.job),
             commit=commit,
-            arrow_schema=base64.b64encode(schema.serialize()).decode(),
+            arrow_schema=base64.b64encode(schema.with_metadata(identity).serialize()).decode(),
             changes=changes,
         )
 

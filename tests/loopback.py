@@ -30,6 +30,8 @@ def confine(home: Path) -> None:
         DO_NOT_TRACK="1",
         HF_HUB_DISABLE_TELEMETRY="1",
         ORT_DISABLE_TELEMETRY="1",
+        SE_AVOID_STATS="true",
+        SE_OFFLINE="true",
         RAY_USAGE_STATS_ENABLED="0",
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
     )

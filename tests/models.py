@@ -178,3 +178,42 @@ class Placed(Echo):
 
         node = ray.get_runtime_context().get_node_id()
         return {"seen": node, "tag": os.environ.get("CUDA_VISIBLE_DEVICES")}
+
+
+class Parrot:
+    """Says what `lines` has for the clip's tenths of a second, in two segments."""
+
+    def __init__(self, lines):
+        self.lines = lines
+
+    def __call__(self, batch):
+        return [self.answer(self.lines[round(len(item) / 1600) - 1]) for item in batch]
+
+    def answer(self, text):
+        if text.startswith("raise"):
+            raise ValueError(text)
+        segments = [
+            {"start": 0, "end": 1.5, "text": text},
+            {"start": 3661, "end": 3662, "text": "!"},
+        ]
+        return {
+            "text": text,
+            "confidence": 1 / (1 + len(text)),
+            "language": "en",
+            "segments": segments,
+        }
+
+
+class Boxer(Looker):
+    """Boxes what is dark, a little to the right of it."""
+
+    def __init__(self, shift=0, label="dark"):
+        super().__init__()
+        self.shift, self.label = shift, label
+
+    def __call__(self, batch):
+        answers = super().__call__(batch)
+        for one in (one for answer in answers for one in answer["detections"]):
+            box = one["box"] + np.array([self.shift, 0, self.shift, 0])
+            one.update(box=box, label=self.label, score=1 / (1 + int(box[0])))
+        return answers

@@ -8,17 +8,12 @@ import subprocess
 import sys
 from codecs import BOM_UTF8
 from contextlib import suppress
-from typing import get_args
 
 import pytest
 
 from shardwork.connectors.errors import SetupError
-from shardwork.inference.endpoints.settings import Rate
-from shardwork.inference.endpoints.shapes import RequestSettings
 from shardwork.jobs.jobfile import read_job
-from shardwork.jobs.spec import BackendSettings, Container, Input, Limits, Resources
 from tests.harness import SHARDWORK, cli, echo_job, job_file, jsonl, numbered, put, run
-from tests.loopback import ROOT
 
 JOB = "task: transcribe\ninput: in\noutput: out\n"
 
@@ -130,12 +125,3 @@ def test_a_terminal_gets_a_bar_and_a_summary_and_none_of_rays_chatter(tmp_path):
     assert not re.search("INFO|Traceback|pid=", screen)
     with open(re.search(r"Log: (\S+)", screen)[1]) as log:
         assert "Started a local Ray instance" in log.read()
-
-
-def test_the_manual_names_every_setting():
-    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    sections = [("input", Input), ("resources", Resources), ("limits", Limits)]
-    sections += [("request", RequestSettings), ("rate", Rate), ("container", Container)]
-    for section, model in [*sections, *(("backend", one) for one in get_args(BackendSettings))]:
-        for name, field in model.model_fields.items():
-            assert re.search(rf"`(backend\.)?{section}\.{field.alias or name}`", manual)

@@ -69,6 +69,8 @@ class Usage(NamedTuple):
     throttled: int = 0
     crowded: float = 0
     """The share of the time in which calls waited for a slot."""
+    latency: float = 0
+    """The mean seconds of a call that succeeded."""
 
 
 class Grant(NamedTuple):
@@ -107,7 +109,7 @@ class Governor:
         self._live: dict[str, _Share] = {}
         self._silent: dict[str, _Share] = {}
         self._then: float | None = None
-        self._beat = self._paused_until = 0.0
+        self._beat = self._paused_until = self._latencies = 0.0
         self._throttled = self._refusals = self._busy_reports = self._crowded_reports = 0
         self._successes, self._refusal = 0, ""
         self._stop: Stop | None = None
@@ -148,7 +150,12 @@ class Governor:
             successes=self._successes,
             proven=self._proven,
             stop=self._stop,
-            usage=Usage(sent, self._throttled, self._crowded_reports / max(self._busy_reports, 1)),
+            usage=Usage(
+                sent,
+                self._throttled,
+                self._crowded_reports / max(self._busy_reports, 1),
+                self._latencies / max(self._successes, 1),
+            ),
         )
 
     def _learn(self, report: Report, now: float) -> None:
@@ -167,6 +174,7 @@ class Governor:
         self._slots.observe(seconds, report.succeeded, report.latencies)
         self._paused_until = max(self._paused_until, now + report.pause)
         self._successes += report.succeeded
+        self._latencies += report.latencies
         self._proven |= report.succeeded > 0
         self._throttled += report.throttles
         self._refusals += report.refusals

@@ -1,5 +1,6 @@
 """Record files: cutting one into pieces, and reading the records of a piece."""
 
+import sys
 from collections.abc import Generator
 from contextlib import closing
 from itertools import islice
@@ -9,7 +10,7 @@ from shardwork.connectors.records import compression, delimited, jsonl, parquet
 from shardwork.connectors.records.piece import Fields, Format, Piece, Record
 from shardwork.connectors.stores import Stores
 
-__all__ = ["Fields", "Format", "Piece", "Record", "cut", "format_of", "read"]
+__all__ = ["Fields", "Format", "Piece", "Record", "cut", "format_of", "positions", "read"]
 
 
 class _Reader(Protocol):
@@ -54,6 +55,15 @@ def cut(stores: Stores, rest: Piece, rows: int, span: int, most: int | None = No
     """
     with closing(_READERS[rest.format].cut(stores, rest, rows, span)) as pieces:
         return list(islice(pieces, most))
+
+
+def positions(piece: Piece) -> range:
+    """Where a piece's records can be. A file that breaks off has one more than was counted."""
+    if piece.format == "jsonl" and not compression.is_compressed(piece.uri):
+        return range(piece.start, piece.size if piece.end is None else piece.end)
+    return range(
+        piece.first_row, sys.maxsize if piece.end is None else piece.first_row + piece.rows
+    )
 
 
 def read(stores: Stores, piece: Piece, wanted: Fields, most: int | None = None) -> list[Record]:

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import math
+import os
 import random
 import threading
 import time
@@ -100,6 +101,9 @@ class Stores:
 
     def write(self, uri: str, data: bytes) -> None:
         self._change(uri, lambda driver, full: driver.write(full, data))
+
+    def upload(self, path: os.PathLike[str], uri: str) -> None:
+        self._change(uri, lambda driver, full: driver.upload(os.fspath(path), full))
 
     def move(self, source: str, target: str) -> None:
         """Move within one store. The target appears whole, or not at all."""

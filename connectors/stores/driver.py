@@ -36,6 +36,9 @@ class Driver(Protocol):
     def write(self, uri: str, data: bytes) -> None:
         """Create or replace an object. A reader sees the old bytes or the new, never a mix."""
 
+    def upload(self, path: str, uri: str) -> None:
+        """As `write`, from a local file of any size."""
+
     def promote(self, source: str, target: str) -> None:
         """Rename or copy, as atomically as `write`. Changes nothing if `source` is gone."""
 

@@ -67,6 +67,10 @@ class GcsDriver:
         with _sorted_errors():
             self._blob(uri).upload_from_string(data, "application/octet-stream", **_ONCE)
 
+    def upload(self, path: str, uri: str) -> None:
+        with _sorted_errors():
+            self._blob(uri).upload_from_filename(path, "application/octet-stream", **_ONCE)
+
     def promote(self, source: str, target: str) -> None:
         with _sorted_errors():
             origin, blob = self._blob(source), self._blob(target)

@@ -2,11 +2,13 @@
 
 import errno
 import os
+import shutil
 import stat
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import dropwhile, islice
+from typing import BinaryIO
 
 from shardwork.connectors.errors import FatalError, StoreError
 from shardwork.connectors.stores.driver import Entry, Page
@@ -58,20 +60,12 @@ class LocalDriver:
                 return file.read(left if length is None else min(length, left))
 
     def write(self, uri: str, data: bytes) -> None:
-        folder = os.path.dirname(_path(uri))
-        draft = os.path.join(folder, f".{uuid.uuid4().hex}.tmp")
-        with _sorted_errors():
-            os.makedirs(folder, exist_ok=True)
-            try:
-                with open(draft, "wb") as file:
-                    file.write(data)
-                    file.flush()
-                    os.fsync(file.fileno())
-                os.replace(draft, _path(uri))
-            except BaseException:
-                with suppress(OSError):
-                    os.unlink(draft)
-                raise
+        with _replacing(uri) as file:
+            file.write(data)
+
+    def upload(self, path: str, uri: str) -> None:
+        with _replacing(uri) as file, open(path, "rb") as source:
+            shutil.copyfileobj(source, file)
 
     def promote(self, source: str, target: str) -> None:
         with _sorted_errors():
@@ -85,6 +79,24 @@ class LocalDriver:
             else:
                 with suppress(OSError):
                     os.rmdir(path)
+
+
+@contextmanager
+def _replacing(uri: str) -> Iterator[BinaryIO]:
+    folder = os.path.dirname(_path(uri))
+    draft = os.path.join(folder, f".{uuid.uuid4().hex}.tmp")
+    with _sorted_errors():
+        os.makedirs(folder, exist_ok=True)
+        try:
+            with open(draft, "wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(draft, _path(uri))
+        except BaseException:
+            with suppress(OSError):
+                os.unlink(draft)
+            raise
 
 
 def _path(uri: str) -> str:
@@ -145,6 +157,13 @@ def _sorted_errors() -> Iterator[None]:
             raise StoreError("missing", error.strerror or "") from error
         if error.errno in (errno.EACCES, errno.EPERM):
             raise StoreError("denied", f"{error.strerror} ({error.filename})") from error
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG, errno.EEXIST):
+        if error.errno in (
+            errno.ENOSPC,
+            errno.EDQUOT,
+            errno.EROFS,
+            errno.EFBIG,
+            errno.EEXIST,
+            errno.EISDIR,
+        ):
             raise FatalError(error.strerror) from error
         raise StoreError("unavailable", str(error)) from error

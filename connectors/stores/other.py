@@ -54,12 +54,12 @@ class FsspecDriver:
         return data[start:end] if length is not None and len(data) > length else data
 
     def write(self, uri: str, data: bytes) -> None:
-        with _opened(uri) as (system, path):
-            folder = posixpath.dirname(path)
-            draft = f"{folder}/.{uuid.uuid4().hex}.tmp"
-            system.makedirs(folder, exist_ok=True)
+        with _replacing(uri) as (system, draft):
             system.pipe_file(draft, data)
-            system.mv(draft, path)
+
+    def upload(self, path: str, uri: str) -> None:
+        with _replacing(uri) as (system, draft):
+            system.put_file(path, draft)
 
     def promote(self, source: str, target: str) -> None:
         with _opened(source) as (system, path):
@@ -92,6 +92,16 @@ def _opened(uri: str) -> Iterator[tuple[Any, str]]:
         # The HTTP implementation reports any failure as FileNotFoundError, from the real one.
         real = error.__cause__ if isinstance(error, FileNotFoundError) else None
         raise _sorted(real or error) from error
+
+
+@contextmanager
+def _replacing(uri: str) -> Iterator[tuple[Any, str]]:
+    with _opened(uri) as (system, path):
+        folder = posixpath.dirname(path)
+        draft = f"{folder}/.{uuid.uuid4().hex}.tmp"
+        system.makedirs(folder, exist_ok=True)
+        yield system, draft
+        system.mv(draft, path)
 
 
 def _sorted(error: BaseException) -> StoreError:

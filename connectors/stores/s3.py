@@ -87,6 +87,10 @@ class S3Driver:
         with _sorted_errors():
             self._client.put_object(Bucket=bucket, Key=key, Body=data)
 
+    def upload(self, path: str, uri: str) -> None:
+        with _sorted_errors(), open(path, "rb") as file:
+            self._client.upload_fileobj(file, *split(uri))
+
     def promote(self, source: str, target: str) -> None:
         (from_bucket, from_key), (bucket, key) = split(source), split(target)
         with _sorted_errors():

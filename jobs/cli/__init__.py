@@ -22,8 +22,22 @@ app = typer.Typer(
 )
 
 _COMMANDS: list[Callable[..., None]] = [
-    *(running.run, running.transcribe, running.detect, running.retry, running.prepare),
-    *(looking.status, looking.failures),
+    *(
+        running.plan,
+        running.run,
+        running.transcribe,
+        running.detect,
+        running.retry,
+        running.prepare,
+    ),
+    *(
+        looking.status,
+        looking.failures,
+        looking.verify,
+        looking.report,
+        looking.compare,
+        looking.export,
+    ),
     *(launching.submit, launching.render, launching.serve),
 ]
 for command in _COMMANDS:

@@ -3,11 +3,13 @@
 import json
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from types import FrameType
+from typing import Any
 
 import typer
+from pydantic import BaseModel
 
 from shardwork.jobs.errors import EXPECTED, JobError, ShardworkError, Stopped, public_error
 from shardwork.jobs.summary import Summary
@@ -45,3 +47,10 @@ def show(summary: Summary, as_json: bool) -> None:
     from shardwork.jobs.reporting import summary_text
 
     print(summary_text(summary), flush=True)
+
+
+def tell(result: BaseModel | dict[str, Any], lines: Iterable[str], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(result if isinstance(result, dict) else result.model_dump()), flush=True)
+    else:
+        print(*map(printable, lines), sep="\n", flush=True)

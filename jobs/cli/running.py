@@ -1,4 +1,4 @@
-"""The commands that write an output."""
+"""The commands that run a job, or a sample of one."""
 
 import signal
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from shardwork.inference.settings import DEFAULT_DETECTOR
-from shardwork.jobs.cli.ending import interrupt, plain_errors, show
+from shardwork.jobs.cli.ending import interrupt, plain_errors, show, tell
 from shardwork.jobs.cli.options import (
     AllowChange,
     Causes,
@@ -76,6 +76,31 @@ def detect(
     backend = {"model": model, "threshold": threshold, "mode": mode}
     options = {"limit": limit, "overwrite": overwrite, "allow_change": allow_change}
     _execute(lambda: _job("detect", corpus, output, backend, overrides), options, as_json)
+
+
+def plan(
+    job: JobArgument,
+    sample: Annotated[int, typer.Option(min=1, max=10_000, help="Rows to try.")] = 32,
+    price_per_hour: Annotated[
+        float | None, typer.Option(min=0, max=1e9, help="Of all the machines together.")
+    ] = None,
+    price_per_request: Annotated[
+        float | None, typer.Option(min=0, max=1e9, help="Of one call.")
+    ] = None,
+    allow_change: AllowChange = False,
+    overrides: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Check a job, try a sample, and estimate its failures, time and cost. Nothing lands."""
+    signal.signal(signal.SIGTERM, interrupt)
+    with plain_errors(as_json):
+        planned = read_job(job, overrides or ())
+        from shardwork.jobs.estimating import estimate, text
+
+        asked = estimate.Asked(sample, price_per_hour, price_per_request, allow_change)
+        with capturing() as terminal:
+            found = estimate.estimate(planned, asked, terminal)
+    tell(found, text.of_estimate(found), as_json)
 
 
 def prepare(

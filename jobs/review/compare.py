@@ -1,0 +1,285 @@
+"""Joins two outputs by id, and says how the second differs from the first."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pydantic import BaseModel
+
+from shardwork.connectors.errors import SetupError
+from shardwork.jobs.review import distances
+from shardwork.jobs.review.accuracy import SHOWN_ROWS, BoxScorer, reference_column, word_method
+from shardwork.jobs.review.buckets import bucket_count, bucketed
+from shardwork.jobs.review.cards import Card, card, clipped
+from shardwork.jobs.review.coco import Annotations, margin_of_change
+from shardwork.jobs.review.landed import Landed
+from shardwork.jobs.review.pages import destination, write_page
+from shardwork.jobs.review.scores import Ratio, Words
+from shardwork.jobs.review.sketches import Least
+
+_PAIRS_AT_ONCE = 16_384
+_EXAMPLES = 5
+_B = "b."
+
+
+class Side(BaseModel):
+    output: str
+    model: str
+    rows: int
+    failed: int
+    rows_per_second: float | None
+    only_here: int = 0
+
+
+class Change(BaseModel):
+    metric: str
+    a: float | None
+    b: float | None
+    change: float | None
+    interval: tuple[float, float] | None
+    """Of the change, at 95%."""
+    rows: int
+    failed: tuple[int, int]
+    method: str
+
+
+class Comparison(BaseModel):
+    a: Side
+    b: Side
+    joined: int = 0
+    both_succeeded: int = 0
+    agreeing: int = 0
+    agreement: float | None = None
+    mended: int = 0
+    newly_failed: int = 0
+    both_failed: int = 0
+    speedup: float | None = None
+    mended_examples: list[dict[str, str]] = []
+    newly_failed_examples: list[dict[str, str]] = []
+    largest_differences: list[dict[str, Any]] = []
+    accuracy: Change | None = None
+    warnings: list[str] = []
+    page: str | None = None
+
+
+def compare(
+    first: str, second: str, reference: str | None, raw: bool, to: str | None, media: bool
+) -> Comparison:
+    a, b = Landed(first), Landed(second)
+    if a.task != b.task:
+        raise SetupError(f"{a.name} is of task: {a.task}, and {b.name} of task: {b.task}.")
+    place = destination(to, a, b) if to else None
+    joining = _Joining(a, b, reference, raw)
+    for pairs in joining.pairs():
+        joining.add(pairs)
+    result = joining.finish()
+    if place:
+        cards = joining.cards(media)
+        result.page = write_page("compare.html", place, result=result, cards=cards, task=a.task)
+    return result
+
+
+class _Joining:
+    def __init__(self, a: Landed, b: Landed, reference: str | None, raw: bool) -> None:
+        self._a, self._b = a, b
+        self._result = Comparison(a=_side(a), b=_side(b), warnings=a.caveat + b.caveat)
+        self._compared = {"transcribe": ["text"], "detect": ["detections"]}.get(a.task) or [
+            name for name in a.answers if name in b.answers
+        ]
+        if not (self._compared or a.prepared):
+            raise SetupError(f"The outputs share no column: {a.answers} and {b.answers}.")
+        facts = {"transcribe": ["duration"], "detect": ["width", "height"]}.get(a.task, [])
+        self._columns = ["id", "source", "error", "error_message", *self._compared, *facts]
+        self._reference, self._boxes = None, None
+        if reference and a.task == "detect":
+            annotations = Annotations(reference)
+            self._boxes = BoxScorer(annotations, None), BoxScorer(annotations, None)
+        elif reference:
+            has_it = b if reference in b.kept and reference not in a.kept else a
+            if "text" not in self._compared:
+                raise SetupError("--reference scores transcripts and detections.")
+            self._reference = has_it, reference_column(has_it, reference)
+        self._words = Words(raw) if a.task == "transcribe" or self._reference else None
+        self._largest, self._repeats = Least(SHOWN_ROWS), False
+        self._errors, self._failed = (Ratio(), Ratio(), Ratio()), np.zeros(2, np.int64)
+
+    def pairs(self) -> Iterator[pa.Table]:
+        """With B's columns under a prefix. Rows that share an id are paired in order of source."""
+        count = bucket_count(max(self._a.summary.rows, self._b.summary.rows))
+
+        def buckets(landed: Landed) -> Iterator[pa.Table | None]:
+            has_it = self._reference and self._reference[0] is landed
+            more = [self._reference[1]] if self._reference and has_it else []
+            return bucketed(landed.tables([*self._columns, *more]), "id", count)
+
+        for old, new in zip(buckets(self._a), buckets(self._b), strict=True):
+            joined = self._keys(old, "a").join(
+                self._keys(new, "b"), ["id", "nth"], join_type="inner"
+            )
+            self._result.a.only_here += len(old or ()) - len(joined)
+            self._result.b.only_here += len(new or ()) - len(joined)
+            joined = joined.sort_by("a")
+            if not (old and new):
+                continue
+            for start in range(0, len(joined), _PAIRS_AT_ONCE):
+                some = joined.slice(start, _PAIRS_AT_ONCE)
+                names = [*old.column_names, *(_B + name for name in new.column_names)]
+                yield pa.table([*old.take(some["a"]).columns, *new.take(some["b"]).columns], names)
+
+    def add(self, pairs: pa.Table) -> None:
+        result = self._result
+        was, now = (pairs[side + "error"].is_null().to_numpy() for side in ("", _B))
+        result.joined += len(pairs)
+        result.mended += int((now & ~was).sum())
+        result.newly_failed += int((was & ~now).sum())
+        result.both_failed += int((~was & ~now).sum())
+        _note_failures(result.mended_examples, pairs.filter(now & ~was), "")
+        _note_failures(result.newly_failed_examples, pairs.filter(was & ~now), _B)
+        if good := pairs.filter(was & now):
+            apart = sum(
+                (self._distances(good, name) for name in self._compared), np.zeros(len(good))
+            )
+            result.both_succeeded += len(good)
+            result.agreeing += int((apart == 0).sum())
+            self._largest.add(good, np.where(apart > 0, -apart, np.nan))
+        if self._boxes:
+            for scorer, side in zip(self._boxes, ("", _B), strict=True):
+                names = ["id", "source", "error", "detections"]
+                scorer.add(pairs.select([side + name for name in names]).rename_columns(names))
+        if self._reference and self._words:
+            column = _B * (self._reference[0] is not self._a) + self._reference[1]
+            known = pairs.filter(pc.is_valid(pairs[column]))
+            said = known[column].to_pylist()
+            (old, words), (new, _) = (
+                self._words.errors(said, known[side + "text"].to_pylist()) for side in ("", _B)
+            )
+            for ratio, errors in zip(self._errors, (old, new, new - old), strict=True):
+                ratio.add(errors, words)
+            self._failed += [len(known) - known[side + "error"].null_count for side in ("", _B)]
+
+    def finish(self) -> Comparison:
+        result = self._result
+        if not result.joined:
+            raise SetupError(
+                "The outputs share no id. Give both jobs the same input.id or input.root."
+            )
+        if self._repeats:
+            result.warnings.append(
+                "Some ids are repeated. Their rows are paired in order of source."
+            )
+        if result.both_succeeded:
+            result.agreement = result.agreeing / result.both_succeeded
+        if result.a.rows_per_second and result.b.rows_per_second:
+            result.speedup = result.b.rows_per_second / result.a.rows_per_second
+        result.largest_differences = [
+            {"id": row["id"], "a": self._answer(row, ""), "b": self._answer(row, _B)}
+            for row in self._largest.rows
+        ]
+        result.accuracy = self._word_change() or self._box_change()
+        return result
+
+    def cards(self, media: bool) -> list[Card]:
+        cards = []
+        for row in self._largest.rows:
+            new = {
+                name.removeprefix(_B): value for name, value in row.items() if name.startswith(_B)
+            }
+            if self._a.task == "detect":
+                new["truth"] = row["detections"]
+            elif self._a.task == "transcribe" and self._words:
+                new["stretches"] = list(self._words.differences(row["text"], new["text"]))
+            else:
+                differing = (name for name in self._compared if row[name] != new[name])
+                told = (
+                    (name, f"{clipped(row[name], 200)} → {clipped(new[name], 200)}")
+                    for name in differing
+                )
+                new["fields"] = list(told)[:12]
+            cards.append(card(self._b, new, media))
+        return cards
+
+    def _keys(self, rows: pa.Table | None, side: str) -> pa.Table:
+        ids = rows["id"].combine_chunks() if rows else pa.array([], pa.string())
+        places, nth = np.arange(len(ids)), np.zeros(len(ids), np.int64)
+        if rows and pc.count_distinct(ids).as_py() < len(ids):
+            self._repeats = True
+            # A shorter offset is a smaller one.
+            order = pa.table(
+                {"id": ids, "size": pc.binary_length(rows["source"]), "at": rows["source"]}
+            )
+            places = pc.sort_indices(
+                order, [(name, "ascending") for name in order.column_names]
+            ).to_numpy()
+            ids = ids.take(places)
+            begins = np.concatenate([[True], pc.not_equal(ids[1:], ids[:-1]).to_numpy(False)])
+            steps = np.arange(len(ids))
+            nth = steps - np.maximum.accumulate(np.where(begins, steps, 0))
+        return pa.table({"id": ids, "nth": nth, side: places})
+
+    def _distances(self, good: pa.Table, name: str) -> distances.Distances:
+        old, new = good[name], good[_B + name]
+        if self._a.task == "transcribe" and self._words:
+            return distances.of_words(old, new, self._words)
+        return (distances.of_boxes if self._a.task == "detect" else distances.of_values)(old, new)
+
+    def _answer(self, row: dict[str, Any], side: str) -> str:
+        if self._a.task == "detect":
+            return clipped(
+                ", ".join(str(one["label"]) for one in row[side + "detections"] or ()), 300
+            )
+        answer = {name: row[side + name] for name in self._compared}
+        return clipped(answer.popitem()[1] if len(answer) == 1 else answer, 300)
+
+    def _word_change(self) -> Change | None:
+        if not (self._reference and self._words):
+            return None
+        old, new, change = self._errors
+        return Change(
+            metric="WER",
+            a=old.value,
+            b=new.value,
+            change=change.value,
+            interval=change.interval,
+            rows=change.rows,
+            failed=tuple(self._failed.tolist()),
+            method=word_method(self._reference[1], self._words),
+        )
+
+    def _box_change(self) -> Change | None:
+        if not self._boxes:
+            return None
+        images = [image for image in self._boxes[0].rows if image in self._boxes[1].rows]
+        before, after = (scorer.evaluation(images) for scorer in self._boxes)
+        old, new, margin = before.mean_ap(), after.mean_ap(), margin_of_change(before, after)
+        change = None if old is None or new is None else new - old
+        return Change(
+            metric="mAP",
+            a=old,
+            b=new,
+            change=change,
+            interval=None
+            if change is None or margin is None
+            else (change - margin, change + margin),
+            rows=len(images),
+            failed=tuple(sum(bool(one.rows[i]["error"]) for i in images) for one in self._boxes),
+            method=self._boxes[1].method(after),
+        )
+
+
+def _side(landed: Landed) -> Side:
+    summary, speed = landed.summary, landed.output.speed()
+    return Side(
+        output=landed.name,
+        model=landed.model,
+        rows=summary.rows,
+        failed=summary.failed,
+        rows_per_second=speed,
+    )
+
+
+def _note_failures(examples: list[dict[str, str]], pairs: pa.Table, side: str) -> None:
+    for row in pairs.slice(0, _EXAMPLES - len(examples)).to_pylist():
+        cause, message = row[side + "error"], clipped(row[side + "error_message"], 300)
+        examples.append({"id": clipped(row["id"], 200), "error": cause, "error_message": message})

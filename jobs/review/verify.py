@@ -1,0 +1,284 @@
+"""Checks an output against its plan and its corpus, and clears away what is damaged."""
+
+import uuid
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from typing import Literal
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pydantic import BaseModel
+
+from shardwork.connectors import records, uris
+from shardwork.connectors.errors import FatalError, SetupError, StoreError
+from shardwork.connectors.parts import STATE_FOLDER, SUCCESS, part_name, unit_of
+from shardwork.connectors.records import Piece
+from shardwork.connectors.text import counted, storable
+from shardwork.connectors.threads import overlapped
+from shardwork.jobs import corpus, sources
+from shardwork.jobs.changes import Survey
+from shardwork.jobs.commits import Writer
+from shardwork.jobs.inspection import is_running, output_at
+from shardwork.jobs.jobfile import build_job
+from shardwork.jobs.lease import Lease
+from shardwork.jobs.output import INTENT, OPEN, Output, Snapshot
+from shardwork.jobs.reporting import some
+from shardwork.jobs.review.buckets import repeated
+from shardwork.jobs.state import IDENTITY
+from shardwork.jobs.tally import Tally
+
+ASIDE = ".set-aside"
+
+_PARTS_AHEAD = 4
+
+Kind = Literal[
+    "missing", "unreadable", "schema", "foreign", "rows", "stray", "unfinished", "corpus"
+]
+
+
+class Fault(BaseModel):
+    kind: Kind
+    file: str | None = None
+    """Its name in the output."""
+    message: str
+
+
+class Verdict(BaseModel):
+    output: str
+    ok: bool = False
+    rows: int = 0
+    parts: int = 0
+    faults: list[Fault] = []
+    warnings: list[str] = []
+    repeated_ids: int = 0
+    corpus_checked: bool = False
+    repaired: list[str] = []
+
+
+def verify(location: str, repair: bool, quick: bool) -> Verdict:
+    output = output_at(location)
+    output.require_state()
+    with ExitStack() as stack:
+        writer = Writer(output, stack.enter_context(Lease(output))) if repair else None
+        if writer:
+            writer.finish_intent()
+        running = not writer and is_running(output)
+        verdict = _Audit(output, quick).verdict
+        verdict.warnings += ["A run holds this output, so it may be changing."] * running
+        if writer:
+            _repair(output, writer, verdict)
+    return verdict
+
+
+class _Audit:
+    def __init__(self, output: Output, quick: bool) -> None:
+        self._output, self._quick = output, quick
+        self._state, self.verdict = output.require_state(), Verdict(output=uris.shown(output.uri))
+        self._schema = _as_stored(self._state.columns)
+        self._unread: set[str] = set()
+        marked = output.stores.stat(output.success) is not None
+        # As in `Output.load`, the parts come before the plan that a live run writes first.
+        names = [name for name in output.names() if not name.startswith((".", f"{STATE_FOLDER}/"))]
+        self._snapshot = Snapshot(self._state, open=output.open_units(), plan=output.read_plan())
+        plan = self._snapshot.plan
+        for name in names:
+            if (unit := unit_of(name)) in plan.rows and unit:
+                self._snapshot.parts[unit] = Tally()
+            elif name != SUCCESS:
+                self._fault("stray", name, "belongs to no unit of the plan.")
+        self._check_parts()
+        self._check_completeness(marked)
+        self._check_corpus()
+        self.verdict.ok = not self.verdict.faults
+
+    def _fault(self, kind: Kind, name: str | None, message: str) -> None:
+        name = name and storable(name)
+        text = f"{name} {message}" if name else message
+        self.verdict.faults.append(Fault(kind=kind, file=name, message=text))
+
+    def _check_parts(self) -> None:
+        plan, verdict = self._snapshot.plan, self.verdict
+
+        def ids() -> Iterator[pa.Table]:
+            units = sorted(self._snapshot.parts)
+            for unit, part in zip(units, overlapped(self._read, units, _PARTS_AHEAD), strict=True):
+                if isinstance(part, tuple):
+                    self._fault(part[0], part_name(unit), part[1])
+                elif problem := self._wrong_rows(unit, part):
+                    self._fault("rows", part_name(unit), problem)
+                else:
+                    verdict.rows, verdict.parts = verdict.rows + len(part), verdict.parts + 1
+                    yield part
+
+        examples: list[str] = []
+        for id, count in repeated(ids(), "id", sum(plan.rows.values())):
+            verdict.repeated_ids += 1
+            examples += [f"{id[:80]!r} ({count} rows)"] * (len(examples) < 5)
+        if examples:
+            verdict.warnings.append(
+                f"{counted(verdict.repeated_ids, 'id')} name more than one row, such as "
+                f"{', '.join(examples)}. Each row is kept, and has its own source."
+            )
+        if self._unread:
+            verdict.warnings.append(
+                f"These record files cannot be read as they were, so a row of theirs could be "
+                f"absent unnoticed: {some(sorted(map(uris.shown, self._unread)))}."
+            )
+
+    def _read(self, unit: str) -> pa.Table | tuple[Kind, str]:
+        """Every page is decoded, and checked against its checksum."""
+        try:
+            data = self._output.stores.read(self._output.part(unit))
+        except StoreError as error:
+            if error.cause != "missing":
+                raise
+            return "missing", "has just been deleted."
+        try:
+            file = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
+            schema, wanted = file.schema_arrow, ["id", "source", "error"]
+            if not schema.equals(self._schema):
+                return "schema", f"has other columns than the output: {some(schema.names)}."
+            if (schema.metadata or {}).get(IDENTITY) != self._schema.metadata[IDENTITY]:
+                return "foreign", "was not written for this output."
+            groups = (
+                file.read_row_group(group).select(wanted) for group in range(file.num_row_groups)
+            )
+            return pa.concat_tables([schema.empty_table().select(wanted), *groups])
+        except (pa.ArrowException, OSError, ValueError) as error:
+            return "unreadable", f"cannot be read: {str(error).strip()[:200]}"
+
+    def _wrong_rows(self, unit: str, part: pa.Table) -> str | None:
+        """Units share no row, so each row is there once if each part has its own unit's."""
+        landed, pieces = part["source"].to_pylist(), self._snapshot.plan.pieces(unit)
+        if None in landed or part["id"].null_count:
+            return "has a row with no id or source."
+        if len(found := set(landed)) < len(landed):
+            return f"has a row twice: {Counter(landed).most_common(1)[0][0]}"
+        broken = {
+            s for s, e in zip(landed, part["error"].to_pylist(), strict=True) if e == "corrupt"
+        }
+        expected, unsure = set[str](), list[Piece]()
+        each = overlapped if len(pieces) > 1 and pieces[0].format != "media" else map
+        for piece, named in zip(
+            pieces, each(lambda p: self._sources(p, found, broken), pieces), strict=True
+        ):
+            expected.update(named or ())
+            unsure += [piece] * (named is None)
+        if others := _beyond(found - expected, unsure):
+            return f"has {counted(len(others), 'row')} of another unit, such as {min(others)}"
+        if (absent := expected - found) and unit not in self._snapshot.open:
+            return f"lacks {counted(len(absent), 'row')}, such as {min(absent)}"
+        return None
+
+    def _sources(self, piece: Piece, landed: set[str], broken: set[str]) -> list[str] | None:
+        """What a piece's rows must be. None where that needs it read, and it is not."""
+        if piece.format == "media" or sources.of_piece(piece) in landed:
+            return [sources.of_piece(piece)]
+        if piece.format == "parquet":
+            named = sources.of_records(piece, range(piece.start, piece.start + piece.rows))
+            # A file that breaks off ends with a row that says so.
+            last = max((at for at, source in enumerate(named) if source in landed), default=-1)
+            return named[: last + 1] if named and named[last] in broken else named
+        if self._quick:
+            return None
+        stores = self._output.stores.hasty(3)
+        try:
+            if (now := stores.stat(piece.uri)) and now.version == piece.version:
+                found = records.read(stores, piece, records.Fields(frozenset(["source"])))
+                named = sources.of_records(piece, [record.position for record in found])
+                if piece.format != "prepared":
+                    return named
+                stored = (record.fields for record in found)
+                return [
+                    r["source"] if isinstance(r, dict) else s
+                    for r, s in zip(stored, named, strict=True)
+                ]
+        except (StoreError, FatalError, SetupError):
+            pass
+        self._unread.add(piece.uri)
+        return None
+
+    def _check_completeness(self, marked: bool) -> None:
+        snapshot, plan = self._snapshot, self._snapshot.plan
+        absent = [unit for unit in plan.rows if unit not in snapshot.parts]
+        if marked or len(absent) <= 20:
+            for unit in absent:
+                self._fault(
+                    "missing",
+                    part_name(unit),
+                    f"is missing, with {counted(plan.rows[unit], 'row')}.",
+                )
+        else:
+            names = some([part_name(unit) for unit in absent])
+            self._fault(
+                "unfinished", None, f"{counted(len(absent), 'part')} are still to come: {names}."
+            )
+        for unit in sorted(snapshot.open & snapshot.parts.keys()):
+            self._fault("unfinished", part_name(unit), "has only some of its rows so far.")
+        if self._output.stores.stat(self._output.own(INTENT)):
+            self._fault("unfinished", None, "A run stopped in the middle of a change.")
+        elif not plan.listed or plan.uncut:
+            self._fault("unfinished", None, "The plan does not hold all of the corpus yet.")
+        elif not (marked or self.verdict.faults):
+            self._fault("unfinished", SUCCESS, "is missing.")
+
+    def _check_corpus(self) -> None:
+        new, examples = 0, list[str]()
+        try:
+            job = build_job({**self._state.nested_settings(), "output": self._output.uri})
+            listing = corpus.list_job(self._output.stores, job)
+            survey = Survey(self._output, self._snapshot)
+            while not listing.ended:
+                files = survey.sift(listing.batch())
+                new, examples = new + len(files), (examples + [file.uri for file in files[:5]])[:5]
+            changed, removed = survey.differences(listing.covers)
+        except (SetupError, FatalError, StoreError) as error:
+            self.verdict.warnings.append(f"The corpus could not be compared. {error}")
+            return
+        self.verdict.corpus_checked = True
+        if new:
+            such = ", ".join(map(uris.shown, examples))
+            self._fault(
+                "corpus", None, f"The corpus has {counted(new, 'new file')}, such as {such}."
+            )
+        for uri in changed:
+            self._fault("corpus", None, f"{uris.shown(uri)} has changed since it was planned.")
+        if removed:
+            names = some(list(map(uris.shown, removed)))
+            self.verdict.warnings.append(f"Gone from the corpus, though their rows stay: {names}.")
+
+
+def _beyond(extra: set[str], pieces: Sequence[Piece]) -> set[str]:
+    """Those of some sources that lie in none of these pieces of text files."""
+    if any(piece.format == "prepared" for piece in pieces):
+        return set()
+    ranges = {storable(piece.uri): records.positions(piece) for piece in pieces}
+    parts = ((source, *source.rpartition("#")) for source in extra)
+    return {
+        s for s, file, _, at in parts if not (at.isdecimal() and int(at) in ranges.get(file, ()))
+    }
+
+
+def _as_stored(schema: pa.Schema) -> pa.Schema:
+    """Parquet changes some types, such as a timestamp in seconds."""
+    file = pa.BufferOutputStream()
+    pq.write_table(schema.empty_table(), file)
+    return pq.read_schema(pa.BufferReader(file.getvalue()))
+
+
+def _repair(output: Output, writer: Writer, verdict: Verdict) -> None:
+    """Nothing is deleted: a stray file may be someone's own."""
+    folder = f"{output.uri}/{ASIDE}/{uuid.uuid4().hex[:8]}"
+    names = {storable(name): name for name in output.names()}
+    for fault in verdict.faults:
+        if fault.file and fault.kind not in ("stray", "unfinished"):
+            writer.stores.delete(output.success)
+        if fault.file in names and fault.kind != "unfinished":
+            # Its new ending keeps it from any reader's glob.
+            name = names[fault.file]
+            writer.stores.write(f"{folder}/{name}.aside", b"")
+            writer.stores.move(f"{output.uri}/{name}", f"{folder}/{name}.aside")
+            if unit := unit_of(name):
+                writer.stores.delete(output.own(OPEN + unit))
+            verdict.repaired.append(fault.file)
