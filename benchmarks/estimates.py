@@ -60,10 +60,8 @@ def _measure(title: str, job: dict[str, Any], scratch: Path) -> None:
     if not command("run")["complete"]:
         sys.exit(f"{title} did not end.")
     real = time.perf_counter() - began
-    print(
-        f"| {title} | {expected:.0f} s | {low:.0f} to {high:.0f} s | {real:.0f} s | **{real / expected:.2f}** |",
-        flush=True,
-    )
+    told = f"{expected:.0f} s | {low:.0f} to {high:.0f} s"
+    print(f"| {title} | {told} | {real:.0f} s | **{real / expected:.2f}** |", flush=True)
 
 
 if __name__ == "__main__":

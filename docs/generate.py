@@ -20,7 +20,8 @@ _OPENING = """# Reference
 
 <!-- Written by `make docs`. To change it, change a setting's declaration. -->
 
-Every setting of a [job file](settings.md). [job.schema.json](job.schema.json) has the same for an editor.
+Every setting of a [job file](settings.md). [job.schema.json](job.schema.json) has the same,
+for an editor.
 """
 _TYPES = {
     "string": "text",
