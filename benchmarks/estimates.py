@@ -35,27 +35,27 @@ def main() -> None:
         )
         _measure("48 photos, DETR", {"task": "detect", "input": str(DATA / "detection")}, scratch)
         with serving(server, port) as url:
-            for title, rate in (("stated", {"requests_per_second": _QUOTA}), ("`auto`", "auto")):
+            for title, rate, sample in (
+                ("stated", {"requests_per_second": _QUOTA}, 32),
+                ("`auto`", "auto", 32),
+                ("`auto`, `--sample 500`", "auto", 500),
+            ):
                 backend = {"type": "http", "url": url, "rate": rate}
                 job = {"task": "predict", "input": str(records), "backend": backend}
-                _measure(
-                    f"1,600 records, an endpoint that takes {_QUOTA} a second, {title}",
-                    job,
-                    scratch,
-                )
+                _measure(f"1,600 records at {_QUOTA} a second, {title}", job, scratch, sample)
 
 
-def _measure(title: str, job: dict[str, Any], scratch: Path) -> None:
+def _measure(title: str, job: dict[str, Any], scratch: Path, sample: int = 32) -> None:
     path = scratch / "job.yaml"
     path.write_text(json.dumps(job | {"output": tempfile.mkdtemp(dir=scratch)}))
 
-    def command(name: str) -> Any:
-        given = [sys.executable, "-m", "shardwork", name, path, "--json"]
+    def command(name: str, *more: str) -> Any:
+        given = [sys.executable, "-m", "shardwork", name, path, "--json", *more]
         return json.loads(
             subprocess.run(given, stdout=subprocess.PIPE, check=True, timeout=1800).stdout
         )
 
-    low, expected, high = command("plan")["seconds"].values()
+    low, expected, high = command("plan", f"--sample={sample}")["seconds"].values()
     began = time.perf_counter()
     if not command("run")["complete"]:
         sys.exit(f"{title} did not end.")

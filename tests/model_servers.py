@@ -16,6 +16,7 @@ def nginx(folder, upstream, rate, burst):
     temporary = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
     config = f"""
         daemon off; master_process off; pid {folder}/nginx.pid; error_log /dev/null;
+        {"user root root;" * (not os.geteuid())}
         events {{}}
         http {{
             {" ".join(f"{name}_temp_path {folder}/{name};" for name in temporary)}

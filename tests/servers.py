@@ -95,7 +95,10 @@ def seaweedfs(folder):
         "s3.port": port,
         "s3.port.iceberg": 0,
     }
-    return serving(["weed", "server", *(f"-{k}={v}" for k, v in options.items())], port)
+    # At times it spins, and would starve Ray's workers, which run at this priority.
+    return serving(
+        ["nice", "-n15", "weed", "server", *(f"-{k}={v}" for k, v in options.items())], port
+    )
 
 
 class _Place:

@@ -56,7 +56,7 @@ def transcribe_within(store, folder):
     return store.rows("out")
 
 
-@pytest.mark.parametrize("kind", ["seaweedfs", "gcs"])
+@pytest.mark.parametrize("kind", [pytest.param("seaweedfs", marks=pytest.mark.slow), "gcs"])
 def test_from_bucket_to_bucket(request, kind):
     landed = transcribe_within(request.getfixturevalue(kind), DEMO / "clips")
     check(landed, DEMO / "manifest.jsonl", 0.15)

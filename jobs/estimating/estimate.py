@@ -39,6 +39,13 @@ _SHOWN_RESULTS = 3
 _TRIES_FOR_A_CALL = 3
 # A run's first import, and its last writes and Ray's end.
 _ENDS_SECONDS = 2
+# How much faster than its first calls a run may get, once it has found the endpoint's rate.
+_SEARCH_GAIN = 3
+_UNMET_QUOTA = "A small sample may not meet the endpoint's quota. A lower one takes longer."
+_UNKNOWN_QUOTA = (
+    "The endpoint's rate takes some seconds of calls to find, so the run may be much quicker. For "
+    "a closer estimate, state backend.rate or raise --sample."
+)
 
 _log = logging.getLogger(__name__)
 
@@ -215,14 +222,14 @@ class _Estimating:
             pace = forecast.endpoint_pace(trial.timed, trial.usage, endpoint.ceilings, pool)
             result.sample_requests = trial.usage.requests
             result.requests = self._for_all(trial.usage.requests - trial.usage.throttled, result)
-            result.warnings.append(
-                "A sample this small may not meet the endpoint's quota. A lower one takes longer."
-            )
+            result.warnings.append(_UNKNOWN_QUOTA if pace.is_floor else _UNMET_QUOTA)
         else:
             pace = forecast.local_pace(trial.timed, pool)
         timed = sum(receipt.processed.rows for receipt in trial.timed)
         starting = trial.began - self._began + _ENDS_SECONDS
         result.seconds = Range.around(result.rows / pace.rows_a_second, timed, starting)
+        if pace.is_floor:
+            result.seconds.low = starting + (result.seconds.low - starting) / _SEARCH_GAIN
         result.workers, result.limited_by = pool.present, pace.limit
 
     def _for_all(self, requests: int, result: Estimate) -> Range:

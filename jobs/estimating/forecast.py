@@ -13,6 +13,7 @@ from shardwork.jobs.work import Receipt
 # What a machine's speed drifts by, whatever the sample's size.
 _DRIFT = 0.15
 _Z = 1.96
+_AS_MET = "the endpoint, as the sample met it"
 
 
 class Range(BaseModel):
@@ -35,6 +36,8 @@ class Range(BaseModel):
 class Pace(NamedTuple):
     rows_a_second: float
     limit: str
+    is_floor: bool = False
+    """Whether a run may well find a much higher one."""
 
 
 def failures(seen: int, sampled: int, rows: int) -> Range:
@@ -71,6 +74,6 @@ def endpoint_pace(
     # With no ceiling to go by, or below the one given, only what was seen can be promised.
     if search or usage.throttled:
         seconds = max(sum(receipt.timing.answering for receipt in receipts), 1e-6)
-        calls.append((answered / seconds, "the endpoint, as the sample met it"))
+        calls.append((answered / seconds, _AS_MET))
     most, limit = min(calls)
-    return Pace(most * rows / answered, limit)
+    return Pace(most * rows / answered, limit, is_floor=limit == _AS_MET)
