@@ -21,6 +21,10 @@ _ONLY_FOR = {
 }
 
 
+def has_media(task: TaskName, media_field: str | None) -> bool:
+    return task != "predict" or media_field is not None
+
+
 class Settings(BaseModel):
     model_config = ConfigDict(
         extra="forbid",

@@ -31,6 +31,7 @@ def run(
     except EXPECTED as error:
         raise public_error(error) from None
 
-    from shardwork.jobs.run import Options, execute
+    from shardwork.jobs.dispatch import Options
+    from shardwork.jobs.run import execute
 
     return execute(job, Options(limit, overwrite, allow_change))

@@ -30,7 +30,7 @@ def open_session(work: Work, link: Link) -> Session:
         limits.row_timeout,
         limits.outage_timeout,
         partial(_good_row, work),
-        lands_all=limits.max_failure_rate == 1,
+        lands_all=limits.lands_all,
     )
 
 

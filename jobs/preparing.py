@@ -11,6 +11,7 @@ from shardwork.connectors.parts import MEDIA, SUCCESS, unit_of
 from shardwork.connectors.records import Piece
 from shardwork.connectors.stores import Stores
 from shardwork.connectors.threads import overlapped
+from shardwork.inference.settings import has_media
 from shardwork.jobs.cutting import UnitSize
 from shardwork.jobs.jobfile import build_job, expand, overridden, read_settings
 from shardwork.jobs.output import Output
@@ -48,13 +49,13 @@ def with_prepared_input(stores: Stores, job: Job) -> Job:
             "hold the same rows. Prepare them together, or run them into separate outputs."
         )
     task, field = found[0].settings["task"], found[0].settings["input.media"]
-    has_media = task != "predict" or field
-    if job.task != "predict" and (not has_media or task not in ("predict", job.task)):
+    with_media = has_media(task, field)
+    if job.task != "predict" and (not with_media or task not in ("predict", job.task)):
         raise SetupError(f"input.uri was prepared for task: {task}, and this job is {job.task}.")
     if not stores.stat(f"{folders[0]}/{SUCCESS}"):
         _log.warning("Warning: `prepare` has not finished, so these are only its rows so far.")
     # Ids, slices and languages were settled by `prepare`, whatever fields this job still names.
-    media = (job.input.media or field or MEDIA) if has_media else None
+    media = (job.input.media or field or MEDIA) if with_media else None
     update = {"prepared": True, "media": media}
     return job.model_copy(update={"input": job.input.model_copy(update=update)})
 

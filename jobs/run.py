@@ -2,15 +2,12 @@
 
 import logging
 import os
-import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, suppress
-from dataclasses import dataclass, replace
-from functools import partial
-from itertools import chain, islice
+from dataclasses import replace
 
-from shardwork.connectors import secrets, uris
+from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError
 from shardwork.connectors.listing import Listing
 from shardwork.connectors.stores import Stores
@@ -19,39 +16,29 @@ from shardwork.jobs.changes import Changes
 from shardwork.jobs.checks import Findings, check, reread
 from shardwork.jobs.commits import Writer
 from shardwork.jobs.crew import Crew
+from shardwork.jobs.dispatch import Dispatch, Options
 from shardwork.jobs.errors import EXPECTED, ShardworkError, Stopped, public_error
 from shardwork.jobs.landing import Landing, limited_by
 from shardwork.jobs.lease import Lease
 from shardwork.jobs.managed.batches import Batches
 from shardwork.jobs.managed.ledger import Batch
 from shardwork.jobs.needs import refuse_temporary
-from shardwork.jobs.orders import Retrying, limited
+from shardwork.jobs.orders import Retrying
 from shardwork.jobs.output import Output, Snapshot
 from shardwork.jobs.planner import Planner
 from shardwork.jobs.preparing import unit_size, with_prepared_input
 from shardwork.jobs.progress import Progress
-from shardwork.jobs.publishing import Publishing
 from shardwork.jobs.spec import Job
 from shardwork.jobs.state import Settled, State, anchored
 from shardwork.jobs.summary import Summary
 from shardwork.jobs.terminal import Terminal
-from shardwork.jobs.work import Engine, Order, Outcomes, Receipt, Work
+from shardwork.jobs.work import Engine, Work
 
 _WITNESSES = 8
-_SHORT_JOB_UNITS = 256
 
 _log = logging.getLogger(__name__)
 
 StartEngine = Callable[[Terminal], AbstractContextManager[Engine]]
-
-
-@dataclass(frozen=True)
-class Options:
-    limit: int | None = None
-    overwrite: bool = False
-    allow_change: bool = False
-    retry: bool = False
-    causes: Sequence[str] = ()
 
 
 def start_ray(terminal: Terminal) -> AbstractContextManager[Engine]:
@@ -153,7 +140,7 @@ class _Run:
             writer.amend_plan([], agenda.changes.accepted)
         if crew:
             work = replace(self._work(state, writer.snapshot, lease), needs=crew.needs)
-            self._run_orders(work, agenda, crew, batches, writer)
+            self._dispatch(writer).run(work, agenda, crew, batches)
         if isinstance(agenda, Planner):
             agenda.close(patient=True)
         return self._finish(writer)
@@ -183,7 +170,7 @@ class _Run:
     def _look(self, before: Snapshot, stack: ExitStack) -> Planner | Retrying:
         if not self._listing:
             return Retrying(self._output, before, self._options.causes)
-        full = self._rows_allowed(before) == 0
+        full = self._options.rows_allowed(before) == 0
         planner = Planner(self._job, self._output, before, self._listing, full)
         return stack.enter_context(closing(planner))
 
@@ -201,39 +188,6 @@ class _Run:
             _log.warning("Warning: %s", warning)
         return findings.state, findings.memory
 
-    def _run_orders(
-        self, work: Work, agenda: Planner | Retrying, crew: Crew, batches: Batches, writer: Writer
-    ) -> None:
-        orders, allowed = agenda.orders(), self._rows_allowed(writer.snapshot)
-        if allowed is not None:
-            orders = limited(work, orders, allowed)
-        # A short job is counted first, so that it starts no more workers than it has units.
-        most = None if self._job.managed else _SHORT_JOB_UNITS if agenda.ended or allowed else 0
-        first = list(islice(orders, most))
-        is_all, rows = most is None or len(first) < most, sum(order.rows for order in first)
-        if is_all and not first:
-            return
-
-        def planned() -> tuple[int, bool]:
-            if allowed is not None and allowed <= agenda.rows and not is_all:
-                return allowed, True
-            return (rows, True) if is_all else (agenda.rows, agenda.ended)
-
-        pool = crew.pool(len(first) if is_all else None)
-        self._progress.begin(planned, pool)
-        expected: dict[str, int] = {}
-
-        def noted(order: Order) -> Order:
-            expected[order.unit] = order.rows
-            return order
-
-        if self._job.managed:
-            asked = self._options.retry, self._options.overwrite
-            results = batches.run(crew.engine, work, list(map(noted, first)), pool, *asked)
-        else:
-            results = crew.engine.run(work, map(noted, chain(first, orders)), pool)
-        self._land(work, results, expected, writer)
-
     def _collect(self, batches: Batches, batch: Batch, writer: Writer, lease: Lease) -> None:
         """A cloud job that an earlier run has paid for comes before anything else."""
         earlier = writer.snapshot.state
@@ -243,7 +197,9 @@ class _Run:
         state = reread(self._stores, settled, landed=bool(writer.snapshot.parts))
         writer.store_state(state)
         work = replace(self._work(state, writer.snapshot, lease), job=settled.job)
-        self._land(work, batches.finish(work, batch), dict.fromkeys(batch.units, 0), writer)
+        self._dispatch(writer).land(
+            work, batches.finish(work, batch), dict.fromkeys(batch.units, 0)
+        )
 
     def _finish(self, writer: Writer) -> tuple[Summary, ShardworkError | None]:
         job, snapshot = self._job, writer.snapshot
@@ -284,9 +240,8 @@ class _Run:
         }
         return snapshot.summary(self._output.uri).model_copy(update=details)
 
-    def _rows_allowed(self, snapshot: Snapshot) -> int | None:
-        limit = self._options.limit
-        return None if limit is None else max(limit - snapshot.tally.rows, 0)
+    def _dispatch(self, writer: Writer) -> Dispatch:
+        return Dispatch(self._options, writer, self._landing, self._progress)
 
     def _work(self, state: State, snapshot: Snapshot, lease: Lease) -> Work:
         tally = snapshot.tally
@@ -299,31 +254,5 @@ class _Run:
             staging=lease.folder,
             claim=lease.claim,
             witnesses=snapshot.plan.spread(_WITNESSES),
-            proven=tally.rows > tally.failed or self._job.limits.max_failure_rate == 1,
-            secrets=list(secrets.find(self._job.model_dump())),
+            proven=tally.rows > tally.failed or self._job.limits.lands_all,
         )
-
-    def _land(
-        self, work: Work, results: Outcomes, expected: dict[str, int], writer: Writer
-    ) -> None:
-        """`expected` has the estimated rows of each unit."""
-        writer.unmark()
-        most = self._job.limits.max_failure_rate
-        # A batch service has been paid for all its rows by now.
-        may_stop = not (self._options.retry or self._job.managed)
-        counting, processed = threading.Lock(), self._landing.processed
-
-        def publish(receipt: Receipt, rows: int) -> None:
-            writer.publish(receipt)
-            with counting:
-                processed.add(receipt.processed)
-                self._progress.advance(receipt.processed, rows)
-
-        # A batch is closed as soon as its last receipt has been taken.
-        overlap = uris.scheme(self._output.uri) != "file" and not self._job.managed
-        with Publishing(overlap) as publishing, closing(results):
-            for receipt in self._landing.receipts(work, results):
-                if receipt.unit in expected:
-                    publishing.start(partial(publish, receipt, expected.pop(receipt.unit)))
-                    if may_stop and processed.calls_for_a_stop(most):
-                        return

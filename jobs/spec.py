@@ -35,6 +35,7 @@ from shardwork.inference.settings import (
     Settings,
     TaskName,
     TorchSettings,
+    has_media,
 )
 from shardwork.inference.user_code import is_reference
 
@@ -132,6 +133,11 @@ class Limits(ServingLimits):
         None, description="The most requests that one run sends to an endpoint, with retries."
     )
 
+    @property
+    def lands_all(self) -> bool:
+        """Whether failures land even before any row has succeeded."""
+        return self.max_failure_rate == 1
+
 
 class Container(Settings):
     server: Literal["shardwork", "sagemaker"] = Field(
@@ -220,7 +226,7 @@ class Job(Settings):
 
     @property
     def has_media(self) -> bool:
-        return self.task != "predict" or self.input.media is not None
+        return has_media(self.task, self.input.media)
 
     @property
     def reads_records(self) -> bool:

@@ -5,6 +5,7 @@ import sys
 import traceback
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import pyarrow as pa
@@ -12,7 +13,7 @@ import pyarrow as pa
 from shardwork.connectors.pacing.governor import Quota, Usage
 from shardwork.connectors.records import Piece
 from shardwork.connectors.records.jsonl import parse_line
-from shardwork.connectors.secrets import scrub
+from shardwork.connectors.secrets import find, scrub
 from shardwork.connectors.text import storable
 from shardwork.inference.backend import Backend
 from shardwork.inference.tasks import Encoder
@@ -46,7 +47,6 @@ class Work:
     """Pieces from all over the corpus, to tell one bad object from a failing store."""
     proven: bool
     """Whether the output already holds a success."""
-    secrets: list[str] = field(repr=False)
     cloud_folder: str | None = None
     """For a batch service: where the workers stage its requests."""
     needs: "Needs | None" = None
@@ -65,6 +65,10 @@ class Work:
         if not (endpoint := self.job.endpoint):
             return Quota()
         return Quota(*endpoint.ceilings, self.job.limits.max_requests, self.proven)
+
+    @cached_property
+    def secrets(self) -> list[str]:
+        return list(find(self.job.model_dump()))
 
     def message(self, error: object) -> str:
         return storable(scrub(str(error), self.secrets))[:_MESSAGE_LENGTH]

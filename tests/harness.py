@@ -17,9 +17,10 @@ import soundfile
 import yaml
 
 from shardwork.connectors.pacing.governor import Governor
+from shardwork.jobs.dispatch import Options
 from shardwork.jobs.jobfile import build_job, with_setting
 from shardwork.jobs.resources import Node
-from shardwork.jobs.run import Options, execute
+from shardwork.jobs.run import execute
 from shardwork.jobs.stages import ModelStage, encode_stage
 
 TINY = "openai/whisper-tiny"

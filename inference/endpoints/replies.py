@@ -11,6 +11,7 @@ import pyarrow as pa
 from jmespath.visitor import TreeInterpreter
 
 from shardwork.connectors.errors import Cause, RowError, SetupError
+from shardwork.connectors.text import storable
 from shardwork.inference.columns import UNCONVERTIBLE, as_text, exact_array, type_named
 from shardwork.inference.endpoints.settings import RemoteSettings
 from shardwork.inference.endpoints.shapes import JSON_LINES, RequestSettings
@@ -161,4 +162,4 @@ def number(value: Any, name: str) -> float:
 
 
 def _json_text(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
+    return storable(json.dumps(value, ensure_ascii=False))

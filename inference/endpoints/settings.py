@@ -23,7 +23,7 @@ from shardwork.inference.endpoints.shapes import (
     Response,
     refuse_misplaced,
 )
-from shardwork.inference.settings import CommonSettings, Settings, TaskName
+from shardwork.inference.settings import CommonSettings, Settings, TaskName, has_media
 
 
 def with_resource_name(given: Any, key: str) -> Any:
@@ -75,15 +75,14 @@ class RemoteSettings(CommonSettings):
     def wire(self, task: TaskName, media_field: str | None) -> RequestSettings:
         """`request` with this service's defaults. Raises ValueError where it cannot work."""
         refuse_misplaced(self.response, task)
-        has_media = task != "predict" or media_field is not None
-        request = self._adapted(task, has_media)
+        request = self._adapted(task, has_media(task, media_field))
         plain = task != "predict" and not request.implies_json
         filled: dict[str, Any] = {
             "encoding": request.encoding or ("raw" if plain else "json"),
             "max_bytes": request.max_bytes or self.MOST_BYTES,
         }
         request = request.model_copy(update=filled)
-        request.refuse_what_cannot_work(task, has_media)
+        request.refuse_what_cannot_work(task, has_media(task, media_field))
         return request
 
     def _adapted(self, task: TaskName, has_media: bool) -> RequestSettings:

@@ -14,7 +14,7 @@ from shardwork.inference.managed.settings import (
     SageMakerBatchSettings,
     VertexBatchSettings,
 )
-from shardwork.inference.settings import MediaLimits, TaskName
+from shardwork.inference.settings import MediaLimits, TaskName, has_media
 
 if TYPE_CHECKING:
     from shardwork.connectors.managed.prediction import Placement
@@ -40,9 +40,9 @@ class ManagedBackend:
 
     @property
     def batch_size(self) -> int:
-        settings, has_media = self.settings, self.task_name != "predict" or bool(self.media_field)
+        settings = self.settings
         if isinstance(settings, VertexBatchSettings):
-            return settings.rows_in_a_request(has_media)
+            return settings.rows_in_a_request(has_media(self.task_name, self.media_field))
         return settings.request.batch_size or 1
 
     def content_type(self, types: set[str]) -> str:

@@ -14,7 +14,7 @@ from shardwork.connectors.records.jsonl import parse_line
 from shardwork.inference.endpoints.shapes import JSON_LINES
 from shardwork.inference.endpoints.wire import json_bytes
 from shardwork.inference.languages import code_or_name
-from shardwork.inference.settings import TaskName
+from shardwork.inference.settings import TaskName, has_media
 from shardwork.inference.tasks import Request
 
 MOST_ROWS = 500_000
@@ -67,7 +67,7 @@ class Dialect:
     def accept(self, content_type: str) -> str:
         """The type without its parameters. Raises Refusal before the body is read."""
         essence = content_type.partition(";")[0].strip().lower()
-        raw = _RAW_TYPES[self.task] if self.task != "predict" or self.media_field else ()
+        raw = _RAW_TYPES[self.task] if has_media(self.task, self.media_field) else ()
         if essence in ("application/json", *JSON_LINES) or essence.startswith(raw):
             return essence
         known = ", ".join([*(one.replace("/", "/*") if one[-1] == "/" else one for one in raw), ""])

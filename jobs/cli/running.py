@@ -146,7 +146,8 @@ def _execute(make_job: Callable[[], Job], options: dict[str, Any], as_json: bool
         signal.signal(number, interrupt)
     with plain_errors(as_json):
         job = make_job()
-        from shardwork.jobs.run import Options, execute
+        from shardwork.jobs.dispatch import Options
+        from shardwork.jobs.run import execute
 
         with capturing() as terminal:
             summary = execute(job, Options(**options), terminal)

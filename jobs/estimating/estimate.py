@@ -11,7 +11,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import BaseModel
 
-from shardwork.connectors import secrets
 from shardwork.connectors.text import counted
 from shardwork.jobs import corpus
 from shardwork.jobs.checks import check
@@ -26,7 +25,7 @@ from shardwork.jobs.output import Snapshot
 from shardwork.jobs.preparing import unit_size, with_prepared_input
 from shardwork.jobs.progress import Progress
 from shardwork.jobs.resources import Pool
-from shardwork.jobs.review.cards import clipped
+from shardwork.jobs.review.cards import clipped, labels_of
 from shardwork.jobs.run import StartEngine, output_of, start_ray
 from shardwork.jobs.schema import answer_schema
 from shardwork.jobs.spec import Job
@@ -144,7 +143,6 @@ class _Estimating:
                 claim=f"{folder}/trial",
                 witnesses=[unit[0] for unit in census.kept[:8]] + pieces,
                 proven=True,
-                secrets=list(secrets.find(job.model_dump())),
                 needs=crew.needs if crew else None,
             )
         )
@@ -212,7 +210,7 @@ class _Estimating:
             : _SHOWN_RESULTS * bool(answers)
         ].to_pylist():
             if self._job.task == "detect":
-                row["detections"] = ", ".join(str(one["label"]) for one in row["detections"] or ())
+                row["detections"] = labels_of(row["detections"])
             result.results.append({name: clipped(row[name], 200) for name in ("id", *shown)})
         if self._job.task == "transcribe" and (seconds := pc.sum(table["duration"]).as_py()):
             result.audio_hours = seconds / tally.rows * result.rows / 3600

@@ -47,7 +47,7 @@ class Rounds:
         self._service, self._stores, self._show = backend.service(), work.output.stores, show
         self._cloud = Cloud(self._service, ledger, work.job.limits.outage_timeout, show)
         self._lines = self._task.wire.request.encoding != "raw"
-        self._lands_all = batch.retry or work.job.limits.max_failure_rate == 1
+        self._lands_all = batch.retry or work.job.limits.lands_all
         self._keys: dict[str, list[str]] = {}
         self._unlanded = dict.fromkeys(batch.units)
         self._types: set[str] = set()

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from shardwork.jobs.schema import kept_column
 _CLIP_SECONDS = 30
 _PHOTO_PIXELS = 640
 _MOST_BOXES = 100
+_NAMED_BOXES = 5
 _MOST_CHARACTERS = 700
 _MOST_STRETCHES = 120
 
@@ -35,6 +37,8 @@ class Box(NamedTuple):
     height: float
     label: str
     kind: str
+    is_named: bool = False
+    """Only a few show their label, or the labels would hide the photo."""
 
 
 @dataclass
@@ -58,6 +62,11 @@ def clipped(value: object, most: int = _MOST_CHARACTERS) -> str:
     return text if len(text) <= most else text[:most] + "…"
 
 
+def labels_of(detections: Sequence[dict[str, Any]] | None) -> str:
+    counts = Counter(str(one["label"]) for one in detections or ()).most_common()
+    return clipped(", ".join(name + f" ({count})" * (count > 1) for name, count in counts), 300)
+
+
 def card(landed: Landed, row: dict[str, Any], with_media: bool) -> Card:
     """Besides its columns, a row may have a `note`, `stretches` of words and `truth` boxes."""
     made = Card(clipped(row["id"], 200), row.get("note", ""))
@@ -77,8 +86,10 @@ def card(landed: Landed, row: dict[str, Any], with_media: bool) -> Card:
     elif landed.task == "detect":
         for kind, name in (("truth", "truth"), ("found", "detections")):
             made.boxes += [_box(one, row, kind) for one in (row.get(name) or [])[:_MOST_BOXES]]
-        labels = [box.label for box in made.boxes if box.kind == "found"]
-        made.text = clipped(", ".join(labels), 200) or "Nothing was found."
+        wide = [at for at, box in enumerate(made.boxes) if box.kind == "found" and box.width > 12]
+        for at in wide[:_NAMED_BOXES]:
+            made.boxes[at] = made.boxes[at]._replace(is_named=True)
+        made.text = labels_of(row["detections"]) or "Nothing was found."
     else:
         # A page gets forwarded, so of a record it shows only the fields that were kept.
         names = [*map(kept_column, landed.kept[:6]), *landed.answers[:12]]

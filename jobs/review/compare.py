@@ -11,17 +11,15 @@ from pydantic import BaseModel
 from shardwork.connectors.errors import SetupError
 from shardwork.jobs.review import distances
 from shardwork.jobs.review.accuracy import SHOWN_ROWS, BoxScorer, reference_column, word_method
-from shardwork.jobs.review.buckets import bucket_count, bucketed
-from shardwork.jobs.review.cards import Card, card, clipped
+from shardwork.jobs.review.cards import Card, card, clipped, labels_of
 from shardwork.jobs.review.coco import Annotations, margin_of_change
 from shardwork.jobs.review.landed import Landed
 from shardwork.jobs.review.pages import destination, write_page
+from shardwork.jobs.review.pairing import OF_B, Pairing
 from shardwork.jobs.review.scores import Ratio, Words
 from shardwork.jobs.review.sketches import Least
 
-_PAIRS_AT_ONCE = 16_384
 _EXAMPLES = 5
-_B = "b."
 
 
 class Side(BaseModel):
@@ -102,41 +100,26 @@ class _Joining:
                 raise SetupError("--reference scores transcripts and detections.")
             self._reference = has_it, reference_column(has_it, reference)
         self._words = Words(raw) if a.task == "transcribe" or self._reference else None
-        self._largest, self._repeats = Least(SHOWN_ROWS), False
+        self._largest, self._pairing = Least(SHOWN_ROWS), Pairing()
         self._errors, self._failed = (Ratio(), Ratio(), Ratio()), np.zeros(2, np.int64)
 
     def pairs(self) -> Iterator[pa.Table]:
-        """With B's columns under a prefix. Rows that share an id are paired in order of source."""
-        count = bucket_count(max(self._a.summary.rows, self._b.summary.rows))
+        def tables(landed: Landed) -> Iterator[pa.Table]:
+            more = [self._reference[1]] if self._reference and self._reference[0] is landed else []
+            return landed.tables([*self._columns, *more])
 
-        def buckets(landed: Landed) -> Iterator[pa.Table | None]:
-            has_it = self._reference and self._reference[0] is landed
-            more = [self._reference[1]] if self._reference and has_it else []
-            return bucketed(landed.tables([*self._columns, *more]), "id", count)
-
-        for old, new in zip(buckets(self._a), buckets(self._b), strict=True):
-            joined = self._keys(old, "a").join(
-                self._keys(new, "b"), ["id", "nth"], join_type="inner"
-            )
-            self._result.a.only_here += len(old or ()) - len(joined)
-            self._result.b.only_here += len(new or ()) - len(joined)
-            joined = joined.sort_by("a")
-            if not (old and new):
-                continue
-            for start in range(0, len(joined), _PAIRS_AT_ONCE):
-                some = joined.slice(start, _PAIRS_AT_ONCE)
-                names = [*old.column_names, *(_B + name for name in new.column_names)]
-                yield pa.table([*old.take(some["a"]).columns, *new.take(some["b"]).columns], names)
+        rows = max(self._a.summary.rows, self._b.summary.rows)
+        return self._pairing.pairs(tables(self._a), tables(self._b), rows)
 
     def add(self, pairs: pa.Table) -> None:
         result = self._result
-        was, now = (pairs[side + "error"].is_null().to_numpy() for side in ("", _B))
+        was, now = (pairs[side + "error"].is_null().to_numpy() for side in ("", OF_B))
         result.joined += len(pairs)
         result.mended += int((now & ~was).sum())
         result.newly_failed += int((was & ~now).sum())
         result.both_failed += int((~was & ~now).sum())
         _note_failures(result.mended_examples, pairs.filter(now & ~was), "")
-        _note_failures(result.newly_failed_examples, pairs.filter(was & ~now), _B)
+        _note_failures(result.newly_failed_examples, pairs.filter(was & ~now), OF_B)
         if good := pairs.filter(was & now):
             apart = sum(
                 (self._distances(good, name) for name in self._compared), np.zeros(len(good))
@@ -145,19 +128,19 @@ class _Joining:
             result.agreeing += int((apart == 0).sum())
             self._largest.add(good, np.where(apart > 0, -apart, np.nan))
         if self._boxes:
-            for scorer, side in zip(self._boxes, ("", _B), strict=True):
+            for scorer, side in zip(self._boxes, ("", OF_B), strict=True):
                 names = ["id", "source", "error", "detections"]
                 scorer.add(pairs.select([side + name for name in names]).rename_columns(names))
         if self._reference and self._words:
-            column = _B * (self._reference[0] is not self._a) + self._reference[1]
+            column = OF_B * (self._reference[0] is not self._a) + self._reference[1]
             known = pairs.filter(pc.is_valid(pairs[column]))
             said = known[column].to_pylist()
             (old, words), (new, _) = (
-                self._words.errors(said, known[side + "text"].to_pylist()) for side in ("", _B)
+                self._words.errors(said, known[side + "text"].to_pylist()) for side in ("", OF_B)
             )
             for ratio, errors in zip(self._errors, (old, new, new - old), strict=True):
                 ratio.add(errors, words)
-            self._failed += [len(known) - known[side + "error"].null_count for side in ("", _B)]
+            self._failed += [len(known) - known[side + "error"].null_count for side in ("", OF_B)]
 
     def finish(self) -> Comparison:
         result = self._result
@@ -165,7 +148,8 @@ class _Joining:
             raise SetupError(
                 "The outputs share no id. Give both jobs the same input.id or input.root."
             )
-        if self._repeats:
+        result.a.only_here, result.b.only_here = self._pairing.alone
+        if self._pairing.repeats:
             result.warnings.append(
                 "Some ids are repeated. Their rows are paired in order of source."
             )
@@ -174,7 +158,7 @@ class _Joining:
         if result.a.rows_per_second and result.b.rows_per_second:
             result.speedup = result.b.rows_per_second / result.a.rows_per_second
         result.largest_differences = [
-            {"id": row["id"], "a": self._answer(row, ""), "b": self._answer(row, _B)}
+            {"id": row["id"], "a": self._answer(row, ""), "b": self._answer(row, OF_B)}
             for row in self._largest.rows
         ]
         result.accuracy = self._word_change() or self._box_change()
@@ -184,7 +168,9 @@ class _Joining:
         cards = []
         for row in self._largest.rows:
             new = {
-                name.removeprefix(_B): value for name, value in row.items() if name.startswith(_B)
+                name.removeprefix(OF_B): value
+                for name, value in row.items()
+                if name.startswith(OF_B)
             }
             if self._a.task == "detect":
                 new["truth"] = row["detections"]
@@ -200,35 +186,15 @@ class _Joining:
             cards.append(card(self._b, new, media))
         return cards
 
-    def _keys(self, rows: pa.Table | None, side: str) -> pa.Table:
-        ids = rows["id"].combine_chunks() if rows else pa.array([], pa.string())
-        places, nth = np.arange(len(ids)), np.zeros(len(ids), np.int64)
-        if rows and pc.count_distinct(ids).as_py() < len(ids):
-            self._repeats = True
-            # A shorter offset is a smaller one.
-            order = pa.table(
-                {"id": ids, "size": pc.binary_length(rows["source"]), "at": rows["source"]}
-            )
-            places = pc.sort_indices(
-                order, [(name, "ascending") for name in order.column_names]
-            ).to_numpy()
-            ids = ids.take(places)
-            begins = np.concatenate([[True], pc.not_equal(ids[1:], ids[:-1]).to_numpy(False)])
-            steps = np.arange(len(ids))
-            nth = steps - np.maximum.accumulate(np.where(begins, steps, 0))
-        return pa.table({"id": ids, "nth": nth, side: places})
-
     def _distances(self, good: pa.Table, name: str) -> distances.Distances:
-        old, new = good[name], good[_B + name]
+        old, new = good[name], good[OF_B + name]
         if self._a.task == "transcribe" and self._words:
             return distances.of_words(old, new, self._words)
         return (distances.of_boxes if self._a.task == "detect" else distances.of_values)(old, new)
 
     def _answer(self, row: dict[str, Any], side: str) -> str:
         if self._a.task == "detect":
-            return clipped(
-                ", ".join(str(one["label"]) for one in row[side + "detections"] or ()), 300
-            )
+            return labels_of(row[side + "detections"])
         answer = {name: row[side + name] for name in self._compared}
         return clipped(answer.popitem()[1] if len(answer) == 1 else answer, 300)
 

@@ -1,6 +1,7 @@
 """Summaries of any number of rows, each in bounded memory."""
 
 from collections import Counter
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -66,7 +67,8 @@ class Numbers:
         else:
             span = low, max(high, low + abs(low) * 1e-9 + 1e-9)
             counts, edges = np.histogram(values.clip(low, high), _BINS, span)
-            labels = [f"{edge:,.0f}" if abs(edge) >= 1000 else f"{edge:.3g}" for edge in edges[:-1]]
+            marks = [f"{edge:,.0f}" if abs(edge) >= 1000 else f"{edge:.3g}" for edge in edges]
+            labels = [f"{start} to {end}" for start, end in pairwise(marks)]
         labels[-1] += "+" * bool(values.max() > high)
         return [
             Bar(label, round(count / self.share))

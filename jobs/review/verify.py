@@ -1,22 +1,18 @@
 """Checks an output against its plan and its corpus, and clears away what is damaged."""
 
 import uuid
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import Literal
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 from pydantic import BaseModel
 
-from shardwork.connectors import records, uris
+from shardwork.connectors import uris
 from shardwork.connectors.errors import FatalError, SetupError, StoreError
 from shardwork.connectors.parts import STATE_FOLDER, SUCCESS, part_name, unit_of
-from shardwork.connectors.records import Piece
 from shardwork.connectors.text import counted, storable
 from shardwork.connectors.threads import overlapped
-from shardwork.jobs import corpus, sources
+from shardwork.jobs import corpus
 from shardwork.jobs.changes import Survey
 from shardwork.jobs.commits import Writer
 from shardwork.jobs.inspection import is_running, output_at
@@ -25,16 +21,12 @@ from shardwork.jobs.lease import Lease
 from shardwork.jobs.output import INTENT, OPEN, Output, Snapshot
 from shardwork.jobs.reporting import some
 from shardwork.jobs.review.buckets import repeated
-from shardwork.jobs.state import IDENTITY
+from shardwork.jobs.review.proof import Kind, Proof
 from shardwork.jobs.tally import Tally
 
 ASIDE = ".set-aside"
 
 _PARTS_AHEAD = 4
-
-Kind = Literal[
-    "missing", "unreadable", "schema", "foreign", "rows", "stray", "unfinished", "corpus"
-]
 
 
 class Fault(BaseModel):
@@ -75,8 +67,6 @@ class _Audit:
     def __init__(self, output: Output, quick: bool) -> None:
         self._output, self._quick = output, quick
         self._state, self.verdict = output.require_state(), Verdict(output=uris.shown(output.uri))
-        self._schema = _as_stored(self._state.columns)
-        self._unread: set[str] = set()
         marked = output.stores.stat(output.success) is not None
         # As in `Output.load`, the parts come before the plan that a live run writes first.
         names = [name for name in output.names() if not name.startswith((".", f"{STATE_FOLDER}/"))]
@@ -99,13 +89,14 @@ class _Audit:
 
     def _check_parts(self) -> None:
         plan, verdict = self._snapshot.plan, self.verdict
+        proof = Proof(self._output, self._snapshot, self._state.columns, self._quick)
 
         def ids() -> Iterator[pa.Table]:
             units = sorted(self._snapshot.parts)
-            for unit, part in zip(units, overlapped(self._read, units, _PARTS_AHEAD), strict=True):
+            for unit, part in zip(units, overlapped(proof.read, units, _PARTS_AHEAD), strict=True):
                 if isinstance(part, tuple):
                     self._fault(part[0], part_name(unit), part[1])
-                elif problem := self._wrong_rows(unit, part):
+                elif problem := proof.wrong_rows(unit, part):
                     self._fault("rows", part_name(unit), problem)
                 else:
                     verdict.rows, verdict.parts = verdict.rows + len(part), verdict.parts + 1
@@ -120,84 +111,11 @@ class _Audit:
                 f"{counted(verdict.repeated_ids, 'id')} name more than one row, such as "
                 f"{', '.join(examples)}. Each row is kept, and has its own source."
             )
-        if self._unread:
+        if proof.unread:
             verdict.warnings.append(
                 f"These record files cannot be read as they were, so a row of theirs could be "
-                f"absent unnoticed: {some(sorted(map(uris.shown, self._unread)))}."
+                f"absent unnoticed: {some(sorted(map(uris.shown, proof.unread)))}."
             )
-
-    def _read(self, unit: str) -> pa.Table | tuple[Kind, str]:
-        """Every page is decoded, and checked against its checksum."""
-        try:
-            data = self._output.stores.read(self._output.part(unit))
-        except StoreError as error:
-            if error.cause != "missing":
-                raise
-            return "missing", "has just been deleted."
-        try:
-            file = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
-            schema, wanted = file.schema_arrow, ["id", "source", "error"]
-            if not schema.equals(self._schema):
-                return "schema", f"has other columns than the output: {some(schema.names)}."
-            if (schema.metadata or {}).get(IDENTITY) != self._schema.metadata[IDENTITY]:
-                return "foreign", "was not written for this output."
-            groups = (
-                file.read_row_group(group).select(wanted) for group in range(file.num_row_groups)
-            )
-            return pa.concat_tables([schema.empty_table().select(wanted), *groups])
-        except (pa.ArrowException, OSError, ValueError) as error:
-            return "unreadable", f"cannot be read: {str(error).strip()[:200]}"
-
-    def _wrong_rows(self, unit: str, part: pa.Table) -> str | None:
-        """Units share no row, so each row is there once if each part has its own unit's."""
-        landed, pieces = part["source"].to_pylist(), self._snapshot.plan.pieces(unit)
-        if None in landed or part["id"].null_count:
-            return "has a row with no id or source."
-        if len(found := set(landed)) < len(landed):
-            return f"has a row twice: {Counter(landed).most_common(1)[0][0]}"
-        broken = {
-            s for s, e in zip(landed, part["error"].to_pylist(), strict=True) if e == "corrupt"
-        }
-        expected, unsure = set[str](), list[Piece]()
-        each = overlapped if len(pieces) > 1 and pieces[0].format != "media" else map
-        for piece, named in zip(
-            pieces, each(lambda p: self._sources(p, found, broken), pieces), strict=True
-        ):
-            expected.update(named or ())
-            unsure += [piece] * (named is None)
-        if others := _beyond(found - expected, unsure):
-            return f"has {counted(len(others), 'row')} of another unit, such as {min(others)}"
-        if (absent := expected - found) and unit not in self._snapshot.open:
-            return f"lacks {counted(len(absent), 'row')}, such as {min(absent)}"
-        return None
-
-    def _sources(self, piece: Piece, landed: set[str], broken: set[str]) -> list[str] | None:
-        """What a piece's rows must be. None where that needs it read, and it is not."""
-        if piece.format == "media" or sources.of_piece(piece) in landed:
-            return [sources.of_piece(piece)]
-        if piece.format == "parquet":
-            named = sources.of_records(piece, range(piece.start, piece.start + piece.rows))
-            # A file that breaks off ends with a row that says so.
-            last = max((at for at, source in enumerate(named) if source in landed), default=-1)
-            return named[: last + 1] if named and named[last] in broken else named
-        if self._quick:
-            return None
-        stores = self._output.stores.hasty(3)
-        try:
-            if (now := stores.stat(piece.uri)) and now.version == piece.version:
-                found = records.read(stores, piece, records.Fields(frozenset(["source"])))
-                named = sources.of_records(piece, [record.position for record in found])
-                if piece.format != "prepared":
-                    return named
-                stored = (record.fields for record in found)
-                return [
-                    r["source"] if isinstance(r, dict) else s
-                    for r, s in zip(stored, named, strict=True)
-                ]
-        except (StoreError, FatalError, SetupError):
-            pass
-        self._unread.add(piece.uri)
-        return None
 
     def _check_completeness(self, marked: bool) -> None:
         snapshot, plan = self._snapshot, self._snapshot.plan
@@ -247,24 +165,6 @@ class _Audit:
         if removed:
             names = some(list(map(uris.shown, removed)))
             self.verdict.warnings.append(f"Gone from the corpus, though their rows stay: {names}.")
-
-
-def _beyond(extra: set[str], pieces: Sequence[Piece]) -> set[str]:
-    """Those of some sources that lie in none of these pieces of text files."""
-    if any(piece.format == "prepared" for piece in pieces):
-        return set()
-    ranges = {storable(piece.uri): records.positions(piece) for piece in pieces}
-    parts = ((source, *source.rpartition("#")) for source in extra)
-    return {
-        s for s, file, _, at in parts if not (at.isdecimal() and int(at) in ranges.get(file, ()))
-    }
-
-
-def _as_stored(schema: pa.Schema) -> pa.Schema:
-    """Parquet changes some types, such as a timestamp in seconds."""
-    file = pa.BufferOutputStream()
-    pq.write_table(schema.empty_table(), file)
-    return pq.read_schema(pa.BufferReader(file.getvalue()))
 
 
 def _repair(output: Output, writer: Writer, verdict: Verdict) -> None:
