@@ -82,14 +82,16 @@ class Survey:
                 changes.blocked.append(uri)
         return changes
 
-    def differences(self, covers: Callable[[str], bool]) -> tuple[list[str], list[str]]:
-        """When the listing has ended: the changed files and the removed ones, rows or no rows."""
-        gone: dict[str, None] = {}
+    def differences(self, covers: Callable[[str], bool]) -> tuple[list[str], list[str], int]:
+        """At the listing's end: files changed, files removed, and units that it did not reach."""
+        gone, outside = dict[str, None](), 0
         for unit in () if self._known.all_seen else self._units:
             files = [piece.uri for piece in self._snapshot.plan.pieces(unit)]
             seen = zip(files, self._known.recall(files), strict=True)
-            gone |= {uri: None for uri, state in seen if state == Seen.NOT_YET and covers(uri)}
-        return list(self._differing), list(gone)
+            reached = {uri: covers(uri) for uri, state in seen if state == Seen.NOT_YET}
+            gone |= {uri: None for uri in reached if reached[uri]}
+            outside += not all(reached.values())
+        return list(self._differing), list(gone), outside
 
     def _planned(self) -> Iterator[tuple[str, str]]:
         plan = self._snapshot.plan

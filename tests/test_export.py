@@ -4,13 +4,14 @@ import csv
 import io
 import json
 import posixpath
+import shutil
 
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardwork.connectors.errors import SetupError
+from shardwork.connectors.errors import FatalError, SetupError
 from shardwork.jobs.review import export as exporting
 from shardwork.jobs.review import landed, subtitles
 from tests.harness import cli, rows
@@ -112,3 +113,11 @@ def test_coco_with_no_annotations_and_formats_that_do_not_fit(tmp_path):
     ]:
         with pytest.raises(SetupError, match=words):
             export(output, tmp_path / to, format)
+
+
+def test_no_input_is_replaced_and_no_stray_part_is_exported(output, tmp_path):
+    with pytest.raises(SetupError, match="own input"):
+        export(output, tmp_path / "job/in/m.jsonl", overwrite=True)
+    shutil.copy(f"{output}/part-00000-000000.parquet", f"{output}/part-00009-000000.parquet")
+    with pytest.raises(FatalError, match="twice"):
+        export(output, tmp_path / "all.csv")

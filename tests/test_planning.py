@@ -123,3 +123,13 @@ def test_the_command_on_a_quick_model(tmp_path):
     found = json.loads(result.stdout)
     assert (found["sampled"], found["workers"] > 0, result.returncode) == (32, True, 0)
     assert not (tmp_path / "out").exists()
+
+
+def test_landed_rows_are_not_tried_and_a_long_recording_counts(tmp_path):
+    for number in range(40):
+        put(tmp_path / f"in/{number:02}.wav", "broken" if number < 30 else wav(0.1))
+    run(job := listener_job(tmp_path, resources__unit_rows=40), limit=30)
+    assert (plan(job).sampled, plan(job).failed.expected) == (10, 0)
+    put(tmp_path / "in/long.wav", wav(60))
+    job = listener_job(tmp_path, input=f"{tmp_path}/in/[3l]*", output=f"{tmp_path}/other")
+    assert plan(job, sample=2).audio_hours * 3600 == pytest.approx(61, rel=0.05)

@@ -22,7 +22,7 @@ from shardwork.jobs.review.export import export
 from shardwork.jobs.review.report import report
 from shardwork.jobs.review.scores import Ratio
 from tests.harness import changed, cli, echo_job, numbered, put, run, wait_for
-from tests.outputs import detections, transcripts
+from tests.outputs import detections, photo, transcripts
 from tests.servers import require
 
 SAID = ["Hello, world!", "it's a fine day", "", "one two three", "Ça va?", None, "a b c d"]
@@ -92,6 +92,18 @@ def test_map_is_that_of_pycocotools(tmp_path):
         reported(detections(tmp_path, "none", label="light"), reference=truth)["accuracy"]["value"]
         == 0
     )
+    put(tmp_path / "in/other/001.jpg", photo((0, 0, 9, 9)))
+    named = (
+        (tmp_path / "truth.json")
+        .read_text()
+        .replace('"001.jpg', '"side=0/001.jpg')
+        .replace("dark", " Dark")
+    )
+    more = reported(
+        detections(tmp_path, "more", shift=15), reference=str(put(tmp_path / "t.json", named))
+    )
+    assert (more["accuracy"]["value"], more["accuracy"]["unscored"]) == (scored["value"], 1)
+    (tmp_path / "in/other/001.jpg").unlink()
     with pytest.raises(SetupError, match="no COCO annotations file"):
         reported(output, reference=f"{tmp_path}/found.json")
 
@@ -225,3 +237,26 @@ def test_boxes_sit_on_their_objects_also_in_turned_photos(browser, tmp_path, wid
         assert seen == pytest.approx(
             [frame["x"] - at["x"], frame["y"] - at["y"], frame["width"], frame["height"]], abs=2.5
         )
+
+
+def test_endpoints_agree_by_their_columns_and_not_by_their_request_ids(tmp_path, http):
+    put(tmp_path / "in/a.jsonl", numbered(3))
+    for name in "ab":
+        http.answer = lambda request, name=name: {
+            "at": request.at,
+            "y": 1 + (name + request.json["id"] == "b1") / 1e4,
+        }
+        run(
+            http.job(
+                tmp_path,
+                output=f"{tmp_path}/{name}",
+                backend__response={"y": {"path": "y", "type": "float64"}},
+            )
+        )
+    result = compared(tmp_path / "a", tmp_path / "b", to=tmp_path / "page.html")
+    assert (result.agreeing, result.largest_differences) == (
+        2,
+        [{"id": "1", "a": "1.0", "b": "1.0001"}],
+    )
+    with pytest.raises(SetupError, match="is not a page"):
+        reported(tmp_path / "a", tmp_path / "in/a.jsonl")

@@ -127,3 +127,11 @@ def test_the_corpus_is_compared_and_repeated_ids_are_named(job, tmp_path):
     put(tmp_path / "in/a.jsonl", numbered(21))
     result = cli("verify", tmp_path / "out")
     assert (result.returncode, "a.jsonl has changed" in result.stdout) == (1, True)
+
+
+def test_a_corrupt_recording_does_not_hide_the_rows_after_it(tmp_path):
+    (tmp_path / "in").mkdir()
+    pq.write_table(pa.table({"audio": [wav(), b"broken", wav()]}), tmp_path / "in/a.parquet")
+    run(listener_job(tmp_path, input__media="audio"))
+    rewritten(lambda table: table[:2])(tmp_path / "out" / FIRST)
+    assert faults(tmp_path / "out") == [("rows", FIRST)]

@@ -8,6 +8,7 @@ from shardwork.connectors.stores import Entry
 
 MAX_RECORD_BYTES = 64 << 20
 MAX_NESTING = 200
+BREAKS_OFF = "The file cannot be read from here on"
 
 Format = Literal["media", "jsonl", "csv", "tsv", "parquet", "prepared"]
 
@@ -64,7 +65,7 @@ def not_utf8() -> RowError:
 
 
 def broken_off(position: int, reason: object) -> Record:
-    return Record(position, RowError("corrupt", f"The file cannot be read from here on: {reason}"))
+    return Record(position, RowError("corrupt", f"{BREAKS_OFF}: {reason}"))
 
 
 def cut_at_rows(rest: Piece, starts: Iterable[int], rows: int, span: int) -> Iterator[Piece]:

@@ -2,7 +2,6 @@
 
 import random
 from collections import Counter
-from collections.abc import Iterator
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import StoreError
@@ -27,6 +26,7 @@ class Census:
     def __init__(self, job: Job, output: Output, before: Snapshot, listing: Listing) -> None:
         """Lists until it has found new files, or the end."""
         self._job, self._stores, self._before, self._listing = job, output.stores, before, listing
+        self._output = output
         self._survey, self._draw = Survey(output, before), random.Random(0)
         self.files = self.bytes = 0
         self.formats = Counter[str]()
@@ -38,8 +38,8 @@ class Census:
         self.new = self._more()
         while not (self.new or listing.ended):
             self.new = self._more()
-        for pieces, rows in self._pending() if listing.ended else ():
-            self._note(pieces, rows)
+        self._begun: dict[Piece, str] = {}
+        self._note_pending()
 
     @property
     def some_pieces(self) -> list[Piece]:
@@ -55,8 +55,7 @@ class Census:
             if ended:
                 return
             self.new = self._more()
-            for pieces, rows in self._pending() if self._listing.ended else ():
-                self._note(pieces, rows)
+            self._note_pending()
 
     def sample(self, rows: int, orders: int) -> list[Order]:
         """So many rows, from all sizes of file, dealt into so many orders."""
@@ -71,7 +70,12 @@ class Census:
                 self._draw.sample(pieces, min(len(pieces), max(rows, _RECORD_UNITS_READ))),
                 key=lambda p: (p.uri, p.start),
             )
-        every = [(piece, source) for piece in pieces for source in self._sources(piece)]
+        begun = {self._begun[piece] for piece in pieces if piece in self._begun}
+        parts = (self._output.read_part(unit, ["source"])["source"] for unit in begun)
+        landed = {source for part in parts for source in part.to_pylist()}
+        every = [
+            (piece, one) for piece in pieces for one in self._sources(piece) if one not in landed
+        ]
         count = min(rows, len(every))
         # One from each of as many equal stretches.
         chosen = [
@@ -112,12 +116,16 @@ class Census:
             )
         return new + self._changes.new
 
-    def _pending(self) -> Iterator[tuple[list[Piece], int]]:
+    def _note_pending(self) -> None:
+        """What earlier runs planned, once the listing has shown what is still there."""
+        if not self._listing.ended:
+            return
         changes, before = self._changes, self._before
         left_out = changes.outside.union(changes.blocked, changes.dropped)
         for unit in before.plan.rows:
             if not before.is_done(unit) and (order := pending_order(before, unit, left_out)):
-                yield order.pieces, order.rows
+                self._begun |= dict.fromkeys(order.pieces, unit) if order.has_part else {}
+                self._note(order.pieces, order.rows)
         if uncut := [uri for uri in before.plan.uncut if uri not in left_out]:
             self.warnings.append(f"The rest of {uris.shown(uncut[0])} is not counted.")
 

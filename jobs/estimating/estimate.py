@@ -36,6 +36,7 @@ from shardwork.jobs.work import Work
 
 _SHOWN_RESULTS = 3
 _TRIES_FOR_A_CALL = 3
+_LOPSIDED = 1.25
 # A run's first import, and its last writes and Ray's end.
 _ENDS_SECONDS = 2
 # How much faster than its first calls a run may get, once it has found the endpoint's rate.
@@ -102,6 +103,8 @@ class _Estimating:
         self._settled = Settled(job, self._before.state, self._listing.folders)
         self._settled.refuse_differences(asked.allow_change)
         self._job = self._settled.job
+        self._skew = 1.0
+        """How much larger the corpus's recordings are than the sample's."""
         self._census = Census(self._job, output, self._before, self._listing)
 
     def carry_out(self, stack: ExitStack, terminal: Terminal, start: StartEngine) -> Estimate:
@@ -132,6 +135,11 @@ class _Estimating:
             return result
 
         state, rows = findings.state, sum(order.rows for order in orders)
+        if job.task == "transcribe" and not job.reads_records:
+            tried = sum(piece.size for order in orders for piece in order.pieces)
+            self._skew = (
+                census.bytes_left * rows / max(tried * census.rows, 1) if rows < census.rows else 1
+            )
         trial = Trial(
             Work(
                 job=self._for_trial(job, rows),
@@ -213,7 +221,7 @@ class _Estimating:
                 row["detections"] = labels_of(row["detections"])
             result.results.append({name: clipped(row[name], 200) for name in ("id", *shown)})
         if self._job.task == "transcribe" and (seconds := pc.sum(table["duration"]).as_py()):
-            result.audio_hours = seconds / tally.rows * result.rows / 3600
+            result.audio_hours = seconds / tally.rows * result.rows * self._skew / 3600
 
     def _add_time(self, result: Estimate, trial: Trial, pool: Pool) -> None:
         if endpoint := self._job.endpoint:
@@ -225,7 +233,15 @@ class _Estimating:
             pace = forecast.local_pace(trial.timed, pool)
         timed = sum(receipt.processed.rows for receipt in trial.timed)
         starting = trial.began - self._began + _ENDS_SECONDS
-        result.seconds = Range.around(result.rows / pace.rows_a_second, timed, starting)
+        working = result.rows / pace.rows_a_second
+        result.seconds = Range.around(working, timed, starting)
+        # Short clips cost by the row, so bytes count only where the sample has missed long ones.
+        if self._skew > _LOPSIDED and not endpoint:
+            low, result.seconds = (
+                result.seconds.low,
+                Range.around(working * self._skew, timed, starting),
+            )
+            result.seconds.low = low
         if pace.is_floor:
             result.seconds.low = starting + (result.seconds.low - starting) / _SEARCH_GAIN
         result.workers, result.limited_by = pool.present, pace.limit

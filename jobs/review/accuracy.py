@@ -41,6 +41,10 @@ class Accuracy(BaseModel):
     groups: list[Group] = []
 
 
+class NoMatch(SetupError):
+    """No row has a reference, as may be while a job is young."""
+
+
 class Scorer(Protocol):
     columns: list[str]
 
@@ -129,21 +133,23 @@ class BoxScorer:
         self._annotations, self._by = annotations, by
         self.columns = list(filter(None, [by]))
         self.rows: dict[Any, dict[str, Any]] = {}
-        self._unscored = 0
+        self._unscored, self._ambiguous = 0, False
 
     def add(self, table: pa.Table) -> None:
         places: dict[Any, int] = {}
         names = table["id"].to_pylist(), table["source"].to_pylist()
         for place, image in enumerate(map(self._annotations.image_of, *names)):
-            if image is not None and image not in self.rows:
-                places.setdefault(image, place)
+            if image in self.rows or image in places:
+                self._ambiguous = True
+            elif image is not None:
+                places[image] = place
         self._unscored += len(table) - len(places)
         if places:
             self.rows |= zip(places, table.take(list(places.values())).to_pylist(), strict=True)
 
     def evaluation(self, images: list[Any]) -> Evaluation:
         if not images:
-            raise SetupError(
+            raise NoMatch(
                 f"--reference: no image in {self._annotations.name} is a row of the output. Rows "
                 "are matched by the end of their path, or by input.id."
             )
@@ -156,8 +162,9 @@ class BoxScorer:
         return (
             "At IoU 0.5 to 0.95, of the boxes above the job's threshold. A failed row counts as an "
             "image with no box."
-            + f" {counted(absent, 'annotated image')} with no row are left out." * bool(absent)
-            + f" So are labels that the annotations lack: {unknown}." * bool(unknown)
+            + f" Left out, with no row: {counted(absent, 'annotated image')}." * bool(absent)
+            + f" Labels that the annotations lack are left out: {unknown}." * bool(unknown)
+            + " Several rows match one image, and only the first counts." * self._ambiguous
         )
 
     def finish(self) -> tuple[Accuracy, list[dict[str, Any]]]:

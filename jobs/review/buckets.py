@@ -14,12 +14,14 @@ import pyarrow.compute as pc
 from shardwork.connectors.errors import FatalError
 
 ROWS_IN_A_BUCKET = 200_000
+_BYTES_IN_A_BUCKET = 48 << 20
 # Each is an open file. Past this, buckets grow.
-_MOST_BUCKETS = 200
+_MOST_BUCKETS = 400
 
 
-def bucket_count(rows: int) -> int:
-    return min(math.ceil(rows / ROWS_IN_A_BUCKET), _MOST_BUCKETS) or 1
+def bucket_count(rows: int, row_bytes: int = 0) -> int:
+    needed = max(rows / ROWS_IN_A_BUCKET, rows * row_bytes / _BYTES_IN_A_BUCKET)
+    return min(math.ceil(needed), _MOST_BUCKETS) or 1
 
 
 def bucketed(tables: Iterable[pa.Table], key: str, count: int) -> Iterator[pa.Table | None]:

@@ -63,7 +63,7 @@ def clipped(value: object, most: int = _MOST_CHARACTERS) -> str:
 
 
 def labels_of(detections: Sequence[dict[str, Any]] | None) -> str:
-    counts = Counter(str(one["label"]) for one in detections or ()).most_common()
+    counts = Counter(one["label"] or "(none)" for one in detections or ()).most_common()
     return clipped(", ".join(name + f" ({count})" * (count > 1) for name, count in counts), 300)
 
 

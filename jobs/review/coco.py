@@ -3,7 +3,7 @@
 import copy
 import io
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import redirect_stdout
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
+from pydantic import BaseModel, ValidationError
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError, StoreError, describe
@@ -33,33 +34,92 @@ _CATEGORIES = (
 CATEGORIES = {name: id for id, name in enumerate(_CATEGORIES.split(","), 1) if name != "-"}
 
 
+class _Entry(BaseModel, allow_inf_nan=False, coerce_numbers_to_str=True):
+    pass
+
+
+class _Image(_Entry):
+    id: int | str
+    file_name: str
+
+
+class _Category(_Entry):
+    id: int | str
+    name: str
+
+
+class _Object(_Entry):
+    image_id: int | str
+    category_id: int | str
+    bbox: tuple[float, float, float, float]
+    area: float | None = None
+    iscrowd: bool = False
+
+
+class _File(_Entry):
+    images: list[_Image]
+    categories: list[_Category]
+    annotations: list[_Object] = []
+
+
 class Annotations:
     def __init__(self, location: str) -> None:
         full, self.name = uris.absolute(location), uris.public(location)
         try:
-            self.dataset = json.loads(Stores().knowing(full).read(uris.public(full)))
-            self.labels = {one["name"]: one["id"] for one in self.dataset["categories"]}
-            self._paths: dict[str, set[Any]] = defaultdict(set)
-            for image in self.dataset["images"]:
-                for ending in _endings(image["file_name"].replace("\\", "/")):
-                    self._paths[ending].add(image["id"])
-            self._ids = {str(image["id"]): image["id"] for image in self.dataset["images"]}
+            stored = _File.model_validate(
+                json.loads(Stores().knowing(full).read(uris.public(full)))
+            )
         except StoreError as error:
             raise SetupError(f"--reference: for detections it is a COCO file. {error}") from error
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            raise self.malformed(error) from error
+        except (ValueError, RecursionError) as error:
+            reason = describe(error)
+            if isinstance(error, ValidationError):
+                first = error.errors()[0]
+                reason = f"{'.'.join(map(str, first['loc'])) or 'The file'}: {first['msg']}."
+            raise SetupError(
+                f"--reference: {self.name} is no COCO annotations file. {reason}"
+            ) from error
+        self._ids = {str(image.id): image.id for image in stored.images}
+        categories = {str(one.id): one.id for one in stored.categories}
+        # The scorer takes an id of 0 for none.
+        objects = [
+            {
+                "id": number,
+                "image_id": self._ids.get(str(one.image_id)),
+                "category_id": categories.get(str(one.category_id)),
+                "bbox": list(one.bbox),
+                "area": one.bbox[2] * one.bbox[3] if one.area is None else one.area,
+                "iscrowd": int(one.iscrowd),
+            }
+            for number, one in enumerate(stored.annotations, 1)
+        ]
+        self.dataset = {
+            "info": {},
+            **stored.model_dump(include={"images", "categories"}),
+            "annotations": objects,
+        }
+        # Some tools add a category that nothing has, with the name of a real one.
+        used = Counter(one["category_id"] for one in objects)
+        by_use = sorted(stored.categories, key=lambda one: used[one.id])
+        self._labels = {_plain(one.name): one.id for one in by_use}
+        self._names = {
+            one.file_name.replace("\\", "/").removeprefix("./"): one.id for one in stored.images
+        }
+        self._ends: dict[str, set[Any]] = defaultdict(set)
+        for name, id in self._names.items():
+            for ending in _endings(name):
+                self._ends[ending].add(id)
 
-    def malformed(self, error: Exception) -> SetupError:
-        return SetupError(
-            f"--reference: {self.name} is no COCO annotations file. {describe(error)}"
-        )
+    def category(self, label: str | None) -> Any:
+        return self._labels.get(_plain(label or ""))
 
     def image_of(self, id: str, source: str) -> Any:
-        """By the longest end of the row's path that names one image, or else by its id."""
+        """The one whose name ends the row's path, or ends with the row's id, or has that id."""
         for ending in (*_endings(source), *_endings(id)):
-            if found := self._paths.get(ending):
-                return next(iter(found)) if len(found) == 1 else None
-        return self._ids.get(id)
+            if ending in self._names:
+                return self._names[ending]
+        found = self._ends.get(id, ())
+        return next(iter(found)) if len(found) == 1 else self._ids.get(id)
 
 
 def result(image: Any, category: int, detection: dict[str, Any]) -> dict[str, Any]:
@@ -73,31 +133,23 @@ class Evaluation:
     """Of the images in `found`. Those with None have failed, and count as having no boxes."""
 
     def __init__(self, annotations: Annotations, found: dict[Any, Detections]) -> None:
-        labels = annotations.labels
         boxes = [(image, one) for image, some in found.items() for one in some or ()]
-        self.unknown_labels = sorted({str(one["label"]) for _, one in boxes} - labels.keys())
+        labels = {one["label"]: annotations.category(one["label"]) for _, one in boxes}
+        self.unknown_labels = sorted(label or "(none)" for label in labels if labels[label] is None)
         results = [
-            result(i, labels[one["label"]], one) for i, one in boxes if one["label"] in labels
+            result(i, labels[one["label"]], one)
+            for i, one in boxes
+            if labels[one["label"]] is not None
         ]
-        truth, given = COCO(), {"info": {}, **annotations.dataset}
-        try:
-            with redirect_stdout(io.StringIO()):
-                # Many tools leave out these two. And the scorer takes an id of 0 for none.
-                given["annotations"] = [
-                    {"iscrowd": 0, "area": one["bbox"][2] * one["bbox"][3], **one, "id": number}
-                    for number, one in enumerate(given["annotations"], 1)
-                ]
-                truth.dataset = given
-                truth.createIndex()
-                self._scoring = COCOeval(
-                    truth, truth.loadRes(results) if results else COCO(), "bbox"
-                )
-                params = self._scoring.params
-                params.imgIds, params.maxDets = list(found), [100]
-                params.areaRng, params.areaRngLbl = params.areaRng[:1], params.areaRngLbl[:1]
-                self._scoring.evaluate()
-        except (KeyError, TypeError, IndexError, ValueError) as error:
-            raise annotations.malformed(error) from error
+        truth = COCO()
+        truth.dataset = annotations.dataset
+        with redirect_stdout(io.StringIO()):
+            truth.createIndex()
+            self._scoring = COCOeval(truth, truth.loadRes(results) if results else COCO(), "bbox")
+            params = self._scoring.params
+            params.imgIds, params.maxDets = list(found), [100]
+            params.areaRng, params.areaRngLbl = params.areaRng[:1], params.areaRngLbl[:1]
+            self._scoring.evaluate()
         self.images = list(found)
         self.truth = truth
 
@@ -141,3 +193,7 @@ def margin_of_change(before: Evaluation, after: Evaluation) -> float | None:
 def _endings(path: str) -> Iterator[str]:
     names = path.split("/")
     return ("/".join(names[start:]) for start in range(len(names)))
+
+
+def _plain(label: str) -> str:
+    return label.strip().casefold()

@@ -1,6 +1,8 @@
 """Joins two outputs by id, and says how the second differs from the first."""
 
+import math
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -9,17 +11,19 @@ import pyarrow.compute as pc
 from pydantic import BaseModel
 
 from shardwork.connectors.errors import SetupError
+from shardwork.inference.columns import as_text
 from shardwork.jobs.review import distances
 from shardwork.jobs.review.accuracy import SHOWN_ROWS, BoxScorer, reference_column, word_method
-from shardwork.jobs.review.cards import Card, card, clipped, labels_of
+from shardwork.jobs.review.cards import Card, card, clipped
 from shardwork.jobs.review.coco import Annotations, margin_of_change
 from shardwork.jobs.review.landed import Landed
-from shardwork.jobs.review.pages import destination, write_page
+from shardwork.jobs.review.pages import page_destination, write_page
 from shardwork.jobs.review.pairing import OF_B, Pairing
 from shardwork.jobs.review.scores import Ratio, Words
 from shardwork.jobs.review.sketches import Least
 
 _EXAMPLES = 5
+_WHOLE_ANSWERS = ("prediction", "raw_response")
 
 
 class Side(BaseModel):
@@ -68,7 +72,9 @@ def compare(
     a, b = Landed(first), Landed(second)
     if a.task != b.task:
         raise SetupError(f"{a.name} is of task: {a.task}, and {b.name} of task: {b.task}.")
-    place = destination(to, a, b) if to else None
+    if empty := [landed.name for landed in (a, b) if not landed.summary.rows]:
+        raise SetupError(f"{empty[0]} has no rows yet.")
+    place = page_destination(to, a, b) if to else None
     joining = _Joining(a, b, reference, raw)
     for pairs in joining.pairs():
         joining.add(pairs)
@@ -86,8 +92,12 @@ class _Joining:
         self._compared = {"transcribe": ["text"], "detect": ["detections"]}.get(a.task) or [
             name for name in a.answers if name in b.answers
         ]
-        if not (self._compared or a.prepared):
-            raise SetupError(f"The outputs share no column: {a.answers} and {b.answers}.")
+        # An endpoint's whole answer may hold a time or a request's id.
+        self._compared = [n for n in self._compared if n not in _WHOLE_ANSWERS] or self._compared[
+            :1
+        ]
+        if not self._compared:
+            raise SetupError(f"The outputs share no answer: {a.answers} and {b.answers}.")
         facts = {"transcribe": ["duration"], "detect": ["width", "height"]}.get(a.task, [])
         self._columns = ["id", "source", "error", "error_message", *self._compared, *facts]
         self._reference, self._boxes = None, None
@@ -158,8 +168,7 @@ class _Joining:
         if result.a.rows_per_second and result.b.rows_per_second:
             result.speedup = result.b.rows_per_second / result.a.rows_per_second
         result.largest_differences = [
-            {"id": row["id"], "a": self._answer(row, ""), "b": self._answer(row, OF_B)}
-            for row in self._largest.rows
+            {"id": row["id"], **self._answers(row)} for row in self._largest.rows
         ]
         result.accuracy = self._word_change() or self._box_change()
         return result
@@ -179,8 +188,7 @@ class _Joining:
             else:
                 differing = (name for name in self._compared if row[name] != new[name])
                 told = (
-                    (name, f"{clipped(row[name], 200)} → {clipped(new[name], 200)}")
-                    for name in differing
+                    (name, "{a} → {b}".format(**_apart(row[name], new[name]))) for name in differing
                 )
                 new["fields"] = list(told)[:12]
             cards.append(card(self._b, new, media))
@@ -188,15 +196,29 @@ class _Joining:
 
     def _distances(self, good: pa.Table, name: str) -> distances.Distances:
         old, new = good[name], good[OF_B + name]
-        if self._a.task == "transcribe" and self._words:
+        if name == "text" and self._words:
             return distances.of_words(old, new, self._words)
+        if name in _WHOLE_ANSWERS and old.type == new.type == pa.string():
+            return distances.of_json(old, new)
         return (distances.of_boxes if self._a.task == "detect" else distances.of_values)(old, new)
 
-    def _answer(self, row: dict[str, Any], side: str) -> str:
+    def _answers(self, row: dict[str, Any]) -> dict[str, str]:
         if self._a.task == "detect":
-            return labels_of(row[side + "detections"])
-        answer = {name: row[side + name] for name in self._compared}
-        return clipped(answer.popitem()[1] if len(answer) == 1 else answer, 300)
+            found = (
+                [
+                    (d["label"], *(round(x) if math.isfinite(x) else x for x in d["box"]))
+                    for d in row[side + "detections"] or ()
+                ]
+                for side in ("", OF_B)
+            )
+            old, new = found
+            return _apart(
+                [box for box in old if box not in new], [box for box in new if box not in old]
+            )
+        names = [name for name in self._compared if row[name] != row[OF_B + name]]
+        if len(self._compared) == 1:
+            return _apart(row[self._compared[0]], row[OF_B + self._compared[0]])
+        return _apart(*({name: row[side + name] for name in names} for side in ("", OF_B)))
 
     def _word_change(self) -> Change | None:
         if not (self._reference and self._words):
@@ -232,6 +254,16 @@ class _Joining:
             failed=tuple(sum(bool(one.rows[i]["error"]) for i in images) for one in self._boxes),
             method=self._boxes[1].method(after),
         )
+
+
+def _apart(old: object, new: object) -> dict[str, str]:
+    """Both as text, from a little before where they first differ."""
+    a, b = as_text(old) or "", as_text(new) or ""
+    same = sum(1 for _ in takewhile(bool, map(str.__eq__, a, b)))
+    start = max(same - 150, 0)
+    return {
+        name: "…" * bool(start) + clipped(text[start:], 300) for name, text in (("a", a), ("b", b))
+    }
 
 
 def _side(landed: Landed) -> Side:

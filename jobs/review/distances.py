@@ -1,5 +1,6 @@
 """How far apart two answers to the same rows are: 0 where they agree, and otherwise more."""
 
+import json
 import math
 from typing import Any
 
@@ -41,9 +42,24 @@ def of_values(old: pa.ChunkedArray, new: pa.ChunkedArray) -> Distances:
             return np.where(_equal(old, new), 0, np.nan_to_num(apart, nan=1).clip(_TOLERANCE))
         same = np.isclose(before, after, _TOLERANCE, 0, equal_nan=True)
         return np.where(same, 0, np.nan_to_num(apart, nan=1))
-    if old.type == new.type and not pa.types.is_nested(old.type):
+    if old.type == new.type and not (pa.types.is_nested(old.type) or pa.types.is_null(old.type)):
         return (~_equal(old, new)).astype(np.float64)
     return 1 - np.array(list(map(_close, old.to_pylist(), new.to_pylist())), np.float64)
+
+
+def of_json(old: pa.ChunkedArray, new: pa.ChunkedArray) -> Distances:
+    distances = np.zeros(len(old))
+    if len(rows := np.nonzero(~_equal(old, new))[0]):
+        parsed = ([_parsed(text) for text in side.take(rows).to_pylist()] for side in (old, new))
+        distances[rows] = 1 - np.array(list(map(_close, *parsed)), np.float64)
+    return distances
+
+
+def _parsed(text: str | None) -> Any:
+    try:
+        return json.loads(text or "null")
+    except (ValueError, RecursionError):
+        return text
 
 
 def _equal(old: pa.ChunkedArray, new: pa.ChunkedArray) -> npt.NDArray[np.bool]:

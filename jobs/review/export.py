@@ -3,12 +3,13 @@
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain, count
 from pathlib import Path
 from typing import Literal, get_args
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import BaseModel
@@ -66,14 +67,17 @@ class _Export:
         self._landed, self._format = landed, format
         self._stores, self._uri = destination(to, landed)
         self._is_folder = format in ("srt", "vtt") or (format == "parquet" != extension)
-        is_folder = to.endswith("/") or self._has_files() or self._is_local_folder()
+        self._had_files = next(self._stores.list(self._uri + "/"), None) is not None
+        is_folder = to.endswith("/") or self._had_files or self._is_local_folder()
         if is_folder and not self._is_folder:
             self._uri += f"/results.{'json' if format == 'coco' else format}"
         exists = self._stores.stat(self._uri) is not None
         if exists and self._is_folder:
             raise SetupError(f"{to} is a file, and --format {format} writes a folder.")
-        if (exists or (self._is_folder and self._has_files())) and not overwrite:
+        if (exists or (self._is_folder and self._had_files)) and not overwrite:
             raise SetupError(f"{uris.shown(self._uri)} exists. Choose another, or use --overwrite.")
+        if overwrite:
+            self._refuse_harm()
         self.result = Exported(
             destination=uris.shown(self._uri), format=format, warnings=landed.caveat
         )
@@ -82,7 +86,8 @@ class _Export:
         with self._staged(self._uri) as path, path.open("wb") as file:
             if self._format == "coco":
                 tables = self._tables(["id", "source", "error", "detections"])
-                self.result.left_out = dict(formats.write_coco(tables, annotations, file))
+                numbered = not (annotations or next(self._clashing(formats.image_number), None))
+                self.result.left_out = dict(formats.write_coco(tables, annotations, numbered, file))
             else:
                 write = formats.write_csv if self._format == "csv" else formats.write_jsonl
                 write(self._tables(), self._landed.schema, file)
@@ -111,12 +116,10 @@ class _Export:
                 self._stores.delete(old.uri)
 
     def write_subtitles(self) -> None:
-        landed, result, seen = self._landed, self.result, Counter[str]()
-        ids = (table["id"].to_pylist() for table in landed.tables(["id"]))
-        keys = (
-            pa.table({"key": [subtitles.key(subtitles.stem(id)) for id in some]}) for some in ids
+        result, seen = self.result, Counter[str]()
+        clashes = _Hashes(
+            key for key, _ in self._clashing(lambda id: subtitles.key(subtitles.stem(id)))
         )
-        clashes = {key for key, _ in repeated(keys, "key", landed.summary.rows)}
 
         def files() -> Iterator[tuple[str, bytes]]:
             for table in self._tables(["id", "source", "error", "text", "duration", "segments"]):
@@ -135,8 +138,34 @@ class _Export:
                 f"{seen['untimed']:,} of the rows have no segments, so each is one subtitle. "
                 "For times, run the job with backend.timestamps: true."
             )
+        if self._had_files:
+            result.warnings.append(
+                "Files of an earlier export stay, where no row has replaced them."
+            )
         if clashes:
             result.warnings.append("Rows whose files would share a name got a suffix.")
+
+    def _clashing(self, name: Callable[[str], object]) -> Iterator[tuple[str, int]]:
+        ids = (table["id"].to_pylist() for table in self._landed.tables(["id"]))
+        keys = (pa.table({"key": [str(name(id)) for id in some]}) for some in ids)
+        return repeated(keys, "key", self._landed.summary.rows)
+
+    def _refuse_harm(self) -> None:
+        """Even --overwrite replaces no input, and puts nothing among an output's parts."""
+        shown, plan = uris.shown(self._uri), self._landed.snapshot.plan
+        if self._is_folder and uris.holds(self._uri, self._landed.output.uri):
+            raise SetupError(f"{shown} holds the output. Choose a folder of its own.")
+        place = (
+            f"{self._uri}/data-"
+            if self._format == "parquet" and self._is_folder
+            else self._uri + "\n"
+        )
+        if any(
+            (piece.uri + "\n").startswith(place)
+            for unit in plan.rows
+            for piece in plan.pieces(unit)
+        ):
+            raise SetupError(f"{shown} has the job's own input. Choose another place.")
 
     def _tables(self, columns: list[str] | None = None) -> Iterator[pa.Table]:
         for table in self._landed.tables(columns):
@@ -164,10 +193,21 @@ class _Export:
             self._stores.upload(Path(folder, "export"), uri)
         self.result.files += 1
 
-    def _has_files(self) -> bool:
-        return next(self._stores.list(self._uri + "/"), None) is not None
-
     def _is_local_folder(self) -> bool:
         return (
             uris.scheme(self._uri) == "file" and Path(self._uri.removeprefix(uris.LOCAL)).is_dir()
         )
+
+
+class _Hashes:
+    """A set of millions of names. One that is taken for another only gets a needless suffix."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._hashes = np.sort(np.fromiter(map(hash, names), np.int64))
+
+    def __len__(self) -> int:
+        return len(self._hashes)
+
+    def __contains__(self, name: object) -> bool:
+        at = self._hashes.searchsorted(hash(name))
+        return bool(at < len(self) and self._hashes[at] == hash(name))

@@ -38,33 +38,35 @@ def write_csv(tables: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO) -> 
 
 
 def write_coco(
-    tables: Iterable[pa.Table], annotations: coco.Annotations | None, file: BinaryIO
+    tables: Iterable[pa.Table], annotations: coco.Annotations | None, numbered: bool, file: BinaryIO
 ) -> Counter[str]:
     """Gives what it left out. Without annotations, the numbers are COCO's own where they can be."""
-    labels = annotations.labels if annotations else dict(coco.CATEGORIES)
+    labels = dict(coco.CATEGORIES)
     left_out, separator = Counter[str](), b"[\n"
     for row in (
         row for table in tables for batch in table.to_batches(4096) for row in batch.to_pylist()
     ):
-        image = annotations.image_of(row["id"], row["source"]) if annotations else _image(row["id"])
+        image: Any = image_number(row["id"]) if numbered else row["id"]
+        if annotations:
+            image = annotations.image_of(row["id"], row["source"])
         if row["error"] or image is None:
             left_out["failed row" if row["error"] else "row that the annotations lack"] += 1
             continue
         for one in row["detections"] or ():
-            if not annotations:
-                own = _OWN_CATEGORIES_FROM + len(labels) - len(coco.CATEGORIES)
-                labels.setdefault(one["label"], own)
-            if one["label"] not in labels:
+            own = _OWN_CATEGORIES_FROM + len(labels) - len(coco.CATEGORIES)
+            label = one["label"]
+            category = annotations.category(label) if annotations else labels.setdefault(label, own)
+            if category is None:
                 left_out["box with a label that the annotations lack"] += 1
                 continue
-            found = coco.result(image, labels[one["label"]], one)
+            found = coco.result(image, category, one)
             file.write(separator + _JSON.encode({**found, "row": row["id"], "label": one["label"]}))
             separator = b",\n"
     file.write(b"[]\n" if separator == b"[\n" else b"\n]\n")
     return left_out
 
 
-def _image(id: str) -> int | str:
+def image_number(id: str) -> int | str:
     stem = PurePosixPath(id).stem
     return int(stem) if stem.isdecimal() and len(stem) < 19 else id
 

@@ -6,7 +6,8 @@ from functools import cached_property
 import pyarrow as pa
 
 from shardwork.connectors import uris
-from shardwork.connectors.errors import SetupError, StoreError
+from shardwork.connectors.errors import FatalError, SetupError, StoreError
+from shardwork.connectors.parts import part_name
 from shardwork.connectors.threads import overlapped
 from shardwork.inference.settings import TaskName
 from shardwork.jobs.inspection import is_running, output_at
@@ -25,6 +26,11 @@ class Landed:
         self.output = output_at(location)
         self.state = self.output.require_state()
         self.snapshot = self.output.load()
+        if strays := self.snapshot.parts.keys() - self.snapshot.plan.rows.keys():
+            raise FatalError(
+                f"{part_name(min(strays))} belongs to no unit, so rows may be there twice. Run "
+                "`shardwork verify` on the output."
+            )
         self.schema, self.name = self.state.columns, uris.shown(self.output.uri)
         self.summary = self.snapshot.summary(self.output.uri)
         self.summary.running = is_running(self.output)

@@ -1,13 +1,16 @@
 """Fills a page's template, and stores the page."""
 
+from contextlib import suppress
 from datetime import UTC, datetime
 
 import jinja2
 
 from shardwork.connectors import uris
-from shardwork.connectors.errors import SetupError
+from shardwork.connectors.errors import SetupError, StoreError
+from shardwork.connectors.parts import JOB
 from shardwork.connectors.stores import Stores
 from shardwork.connectors.text import counted, storable
+from shardwork.jobs.output import Output
 from shardwork.jobs.review.landed import Landed
 
 REPORT = "report.html"
@@ -17,11 +20,24 @@ def destination(name: str, *outputs: Landed) -> tuple[Stores, str]:
     """Where to write. A file among an output's parts would be read as one."""
     full = uris.absolute(name)
     uri = uris.public(full)
+    stores = Stores().knowing(full)
     for landed in outputs:
-        is_report = uri == landed.output.own(REPORT)
-        if uris.holds(landed.output.uri, uri) and not is_report:
+        if uri == landed.output.own(REPORT):
+            return stores, uri
+        if uris.holds(landed.output.uri, uri):
             raise SetupError(f"{uris.shown(uri)} is inside the output. Choose another place.")
-    return Stores().knowing(full), uri
+    for folder in (uri, uris.parent(uri)):
+        with suppress(StoreError):
+            if stores.stat(Output(stores, folder).own(JOB)):
+                raise SetupError(f"{uris.shown(folder)} is an output. Choose another place.")
+    return stores, uri
+
+
+def page_destination(name: str, *outputs: Landed) -> tuple[Stores, str]:
+    stores, uri = destination(name, *outputs)
+    if not uri.lower().endswith((".html", ".htm")) and stores.stat(uri):
+        raise SetupError(f"--to: {uris.shown(uri)} exists, and is not a page. Choose another name.")
+    return stores, uri
 
 
 def write_page(template: str, place: tuple[Stores, str], **values: object) -> str:

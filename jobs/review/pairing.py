@@ -1,6 +1,7 @@
 """Joins the rows of two outputs by id. Rows that share an id are paired in order of source."""
 
 from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,7 @@ OF_B = "(of B) "
 """What the second output's columns begin with."""
 
 _PAIRS_AT_ONCE = 16_384
+_BYTES_AT_ONCE = 4 << 20
 
 
 class Pairing:
@@ -19,7 +21,11 @@ class Pairing:
         self.alone, self.repeats = [0, 0], False
 
     def pairs(self, a: Iterable[pa.Table], b: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
-        count = bucket_count(rows)
+        a = iter(a)
+        first = list(islice(a, 1))
+        row_bytes = max(sum(table.nbytes // max(len(table), 1) for table in first), 1)
+        a, count = chain(first, a), bucket_count(rows, row_bytes)
+        at_once = max(min(_PAIRS_AT_ONCE, _BYTES_AT_ONCE // row_bytes), 1)
         for old, new in zip(bucketed(a, "id", count), bucketed(b, "id", count), strict=True):
             keys = self._keys(old, "a"), self._keys(new, "b")
             joined = keys[0].join(keys[1], ["id", "nth"], join_type="inner").sort_by("a")
@@ -31,7 +37,7 @@ class Pairing:
             names = [*old.column_names, *(OF_B + name for name in new.column_names)]
             # Taking rows from many chunks would join them anew each time.
             old, new = old.combine_chunks(), new.combine_chunks()
-            for some in joined.to_batches(_PAIRS_AT_ONCE):
+            for some in joined.to_batches(at_once):
                 yield pa.table([*old.take(some["a"]).columns, *new.take(some["b"]).columns], names)
 
     def _keys(self, rows: pa.Table | None, side: str) -> pa.Table:

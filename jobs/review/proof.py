@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from typing import Literal
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from shardwork.connectors import records
 from shardwork.connectors.errors import FatalError, SetupError, StoreError
 from shardwork.connectors.records import Piece
+from shardwork.connectors.records.piece import BREAKS_OFF
 from shardwork.connectors.text import counted, storable
 from shardwork.connectors.threads import overlapped
 from shardwork.jobs import sources
@@ -26,6 +28,7 @@ class Proof:
     def __init__(self, output: Output, snapshot: Snapshot, columns: pa.Schema, quick: bool) -> None:
         self._output, self._snapshot, self._quick = output, snapshot, quick
         self._schema = _as_stored(columns)
+        self.skipped = False
         self.unread: set[str] = set()
         """Record files that could not be read as they were planned."""
 
@@ -39,7 +42,7 @@ class Proof:
             return "missing", "has just been deleted."
         try:
             file = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
-            schema, wanted = file.schema_arrow, ["id", "source", "error"]
+            schema, wanted = file.schema_arrow, ["id", "source", "error_message"]
             if not schema.equals(self._schema):
                 return "schema", f"has other columns than the output: {some(schema.names)}."
             if (schema.metadata or {}).get(IDENTITY) != self._schema.metadata[IDENTITY]:
@@ -58,9 +61,8 @@ class Proof:
             return "has a row with no id or source."
         if len(found := set(landed)) < len(landed):
             return f"has a row twice: {Counter(landed).most_common(1)[0][0]}"
-        broken = {
-            s for s, e in zip(landed, part["error"].to_pylist(), strict=True) if e == "corrupt"
-        }
+        breaks = pc.starts_with(part["error_message"], BREAKS_OFF)
+        broken = set(part["source"].filter(breaks).to_pylist())
         expected, unsure = set[str](), list[Piece]()
         each = overlapped if len(pieces) > 1 and pieces[0].format != "media" else map
         for piece, named in zip(
@@ -84,6 +86,7 @@ class Proof:
             last = max((at for at, source in enumerate(named) if source in landed), default=-1)
             return named[: last + 1] if named and named[last] in broken else named
         if self._quick:
+            self.skipped = True
             return None
         stores = self._output.stores.hasty(3)
         try:

@@ -13,7 +13,7 @@ from shardwork.jobs.review import accuracy
 from shardwork.jobs.review.accuracy import SHOWN_ROWS
 from shardwork.jobs.review.cards import card, clipped
 from shardwork.jobs.review.landed import Landed
-from shardwork.jobs.review.pages import REPORT, destination, number, write_page
+from shardwork.jobs.review.pages import REPORT, number, page_destination, write_page
 from shardwork.jobs.review.sketches import Bar, Categories, Least, Numbers, floats
 from shardwork.jobs.schema import COMMON, kept_column
 
@@ -34,7 +34,7 @@ def report(
     location: str, to: str | None, reference: str | None, by: str | None, raw: bool, media: bool
 ) -> dict[str, Any]:
     landed = Landed(location)
-    place = destination(to or landed.output.own(REPORT), landed)
+    place = page_destination(to or landed.output.own(REPORT), landed)
     scorer, survey = accuracy.scorer(landed, reference, by, raw), _Survey(landed)
     kept = list(map(kept_column, landed.kept)) if landed.task == "predict" else []
     answers = [name for name in landed.answers if name != "segments" or landed.task == "predict"]
@@ -44,7 +44,12 @@ def report(
         survey.add(table)
         if scorer:
             scorer.add(table)
-    scored, worst = scorer.finish() if scorer else (None, [])
+    try:
+        scored, worst = scorer.finish() if scorer else (None, [])
+    except accuracy.NoMatch:
+        if landed.summary.complete:
+            raise
+        scored, worst = None, []
     shown = {"worst": worst, "doubtful": survey.doubtful.rows, "random": survey.random.rows}
     cards = {name: [card(landed, row, media) for row in rows] for name, rows in shown.items()}
     causes = dict(survey.causes.most_common())

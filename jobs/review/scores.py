@@ -21,7 +21,7 @@ class Words:
     """Case and punctuation count."""
 
     def normal(self, text: str | None) -> str:
-        text = text or ""
+        text = unicodedata.normalize("NFC", text or "")
         return " ".join((text if self.raw else text.lower().translate(_punctuation())).split())
 
     def errors(

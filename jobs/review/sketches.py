@@ -58,16 +58,21 @@ class Numbers:
         return float(np.median(self._sample))
 
     def bars(self) -> list[Bar]:
-        """The last bar also holds the top hundredth, so that an outlier squashes nothing."""
+        """The outer bars also hold the outermost hundredth, so that outliers squash nothing."""
         values = self._sample
-        low, high = self._span or (values.min(), np.quantile(values, 0.99, method="higher"))
-        if (values == values.round()).all() and high - low < 2 * _BINS and not self._span:
+        fits = self._span and self._span[0] <= values.min() and values.max() <= self._span[1]
+        low, high = (
+            self._span
+            if self._span and fits
+            else np.quantile(values, [0.005, 0.995], method="nearest")
+        )
+        if (values == values.round()).all() and high - low < 2 * _BINS and not fits:
             counts = np.bincount((values.clip(low, high) - low).astype(np.int64))
             labels = [f"{low + step:.0f}" for step in range(len(counts))]
         else:
             span = low, max(high, low + abs(low) * 1e-9 + 1e-9)
             counts, edges = np.histogram(values.clip(low, high), _BINS, span)
-            marks = [f"{edge:,.0f}" if abs(edge) >= 1000 else f"{edge:.3g}" for edge in edges]
+            marks = _marks(edges)
             labels = [f"{start} to {end}" for start, end in pairwise(marks)]
         labels[-1] += "+" * bool(values.max() > high)
         return [
@@ -100,6 +105,15 @@ class Categories:
         top = [Bar(*one) for one in counts.most_common(most)]
         rest = counts.total() - sum(bar.value for bar in top)
         return top + [Bar(f"{len(counts) - most:,} others", rest)] * bool(rest)
+
+
+def _marks(edges: npt.NDArray[np.float64]) -> list[str]:
+    """With as few digits as tell them apart."""
+    for digits in range(3, 18):
+        marks = [f"{x:,.0f}" if 10**digits <= abs(x) < 1e15 else f"{x:.{digits}g}" for x in edges]
+        if len(set(marks)) == len(marks):
+            break
+    return marks
 
 
 def floats(column: pa.Array | pa.ChunkedArray) -> npt.NDArray[np.float64]:

@@ -4,7 +4,7 @@ import hashlib
 import html
 import re
 import unicodedata
-from collections.abc import Collection, Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 from shardwork.inference.audio.formats import EXTENSIONS
@@ -30,7 +30,7 @@ def key(stem: str) -> str:
     return unicodedata.normalize("NFD", stem).casefold()
 
 
-def file_name(row: dict[str, Any], clashes: Collection[str], format: str) -> str:
+def file_name(row: dict[str, Any], clashes: Container[str], format: str) -> str:
     name = stem(row["id"])
     if key(name) in clashes:
         name += "-" + hashlib.sha256(row["source"].encode()).hexdigest()[:16]

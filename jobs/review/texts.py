@@ -15,8 +15,8 @@ _CLEARED = ("unreadable", "schema", "foreign", "rows", "stray")
 def of_verdict(verdict: Verdict) -> Iterator[str]:
     sound = f"{counted(verdict.rows, 'row')} in {counted(verdict.parts, 'sound part')}"
     if verdict.ok:
-        same = ", and the corpus is as it was planned" * verdict.corpus_checked
-        yield f"Whole: {verdict.output} has {sound}. Each row is there once{same}."
+        sure = " Each row is there once, and the corpus is as it was planned."
+        yield f"Whole: {verdict.output} has {sound}.{sure * (not verdict.warnings)}"
     else:
         yield f"{counted(len(verdict.faults), 'fault')} in {verdict.output}, which has {sound}:"
     yield from (f"  {fault.kind}: {fault.message}" for fault in verdict.faults)

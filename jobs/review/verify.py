@@ -108,9 +108,11 @@ class _Audit:
             examples += [f"{id[:80]!r} ({count} rows)"] * (len(examples) < 5)
         if examples:
             verdict.warnings.append(
-                f"{counted(verdict.repeated_ids, 'id')} name more than one row, such as "
+                f"There are repeated ids ({verdict.repeated_ids:,}), such as "
                 f"{', '.join(examples)}. Each row is kept, and has its own source."
             )
+        if proof.skipped:
+            verdict.warnings.append("With --quick, absent records were not looked for.")
         if proof.unread:
             verdict.warnings.append(
                 f"These record files cannot be read as they were, so a row of theirs could be "
@@ -150,21 +152,29 @@ class _Audit:
             while not listing.ended:
                 files = survey.sift(listing.batch())
                 new, examples = new + len(files), (examples + [file.uri for file in files[:5]])[:5]
-            changed, removed = survey.differences(listing.covers)
+            changed, removed, outside = survey.differences(listing.covers)
         except (SetupError, FatalError, StoreError) as error:
             self.verdict.warnings.append(f"The corpus could not be compared. {error}")
             return
-        self.verdict.corpus_checked = True
+        self.verdict.corpus_checked = not outside
+        if outside:
+            self.verdict.warnings.append(
+                f"Not compared, being outside input.uri: the files of {counted(outside, 'unit')}."
+            )
         if new:
             such = ", ".join(map(uris.shown, examples))
             self._fault(
                 "corpus", None, f"The corpus has {counted(new, 'new file')}, such as {such}."
             )
         for uri in changed:
-            self._fault("corpus", None, f"{uris.shown(uri)} has changed since it was planned.")
+            self._fault(
+                "corpus", None, f"{uris.shown(uri)} has changed. A run follows input.on_change."
+            )
         if removed:
             names = some(list(map(uris.shown, removed)))
-            self.verdict.warnings.append(f"Gone from the corpus, though their rows stay: {names}.")
+            self.verdict.warnings.append(
+                f"Gone from the corpus, so rows of theirs cannot be redone: {names}."
+            )
 
 
 def _repair(output: Output, writer: Writer, verdict: Verdict) -> None:
