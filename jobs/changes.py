@@ -24,6 +24,11 @@ class Changes:
     """Unfinished files that `input.uri` no longer reaches. They are left alone."""
     warnings: list[str] = field(default_factory=list)
 
+    @property
+    def left_out(self) -> set[str]:
+        """The files whose pieces in earlier units are not to be run."""
+        return self.outside.union(self.blocked, self.dropped)
+
 
 class Survey:
     def __init__(self, output: Output, snapshot: Snapshot) -> None:

@@ -79,7 +79,7 @@ class RayEngine:
         with closing(cast(Generator[pa.Table, None, None], iter(batches))) as tables:
             for number, results in (task for table in tables for task in _unpack(table)):
                 receipts = [result for result in results if isinstance(result, Receipt)]
-                seconds = sum(one.timing.total - one.timing.waiting for one in receipts)
+                seconds = sum(one.timing.busy for one in receipts)
                 if feed.finished(number, seconds + sum(one.encoding for one in receipts)):
                     self.starved = feed.starved
                     if metrics:

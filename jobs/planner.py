@@ -129,13 +129,13 @@ class Planner:
     def _some_pieces(self) -> list[Piece]:
         if self.new:
             return corpus.as_pieces(self._job, self.new[:8])
-        left_out = self._held.union(self.changes.dropped)
+        left_out = self.changes.left_out
         orders = (pending_order(self._snapshot, unit, left_out) for unit in self._unconfirmed)
         return next((order.pieces[:8] for order in orders if order), self._uncut()[:8])
 
     def _uncut(self) -> list[Piece]:
         """The rests of the files that an earlier run was still cutting."""
-        left_out = self._held.union(self.changes.dropped)
+        left_out = self.changes.left_out
         return [rest for uri, rest in self._snapshot.plan.uncut.items() if uri not in left_out]
 
     def _cutting(self, size: UnitSize) -> Iterator[_Step]:

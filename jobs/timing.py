@@ -26,8 +26,12 @@ class Timing:
         return Timing(*map(sum, zip(astuple(self), astuple(other), strict=True)))
 
     @property
+    def busy(self) -> float:
+        return self.answering + self.reading + self.writing
+
+    @property
     def total(self) -> float:
-        return self.answering + self.reading + self.writing + self.waiting
+        return self.busy + self.waiting
 
     @property
     def idle(self) -> float:

@@ -146,7 +146,6 @@ Outcomes = Generator[Receipt | Halt, None, None]
 class Engine(Protocol):
     """Runs orders somewhere, and runs again those whose worker dies."""
 
-    private: bool
     can_grow: bool
     starved: float
     """The share of the last run's time in which it had room for an order, and none was ready."""

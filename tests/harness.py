@@ -30,7 +30,6 @@ SHARDWORK = [sys.executable, "-m", "shardwork"]
 class InProcessEngine:
     """The real stages with no Ray between them, for tests in which no process dies."""
 
-    private = True
     can_grow = False
     starved = 0
     starts = 0

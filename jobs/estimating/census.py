@@ -120,8 +120,7 @@ class Census:
         """What earlier runs planned, once the listing has shown what is still there."""
         if not self._listing.ended:
             return
-        changes, before = self._changes, self._before
-        left_out = changes.outside.union(changes.blocked, changes.dropped)
+        left_out, before = self._changes.left_out, self._before
         for unit in before.plan.rows:
             if not before.is_done(unit) and (order := pending_order(before, unit, left_out)):
                 self._begun |= dict.fromkeys(order.pieces, unit) if order.has_part else {}

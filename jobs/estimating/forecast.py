@@ -53,7 +53,7 @@ def failures(seen: int, sampled: int, rows: int) -> Range:
 
 def local_pace(receipts: Sequence[Receipt], pool: Pool) -> Pace:
     rows = sum(receipt.processed.rows for receipt in receipts)
-    at_worker = sum(one.timing.total - one.timing.waiting for one in receipts) / pool.present
+    at_worker = sum(one.timing.busy for one in receipts) / pool.present
     encoding = sum(one.encoding for one in receipts) / max(pool.spare_cpus, pool.present)
     limit = "the model" if at_worker >= encoding else "reading and decoding"
     return Pace(rows / max(at_worker, encoding, 1e-9), limit)

@@ -63,7 +63,7 @@ class Trial:
         receipts, sampled, work = list[Receipt](), threading.Event(), self._work
 
         def busy(some: Sequence[Receipt]) -> float:
-            return sum(one.timing.total - one.timing.waiting for one in some) / pool.present
+            return sum(one.timing.busy for one in some) / pool.present
 
         def orders() -> Iterator[Order]:
             yield from sample

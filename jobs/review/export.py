@@ -88,9 +88,10 @@ class _Export:
                 tables = self._tables(["id", "source", "error", "detections"])
                 numbered = not (annotations or next(self._clashing(formats.image_number), None))
                 self.result.left_out = dict(formats.write_coco(tables, annotations, numbered, file))
+            elif self._format == "csv":
+                formats.write_csv(self._tables(), self._landed.schema, file)
             else:
-                write = formats.write_csv if self._format == "csv" else formats.write_jsonl
-                write(self._tables(), self._landed.schema, file)
+                formats.write_jsonl(self._tables(), file)
 
     def write_parquet(self) -> None:
         schema, groups = self._landed.schema.remove_metadata(), self._groups()

@@ -20,7 +20,7 @@ _FORMULA = r"^([\t\r\n]|\s*[=+\-@\x{FF1D}\x{FF0B}\x{FF0D}\x{FF20}])"
 _OWN_CATEGORIES_FROM = 1001
 
 
-def write_jsonl(tables: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO) -> None:
+def write_jsonl(tables: Iterable[pa.Table], file: BinaryIO) -> None:
     for table in tables:
         columns = [_time_as_text(column) for column in table.columns]
         for rows in pa.table(columns, table.column_names).to_batches(4096):
