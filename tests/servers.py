@@ -139,6 +139,11 @@ class S3Bucket(_Place):
         pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.name)
         return [found["Key"] for page in pages for found in page.get("Contents", [])]
 
+    def remove(self):
+        for key in self.keys():
+            self.client.delete_object(Bucket=self.name, Key=key)
+        self.client.delete_bucket(Bucket=self.name)
+
 
 class GcsBucket(_Place):
     def __init__(self, name):
@@ -155,6 +160,9 @@ class GcsBucket(_Place):
 
     def keys(self):
         return [blob.name for blob in self.bucket.list_blobs()]
+
+    def remove(self):
+        self.bucket.delete(force=True)
 
 
 class WebServer(ThreadingHTTPServer):
