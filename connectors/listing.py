@@ -11,9 +11,9 @@ from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError, StoreError
 from shardwork.connectors.parts import JOB, STATE_FOLDER, SUCCESS, is_output_file
 from shardwork.connectors.stores import Entry, Page, Stores
+from shardwork.connectors.stores.walk import walk
 from shardwork.connectors.text import counted
 from shardwork.connectors.threads import overlapped
-from shardwork.connectors.walking import walk
 
 BATCH_FILES = 25_000
 _BATCH_SECONDS = 5

@@ -8,7 +8,7 @@ from typing import BinaryIO
 from shardwork.connectors import uris
 from shardwork.connectors.errors import RowError, SetupError, StoreError
 from shardwork.connectors.stores import Stores, ranged
-from shardwork.connectors.witnesses import Witnesses
+from shardwork.connectors.stores.outage import Witnesses
 
 _HEAD_BYTES = 16 << 20
 

@@ -6,7 +6,7 @@ from functools import partial
 
 import pyarrow.compute as pc
 
-from shardwork.connectors.pacing.gate import Link
+from shardwork.connectors.ratelimit.limiter import Link
 from shardwork.inference.endpoints.backend import EndpointBackend
 from shardwork.inference.endpoints.session import Session
 from shardwork.inference.endpoints.uploads import Upload

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from shardwork.connectors.records import Piece
+from shardwork.connectors.formats import Piece
 from shardwork.connectors.stores import Entry
 from shardwork.jobs.fingerprints import Fingerprints, Seen
 from shardwork.jobs.output import Output, Snapshot

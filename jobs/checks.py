@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from shardwork.connectors import records, uris
+from shardwork.connectors import formats as records
+from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError, StoreError
-from shardwork.connectors.records import Fields, Piece
+from shardwork.connectors.formats import Fields, Piece
 from shardwork.connectors.stores import Entry, Stores
 from shardwork.inference.cleaning import Cleaner
 from shardwork.inference.endpoints.settings import RemoteSettings

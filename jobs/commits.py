@@ -10,8 +10,8 @@ from dataclasses import replace
 import pyarrow as pa
 
 from shardwork.connectors.errors import FatalError
+from shardwork.connectors.formats import Piece
 from shardwork.connectors.parts import JOB, part_name, write_part
-from shardwork.connectors.records import Piece
 from shardwork.connectors.threads import overlapped
 from shardwork.jobs import sources
 from shardwork.jobs.lease import Lease

@@ -7,13 +7,14 @@ from functools import partial
 
 import pyarrow as pa
 
-from shardwork.connectors import records, uris
+from shardwork.connectors import formats as records
+from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError, StoreError
+from shardwork.connectors.formats import Format, Piece, parquet
 from shardwork.connectors.listing import Listing
-from shardwork.connectors.records import Format, Piece, parquet
 from shardwork.connectors.stores import Entry, Stores
+from shardwork.connectors.stores.outage import Witnesses
 from shardwork.connectors.threads import overlapped
-from shardwork.connectors.witnesses import Witnesses
 from shardwork.inference.audio import formats as audio
 from shardwork.inference.images import formats as images
 from shardwork.jobs.cutting import UnitSize, cut_media, cut_records

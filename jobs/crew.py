@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 
-from shardwork.connectors.records import Piece
+from shardwork.connectors.formats import Piece
 from shardwork.connectors.stores import Stores
 from shardwork.jobs.needs import Needs
 from shardwork.jobs.resources import Node, Pool, Shortfall, choose_pool, for_calling

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from shardwork.connectors.records import Piece
-from shardwork.connectors.records.compression import is_compressed
+from shardwork.connectors.formats import Piece
+from shardwork.connectors.formats.compression import is_compressed
 from shardwork.connectors.threads import overlapped
 from shardwork.jobs.spec import Job
 

@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from shardwork.connectors.errors import FatalError, RowError, describe
 from shardwork.connectors.media import Embedded, Media, fetch
+from shardwork.connectors.stores.outage import Witnesses
 from shardwork.connectors.threads import overlapped
-from shardwork.connectors.witnesses import Witnesses
 from shardwork.inference.tasks import Request
 from shardwork.jobs.crashes import Guard
 from shardwork.jobs.rows import Row, media_uris, rows_to_run

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError, StoreError, needs_extra
-from shardwork.connectors.records import Piece
+from shardwork.connectors.formats import Piece
 from shardwork.connectors.stores import Entry, Stores, require_driver
 from shardwork.inference.cleaning import Cleaner
 from shardwork.inference.user_code import imported

@@ -6,7 +6,7 @@ from functools import partial
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import StoreError
-from shardwork.connectors.records import Piece
+from shardwork.connectors.formats import Piece
 from shardwork.connectors.stores import Entry
 from shardwork.connectors.threads import overlapped
 from shardwork.jobs import sources

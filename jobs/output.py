@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import FatalError, SetupError, StoreError, describe
+from shardwork.connectors.formats import Piece
 from shardwork.connectors.parts import (
     JOB,
     STATE_FOLDER,
@@ -21,7 +22,6 @@ from shardwork.connectors.parts import (
     read_part,
     unit_of,
 )
-from shardwork.connectors.records import Piece
 from shardwork.connectors.stores import Entry, Stores
 from shardwork.connectors.threads import overlapped
 from shardwork.jobs import sources

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import BinaryIO
 
-from shardwork.connectors.records import Piece
+from shardwork.connectors.formats import Piece
 
 Units = dict[str, list[Piece]]
 

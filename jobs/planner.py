@@ -9,8 +9,8 @@ from dataclasses import replace
 from queue import SimpleQueue
 from typing import NamedTuple
 
+from shardwork.connectors.formats import Piece
 from shardwork.connectors.listing import Listing
-from shardwork.connectors.records import Piece
 from shardwork.connectors.stores import Entry
 from shardwork.jobs import corpus
 from shardwork.jobs.changes import Changes, Survey

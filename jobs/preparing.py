@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError, StoreError
+from shardwork.connectors.formats import Piece
 from shardwork.connectors.parts import MEDIA, SUCCESS, unit_of
-from shardwork.connectors.records import Piece
 from shardwork.connectors.stores import Stores
 from shardwork.connectors.threads import overlapped
 from shardwork.inference.settings import has_media

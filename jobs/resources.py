@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from shardwork.connectors.errors import SetupError
-from shardwork.connectors.pacing.governor import MOST_SLOTS
+from shardwork.connectors.ratelimit.coordinator import MOST_SLOTS
 from shardwork.jobs.spec import Resources
 
 _SLOTS_FOR_A_WORKER = 32

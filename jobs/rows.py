@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from itertools import repeat
 from typing import Any
 
-from shardwork.connectors import records, uris
+from shardwork.connectors import formats as records
+from shardwork.connectors import uris
 from shardwork.connectors.errors import FatalError, RowError, SetupError, StoreError
+from shardwork.connectors.formats import Fields, Piece, Record
 from shardwork.connectors.parts import MEDIA
-from shardwork.connectors.records import Fields, Piece, Record
 from shardwork.connectors.stores import Entry, Stores
+from shardwork.connectors.stores.outage import Witnesses
 from shardwork.connectors.text import storable
 from shardwork.connectors.threads import overlapped
-from shardwork.connectors.witnesses import Witnesses
 from shardwork.inference.columns import as_text
 from shardwork.inference.languages import iso_code
 from shardwork.inference.tasks import Request

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import StoreError
-from shardwork.connectors.records import jsonl
+from shardwork.connectors.formats import jsonl
 from shardwork.connectors.text import storable
 from shardwork.inference.columns import UNCONVERTIBLE
 from shardwork.jobs.schema import kept_array, kept_column

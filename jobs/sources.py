@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from shardwork.connectors.records import Piece
+from shardwork.connectors.formats import Piece
 from shardwork.connectors.text import storable
 
 

@@ -8,7 +8,7 @@ import time
 from dataclasses import replace
 
 from shardwork.connectors.errors import describe
-from shardwork.connectors.pacing.gate import Link
+from shardwork.connectors.ratelimit.limiter import Link
 from shardwork.inference.backend import LocalBackend, Model
 from shardwork.inference.endpoints.session import Session
 from shardwork.inference.endpoints.uploads import Uploading

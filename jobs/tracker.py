@@ -10,7 +10,7 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from shardwork.connectors.pacing.governor import Governor, Grant, Quota, Report
+from shardwork.connectors.ratelimit.coordinator import Governor, Grant, Quota, Report
 from shardwork.jobs.crashes import Death, read_notes
 
 

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import pyarrow as pa
 
-from shardwork.connectors.pacing.governor import Quota, Usage
-from shardwork.connectors.records import Piece
-from shardwork.connectors.records.jsonl import parse_line
+from shardwork.connectors.formats import Piece
+from shardwork.connectors.formats.jsonl import parse_line
+from shardwork.connectors.ratelimit.coordinator import Quota, Usage
 from shardwork.connectors.secrets import find, scrub
 from shardwork.connectors.text import storable
 from shardwork.inference.backend import Backend

@@ -128,7 +128,9 @@ def vertex():
 @pytest.fixture
 def hasty(monkeypatch):
     """Calls are tried again after a fiftieth of the usual wait."""
-    monkeypatch.setattr("shardwork.connectors.pacing.caller.backoff", lambda tries: 0.02)
+    monkeypatch.setattr(
+        "shardwork.connectors.ratelimit.retrying_client.backoff", lambda tries: 0.02
+    )
 
 
 @pytest.fixture

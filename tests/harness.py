@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 import soundfile
 import yaml
 
-from shardwork.connectors.pacing.governor import Governor
+from shardwork.connectors.ratelimit.coordinator import Governor
 from shardwork.jobs.dispatch import Options
 from shardwork.jobs.jobfile import build_job, with_setting
 from shardwork.jobs.resources import Node

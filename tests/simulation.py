@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 
 from shardwork.connectors.endpoints.calls import Call, Fault
 from shardwork.connectors.errors import FatalError
-from shardwork.connectors.pacing.caller import Caller, Exchange
-from shardwork.connectors.pacing.gate import Gate
-from shardwork.connectors.pacing.governor import Governor, Quota
+from shardwork.connectors.ratelimit.coordinator import Governor, Quota
+from shardwork.connectors.ratelimit.limiter import Gate
+from shardwork.connectors.ratelimit.retrying_client import Caller, Exchange
 
 
 class _Skipping(selectors.DefaultSelector):

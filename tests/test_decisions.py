@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError
-from shardwork.connectors.records import Piece
+from shardwork.connectors.formats import Piece
 from shardwork.jobs.crashes import Death, hopeless, judge
 from shardwork.jobs.cutting import UnitSize, cut_media
 from shardwork.jobs.jobfile import build_job

@@ -7,7 +7,7 @@ import ray
 from ray.cluster_utils import Cluster
 from ray.exceptions import WorkerCrashedError
 
-from shardwork.connectors.pacing.governor import Quota
+from shardwork.connectors.ratelimit.coordinator import Quota
 from shardwork.jobs.crashes import attempt
 from shardwork.jobs.tracker import Tracker
 

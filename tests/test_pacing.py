@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardwork.connectors.endpoints.calls import Fault, wait_asked
-from shardwork.connectors.pacing.governor import Quota
+from shardwork.connectors.ratelimit.coordinator import Quota
 from tests.simulation import Server, backfill, bucket, throttle, windows
 
 AUTO = Quota(search=True)

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import pytest
 
 from shardwork.connectors.errors import FatalError, SetupError
-from shardwork.connectors.pacing.governor import Usage
+from shardwork.connectors.ratelimit.coordinator import Usage
 from shardwork.jobs.estimating import forecast
 from shardwork.jobs.estimating.estimate import Asked, estimate
 from shardwork.jobs.estimating.text import of_estimate

@@ -16,8 +16,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardwork import JobError
-from shardwork.connectors import records
-from shardwork.connectors.records import Fields, jsonl, piece
+from shardwork.connectors import formats as records
+from shardwork.connectors.formats import Fields, jsonl
+from shardwork.connectors.formats import base as piece
 from shardwork.connectors.stores import Stores
 from tests import harness
 from tests.harness import echo_job, errors, numbered, put, rows, run

@@ -9,7 +9,8 @@ import threading
 import pytest
 
 from shardwork import JobError, Stopped
-from shardwork.connectors import media, stores, witnesses
+from shardwork.connectors import media, stores
+from shardwork.connectors.stores import outage as witnesses
 from shardwork.connectors.stores import ranged
 from tests import harness
 from tests.harness import changed, echo_job, jsonl, listener_job, numbered, run, wav

@@ -13,10 +13,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardwork import Stopped
-from shardwork.connectors import listing, records, walking
+from shardwork.connectors import formats as records
+from shardwork.connectors import listing
 from shardwork.connectors.errors import FatalError
-from shardwork.connectors.records import compression
+from shardwork.connectors.formats import compression
 from shardwork.connectors.stores import Stores, local
+from shardwork.connectors.stores import walk as walking
 from shardwork.jobs import cutting, encode, planner
 from shardwork.jobs.fingerprints import Fingerprints, Seen
 from shardwork.jobs.inspection import status

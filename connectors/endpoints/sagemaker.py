@@ -22,7 +22,7 @@ from shardwork.connectors.endpoints.calls import (
     wait_asked,
 )
 from shardwork.connectors.errors import FatalError, SetupError, describe
-from shardwork.connectors.pacing.governor import MOST_SLOTS
+from shardwork.connectors.ratelimit.coordinator import MOST_SLOTS
 
 MAY_PASS = (
     exceptions.ConnectionError,

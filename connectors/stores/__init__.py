@@ -169,7 +169,7 @@ def require_driver(scheme: str) -> Callable[[], Driver]:
         with needs_extra("gcs", "Reaching gs://"):
             from shardwork.connectors.stores.gcs import GcsDriver
         return GcsDriver
-    from shardwork.connectors.stores.other import FsspecDriver
+    from shardwork.connectors.stores.fsspec import FsspecDriver
 
     driver = FsspecDriver(scheme)
     return lambda: driver

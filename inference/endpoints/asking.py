@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from shardwork.connectors.endpoints.calls import Fault, Kind, excerpt
 from shardwork.connectors.errors import Cause, FatalError, RowError, describe
-from shardwork.connectors.pacing.caller import Caller, Exchange
-from shardwork.connectors.pacing.gate import Gate
-from shardwork.connectors.pacing.governor import Stop
+from shardwork.connectors.ratelimit.coordinator import Stop
+from shardwork.connectors.ratelimit.limiter import Gate
+from shardwork.connectors.ratelimit.retrying_client import Caller, Exchange
 from shardwork.inference.endpoints.replies import UNREADABLE, error_in
 from shardwork.inference.endpoints.uploads import Portion, Upload, Uploading
 from shardwork.inference.endpoints.wire import form_of, json_bytes

@@ -6,9 +6,9 @@ from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from shardwork.connectors.endpoints.calls import Client
-from shardwork.connectors.pacing.caller import Caller, Exchange
-from shardwork.connectors.pacing.gate import Gate, Link
-from shardwork.connectors.pacing.governor import Usage
+from shardwork.connectors.ratelimit.coordinator import Usage
+from shardwork.connectors.ratelimit.limiter import Gate, Link
+from shardwork.connectors.ratelimit.retrying_client import Caller, Exchange
 from shardwork.inference.endpoints.asking import Asking, Outcome, exchange
 from shardwork.inference.endpoints.uploads import Upload, Uploading
 

@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from shardwork.connectors.pacing.finder import CAUTIOUS_SLOTS
+from shardwork.connectors.ratelimit.adaptive import CAUTIOUS_SLOTS
 from shardwork.inference.endpoints.shapes import (
     HeaderText,
     RequestSettings,

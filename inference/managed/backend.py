@@ -4,8 +4,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from shardwork.connectors.cloud_batch.service import BatchService, Unsure
 from shardwork.connectors.errors import SetupError, needs_extra
-from shardwork.connectors.managed.service import BatchService, Unsure
 from shardwork.inference.backend import Checked
 from shardwork.inference.endpoints.backend import uploading
 from shardwork.inference.endpoints.uploads import Uploading
@@ -17,7 +17,7 @@ from shardwork.inference.managed.settings import (
 from shardwork.inference.settings import MediaLimits, TaskName, has_media
 
 if TYPE_CHECKING:
-    from shardwork.connectors.managed.prediction import Placement
+    from shardwork.connectors.cloud_batch.vertex import Placement
 
 # Hugging Face's containers take these for any format, and so does `serve`.
 _MIXED = {"transcribe": "audio/x-audio", "detect": "image/x-image"}
@@ -57,11 +57,11 @@ class ManagedBackend:
         settings = self.settings
         if isinstance(settings, SageMakerBatchSettings):
             with needs_extra("sagemaker", "backend.type: sagemaker-batch"):
-                from shardwork.connectors.managed.transform import BatchTransform
+                from shardwork.connectors.cloud_batch.sagemaker import BatchTransform
             return BatchTransform(settings.region, settings.endpoint_url, _transform(settings))
         assert isinstance(settings, VertexBatchSettings)
         place = placement(settings)
-        from shardwork.connectors.managed.prediction import BatchPrediction, PipelinePrediction
+        from shardwork.connectors.cloud_batch.vertex import BatchPrediction, PipelinePrediction
 
         service = PipelinePrediction if settings.via == "pipeline" else BatchPrediction
         return service(place, settings.endpoint_url)
@@ -71,7 +71,7 @@ def placement(settings: VertexBatchSettings) -> "Placement":
     with needs_extra("vertex-batch", "backend.type: vertex-batch"):
         from google.cloud.aiplatform_v1 import AcceleratorType
 
-        from shardwork.connectors.managed.prediction import Placement
+        from shardwork.connectors.cloud_batch.vertex import Placement
 
     if (
         accelerator := settings.accelerator_type

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from shardwork.connectors.errors import RowError
+from shardwork.connectors.formats.jsonl import parse_line
 from shardwork.connectors.media import Embedded
-from shardwork.connectors.records.jsonl import parse_line
 from shardwork.inference.endpoints.shapes import JSON_LINES
 from shardwork.inference.endpoints.wire import json_bytes
 from shardwork.inference.languages import code_or_name

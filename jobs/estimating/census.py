@@ -5,9 +5,9 @@ from collections import Counter
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import StoreError
+from shardwork.connectors.formats import Piece
+from shardwork.connectors.formats.compression import is_compressed
 from shardwork.connectors.listing import Listing
-from shardwork.connectors.records import Piece
-from shardwork.connectors.records.compression import is_compressed
 from shardwork.connectors.stores import Entry
 from shardwork.jobs import corpus, sources
 from shardwork.jobs.changes import Survey

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pydantic import BaseModel
 
-from shardwork.connectors.pacing.governor import MOST_SLOTS, Usage
+from shardwork.connectors.ratelimit.coordinator import MOST_SLOTS, Usage
 from shardwork.jobs.resources import Pool
 from shardwork.jobs.work import Receipt
 

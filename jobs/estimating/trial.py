@@ -11,9 +11,9 @@ import pyarrow as pa
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import FatalError, StoreError
-from shardwork.connectors.pacing.governor import Usage
+from shardwork.connectors.formats import Piece
 from shardwork.connectors.parts import read_part
-from shardwork.connectors.records import Piece
+from shardwork.connectors.ratelimit.coordinator import Usage
 from shardwork.jobs.encode import encode
 from shardwork.jobs.lease import clear_folder
 from shardwork.jobs.output import RUNS, Output

@@ -5,9 +5,9 @@ import sqlite3
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from shardwork.connectors.cloud_batch.service import Found
 from shardwork.connectors.endpoints.calls import excerpt
 from shardwork.connectors.errors import RowError
-from shardwork.connectors.managed.service import Found
 from shardwork.inference.endpoints.replies import UNREADABLE, error_in
 from shardwork.inference.endpoints.uploads import Uploading
 from shardwork.inference.tasks import Answer

@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from shardwork.connectors.cloud_batch.service import BatchService, Status, Submission, Unsure
 from shardwork.connectors.errors import FatalError
-from shardwork.connectors.managed.service import BatchService, Status, Submission, Unsure
 from shardwork.jobs.managed.ledger import Batch, Ledger
 
 T = TypeVar("T")

@@ -8,8 +8,8 @@ from typing import Self
 from pydantic import BaseModel
 
 from shardwork.connectors import uris
+from shardwork.connectors.cloud_batch.service import Status, Submission
 from shardwork.connectors.errors import FatalError
-from shardwork.connectors.managed.service import Status, Submission
 from shardwork.connectors.stores import Stores
 from shardwork.connectors.threads import overlapped
 from shardwork.jobs.output import BATCH, Output

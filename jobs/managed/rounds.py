@@ -7,9 +7,9 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
+from shardwork.connectors.cloud_batch.service import Status, Submission
 from shardwork.connectors.errors import FatalError, RowError, StoreError
-from shardwork.connectors.managed.service import Status, Submission
-from shardwork.connectors.pacing.governor import REFUSALS_TO_STOP
+from shardwork.connectors.ratelimit.coordinator import REFUSALS_TO_STOP
 from shardwork.connectors.text import counted
 from shardwork.connectors.threads import overlapped
 from shardwork.inference.managed.backend import ManagedBackend

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from shardwork.connectors import uris
+from shardwork.connectors.cloud_batch.service import KEY
 from shardwork.connectors.endpoints.calls import Call
 from shardwork.connectors.errors import RowError
-from shardwork.connectors.managed.service import KEY
 from shardwork.connectors.media import Stored
 from shardwork.connectors.parts import read_part, write_part
 from shardwork.connectors.stores import Stores

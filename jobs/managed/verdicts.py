@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from shardwork.connectors.pacing.governor import REFUSALS_TO_STOP
+from shardwork.connectors.ratelimit.coordinator import REFUSALS_TO_STOP
 
 Verdict = Literal["again", "fail", "stop"]
 

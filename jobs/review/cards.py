@@ -12,7 +12,7 @@ import numpy as np
 
 from shardwork.connectors.errors import RowError, describe
 from shardwork.connectors.media import Embedded, Media, fetch
-from shardwork.connectors.witnesses import Witnesses
+from shardwork.connectors.stores.outage import Witnesses
 from shardwork.inference.audio.recording import RATE
 from shardwork.inference.tasks import Request
 from shardwork.jobs import sources

@@ -8,10 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from shardwork.connectors import records
+from shardwork.connectors import formats as records
 from shardwork.connectors.errors import FatalError, SetupError, StoreError
-from shardwork.connectors.records import Piece
-from shardwork.connectors.records.piece import BREAKS_OFF
+from shardwork.connectors.formats import Piece
+from shardwork.connectors.formats.base import BREAKS_OFF
 from shardwork.connectors.text import counted, storable
 from shardwork.connectors.threads import overlapped
 from shardwork.jobs import sources

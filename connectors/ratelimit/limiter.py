@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
 from shardwork.connectors.errors import FatalError, describe
-from shardwork.connectors.pacing.governor import (
+from shardwork.connectors.ratelimit.coordinator import (
     GRANT_SECONDS,
     REPORT_SECONDS,
     Grant,

@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shardwork.connectors.pacing.finder import RateFinder, Sample, SlotFinder
+from shardwork.connectors.ratelimit.adaptive import RateFinder, Sample, SlotFinder
 from shardwork.connectors.text import counted
 
 REPORT_SECONDS = 0.1

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardwork.connectors.errors import RowError
-from shardwork.connectors.records import piece
-from shardwork.connectors.records.cursors import chunks_from
-from shardwork.connectors.records.piece import Fields, Piece, Record
+from shardwork.connectors.formats import base as piece
+from shardwork.connectors.formats.base import Fields, Piece, Record
+from shardwork.connectors.formats.cursors import chunks_from
 from shardwork.connectors.stores import Entry, Stores
 
 _DAMAGE = (pa.ArrowException, OSError, ValueError)

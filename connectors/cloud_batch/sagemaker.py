@@ -11,10 +11,10 @@ from typing import Any
 from botocore import exceptions
 
 from shardwork.connectors import uris
+from shardwork.connectors.cloud_batch.service import Found, Status, Submission, Unsure
 from shardwork.connectors.endpoints.calls import excerpt
 from shardwork.connectors.endpoints.sagemaker import MAY_PASS, aws_client, no_credentials
 from shardwork.connectors.errors import FatalError, RowError, SetupError, describe
-from shardwork.connectors.managed.service import Found, Status, Submission, Unsure
 from shardwork.connectors.stores import Entry, Stores
 from shardwork.connectors.threads import overlapped
 

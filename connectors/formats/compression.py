@@ -9,8 +9,8 @@ from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any, BinaryIO
 
-from shardwork.connectors.records.cursors import chunks_from
-from shardwork.connectors.records.piece import Piece
+from shardwork.connectors.formats.base import Piece
+from shardwork.connectors.formats.cursors import chunks_from
 from shardwork.connectors.stores import Stores, ranged
 
 if sys.version_info >= (3, 14):

@@ -6,8 +6,8 @@ from contextlib import closing
 from itertools import islice
 from typing import Protocol
 
-from shardwork.connectors.records import compression, delimited, jsonl, parquet
-from shardwork.connectors.records.piece import Fields, Format, Piece, Record
+from shardwork.connectors.formats import compression, delimited, jsonl, parquet
+from shardwork.connectors.formats.base import Fields, Format, Piece, Record
 from shardwork.connectors.stores import Stores
 
 __all__ = ["Fields", "Format", "Piece", "Record", "cut", "format_of", "positions", "read"]

@@ -10,8 +10,8 @@ from typing import Generic, TypeVar
 
 from shardwork.connectors.endpoints.calls import Call, Client, Fault
 from shardwork.connectors.errors import FatalError
-from shardwork.connectors.pacing.gate import Gate, Ticket
-from shardwork.connectors.pacing.governor import Stop
+from shardwork.connectors.ratelimit.coordinator import Stop
+from shardwork.connectors.ratelimit.limiter import Gate, Ticket
 from shardwork.connectors.stores import backoff
 
 T = TypeVar("T")

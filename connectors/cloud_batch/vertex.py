@@ -11,10 +11,10 @@ from google.auth.exceptions import GoogleAuthError, TransportError
 from google.cloud import aiplatform_v1
 
 from shardwork.connectors import uris
+from shardwork.connectors.cloud_batch.service import KEY, Found, Status, Submission, Unsure
 from shardwork.connectors.endpoints.calls import excerpt
 from shardwork.connectors.endpoints.vertex import credentials_for
 from shardwork.connectors.errors import FatalError, RowError, describe
-from shardwork.connectors.managed.service import KEY, Found, Status, Submission, Unsure
 from shardwork.connectors.stores import Stores
 
 LABEL = "shardwork-job"
@@ -158,7 +158,7 @@ class PipelinePrediction(BatchPrediction):
         self._pipelines = self._connect(aiplatform_v1.PipelineServiceClient)
 
     def check(self) -> None:
-        from shardwork.connectors.managed.pipeline import compiled
+        from shardwork.connectors.cloud_batch.vertex_pipeline import compiled
 
         compiled(self._place, Prediction("check", ["gs://check/a"], "gs://check/b", 1))
         super().check()
@@ -172,7 +172,7 @@ class PipelinePrediction(BatchPrediction):
                 return None
 
     def submit(self, submission: Submission, write: Callable[[str, bytes], None]) -> str:
-        from shardwork.connectors.managed.pipeline import compiled, parameter_values
+        from shardwork.connectors.cloud_batch.vertex_pipeline import compiled, parameter_values
 
         place, asked = self._place, _prediction(submission, write)
         job = aiplatform_v1.PipelineJob(

@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
+from shardwork.connectors.cloud_batch.vertex import LABEL, Placement, Prediction
 from shardwork.connectors.errors import SetupError, needs_extra
-from shardwork.connectors.managed.prediction import LABEL, Placement, Prediction
 
 with needs_extra("pipelines", "A Vertex pipeline"), warnings.catch_warnings(action="ignore"):
     from google_cloud_pipeline_components.v1.batch_predict_job import ModelBatchPredictOp

@@ -10,8 +10,9 @@ from typing import Any, BinaryIO
 import msgspec
 
 from shardwork.connectors.errors import RowError
-from shardwork.connectors.records import compression, piece
-from shardwork.connectors.records.piece import Fields, Piece, Record
+from shardwork.connectors.formats import base as piece
+from shardwork.connectors.formats import compression
+from shardwork.connectors.formats.base import Fields, Piece, Record
 from shardwork.connectors.stores import Stores
 
 _SAMPLE_BYTES = 1 << 20
