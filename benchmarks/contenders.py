@@ -8,14 +8,14 @@ import numpy as np
 from benchmarks.corpora import Clip
 from benchmarks.race import Model
 from shardwork.connectors.stores import Stores
-from shardwork.inference.audio.recording import RATE, Recording, Track
-from shardwork.inference.images.picture import Photo, Picture
+from shardwork.inference.backends.torch import TorchBackend
+from shardwork.inference.media.audio.recording import RATE, Recording, Track
+from shardwork.inference.media.images.picture import Photo, Picture
 from shardwork.inference.settings import MediaLimits, TorchSettings
-from shardwork.inference.torch_backend import TorchBackend
 
 
 def our_speech(model: str, mode: str = "exact", detect_speech: bool = False) -> Model:
-    from shardwork.inference.audio.detection import SpeechDetector
+    from shardwork.inference.media.audio.vad import SpeechDetector
 
     settings = TorchSettings.model_validate({"model": model, "mode": mode})
     loaded = TorchBackend(settings, "transcribe", Stores()).load(None, threads=1, gpu=False)
@@ -107,8 +107,8 @@ def detection_pipeline(model: str, threshold: float) -> Model:
     from PIL import Image
     from transformers import pipeline
 
-    from shardwork.inference.detection import loading
-    from shardwork.inference.model_files import HubFiles
+    from shardwork.inference.models.detection import loading
+    from shardwork.inference.models.files import HubFiles
 
     torch.set_num_threads(1)
     settings, files = TorchSettings(model=model), HubFiles(model, None)

@@ -11,8 +11,8 @@ import soundfile
 import soxr
 
 from shardwork.connectors.media import Embedded
-from shardwork.inference.audio.decoding import Slice, decode
-from shardwork.inference.audio.recording import RATE, Samples
+from shardwork.inference.media.audio.decoding import Slice, decode
+from shardwork.inference.media.audio.recording import RATE, Samples
 
 
 class Clip(NamedTuple):

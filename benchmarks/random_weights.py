@@ -15,12 +15,12 @@ import numpy as np
 import torch
 from transformers import WhisperConfig, WhisperFeatureExtractor, WhisperForConditionalGeneration
 
-from shardwork.inference.audio.recording import RATE, Samples
-from shardwork.inference.whisper.features import LogMel
-from shardwork.inference.whisper.greedy import Banned, Draft, greedy
-from shardwork.inference.whisper.network import Decoder, Encoder
-from shardwork.inference.whisper.thinning import thinned
-from shardwork.inference.whisper.weights import Weights
+from shardwork.inference.media.audio.recording import RATE, Samples
+from shardwork.inference.models.whisper.features import LogMel
+from shardwork.inference.models.whisper.greedy import Banned, Draft, greedy
+from shardwork.inference.models.whisper.network import Decoder, Encoder
+from shardwork.inference.models.whisper.padding_subsample import thinned
+from shardwork.inference.models.whisper.weights import Weights
 
 # Width, encoder layers and decoder layers.
 SIZES = {

@@ -76,7 +76,7 @@ class _Backend:
 
     def __call__(self, files: Sequence[bytes]) -> list[str]:
         from shardwork.connectors.media import Embedded
-        from shardwork.inference.tasks import Request
+        from shardwork.inference.tasks.base import Request
 
         encoded = [self._task.encode(Request({}), Embedded(file), 1 << 30) for file in files]
         order, texts = sorted(range(len(files)), key=lambda row: encoded[row][1]), {}

@@ -7,8 +7,8 @@ from typing import Any, get_args
 
 from pydantic import BaseModel
 
-from shardwork.inference.endpoints.settings import Rate
-from shardwork.inference.endpoints.shapes import Column, RequestSettings
+from shardwork.inference.backends.remote import Rate
+from shardwork.inference.endpoints.config import Column, RequestSettings
 from shardwork.jobs.spec import BackendSettings, Container, Input, Job, Limits, Resources
 
 HERE = Path(__file__).parent

@@ -7,9 +7,9 @@ from functools import partial
 import pyarrow.compute as pc
 
 from shardwork.connectors.ratelimit.limiter import Link
-from shardwork.inference.endpoints.backend import EndpointBackend
+from shardwork.inference.backends.endpoint import EndpointBackend
+from shardwork.inference.endpoints.requests import Upload
 from shardwork.inference.endpoints.session import Session
-from shardwork.inference.endpoints.uploads import Upload
 from shardwork.jobs import sources
 from shardwork.jobs.encode import encode
 from shardwork.jobs.errors import EXPECTED

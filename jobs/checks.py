@@ -13,10 +13,10 @@ from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError, StoreError
 from shardwork.connectors.formats import Fields, Piece
 from shardwork.connectors.stores import Entry, Stores
+from shardwork.inference.backends.remote import RemoteSettings
 from shardwork.inference.cleaning import Cleaner
-from shardwork.inference.endpoints.settings import RemoteSettings
-from shardwork.inference.endpoints.shapes import fields_read
-from shardwork.inference.endpoints.uploads import Uploading
+from shardwork.inference.endpoints.config import fields_read
+from shardwork.inference.endpoints.requests import Uploading
 from shardwork.inference.settings import CommonSettings
 from shardwork.jobs import corpus
 from shardwork.jobs.backends import backend_for

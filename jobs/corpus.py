@@ -15,8 +15,8 @@ from shardwork.connectors.listing import Listing
 from shardwork.connectors.stores import Entry, Stores
 from shardwork.connectors.stores.outage import Witnesses
 from shardwork.connectors.threads import overlapped
-from shardwork.inference.audio import formats as audio
-from shardwork.inference.images import formats as images
+from shardwork.inference.media.audio import formats as audio
+from shardwork.inference.media.images import formats as images
 from shardwork.jobs.cutting import UnitSize, cut_media, cut_records
 from shardwork.jobs.schema import kept_column
 from shardwork.jobs.spec import Job

@@ -13,7 +13,7 @@ from shardwork.connectors.errors import FatalError, RowError, describe
 from shardwork.connectors.media import Embedded, Media, fetch
 from shardwork.connectors.stores.outage import Witnesses
 from shardwork.connectors.threads import overlapped
-from shardwork.inference.tasks import Request
+from shardwork.inference.tasks.base import Request
 from shardwork.jobs.crashes import Guard
 from shardwork.jobs.rows import Row, media_uris, rows_to_run
 from shardwork.jobs.schema import kept_array, kept_column

@@ -9,9 +9,9 @@ import pyarrow as pa
 
 from shardwork.connectors.errors import Cause, FatalError, RowError, describe
 from shardwork.connectors.stores import backoff
-from shardwork.inference.backend import LocalBackend, Model, answered
-from shardwork.inference.devices import gpu_is_broken, is_out_of_memory
-from shardwork.inference.tasks import Answer
+from shardwork.inference.backends.base import LocalBackend, Model, answered
+from shardwork.inference.models.devices import gpu_is_broken, is_out_of_memory
+from shardwork.inference.tasks.base import Answer
 from shardwork.jobs.crashes import Guard, hopeless
 from shardwork.jobs.results import Results, stage
 from shardwork.jobs.work import Receipt, Shard, Work, unpacked

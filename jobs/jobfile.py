@@ -14,8 +14,8 @@ from pydantic_core import ErrorDetails
 from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError, StoreError
 from shardwork.connectors.stores import Stores
-from shardwork.inference.endpoints.settings import Rate
-from shardwork.inference.endpoints.shapes import Column, RequestSettings
+from shardwork.inference.backends.remote import Rate
+from shardwork.inference.endpoints.config import Column, RequestSettings
 from shardwork.jobs.spec import BackendSettings, Container, Input, Job, Limits, Resources
 
 _MAX_BYTES = 16 << 20

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from shardwork.connectors.errors import FatalError
 from shardwork.connectors.ratelimit.adaptive import CAUTIOUS_SLOTS
 from shardwork.connectors.ratelimit.coordinator import Usage
-from shardwork.inference.endpoints.settings import Rate
+from shardwork.inference.backends.remote import Rate
 from shardwork.jobs.spec import Job
 from shardwork.jobs.tally import Tally
 from shardwork.jobs.timing import Timing

@@ -14,7 +14,7 @@ from shardwork.connectors.errors import FatalError, RowError
 from shardwork.connectors.parts import write_part
 from shardwork.inference.cleaning import Cleaner
 from shardwork.inference.columns import as_table
-from shardwork.inference.tasks import Answer
+from shardwork.inference.tasks.base import Answer
 from shardwork.jobs import sources
 from shardwork.jobs.lease import LOST
 from shardwork.jobs.schema import answer_schema

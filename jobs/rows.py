@@ -17,7 +17,7 @@ from shardwork.connectors.text import storable
 from shardwork.connectors.threads import overlapped
 from shardwork.inference.columns import as_text
 from shardwork.inference.languages import iso_code
-from shardwork.inference.tasks import Request
+from shardwork.inference.tasks.base import Request
 from shardwork.jobs import sources
 from shardwork.jobs.schema import kept_column
 from shardwork.jobs.spec import Input, Job

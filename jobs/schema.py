@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 from shardwork.connectors.errors import SetupError
 from shardwork.inference.cleaning import RAW_TEXT
 from shardwork.inference.columns import UNCONVERTIBLE, as_text, exact_array, type_named
-from shardwork.inference.tasks import COLUMNS
+from shardwork.inference.tasks.base import COLUMNS
 from shardwork.jobs.spec import Job
 
 COMMON = pa.schema(

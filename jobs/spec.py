@@ -14,8 +14,12 @@ from pydantic import (
     model_validator,
 )
 
-from shardwork.inference.cleaning import STEPS
-from shardwork.inference.endpoints.settings import (
+from shardwork.inference.backends.cloud_batch_settings import (
+    ManagedSettings,
+    SageMakerBatchSettings,
+    VertexBatchSettings,
+)
+from shardwork.inference.backends.remote import (
     EndpointSettings,
     HttpSettings,
     OpenAISettings,
@@ -23,11 +27,7 @@ from shardwork.inference.endpoints.settings import (
     SageMakerSettings,
     VertexSettings,
 )
-from shardwork.inference.managed.settings import (
-    ManagedSettings,
-    SageMakerBatchSettings,
-    VertexBatchSettings,
-)
+from shardwork.inference.cleaning import STEPS
 from shardwork.inference.settings import (
     PrepareSettings,
     PythonSettings,

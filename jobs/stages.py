@@ -9,10 +9,10 @@ from dataclasses import replace
 
 from shardwork.connectors.errors import describe
 from shardwork.connectors.ratelimit.limiter import Link
-from shardwork.inference.backend import LocalBackend, Model
+from shardwork.inference.backends.base import LocalBackend, Model
+from shardwork.inference.backends.cloud_batch import ManagedBackend
+from shardwork.inference.endpoints.requests import Uploading
 from shardwork.inference.endpoints.session import Session
-from shardwork.inference.endpoints.uploads import Uploading
-from shardwork.inference.managed.backend import ManagedBackend
 from shardwork.jobs.calling import call, open_session
 from shardwork.jobs.crashes import History, attempt
 from shardwork.jobs.encode import encode

@@ -15,8 +15,8 @@ from shardwork.connectors.formats.jsonl import parse_line
 from shardwork.connectors.ratelimit.coordinator import Quota, Usage
 from shardwork.connectors.secrets import find, scrub
 from shardwork.connectors.text import storable
-from shardwork.inference.backend import Backend
-from shardwork.inference.tasks import Encoder
+from shardwork.inference.backends.base import Backend
+from shardwork.inference.tasks.base import Encoder
 from shardwork.jobs.backends import backend_for
 from shardwork.jobs.output import Output
 from shardwork.jobs.resources import Node, Pool, Shortfall

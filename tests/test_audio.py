@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 
 from shardwork.connectors.errors import RowError
 from shardwork.connectors.media import Embedded
-from shardwork.inference.audio.decoding import Slice, decode
-from shardwork.inference.audio.pauses import windows
-from shardwork.inference.tasks import Request, Transcribe
+from shardwork.inference.media.audio.chunking import windows
+from shardwork.inference.media.audio.decoding import Slice, decode
+from shardwork.inference.tasks.base import Request, Transcribe
 from tests.harness import errors, listener_job, put, rows, run, wav
 from tests.servers import WebServer
 

@@ -17,15 +17,15 @@ from benchmarks.scores import mean_ap
 from shardwork import JobError
 from shardwork.connectors.media import Embedded
 from shardwork.connectors.stores import Stores
-from shardwork.inference.detection import detector, loading
-from shardwork.inference.detection.network import DetectionNetwork
-from shardwork.inference.detection.tiles import Found, merged, tiles
-from shardwork.inference.devices import Batches
-from shardwork.inference.images.picture import Picture
-from shardwork.inference.model_files import StoredFiles
+from shardwork.inference.backends.torch import TorchBackend
+from shardwork.inference.media.images.picture import Picture
+from shardwork.inference.models.detection import detector, loading
+from shardwork.inference.models.detection.network import DetectionNetwork
+from shardwork.inference.models.detection.tiles import Found, merged, tiles
+from shardwork.inference.models.devices import Batches
+from shardwork.inference.models.files import StoredFiles
 from shardwork.inference.settings import MediaLimits, TorchSettings
-from shardwork.inference.tasks import Request
-from shardwork.inference.torch_backend import TorchBackend
+from shardwork.inference.tasks.base import Request
 from shardwork.jobs.jobfile import build_job
 from tests.harness import TINY, cli, errors, put, rows, run
 

@@ -13,8 +13,8 @@ from PIL import Image, PngImagePlugin
 
 from shardwork.connectors.errors import RowError
 from shardwork.connectors.media import Embedded
-from shardwork.inference.images.decoding import decode
-from shardwork.inference.tasks import Detect, Request
+from shardwork.inference.media.images.decoding import decode
+from shardwork.inference.tasks.base import Detect, Request
 from tests.harness import errors, listener_job, put, rows, run
 
 

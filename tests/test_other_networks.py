@@ -11,9 +11,9 @@ import pytest
 import torch
 import transformers
 
-from shardwork.inference.detection.network import DetectionNetwork, Scaling
-from shardwork.inference.devices import Batches
-from shardwork.inference.speech.ctc import CtcNetwork
+from shardwork.inference.models.detection.network import DetectionNetwork, Scaling
+from shardwork.inference.models.devices import Batches
+from shardwork.inference.models.speech.ctc import CtcNetwork
 
 CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 PLACES = [

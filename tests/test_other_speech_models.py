@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from shardwork import JobError, ShardworkError
-from shardwork.inference.speech.ctc import CtcRecognizer
+from shardwork.inference.models.speech.ctc import CtcRecognizer
 from tests.harness import TINY, errors, put, rows, run
 from tests.speech import CLIP, WAV2VEC2, heard, references, samples_of, wer, whisper_job
 

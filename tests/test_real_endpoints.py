@@ -14,7 +14,7 @@ import soundfile
 
 from shardwork import Stopped
 from shardwork.connectors.media import Embedded
-from shardwork.inference.audio.decoding import Slice, decode
+from shardwork.inference.media.audio.decoding import Slice, decode
 from tests import model_servers
 from tests.endpoints import RESET, Reply, forward
 from tests.harness import (

@@ -11,8 +11,8 @@ import torch
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
 from shardwork import ShardworkError
-from shardwork.inference.whisper import network
-from shardwork.inference.whisper.recognizer import WhisperRecognizer
+from shardwork.inference.models.whisper import network
+from shardwork.inference.models.whisper.recognizer import WhisperRecognizer
 from shardwork.jobs.inspection import job_to_retry
 from tests.harness import TINY, errors, jsonl, put, rows, run
 from tests.loopback import ROOT

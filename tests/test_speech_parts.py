@@ -9,14 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from silero_vad import load_silero_vad
 
-from shardwork.inference.audio.detection import SpeechDetector
-from shardwork.inference.audio.excerpt import Excerpt
-from shardwork.inference.audio.silero import Silero
-from shardwork.inference.speech.recognizer import Asked, Heard, Voice, Word
-from shardwork.inference.speech.repeats import loop_from
-from shardwork.inference.speech.segments import grouped, placed
-from shardwork.inference.speech.transcript import Passage, Transcript, columns
-from shardwork.inference.whisper.alignment import timed_words, warp
+from shardwork.inference.media.audio.excerpt import Excerpt
+from shardwork.inference.media.audio.silero import Silero
+from shardwork.inference.media.audio.vad import SpeechDetector
+from shardwork.inference.models.speech.recognizer import Asked, Heard, Voice, Word
+from shardwork.inference.models.speech.repeats import loop_from
+from shardwork.inference.models.speech.segments import grouped, placed
+from shardwork.inference.models.speech.transcript import Passage, Transcript, columns
+from shardwork.inference.models.whisper.alignment import timed_words, warp
 from tests.speech import CLIP, samples_of
 
 

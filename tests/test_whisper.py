@@ -150,7 +150,7 @@ def test_all_columns_are_declared(tmp_path):
 
 
 def test_later_runs_stay_on_the_pinned_commit(tmp_path, snapshot, monkeypatch):
-    from shardwork.inference import model_files
+    from shardwork.inference.models import files as model_files
 
     shutil.copy(CLIP, put(tmp_path / "in/a.flac", b""))
     run(whisper_job(tmp_path, tmp_path / "in"))

@@ -9,14 +9,14 @@ import pytest
 import torch
 from transformers import WhisperConfig, WhisperFeatureExtractor, WhisperForConditionalGeneration
 
-from shardwork.inference.speech.recognizer import Asked, Voice, Window
-from shardwork.inference.whisper.checkpoint import Checkpoint
-from shardwork.inference.whisper.features import LogMel
-from shardwork.inference.whisper.greedy import Banned, Draft, greedy
-from shardwork.inference.whisper.network import Audio, Decoder, Encoder
-from shardwork.inference.whisper.recognizer import WhisperRecognizer
-from shardwork.inference.whisper.thinning import thinned
-from shardwork.inference.whisper.weights import Weights
+from shardwork.inference.models.speech.recognizer import Asked, Voice, Window
+from shardwork.inference.models.whisper.checkpoint import Checkpoint
+from shardwork.inference.models.whisper.features import LogMel
+from shardwork.inference.models.whisper.greedy import Banned, Draft, greedy
+from shardwork.inference.models.whisper.network import Audio, Decoder, Encoder
+from shardwork.inference.models.whisper.padding_subsample import thinned
+from shardwork.inference.models.whisper.recognizer import WhisperRecognizer
+from shardwork.inference.models.whisper.weights import Weights
 
 CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 SPECIAL = ["endoftext", "startoftranscript", "en", "de", "transcribe", "nospeech", "notimestamps"]

@@ -8,7 +8,7 @@ import sys
 from mypy import api
 
 PLANTED = """
-from shardwork.inference.torch_backend import TorchBackend
+from shardwork.inference.backends.torch import TorchBackend
 from shardwork.jobs.work import Work
 
 def mistakes(work: Work, backend: TorchBackend) -> None:

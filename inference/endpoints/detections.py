@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 
 from shardwork.inference.columns import as_text
-from shardwork.inference.endpoints.replies import layers, number, search
-from shardwork.inference.endpoints.shapes import Column
+from shardwork.inference.endpoints.config import Column
+from shardwork.inference.endpoints.responses import layers, number, search
 
 Size = tuple[int, int]
 

@@ -9,8 +9,8 @@ from shardwork.connectors.endpoints.calls import Client
 from shardwork.connectors.ratelimit.coordinator import Usage
 from shardwork.connectors.ratelimit.limiter import Gate, Link
 from shardwork.connectors.ratelimit.retrying_client import Caller, Exchange
-from shardwork.inference.endpoints.asking import Asking, Outcome, exchange
-from shardwork.inference.endpoints.uploads import Upload, Uploading
+from shardwork.inference.endpoints.batcher import Asking, Outcome, exchange
+from shardwork.inference.endpoints.requests import Upload, Uploading
 
 T = TypeVar("T")
 

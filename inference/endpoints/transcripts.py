@@ -7,12 +7,12 @@ from typing import Any
 import jmespath
 
 from shardwork.connectors.text import storable
-from shardwork.inference.audio.recording import RATE
-from shardwork.inference.endpoints.replies import Reader, layers, nested_json, number
+from shardwork.inference.endpoints.responses import Reader, layers, nested_json, number
 from shardwork.inference.languages import code_or_name
-from shardwork.inference.speech.recognizer import Heard
-from shardwork.inference.speech.transcript import Passage, together
-from shardwork.inference.tasks import Answer
+from shardwork.inference.media.audio.recording import RATE
+from shardwork.inference.models.speech.recognizer import Heard
+from shardwork.inference.models.speech.transcript import Passage, together
+from shardwork.inference.tasks.base import Answer
 
 _TEXT_PATHS = ("text", "transcript", "results.transcripts[0].transcript", "processed_transcript")
 _TEXT = jmespath.compile(f"not_null({', '.join(_TEXT_PATHS)})")

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from shardwork.connectors import heartbeat
 from shardwork.connectors.errors import RowError
-from shardwork.inference.devices import gpu_is_broken
+from shardwork.inference.models.devices import gpu_is_broken
 from shardwork.inference.serving.requests import Asked
 from shardwork.inference.serving.service import Ready, Result, Service
 

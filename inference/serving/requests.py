@@ -11,11 +11,11 @@ from typing import Any, Literal, NamedTuple
 from shardwork.connectors.errors import RowError
 from shardwork.connectors.formats.jsonl import parse_line
 from shardwork.connectors.media import Embedded
-from shardwork.inference.endpoints.shapes import JSON_LINES
-from shardwork.inference.endpoints.wire import json_bytes
+from shardwork.inference.endpoints.config import JSON_LINES
+from shardwork.inference.endpoints.serialize import json_bytes
 from shardwork.inference.languages import code_or_name
 from shardwork.inference.settings import TaskName, has_media
-from shardwork.inference.tasks import Request
+from shardwork.inference.tasks.base import Request
 
 MOST_ROWS = 500_000
 

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from shardwork.connectors.errors import Cause, RowError, describe
-from shardwork.inference.backend import Model, answered
+from shardwork.inference.backends.base import Model, answered
 from shardwork.inference.cleaning import RAW_TEXT, Cleaner, spaces
 from shardwork.inference.columns import as_table
-from shardwork.inference.devices import is_out_of_memory
-from shardwork.inference.endpoints.wire import json_bytes
+from shardwork.inference.endpoints.serialize import json_bytes
+from shardwork.inference.models.devices import is_out_of_memory
 from shardwork.inference.serving.requests import Asked, Dialect
-from shardwork.inference.tasks import Answer, Task
+from shardwork.inference.tasks.base import Answer, Task
 
 Result = bytes | RowError
 """An answer is JSON already, which is far smaller than its Python objects."""

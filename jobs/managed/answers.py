@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from shardwork.connectors.cloud_batch.service import Found
 from shardwork.connectors.endpoints.calls import excerpt
 from shardwork.connectors.errors import RowError
-from shardwork.inference.endpoints.replies import UNREADABLE, error_in
-from shardwork.inference.endpoints.uploads import Uploading
-from shardwork.inference.tasks import Answer
+from shardwork.inference.endpoints.requests import Uploading
+from shardwork.inference.endpoints.responses import UNREADABLE, error_in
+from shardwork.inference.tasks.base import Answer
 from shardwork.jobs.managed.tickets import Asked
 
 

@@ -5,8 +5,8 @@ from contextlib import closing
 from dataclasses import replace
 
 from shardwork.connectors.errors import FatalError, SetupError
-from shardwork.inference.managed.backend import ManagedBackend
-from shardwork.inference.managed.settings import ManagedSettings
+from shardwork.inference.backends.cloud_batch import ManagedBackend
+from shardwork.inference.backends.cloud_batch_settings import ManagedSettings
 from shardwork.jobs.commits import Writer
 from shardwork.jobs.jobfile import build_job
 from shardwork.jobs.managed.cloud import Cloud

@@ -12,7 +12,7 @@ from shardwork.connectors.errors import FatalError, RowError, StoreError
 from shardwork.connectors.ratelimit.coordinator import REFUSALS_TO_STOP
 from shardwork.connectors.text import counted
 from shardwork.connectors.threads import overlapped
-from shardwork.inference.managed.backend import ManagedBackend
+from shardwork.inference.backends.cloud_batch import ManagedBackend
 from shardwork.jobs.managed.answers import Answers
 from shardwork.jobs.managed.cloud import Cloud
 from shardwork.jobs.managed.ledger import Batch, Ledger

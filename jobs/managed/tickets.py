@@ -20,8 +20,8 @@ from shardwork.connectors.media import Stored
 from shardwork.connectors.parts import read_part, write_part
 from shardwork.connectors.stores import Stores
 from shardwork.connectors.threads import overlapped
-from shardwork.inference.endpoints.uploads import Portion, Upload, Uploading
-from shardwork.inference.tasks import Request
+from shardwork.inference.endpoints.requests import Portion, Upload, Uploading
+from shardwork.inference.tasks.base import Request
 from shardwork.jobs.tally import Tally
 from shardwork.jobs.work import Receipt, Shard, Work
 

@@ -111,8 +111,8 @@ def _copy_own(job: Job, files: dict[Path, Path], target: Path) -> None:
 
 
 def _copy_model(job: Job, commit: str | None, target: Path) -> None:
-    from shardwork.inference.model_files import OTHER_FRAMEWORKS
-    from shardwork.inference.torch_backend import TorchBackend
+    from shardwork.inference.backends.torch import TorchBackend
+    from shardwork.inference.models.files import OTHER_FRAMEWORKS
 
     backend = local_backend(job)
     assert isinstance(backend, TorchBackend)

@@ -7,8 +7,8 @@ import yaml
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError
-from shardwork.inference.managed.backend import placement
-from shardwork.inference.managed.settings import VertexBatchSettings
+from shardwork.inference.backends.cloud_batch import placement
+from shardwork.inference.backends.cloud_batch_settings import VertexBatchSettings
 from shardwork.jobs.spec import Job
 
 

@@ -13,8 +13,8 @@ import numpy as np
 from shardwork.connectors.errors import RowError, describe
 from shardwork.connectors.media import Embedded, Media, fetch
 from shardwork.connectors.stores.outage import Witnesses
-from shardwork.inference.audio.recording import RATE
-from shardwork.inference.tasks import Request
+from shardwork.inference.media.audio.recording import RATE
+from shardwork.inference.tasks.base import Request
 from shardwork.jobs import sources
 from shardwork.jobs.review.landed import UNIT, Landed
 from shardwork.jobs.rows import piece_rows
@@ -143,7 +143,7 @@ def _add_input(landed: Landed, row: dict[str, Any], made: Card) -> None:
 def _clip(media: Media, request: Request) -> str | None:
     import soundfile
 
-    from shardwork.inference.audio.decoding import Slice, decode
+    from shardwork.inference.media.audio.decoding import Slice, decode
 
     part = Slice(request.offset, min(request.duration or _CLIP_SECONDS, _CLIP_SECONDS))
     samples, file = np.concatenate([[0.0], *decode(media, part, 2 * _CLIP_SECONDS)]), io.BytesIO()
@@ -154,7 +154,7 @@ def _clip(media: Media, request: Request) -> str | None:
 def _photo(media: Media, max_pixels: int) -> str:
     from PIL import Image
 
-    from shardwork.inference.images.decoding import decode
+    from shardwork.inference.media.images.decoding import decode
 
     image, file = Image.fromarray(decode(media, max_pixels, _PHOTO_PIXELS).pixels), io.BytesIO()
     image.thumbnail((_PHOTO_PIXELS, _PHOTO_PIXELS))

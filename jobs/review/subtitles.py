@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Container, Iterator
 from typing import Any
 
-from shardwork.inference.audio.formats import EXTENSIONS
+from shardwork.inference.media.audio.formats import EXTENSIONS
 
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f<>:"|?*]|^[. ]|[. ]$')
 _NAME_BYTES = 120

@@ -1,0 +1,133 @@
+"""A row as an endpoint is sent it: in one portion or, where that would be too big, in several."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import filetype
+
+from shardwork.connectors.endpoints.calls import Call
+from shardwork.connectors.errors import FatalError, RowError
+from shardwork.connectors.media import Media
+from shardwork.inference.endpoints.responses import Reader
+from shardwork.inference.endpoints.serialize import Blob, Wire
+from shardwork.inference.settings import MediaLimits
+from shardwork.inference.tasks.base import Answer, Request
+
+_OTHER_NAMES = {"wav": ("wav",), "flac": ("flac",), "jpg": ("jpeg", "jpg"), "png": ("png",)}
+_GENERAL = ("octet-stream", "x-audio", "x-image")
+
+
+class Portion(NamedTuple):
+    entry: Call
+    start: float = 0
+    seconds: float = 0
+    """Of audio, within the row."""
+    size: tuple[int, int] = (1, 1)
+    """Of a photo, as it is sent."""
+    original: bool = False
+    """It holds the media unchanged."""
+
+
+@dataclass(frozen=True, slots=True)
+class Upload:
+    portions: Sequence[Portion] | None
+    """None where they are too large to carry, and are made when their turn comes."""
+    known: Answer | None = None
+    """The columns that do not come from the endpoint."""
+    request: Request | None = None
+    media: Media | None = None
+    original: Blob | None = None
+    """The type of the media, with no data, if it may be sent as it is."""
+
+
+@dataclass(frozen=True)
+class Uploading:
+    """The task of predicting at an endpoint, and what the other two build on."""
+
+    wire: Wire
+    reader: Reader
+    limits: MediaLimits
+
+    @property
+    def most_bytes(self) -> int:
+        assert self.wire.request.max_bytes
+        return self.wire.request.max_bytes
+
+    def encode(self, request: Request, media: Media | None, room: int) -> tuple[Upload, int]:
+        if media is None:
+            entry = self.wire.entry(request.record, None)
+            if (size := self.wire.size(len(entry.body))) > self.most_bytes:
+                raise too_large(size, self.most_bytes)
+            return Upload([Portion(entry)]), 0
+        upload, portions = self.examine(request, media), []
+        for portion in self.portions(upload, self.most_bytes) if room else ():
+            portions.append(portion)
+            if (room := room - len(portion.entry.body)) <= 0:
+                break
+        return replace(upload, portions=portions if room > 0 else None, media=media.lightened()), 0
+
+    def examine(self, request: Request, media: Media) -> Upload:
+        """Validate the media."""
+        with media.open() as file:
+            kind = filetype.guess(file.read(8192) or b"\0")
+        if kind and self.wire.request.encoding == "raw":
+            try:
+                self.wire.request.refuse_binary_as_text(kind.mime)
+            except ValueError as error:
+                raise FatalError(f"{error}.") from None
+        # The same names as for `transcribe`.
+        name = kind.mime.replace("/x-wav", "/wav").replace("/x-flac", "/flac") if kind else None
+        original = Blob(b"", name or "application/octet-stream", kind.extension if kind else "bin")
+        record = {key: value for key, value in request.record.items() if key != request.media_field}
+        return Upload(None, None, replace(request, record=record), media, original)
+
+    def portions(self, upload: Upload, most: int) -> Iterator[Portion]:
+        """Each fits a body of `most` bytes."""
+        assert upload.request
+        assert upload.media
+        if not (entry := self.as_it_is(upload, upload.request.record, most)):
+            with upload.media.open() as file:
+                raise too_large(file.seek(0, 2), most)
+        yield Portion(entry, original=True)
+
+    def read(self, answer: Any, upload: Upload, portion: Portion) -> Answer:
+        """One portion's columns. Raises ValueError, with what is wrong with the answer."""
+        return self.reader.prediction(answer) | self.reader.added(answer)
+
+    def join(self, upload: Upload, portions: Sequence[Portion], read: Sequence[Answer]) -> Answer:
+        return {**read[0], **(upload.known or {})}
+
+    def as_it_is(self, upload: Upload, record: dict[str, Any], most: int) -> Call | None:
+        """An entry with the original bytes, if they may be sent and they fit."""
+        assert upload.media
+        if not (like := upload.original):
+            return None
+        if self.wire.request.encoding != "json":
+            like = like._replace(media_type=self.wire.request.content_type or like.media_type)
+        with upload.media.open() as file:
+            if file.seek(0, 2) > min(most, self.wire.room(record, like, most) + 6):
+                return None
+            file.seek(0)
+            entry = self.wire.entry(record, like._replace(data=file.read()))
+        return entry if self.wire.size(len(entry.body)) <= most else None
+
+    def remade(self, choices: Sequence[Blob]) -> Blob:
+        """The format for media that is encoded anew: the one that the settings name, or the first.
+
+        A content type for some other format would be a lie, and is not used.
+        """
+        request = self.wire.request
+        named = request.transcode or request.essence
+        fitting = (one for one in choices if any(n in named for n in _OTHER_NAMES[one.extension]))
+        like = next(fitting, choices[0])
+        true = any(name in request.essence for name in (*_OTHER_NAMES[like.extension], *_GENERAL))
+        return like._replace(media_type=request.content_type or "") if true else like
+
+
+def too_large(size: int, most: int) -> RowError:
+    return RowError(
+        "too_large",
+        f"The row is {size:,} bytes, and does not fit a request of {most:,} "
+        "(backend.request.max_bytes).",
+    )

@@ -1,0 +1,1 @@
+"""Audio and image decoding."""

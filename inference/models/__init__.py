@@ -1,0 +1,1 @@
+"""Local PyTorch models: finding their files, loading them and running them."""

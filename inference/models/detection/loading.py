@@ -1,0 +1,88 @@
+"""Checks that a model detects objects, and loads it and its image processor."""
+
+from typing import TYPE_CHECKING, Any
+
+from shardwork.connectors.errors import RowError, SetupError
+from shardwork.inference.media.images.picture import Picture
+from shardwork.inference.models.devices import is_out_of_memory
+from shardwork.inference.models.files import ModelFiles
+from shardwork.inference.settings import TorchSettings
+
+if TYPE_CHECKING:
+    import torch
+
+    from shardwork.inference.models.detection.detector import Detector
+    from shardwork.inference.models.detection.framing import Framer
+
+_CPU_BATCH = 4
+_GPU_BATCH = 32
+
+
+def check(settings: TorchSettings, files: ModelFiles, config: dict[str, Any]) -> None:
+    names = [*(config.get("architectures") or []), *config.get("auto_map", ())]
+    if names and not any(name.endswith("ForObjectDetection") for name in names):
+        raise SetupError(
+            f"backend.model: this is a {names[0]}, not a model for object detection such as "
+            "facebook/detr-resnet-50. The python backend can run any model."
+        )
+    if not (files.file("preprocessor_config.json") or files.file("processor_config.json")):
+        raise SetupError(
+            "backend.model: the model has no preprocessor_config.json. Save its image processor "
+            "beside it."
+        )
+    framer(settings, files)
+
+
+def framer(settings: TorchSettings, files: ModelFiles) -> "Framer":
+    from shardwork.inference.models.detection.framing import Framer
+
+    try:
+        return Framer(processor(settings, files), settings.mode == "fast", settings.tile)
+    except (ImportError, OSError, ValueError, RowError) as error:
+        reason = " ".join(str(error).split())
+        raise SetupError(f"backend.model: its image processor does not work. {reason}") from error
+
+
+def processor(settings: TorchSettings, files: ModelFiles) -> Any:
+    from transformers import AutoImageProcessor
+
+    folder, trusted = files.folder(weights=False), settings.trust_remote_code
+    return AutoImageProcessor.from_pretrained(folder, trust_remote_code=trusted)
+
+
+def model(
+    settings: TorchSettings, files: ModelFiles, device: "torch.device", dtype: "torch.dtype"
+) -> Any:
+    from transformers import AutoModelForObjectDetection
+
+    from shardwork.inference.models.detection.backbones import read_config, without_timm
+    from shardwork.inference.models.pretrained import pretrained
+
+    folder, trusted = files.folder(), settings.trust_remote_code
+    config = read_config(folder, trusted)
+    options = {"key_mapping": without_timm(config) or None, "trust_remote_code": trusted}
+    return pretrained(AutoModelForObjectDetection, folder, device, dtype, config=config, **options)
+
+
+def load(
+    settings: TorchSettings,
+    files: ModelFiles,
+    config: dict[str, Any],
+    device: "torch.device",
+    dtype: "torch.dtype",
+) -> "Detector":
+    import torch
+
+    from shardwork.inference.models.detection.detector import Detector
+
+    batch_size = settings.batch_size or (_CPU_BATCH if device.type == "cpu" else _GPU_BATCH)
+    network = model(settings, files, device, dtype)
+    detector = Detector(network, processor(settings, files), settings.threshold, batch_size)
+    if settings.dtype == "auto" and dtype != torch.float32:
+        # Some architectures overflow in half precision, or mix it with float32.
+        try:
+            detector([Picture(1, 1, [framer(settings, files).sample])])
+        except (RuntimeError, FloatingPointError) as error:
+            if not is_out_of_memory(error):
+                return load(settings, files, config, device, torch.float32)
+    return detector

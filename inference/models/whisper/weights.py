@@ -1,0 +1,67 @@
+"""Hands out a checkpoint's tensors as layers, on the fastest kernel that keeps their values."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+from torch import Tensor
+
+from shardwork.connectors.errors import SetupError
+from shardwork.inference.models.kernels import on_x86
+
+Layer = Callable[[Tensor], Tensor]
+
+
+class Weights:
+    def __init__(
+        self, tensors: dict[str, Tensor], device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self._tensors = {name.removeprefix("model."): value for name, value in tensors.items()}
+        self.device = device
+        self.dtype = dtype
+
+    @classmethod
+    def read(cls, paths: Iterable[Path], device: torch.device, dtype: torch.dtype) -> "Weights":
+        tensors: dict[str, Tensor] = {}
+        for path in paths:
+            safe = path.suffix == ".safetensors"
+            tensors |= load_file(path) if safe else torch.load(path, "cpu", weights_only=True)
+        return cls(tensors, device, dtype)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._tensors or not self._tensors[name].is_floating_point():
+            raise SetupError(f"backend.model: the weights have no floating-point {name}.")
+        # A copy, so that the mapped file is let go once all layers are built.
+        return self._tensors[name].to(self.device, self.dtype, copy=True)
+
+    def norm(self, name: str) -> Layer:
+        weight, bias = self[f"{name}.weight"], self[f"{name}.bias"]
+        return partial(F.layer_norm, normalized_shape=weight.shape, weight=weight, bias=bias)
+
+    def linear(self, *names: str) -> Layer:
+        """One layer that gives the outputs of all the named ones side by side."""
+        weights = [self[f"{name}.weight"] for name in names]
+        biases = [
+            self[f"{name}.bias"] if f"{name}.bias" in self else weight.new_zeros(len(weight))
+            for name, weight in zip(names, weights, strict=True)
+        ]
+        weight, bias = torch.cat(weights), torch.cat(biases)
+        if not _packs_without_loss(weight):
+            return partial(F.linear, weight=weight, bias=bias)
+        packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
+        return lambda x: torch.ops.quantized.linear_dynamic_fp16(x, packed)
+
+
+def _packs_without_loss(weight: Tensor) -> bool:
+    """Whether FBGEMM can store the matrix as float16 and still compute the float32 product.
+
+    OpenAI trained Whisper in float16, so nothing is rounded. Decoding is bound by reading
+    weights, and this halves them.
+    """
+    return on_x86(weight) and torch.equal(weight.half().float(), weight)
