@@ -31,7 +31,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         confine(Path(folder))
         from benchmarks import corpora
-        from shardwork.jobs.jobfile import read_job
+        from shardwork.jobs.config.load import read_job
         from tests.model_servers import shardwork_serve
 
         backend = {"model": options.model, "mode": options.mode, "language": "en"}
@@ -68,7 +68,7 @@ class _Backend:
     """Decodes every file, and runs batches of like length: the most that it can do."""
 
     def __init__(self, job: Job) -> None:
-        from shardwork.jobs.serve import local_backend
+        from shardwork.jobs.deploy.serve import local_backend
 
         backend = local_backend(job)
         self._task = backend.task(job.limits, None)

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from shardwork.inference.backends.remote import Rate
 from shardwork.inference.endpoints.config import Column, RequestSettings
-from shardwork.jobs.spec import BackendSettings, Container, Input, Job, Limits, Resources
+from shardwork.jobs.config.job import BackendSettings, Container, Input, Job, Limits, Resources
 
 HERE = Path(__file__).parent
 BACKENDS = [

@@ -4,9 +4,9 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from shardwork.jobs.config.job import Job
+from shardwork.jobs.config.load import build_job, expand, read_job
 from shardwork.jobs.errors import EXPECTED, JobError, public_error
-from shardwork.jobs.jobfile import build_job, expand, read_job
-from shardwork.jobs.spec import Job
 from shardwork.jobs.summary import Summary
 
 
@@ -31,7 +31,7 @@ def run(
     except EXPECTED as error:
         raise public_error(error) from None
 
-    from shardwork.jobs.dispatch import Options
-    from shardwork.jobs.run import execute
+    from shardwork.jobs.driver.dispatch import Options
+    from shardwork.jobs.driver.run import execute
 
     return execute(job, Options(limit, overwrite, allow_change))

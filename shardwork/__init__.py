@@ -10,8 +10,8 @@ if not os.path.isdir(os.path.join(__path__[0], "jobs")):
 
 if TYPE_CHECKING:
     from shardwork.jobs.api import run
+    from shardwork.jobs.config.job import Job
     from shardwork.jobs.errors import JobError, ShardworkError, Stopped, TooManyFailures
-    from shardwork.jobs.spec import Job
     from shardwork.jobs.summary import Summary
 
 __all__ = ["Job", "JobError", "ShardworkError", "Stopped", "Summary", "TooManyFailures", "run"]
@@ -21,5 +21,5 @@ def __getattr__(name: str) -> object:
     """Imports on first use, so that the model code runs where only torch is installed."""
     if name not in __all__:
         raise AttributeError(f"module 'shardwork' has no attribute {name!r}")
-    module = {"run": "api", "Job": "spec", "Summary": "summary"}.get(name, "errors")
+    module = {"run": "api", "Job": "config.job", "Summary": "summary"}.get(name, "errors")
     return getattr(importlib.import_module(f"shardwork.jobs.{module}"), name)

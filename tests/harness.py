@@ -17,11 +17,11 @@ import soundfile
 import yaml
 
 from shardwork.connectors.ratelimit.coordinator import Governor
-from shardwork.jobs.dispatch import Options
-from shardwork.jobs.jobfile import build_job, with_setting
-from shardwork.jobs.resources import Node
-from shardwork.jobs.run import execute
-from shardwork.jobs.stages import ModelStage, encode_stage
+from shardwork.jobs.config.load import build_job, with_setting
+from shardwork.jobs.driver.dispatch import Options
+from shardwork.jobs.driver.run import execute
+from shardwork.jobs.executors.sizing import Node
+from shardwork.jobs.worker.worker import ModelStage, encode_stage
 
 TINY = "openai/whisper-tiny"
 SHARDWORK = [sys.executable, "-m", "shardwork"]

@@ -7,7 +7,7 @@ import pytest
 
 from shardwork import Stopped
 from shardwork.inference.columns import exact_array
-from shardwork.jobs import infer
+from shardwork.jobs.worker import local_runner as infer
 from tests.harness import echo_job, errors, numbered, put, rows, run
 
 

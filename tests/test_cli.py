@@ -12,7 +12,7 @@ from contextlib import suppress
 import pytest
 
 from shardwork.connectors.errors import SetupError
-from shardwork.jobs.jobfile import read_job
+from shardwork.jobs.config.load import read_job
 from tests.harness import SHARDWORK, cli, echo_job, job_file, jsonl, numbered, put, run
 
 JOB = "task: transcribe\ninput: in\noutput: out\n"

@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError
 from shardwork.connectors.formats import Piece
-from shardwork.jobs.crashes import Death, hopeless, judge
-from shardwork.jobs.cutting import UnitSize, cut_media
-from shardwork.jobs.jobfile import build_job
-from shardwork.jobs.pipeline import _elastic, _encoders
-from shardwork.jobs.resources import Node, choose_pool
-from shardwork.jobs.spec import Resources
-from shardwork.jobs.tally import Tally
+from shardwork.jobs.config.job import Resources
+from shardwork.jobs.config.load import build_job
+from shardwork.jobs.executors.ray.executor import _elastic, _encoders
+from shardwork.jobs.executors.sizing import Node, choose_pool
+from shardwork.jobs.output.counts import Tally
+from shardwork.jobs.planning.units import UnitSize, cut_media
+from shardwork.jobs.worker.watchdog import Death, hopeless, judge
 
 SEGFAULT, TIMEOUT, KILL = "Fatal Python error: Segmentation fault", "Timeout (0:05:00)!", ""
 

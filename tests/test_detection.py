@@ -26,7 +26,7 @@ from shardwork.inference.models.devices import Batches
 from shardwork.inference.models.files import StoredFiles
 from shardwork.inference.settings import MediaLimits, TorchSettings
 from shardwork.inference.tasks.base import Request
-from shardwork.jobs.jobfile import build_job
+from shardwork.jobs.config.load import build_job
 from tests.harness import TINY, cli, errors, put, rows, run
 
 DETR = "facebook/detr-resnet-50"

@@ -14,7 +14,7 @@ import pytest
 from PIL import Image
 from transformers.models.whisper.english_normalizer import BasicTextNormalizer
 
-from shardwork.jobs.jobfile import read_job
+from shardwork.jobs.config.load import read_job
 from tests.harness import TINY, changed, cli, job_file, put, rows, run, wav
 from tests.loopback import ROOT
 

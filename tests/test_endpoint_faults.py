@@ -10,7 +10,7 @@ import pytest
 
 from shardwork import JobError, Stopped, TooManyFailures
 from shardwork.connectors.errors import SetupError
-from shardwork.jobs.inspection import job_to_retry
+from shardwork.jobs.commands.status import job_to_retry
 from tests.endpoints import RESET, Endpoint, Reply, aws_error, google_error
 from tests.harness import changed, errors, files, numbered, put, rows, run
 

@@ -12,8 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardwork.connectors.errors import FatalError, SetupError
-from shardwork.jobs.review import export as exporting
-from shardwork.jobs.review import landed, subtitles
+from shardwork.jobs.commands.export import export as exporting
+from shardwork.jobs.commands.export import subtitles
+from shardwork.jobs.output import reader as landed
 from tests.harness import cli, rows
 from tests.outputs import detections, transcripts
 

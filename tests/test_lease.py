@@ -8,9 +8,9 @@ import pytest
 
 from shardwork.connectors.errors import FatalError
 from shardwork.connectors.stores import Stores
-from shardwork.jobs import lease
-from shardwork.jobs.lease import Lease
-from shardwork.jobs.output import Output
+from shardwork.jobs.output import lease
+from shardwork.jobs.output.lease import Lease
+from shardwork.jobs.output.state import Output
 
 
 @pytest.fixture(autouse=True)

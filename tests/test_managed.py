@@ -31,8 +31,8 @@ from tests.harness import (
 
 @pytest.fixture(autouse=True)
 def quick_polls(monkeypatch):
-    monkeypatch.setattr("shardwork.jobs.managed.cloud.FIRST_POLL_SECONDS", 0.05)
-    monkeypatch.setattr("shardwork.jobs.managed.cloud.SETTLE_SECONDS", 1)
+    monkeypatch.setattr("shardwork.jobs.cloud_batch.poll.FIRST_POLL_SECONDS", 0.05)
+    monkeypatch.setattr("shardwork.jobs.cloud_batch.poll.SETTLE_SECONDS", 1)
 
 
 @pytest.fixture(params=["transform", "prediction"])

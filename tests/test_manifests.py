@@ -12,7 +12,7 @@ import soundfile
 
 from shardwork import JobError
 from shardwork.connectors import media
-from shardwork.jobs import encode
+from shardwork.jobs.worker import preprocess as encode
 from tests.harness import changed, echo_job, errors, files, jsonl, listener_job, put, rows, run, wav
 from tests.servers import WebServer
 

@@ -13,7 +13,7 @@ import yaml
 
 from docs import generate
 from shardwork.jobs.cli import app
-from shardwork.jobs.jobfile import VARIABLE, build_job
+from shardwork.jobs.config.load import VARIABLE, build_job
 from tests.harness import rows
 from tests.loopback import ROOT
 

@@ -8,8 +8,8 @@ from ray.cluster_utils import Cluster
 from ray.exceptions import WorkerCrashedError
 
 from shardwork.connectors.ratelimit.coordinator import Quota
-from shardwork.jobs.crashes import attempt
-from shardwork.jobs.tracker import Tracker
+from shardwork.jobs.executors.ray.coordinator import Tracker
+from shardwork.jobs.worker.watchdog import attempt
 
 
 @pytest.mark.slow

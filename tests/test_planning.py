@@ -7,14 +7,14 @@ import pytest
 
 from shardwork.connectors.errors import FatalError, SetupError
 from shardwork.connectors.ratelimit.coordinator import Usage
-from shardwork.jobs.estimating import forecast
-from shardwork.jobs.estimating.estimate import Asked, estimate
-from shardwork.jobs.estimating.text import of_estimate
-from shardwork.jobs.jobfile import build_job
-from shardwork.jobs.resources import Pool
-from shardwork.jobs.tally import Tally
-from shardwork.jobs.timing import Timing
-from shardwork.jobs.work import Receipt
+from shardwork.jobs.commands.plan import forecast
+from shardwork.jobs.commands.plan.estimate import Asked, estimate
+from shardwork.jobs.commands.plan.text import of_estimate
+from shardwork.jobs.config.load import build_job
+from shardwork.jobs.executors.sizing import Pool
+from shardwork.jobs.messages import Receipt
+from shardwork.jobs.monitoring.timing import Timing
+from shardwork.jobs.output.counts import Tally
 from tests.endpoints import Reply
 from tests.harness import (
     InProcessEngine,

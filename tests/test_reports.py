@@ -16,11 +16,12 @@ from selenium import webdriver
 from selenium.webdriver.common.by import By
 
 from shardwork.connectors.errors import SetupError
-from shardwork.jobs.review import buckets, sketches
-from shardwork.jobs.review.compare import compare
-from shardwork.jobs.review.export import export
-from shardwork.jobs.review.report import report
-from shardwork.jobs.review.scores import Ratio
+from shardwork.jobs.commands import buckets
+from shardwork.jobs.commands.export.export import export
+from shardwork.jobs.commands.review import sketches
+from shardwork.jobs.commands.review.compare import compare
+from shardwork.jobs.commands.review.report import report
+from shardwork.jobs.commands.scoring.wer import Ratio
 from tests.harness import changed, cli, echo_job, numbered, put, run, wait_for
 from tests.outputs import detections, photo, transcripts
 from tests.servers import require

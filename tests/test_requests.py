@@ -267,7 +267,7 @@ def test_long_audio_is_cut_at_pauses_and_joined(tmp_path, http, monkeypatch, how
     http.answer = answer
     request = {"seconds": {"max_seconds": 10}, "found out": {}}.get(how, {"max_bytes": limit})
     if how == "not carried":
-        monkeypatch.setattr("shardwork.jobs.encode.SHARD_BYTES", 1000)
+        monkeypatch.setattr("shardwork.jobs.worker.preprocess.SHARD_BYTES", 1000)
     request["encoding"] = "json"
     run(http.job(tmp_path, "transcribe", backend__request=request, backend__keep_response=True))
     row = rows(tmp_path / "out")["a.wav"]

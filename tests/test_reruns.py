@@ -8,7 +8,7 @@ import pytest
 
 from shardwork import JobError, Stopped, TooManyFailures
 from shardwork.connectors.errors import SetupError
-from shardwork.jobs.inspection import job_to_retry, status
+from shardwork.jobs.commands.status import job_to_retry, status
 from tests import harness, models
 from tests.harness import (
     InProcessEngine,
@@ -46,7 +46,7 @@ def parts(out):
 def test_with_nothing_to_do_no_engine_starts_and_no_part_is_read(job, out, monkeypatch):
     run(job)
     starts, before = InProcessEngine.starts, parts(out)
-    monkeypatch.setattr("shardwork.jobs.output.read_part", None)
+    monkeypatch.setattr("shardwork.jobs.output.state.read_part", None)
     monkeypatch.delattr(models, "Echo")
     summary = run(job)
     assert (summary.rows, summary.processed, summary.complete) == (14, 0, True)

@@ -13,7 +13,7 @@ from transformers import WhisperForConditionalGeneration, WhisperProcessor
 from shardwork import ShardworkError
 from shardwork.inference.models.whisper import network
 from shardwork.inference.models.whisper.recognizer import WhisperRecognizer
-from shardwork.jobs.inspection import job_to_retry
+from shardwork.jobs.commands.status import job_to_retry
 from tests.harness import TINY, errors, jsonl, put, rows, run
 from tests.loopback import ROOT
 from tests.speech import CLIP, SAID, heard, references, samples_of, wer, whisper_job

@@ -19,10 +19,12 @@ from shardwork.connectors.errors import FatalError
 from shardwork.connectors.formats import compression
 from shardwork.connectors.stores import Stores, local
 from shardwork.connectors.stores import walk as walking
-from shardwork.jobs import cutting, encode, planner
-from shardwork.jobs.fingerprints import Fingerprints, Seen
-from shardwork.jobs.inspection import status
-from shardwork.jobs.timing import Timing
+from shardwork.jobs.commands.status import status
+from shardwork.jobs.monitoring.timing import Timing
+from shardwork.jobs.planning import planner
+from shardwork.jobs.planning import units as cutting
+from shardwork.jobs.planning.fingerprints import Fingerprints, Seen
+from shardwork.jobs.worker import preprocess as encode
 from tests.harness import (
     changed,
     echo_job,

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from shardwork.jobs.preparing import preparation
-from shardwork.jobs.review.verify import verify
+from shardwork.jobs.commands.verify.verify import verify
+from shardwork.jobs.planning.prepared_input import preparation
 from tests.harness import (
     changed,
     cli,

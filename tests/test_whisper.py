@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
 from shardwork import JobError, ShardworkError
-from shardwork.jobs.inspection import status
+from shardwork.jobs.commands.status import status
 from tests.harness import TINY, changed, errors, jsonl, put, rows, run
 from tests.speech import CLIP, SAID, references, wer, whisper_job
 

@@ -9,7 +9,7 @@ from mypy import api
 
 PLANTED = """
 from shardwork.inference.backends.torch import TorchBackend
-from shardwork.jobs.work import Work
+from shardwork.jobs.messages import Work
 
 def mistakes(work: Work, backend: TorchBackend) -> None:
     work.backend.check(1)  # jobs -> inference

@@ -7,7 +7,9 @@ from collections.abc import Callable
 
 import typer
 
-from shardwork.jobs.cli import launching, looking, running
+from shardwork.jobs.cli import deploy as launching
+from shardwork.jobs.cli import inspect as looking
+from shardwork.jobs.cli import run as running
 from shardwork.jobs.errors import Stopped
 
 app = typer.Typer(

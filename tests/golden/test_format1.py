@@ -16,8 +16,9 @@ import pytest
 from typer.testing import CliRunner
 
 from shardwork import TooManyFailures
-from shardwork.jobs import inspection, lease
 from shardwork.jobs.cli import app
+from shardwork.jobs.commands import status as inspection
+from shardwork.jobs.output import lease
 from tests import batch_services, endpoints, servers
 from tests.harness import changed, files, rows, run
 

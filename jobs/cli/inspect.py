@@ -1,0 +1,138 @@
+"""The commands that read an output."""
+
+import json
+import sys
+from itertools import islice
+from typing import Annotated, Literal
+
+import typer
+
+from shardwork.jobs.cli.options import (
+    Causes,
+    Json,
+    OutputArgument,
+)
+from shardwork.jobs.cli.output import plain_errors, show, tell
+from shardwork.jobs.monitoring.logs import printable
+
+Reference = Annotated[
+    str | None,
+    typer.Option(metavar="FIELD|FILE", help="A kept field with the true text, or a COCO file."),
+]
+Raw = Annotated[bool, typer.Option("--raw", help="Count case and punctuation as errors.")]
+NoMedia = Annotated[
+    bool, typer.Option("--no-media", help="Leave clips and photos out of the page.")
+]
+
+
+def status(output: OutputArgument, as_json: Json = False) -> None:
+    """Show how far an output has come, also while it is being written."""
+    from shardwork.jobs.commands import status as inspection
+
+    with plain_errors(as_json):
+        show(inspection.status(output), as_json)
+
+
+def failures(
+    output: OutputArgument,
+    causes: Causes = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="List at most this many rows.")] = None,
+    as_json: Json = False,
+) -> None:
+    """List the failed rows: id, cause and message, separated by tabs."""
+    from shardwork.jobs.commands.status import failed_rows
+
+    with plain_errors(as_json):
+        rows = islice(failed_rows(output, causes or ()), limit)
+        if as_json:
+            found = list(rows)
+            print(json.dumps({"failed": len(found), "failures": found}))
+            return
+        count = 0
+        for row in rows:
+            print(*(printable(row[name]) for name in ("id", "error", "error_message")), sep="\t")
+            count += 1
+        if not count:
+            print("No failed rows.", file=sys.stderr)
+
+
+def verify(
+    output: OutputArgument,
+    repair: Annotated[
+        bool, typer.Option("--repair", help="Move damaged parts and stray files aside.")
+    ] = False,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Do not read record files to find absent rows.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Prove that each row of the corpus is in the output once. Exits 1 on any fault."""
+    from shardwork.jobs.commands import texts
+    from shardwork.jobs.commands.verify import verify
+
+    with plain_errors(as_json):
+        verdict = verify.verify(output, repair, quick)
+    tell(verdict, texts.of_verdict(verdict), as_json)
+    raise typer.Exit(0 if verdict.ok else 1)
+
+
+def report(
+    output: OutputArgument,
+    to: Annotated[
+        str | None, typer.Option(metavar="FILE", help="[default: OUTPUT/_shardwork/report.html]")
+    ] = None,
+    reference: Reference = None,
+    by: Annotated[
+        str | None, typer.Option(metavar="FIELD", help="Also score by this kept field.")
+    ] = None,
+    raw: Raw = False,
+    no_media: NoMedia = False,
+    as_json: Json = False,
+) -> None:
+    """Write one HTML page about an output, also while it is being written."""
+    from shardwork.jobs.commands import texts
+    from shardwork.jobs.commands.review import report
+
+    with plain_errors(as_json):
+        made = report.report(output, to, reference, by, raw, not no_media)
+    tell(made, texts.of_report(made), as_json)
+
+
+def compare(
+    first: Annotated[str, typer.Argument(metavar="A", help="The earlier output.")],
+    second: Annotated[str, typer.Argument(metavar="B", help="The later one.")],
+    to: Annotated[str | None, typer.Option(metavar="FILE", help="Also write an HTML page.")] = None,
+    reference: Reference = None,
+    raw: Raw = False,
+    no_media: NoMedia = False,
+    as_json: Json = False,
+) -> None:
+    """Join two outputs by id, and show how they differ."""
+    from shardwork.jobs.commands import texts
+    from shardwork.jobs.commands.review import compare
+
+    with plain_errors(as_json):
+        result = compare.compare(first, second, reference, raw, to, not no_media)
+    tell(result, texts.of_comparison(result), as_json)
+
+
+def export(
+    output: OutputArgument,
+    destination: Annotated[str, typer.Argument(metavar="DEST", help="A file or a folder.")],
+    format: Annotated[
+        Literal["parquet", "jsonl", "csv", "srt", "vtt", "coco"] | None,
+        typer.Option(help="[default: by the extension of DEST]"),
+    ] = None,
+    reference: Annotated[
+        str | None, typer.Option(metavar="FILE", help="COCO annotations, whose ids to use.")
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace what is there.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Copy an output's rows into another format."""
+    from shardwork.jobs.commands import texts
+    from shardwork.jobs.commands.export import export
+
+    with plain_errors(as_json):
+        result = export.export(output, destination, format, reference, overwrite)
+    tell(result, texts.of_export(result), as_json)

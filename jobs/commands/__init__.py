@@ -1,0 +1,1 @@
+"""The commands other than `run`, `retry` and those that deploy."""

@@ -1,0 +1,1 @@
+"""`export`: copies an output's rows into another format."""

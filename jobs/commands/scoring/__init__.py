@@ -1,0 +1,1 @@
+"""Accuracy against references, for `report` and `compare`."""

@@ -1,0 +1,50 @@
+"""Looks at an output without changing it, for `status`, `failures` and `retry`."""
+
+from collections.abc import Iterator, Sequence
+
+from shardwork.connectors import uris
+from shardwork.connectors.errors import SetupError
+from shardwork.connectors.parts import JOB
+from shardwork.connectors.stores import Stores
+from shardwork.jobs.config.job import Job
+from shardwork.jobs.config.load import build_job, read_job
+from shardwork.jobs.output.lease import claims, is_dead
+from shardwork.jobs.output.resume import keys_with_secrets
+from shardwork.jobs.output.state import Output
+from shardwork.jobs.summary import Summary
+
+
+def status(location: str) -> Summary:
+    output = output_at(location)
+    output.require_state()
+    return output.load().summary(output.uri).model_copy(update={"running": is_running(output)})
+
+
+def failed_rows(location: str, causes: Sequence[str]) -> Iterator[dict[str, str]]:
+    output = output_at(location)
+    output.require_state()
+    return (row for _, rows in output.failures(output.load(), causes) for row in rows)
+
+
+def job_to_retry(location: str, overrides: Sequence[str]) -> Job:
+    """The job in a job file, or the one that an output was made with."""
+    output = output_at(location)
+    if not output.stores.stat(output.own(JOB)) and output.stores.stat(output.uri):
+        return read_job(location, overrides)
+    state = output.require_state()
+    job = build_job({**state.nested_settings(), "output": location}, overrides)
+    if lacking := set(state.with_secrets) - {"output", *keys_with_secrets(job)}:
+        raise SetupError(
+            f"The output does not store the secrets in {', '.join(sorted(lacking))}. Give `retry` "
+            "the job file, or give them with --set."
+        )
+    return job
+
+
+def output_at(location: str) -> Output:
+    full = uris.absolute(location)
+    return Output(Stores().knowing(full), uris.public(full))
+
+
+def is_running(output: Output) -> bool:
+    return any(not is_dead(owner) for _, owner in claims(output))

@@ -1,0 +1,124 @@
+"""Proves one part: it can be read, is this output's, and has its unit's rows once each."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Literal
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from shardwork.connectors import formats as records
+from shardwork.connectors.errors import FatalError, SetupError, StoreError
+from shardwork.connectors.formats import Piece
+from shardwork.connectors.formats.base import BREAKS_OFF
+from shardwork.connectors.text import counted, storable
+from shardwork.connectors.threads import overlapped
+from shardwork.jobs.monitoring.summary_text import some
+from shardwork.jobs.output import row_keys as sources
+from shardwork.jobs.output.resume import IDENTITY
+from shardwork.jobs.output.state import Output, Snapshot
+
+Kind = Literal[
+    "missing", "unreadable", "schema", "foreign", "rows", "stray", "unfinished", "corpus"
+]
+
+
+class Proof:
+    def __init__(self, output: Output, snapshot: Snapshot, columns: pa.Schema, quick: bool) -> None:
+        self._output, self._snapshot, self._quick = output, snapshot, quick
+        self._schema = _as_stored(columns)
+        self.skipped = False
+        self.unread: set[str] = set()
+        """Record files that could not be read as they were planned."""
+
+    def read(self, unit: str) -> pa.Table | tuple[Kind, str]:
+        """Every page is decoded, and checked against its checksum."""
+        try:
+            data = self._output.stores.read(self._output.part(unit))
+        except StoreError as error:
+            if error.cause != "missing":
+                raise
+            return "missing", "has just been deleted."
+        try:
+            file = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
+            schema, wanted = file.schema_arrow, ["id", "source", "error_message"]
+            if not schema.equals(self._schema):
+                return "schema", f"has other columns than the output: {some(schema.names)}."
+            if (schema.metadata or {}).get(IDENTITY) != self._schema.metadata[IDENTITY]:
+                return "foreign", "was not written for this output."
+            groups = (
+                file.read_row_group(group).select(wanted) for group in range(file.num_row_groups)
+            )
+            return pa.concat_tables([schema.empty_table().select(wanted), *groups])
+        except (pa.ArrowException, OSError, ValueError) as error:
+            return "unreadable", f"cannot be read: {str(error).strip()[:200]}"
+
+    def wrong_rows(self, unit: str, part: pa.Table) -> str | None:
+        """Units share no row, so each row is there once if each part has its own unit's."""
+        landed, pieces = part["source"].to_pylist(), self._snapshot.plan.pieces(unit)
+        if None in landed or part["id"].null_count:
+            return "has a row with no id or source."
+        if len(found := set(landed)) < len(landed):
+            return f"has a row twice: {Counter(landed).most_common(1)[0][0]}"
+        breaks = pc.starts_with(part["error_message"], BREAKS_OFF)
+        broken = set(part["source"].filter(breaks).to_pylist())
+        expected, unsure = set[str](), list[Piece]()
+        each = overlapped if len(pieces) > 1 and pieces[0].format != "media" else map
+        for piece, named in zip(
+            pieces, each(lambda p: self._sources(p, found, broken), pieces), strict=True
+        ):
+            expected.update(named or ())
+            unsure += [piece] * (named is None)
+        if others := _beyond(found - expected, unsure):
+            return f"has {counted(len(others), 'row')} of another unit, such as {min(others)}"
+        if (absent := expected - found) and unit not in self._snapshot.open:
+            return f"lacks {counted(len(absent), 'row')}, such as {min(absent)}"
+        return None
+
+    def _sources(self, piece: Piece, landed: set[str], broken: set[str]) -> list[str] | None:
+        """What a piece's rows must be. None where that needs it read, and it is not."""
+        if piece.format == "media" or sources.of_piece(piece) in landed:
+            return [sources.of_piece(piece)]
+        if piece.format == "parquet":
+            named = sources.of_records(piece, range(piece.start, piece.start + piece.rows))
+            # A file that breaks off ends with a row that says so.
+            last = max((at for at, source in enumerate(named) if source in landed), default=-1)
+            return named[: last + 1] if named and named[last] in broken else named
+        if self._quick:
+            self.skipped = True
+            return None
+        stores = self._output.stores.hasty(3)
+        try:
+            if (now := stores.stat(piece.uri)) and now.version == piece.version:
+                found = records.read(stores, piece, records.Fields(frozenset(["source"])))
+                named = sources.of_records(piece, [record.position for record in found])
+                if piece.format != "prepared":
+                    return named
+                stored = (record.fields for record in found)
+                return [
+                    r["source"] if isinstance(r, dict) else s
+                    for r, s in zip(stored, named, strict=True)
+                ]
+        except (StoreError, FatalError, SetupError):
+            pass
+        self.unread.add(piece.uri)
+        return None
+
+
+def _beyond(extra: set[str], pieces: Sequence[Piece]) -> set[str]:
+    """Those of some sources that lie in none of these pieces of text files."""
+    if any(piece.format == "prepared" for piece in pieces):
+        return set()
+    ranges = {storable(piece.uri): records.positions(piece) for piece in pieces}
+    parts = ((source, *source.rpartition("#")) for source in extra)
+    return {
+        s for s, file, _, at in parts if not (at.isdecimal() and int(at) in ranges.get(file, ()))
+    }
+
+
+def _as_stored(schema: pa.Schema) -> pa.Schema:
+    """Parquet changes some types, such as a timestamp in seconds."""
+    file = pa.BufferOutputStream()
+    pq.write_table(schema.empty_table(), file)
+    return pq.read_schema(pa.BufferReader(file.getvalue()))

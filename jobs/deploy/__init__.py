@@ -1,0 +1,1 @@
+"""Takes a job elsewhere: `submit`, `render` and `serve`."""

@@ -1,0 +1,131 @@
+"""A folder from which a job's model is served with no Ray: ours, or for SageMaker's own image."""
+
+import os
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from importlib import metadata, resources
+from pathlib import Path
+from string import Template
+from typing import Any
+
+import yaml
+
+from shardwork.connectors.errors import SetupError
+from shardwork.inference.cleaning import Cleaner
+from shardwork.jobs.config.job import Job
+from shardwork.jobs.deploy import packaging as shipping
+from shardwork.jobs.deploy.job_export import by_reference, variables_in
+from shardwork.jobs.deploy.render import user_files
+from shardwork.jobs.deploy.serve import local_backend
+
+_NEEDED = (
+    *("av", "filetype", "jmespath", "msgspec", "numpy", "pillow", "pillow-heif", "pyarrow"),
+    *("pydantic", "pyyaml", "soundfile", "soxr", "urllib3"),
+)
+_FOR_OUR_SERVER = ("rich", "starlette", "typer", "uvicorn")
+_FOR_TORCH = (
+    "filelock",
+    "huggingface-hub",
+    "safetensors",
+    "silero-vad",
+    "tokenizers",
+    "transformers",
+)
+
+
+def render(job: Job, destination: Path) -> str:
+    if destination.exists() and (destination.is_file() or any(destination.iterdir())):
+        raise SetupError(f"{destination} is not an empty folder. Delete it, or choose another.")
+    ours = job.container.server == "shardwork"
+    commit = local_backend(job).check(None).commit
+    Cleaner(job.clean, os.getcwd())
+    settings, own = _settings(job), user_files.files(job)
+    requirements = _requirements(job, user_files.packages(job, own.values()))
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    # Built beside its place, so that a failure leaves nothing half made.
+    with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".") as scratch:
+        root = Path(scratch, "root")
+        code = root if ours else root / "code"
+        shipping.copy_shardwork(code / "shardwork")
+        _copy_own(job, own, code)
+        if job.backend.type == "torch":
+            _copy_model(job, commit, root / "model")
+        (code / "job.yaml").write_text(yaml.safe_dump(settings, sort_keys=False))
+        (code / "requirements.txt").write_text("".join(f"{one}\n" for one in requirements))
+        if ours:
+            python = f"python:{sys.version_info.major}.{sys.version_info.minor}-slim"
+            _from_template("Dockerfile", root, base_image=job.container.base_image or python)
+            _from_template("serve", root).chmod(0o755)
+        else:
+            _from_template("inference.py", code)
+        root.replace(destination)
+    lines = [f"Wrote {destination}."]
+    if variables := variables_in(settings):
+        lines.append(f"Set {', '.join(variables)} where it runs: no value is in the folder.")
+    for path in user_files.paths_left_out(getattr(job.backend, "options", None), own):
+        lines.append(f"Warning: {path} is not copied. Name it in container.include, and from here.")
+    build, pack = f"docker build {destination}", f"tar -czf model.tar.gz -C {destination} ."
+    return "\n".join([*lines, f"Next: {build if ours else pack}"])
+
+
+def _settings(job: Job) -> dict[str, Any]:
+    """The job as the container reads it, with variables in place of its secrets."""
+    wanted = {"task", "backend", "clean", "limits"}
+    settings = job.model_dump(mode="json", include=wanted, exclude_defaults=True)
+    backend = settings["backend"] = {"type": job.backend.type, **settings.get("backend", {})}
+    if job.backend.type == "torch":
+        backend |= {"model": "./model", "revision": None}
+    if job.input.media:
+        settings["input"] = {"media": job.input.media}
+    return by_reference(settings)
+
+
+def _requirements(job: Job, imported: set[str]) -> Iterator[str]:
+    """At the versions installed here, with which the model has been tried."""
+    ours = job.container.server == "shardwork"
+    names = {*_NEEDED, *imported, *(_FOR_OUR_SERVER if ours else ())}
+    names |= {*_FOR_TORCH, "torch"} if job.backend.type == "torch" else set()
+    # SageMaker's image has its own torch, built for its CUDA.
+    names -= set() if ours else {"torch", "torchaudio", "torchvision"}
+    # The user's own line for a package comes before ours.
+    names -= {re.split(r"[^\w.-]", line)[0].lower() for line in job.container.requirements}
+    for name in sorted(names):
+        try:
+            yield f"{name}=={metadata.version(name).partition('+')[0]}"
+        except metadata.PackageNotFoundError:
+            yield name
+    yield 'backports.zstd; python_version < "3.14"'
+    yield from job.container.requirements
+
+
+def _copy_own(job: Job, files: dict[Path, Path], target: Path) -> None:
+    ours = ["model", "job.yaml", "requirements.txt", "Dockerfile", "serve"]
+    ours += ["inference", "inference.py"] if job.container.server == "sagemaker" else []
+    for file, source in files.items():
+        if file.parts[0] in ours[job.backend.type != "torch" :]:
+            raise SetupError(f"{file} has a name that the container needs itself. Rename it.")
+        shipping.copy(source, target / file)
+
+
+def _copy_model(job: Job, commit: str | None, target: Path) -> None:
+    from shardwork.inference.backends.torch import TorchBackend
+    from shardwork.inference.models.files import OTHER_FRAMEWORKS
+
+    backend = local_backend(job)
+    assert isinstance(backend, TorchBackend)
+    files = [file for file in backend.files(commit).folder().iterdir() if file.is_file()]
+    safe = any(file.suffix == ".safetensors" for file in files)
+    unwanted = (*OTHER_FRAMEWORKS, ".lock", ".tmp", *([".bin"] if safe else []))
+    target.mkdir(parents=True)
+    for file in files:
+        if file.suffix not in unwanted and not file.name.startswith("."):
+            shutil.copyfile(file, target / file.name)
+
+
+def _from_template(name: str, folder: Path, **values: str) -> Path:
+    text = resources.files("shardwork.jobs.deploy.render").joinpath(f"{name}.template").read_text()
+    (folder / name).write_text(Template(text).safe_substitute(values))
+    return folder / name

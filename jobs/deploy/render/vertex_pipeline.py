@@ -1,0 +1,44 @@
+"""A compiled Vertex pipeline that predicts on the job's JSONL as it is."""
+
+import re
+from pathlib import Path
+
+import yaml
+
+from shardwork.connectors import uris
+from shardwork.connectors.errors import SetupError
+from shardwork.inference.backends.cloud_batch import placement
+from shardwork.inference.backends.cloud_batch_settings import VertexBatchSettings
+from shardwork.jobs.config.job import Job
+
+
+def render(job: Job, destination: Path) -> str:
+    settings = job.backend
+    if not isinstance(settings, VertexBatchSettings):
+        raise SetupError("A Vertex pipeline needs a job with backend.type: vertex-batch.")
+    if settings.request.body or job.input.media:
+        raise SetupError(
+            "A rendered pipeline sends each line of the input as it is, so it cannot apply "
+            "request.body or input.media. Use `run` with backend.via: pipeline."
+        )
+    sources = [_source(uri, job.reads_records) for uri in job.input.uri]
+    place = placement(settings)
+    from shardwork.connectors.cloud_batch.vertex import Prediction
+    from shardwork.connectors.cloud_batch.vertex_pipeline import compiled
+
+    size = settings.rows_in_a_request(has_media=job.task != "predict")
+    asked = Prediction("shardwork-predict", sources, settings.staging, size)
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    destination.write_text(yaml.safe_dump(compiled(place, asked)))
+    return f"Wrote {destination}. Its predictions go below {settings.staging}."
+
+
+def _source(given: str, reads_records: bool) -> str:
+    """Nothing is listed, so a name with no extension and no wildcard is taken for a folder."""
+    uri = uris.absolute(given)
+    is_file = re.search(r"[.*]", uris.name(uris.split(uri)[1])) and not given.endswith("/")
+    if uris.scheme(uri) != "gs" or (is_file and not re.search(r"(?i)(\*|json|jsonl)$", uri)):
+        raise SetupError(f"input: a pipeline reads plain JSONL in gs://, not {uris.shown(uri)}.")
+    if not (is_file or reads_records):
+        raise SetupError("input: a pipeline reads JSONL instances, and not media. Name the files.")
+    return uri if is_file else f"{uri}/*.jsonl"

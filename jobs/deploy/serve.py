@@ -1,0 +1,112 @@
+"""Loads a job's model for serving, and runs the server. Neither needs Ray."""
+
+import asyncio
+import os
+import socket
+import sys
+from functools import partial
+
+import pyarrow as pa
+
+from shardwork.connectors import secrets, uris
+from shardwork.connectors.errors import FatalError, SetupError, describe, needs_extra
+from shardwork.connectors.stores import Stores
+from shardwork.inference.backends.base import LocalBackend
+from shardwork.inference.cleaning import Cleaner
+from shardwork.inference.serving.requests import Dialect
+from shardwork.inference.serving.service import Service
+from shardwork.jobs.config.job import Job
+from shardwork.jobs.errors import EXPECTED
+from shardwork.jobs.output.resume import anchored
+from shardwork.jobs.output.schema import answer_schema, output_schema
+from shardwork.jobs.worker.backends import backend_for
+
+# SageMaker kills the process 30 s after it asks it to end.
+_GRACE_SECONDS = 25
+
+
+def local_backend(job: Job) -> LocalBackend:
+    job = anchored(job)
+    model = job.backend.model if job.backend.type == "torch" else ""
+    backend = backend_for(job, Stores().knowing(model), os.getcwd())
+    if not isinstance(backend, LocalBackend):
+        raise SetupError(f"Only a torch or python backend can be served, not {job.backend.type}.")
+    return backend
+
+
+def load_service(job: Job) -> Service:
+    backend, hidden = local_backend(job), list(secrets.find(job.model_dump()))
+    scrub = partial(secrets.scrub, secrets=hidden)
+    checked, cleaner = backend.check(None), Cleaner(job.clean, os.getcwd())
+    columns: pa.Schema = answer_schema(job, output_schema(job, {}, checked.columns))
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    threads = max(int(job.resources.cpus_per_worker or cores or 1), 1)
+    try:
+        model = backend.load(checked.commit, threads, _uses_gpu(job))
+    except EXPECTED:
+        raise
+    except (Exception, SystemExit) as error:
+        raise FatalError(scrub(f"The model cannot be loaded. {describe(error)}")) from error
+    task = backend.task(job.limits, checked.commit)
+    return Service(Dialect(job.task, job.input.media), task, model, columns, cleaner, scrub)
+
+
+def serve(job: Job, host: str, port: int) -> None:
+    """Until SIGINT or SIGTERM."""
+    with needs_extra("serve", "`serve`"):
+        import uvicorn
+
+        from shardwork.inference.serving.app import Server
+
+    local_backend(job)
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=1024)
+    except OSError as error:
+        raise SetupError(f"Cannot listen on {host}, port {port}: {error.strerror}.") from error
+    url = uris.public(f"http://{host}:{listener.getsockname()[1]}")
+    server = Server(job.limits, os.environ)
+    config = uvicorn.Config(
+        server.app,
+        lifespan="off",
+        log_level="warning",
+        access_log=False,
+        # Longer than the clouds' load balancers keep an idle connection.
+        timeout_keep_alive=620,
+        timeout_graceful_shutdown=_GRACE_SECONDS,
+    )
+    web = uvicorn.Server(config)
+
+    async def watch() -> None:
+        """A failing health check restarts no container on Vertex AI, so a dead model ends this."""
+        try:
+            await server.load(partial(load_service, job))
+            print(f"Ready. Post to {url}/invocations", file=sys.stderr, flush=True)
+            while not (server.fault or web.should_exit):
+                await asyncio.sleep(0.2)
+            if fault := server.fault:
+                web.config.timeout_graceful_shutdown = 0
+                raise FatalError(fault)
+            print(
+                "Stopping, once the requests under way are answered.", file=sys.stderr, flush=True
+            )
+        except Exception:
+            web.should_exit = True
+            raise
+
+    async def run() -> None:
+        watching = asyncio.create_task(watch())
+        await web.serve([listener])
+        if watching.done():
+            watching.result()
+
+    print(f"Listening on {url}, and loading the model.", file=sys.stderr, flush=True)
+    asyncio.run(run())
+
+
+def _uses_gpu(job: Job) -> bool:
+    if job.resources.gpus_per_worker is not None or job.backend.type != "torch":
+        return bool(job.resources.gpus_per_worker)
+    import torch
+
+    return torch.cuda.is_available()

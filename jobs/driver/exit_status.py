@@ -1,0 +1,38 @@
+"""Why a run that did all the work it could still does not exit 0."""
+
+from collections.abc import Collection
+
+from shardwork.connectors import uris
+from shardwork.jobs.errors import ShardworkError, Stopped, TooManyFailures
+from shardwork.jobs.monitoring.summary_text import some
+from shardwork.jobs.output.counts import Tally
+
+
+def for_changes(
+    midway: Collection[str], blocked: Collection[str], can_keep: bool
+) -> ShardworkError | None:
+    if midway:
+        return Stopped(f"These files changed while being read: {_names(midway)}. Run again.")
+    if not blocked:
+        return None
+    choice = "since a changed record file cannot be read on from where it was left"
+    if can_keep:
+        choice = "or to `keep` to accept the rows as they are"
+    return Stopped(
+        f"These files changed after their rows landed: {_names(blocked)}. Run the job with "
+        f"input.on_change set to `replace` to redo their rows, {choice}."
+    )
+
+
+def for_failures(processed: Tally, output: Tally, max_rate: float) -> ShardworkError | None:
+    judged, whose = (processed, "this call's") if processed.rows else (output, "the output's")
+    if judged.failure_rate <= max_rate:
+        return None
+    return TooManyFailures(
+        f"{judged.failure_rate:.1%} of {whose} rows failed, "
+        f"above limits.max_failure_rate ({max_rate:g})."
+    )
+
+
+def _names(files: Collection[str]) -> str:
+    return some([uris.shown(uri) for uri in sorted(files)])

@@ -1,0 +1,237 @@
+"""The Ray Data pipeline: a stream of orders, CPU tasks that encode, an actor pool that answers.
+
+One Ray row carries whole units, so Ray can neither split a unit nor merge two.
+"""
+
+import gc
+import logging
+import math
+import pickle
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from functools import partial
+from typing import Any, cast
+
+import pyarrow as pa
+import ray
+from ray.data import ActorPoolStrategy, Dataset, Datasource, ReadTask, TaskPoolStrategy
+from ray.data.block import BlockMetadata
+
+from shardwork.connectors.errors import FatalError, SetupError, describe
+from shardwork.jobs.executors.ray import nodes
+from shardwork.jobs.executors.ray.coordinator import Tracker
+from shardwork.jobs.executors.ray.metrics import Metrics
+from shardwork.jobs.executors.ray.work_queue import Feed, stream
+from shardwork.jobs.executors.sizing import Pool
+from shardwork.jobs.messages import Halt, Order, Outcomes, Receipt, Work
+from shardwork.jobs.worker.worker import RUNNING, ModelStage, encode_stage
+
+# One that runs, and one that waits at the worker.
+_TASKS_AT_A_WORKER = 2
+# In an endpoint's worker, so that a unit that waits for one slow call holds nothing up.
+_UNITS_AT_ONCE = 4
+_ENCODERS_FOR_A_WORKER = 8
+
+_log = logging.getLogger(__name__)
+
+
+class RayEngine:
+    wait_for_room = staticmethod(nodes.wait_for_room)
+    probe = staticmethod(nodes.probe)
+    nodes = staticmethod(nodes.nodes)
+
+    def __init__(self, private: bool, can_grow: bool) -> None:
+        self.private, self.can_grow = private, can_grow
+        self.starved = 0.0
+
+    def run(self, work: Work, orders: Iterable[Order], pool: Pool) -> Outcomes:
+        job = work.job
+        at_a_worker = _UNITS_AT_ONCE if job.endpoint else _TASKS_AT_A_WORKER
+        encoders = _encoders(work, pool)
+
+        def ahead() -> int:
+            if not (workers := pool.room_on(nodes.nodes())):
+                _log.warning("Waiting for the cluster to grow. No node can hold a worker now.")
+            workers = max(workers, pool.fewest)
+            encoding = workers * _ENCODERS_FOR_A_WORKER if _elastic(pool, encoders) else encoders
+            return workers * (at_a_worker + 1) + encoding
+
+        # A unit of media may be quick only because its files are missing, and shards are large.
+        bundle = not (job.endpoint or job.resources.unit_rows or job.has_media)
+        with (
+            closing(Tracker(work.quota)) as tracker,
+            closing(Feed(tracker, orders, ahead, bundle)) as feed,
+        ):
+            try:
+                dataset = _dataset(work, pool, tracker, encoders, at_a_worker)
+                with closing(self._results(work, dataset, feed)) as results:
+                    yield from _drained(results, tracker)
+            except Exception as error:
+                logging.getLogger("ray").exception("The pipeline failed.")
+                last_line = describe(error).strip().splitlines()[-1]
+                raise FatalError(work.message(f"Ray could not go on: {last_line}")) from error
+        if feed.error:
+            raise feed.error
+
+    def _results(self, work: Work, dataset: Dataset, feed: Feed) -> Outcomes:
+        metrics = None if self.private else Metrics(work.output.uri)
+        batches = dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
+        with closing(cast(Generator[pa.Table, None, None], iter(batches))) as tables:
+            for number, results in (task for table in tables for task in _unpack(table)):
+                receipts = [result for result in results if isinstance(result, Receipt)]
+                seconds = sum(one.timing.busy for one in receipts)
+                if feed.finished(number, seconds + sum(one.encoding for one in receipts)):
+                    self.starved = feed.starved
+                    if metrics:
+                        metrics.record(receipts)
+                    yield from results
+
+
+def _encoders(work: Work, pool: Pool) -> int:
+    """How many tasks encode at once. With none, each worker encodes its own rows."""
+    job = work.job
+    if job.endpoint or job.managed:
+        return min(pool.most, max(pool.spare_cpus, 1))
+    # A speech model is far slower than decoding, and each encoding process costs seconds to start.
+    enough = math.ceil(pool.present / 4) if job.backend.type == "torch" else pool.present
+    if pool.spare_cpus >= enough and (pool.gpus or not (pool.grows or pool.present < pool.most)):
+        return min(pool.spare_cpus, _ENCODERS_FOR_A_WORKER * pool.most)
+    # On a CPU, another process would only take turns with the model on the same core.
+    return (
+        max(min(enough, math.ceil(sum(node.cpus for node in nodes.nodes()))), 1) if pool.gpus else 0
+    )
+
+
+def _elastic(pool: Pool, encoders: int) -> bool:
+    """Whether only the cores bound the encoding, so that an autoscaler can add nodes for it."""
+    return pool.shared and bool(pool.gpus) and pool.spare_cpus >= encoders
+
+
+def _dataset(work: Work, pool: Pool, tracker: Tracker, encoders: int, at_a_worker: int) -> Dataset:
+    driver, placement = nodes.here(), nodes.off_idle_head() or None
+    tasks: Dataset = ray.data.read_datasource(
+        _Orders(tracker),
+        override_num_blocks=1,
+        num_cpus=0,
+        label_selector={"ray.io/node-id": driver},
+    )
+    context = tasks.context
+    context.enable_progress_bars = False
+    context.target_max_block_size = 1
+    # Hung rows are caught one by one, and a healthy unit may take any time.
+    context.execution_no_progress_timeout_s = -1
+    context.max_consecutive_actor_init_deaths = 3 * pool.most
+    rows: dict[str, Any] = {"batch_size": 1, "batch_format": "pyarrow", "label_selector": placement}
+    if encoders:
+        tasks = tasks.map_batches(
+            partial(_encode, work, tracker, driver),
+            num_cpus=int(pool.spare_cpus >= encoders),
+            compute=TaskPoolStrategy(size=None if _elastic(pool, encoders) else encoders),
+            **rows,
+        )
+    overlap: dict[str, Any] = {"max_tasks_in_flight_per_actor": at_a_worker}
+    if work.job.endpoint:
+        overlap |= {"max_concurrent_calls_per_actor": at_a_worker}
+        overlap |= {"enable_true_multi_threading": True}
+    receipts: Dataset = tasks.map_batches(
+        _Worker,
+        fn_constructor_args=(work, pool, tracker, driver),
+        num_cpus=pool.cpus,
+        num_gpus=pool.gpus,
+        compute=ActorPoolStrategy(
+            min_size=pool.fewest,
+            max_size=None if pool.grows else pool.most,
+            initial_size=max(pool.present, pool.fewest),
+            **overlap,
+        ),
+        **rows,
+    )
+    return receipts
+
+
+def _drained(results: Iterator[Receipt | Halt], tracker: Tracker) -> Iterator[Receipt | Halt]:
+    """When all workers stop, the answers that they hold are collected before the halt is given."""
+    ended: set[str | None] = set()
+    for halt in results:
+        ended.add(halt.unit)
+        if isinstance(halt, Halt) and halt.unit:
+            break
+        yield halt
+    else:
+        return
+    owed = {key.removeprefix(RUNNING) for key in tracker.begun() if key.startswith(RUNNING)} - ended
+    usage = halt.usage
+    while owed and (result := next(results, None)):
+        usage = max(usage, result.usage)
+        owed -= {result.unit}
+        if isinstance(result, Halt) and not (result.unit or result.changed_file):
+            break
+        if receipt := result.salvaged if isinstance(result, Halt) else result:
+            yield receipt
+    yield halt._replace(usage=usage)
+
+
+class _Orders(Datasource):
+    def __init__(self, tracker: Tracker) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._tracker = tracker
+
+    def estimate_inmemory_data_size(self) -> None:
+        return None
+
+    def get_read_tasks(self, parallelism: int, *args: Any, **kwargs: Any) -> list[ReadTask]:
+        about = BlockMetadata(num_rows=None, size_bytes=None, input_files=None, exec_stats=None)
+        return [ReadTask(partial(_read, self._tracker), about)]
+
+
+def _read(tracker: Tracker) -> Iterator[pa.Table]:
+    return map(_row, stream(tracker))
+
+
+def _encode(work: Work, tracker: Tracker, driver: str, batch: pa.Table) -> pa.Table:
+    tracker.forward_warnings()
+    ((number, orders),) = _unpack(batch)
+    if halt := _unfit(work, driver):
+        return _pack((number, [halt]))
+    return _pack((number, [encode_stage(work, tracker.history, order) for order in orders]))
+
+
+class _Worker:
+    def __init__(self, work: Work, pool: Pool, tracker: Tracker, driver: str) -> None:
+        tracker.forward_warnings()
+        actor = ray.get_runtime_context().get_actor_id() or ""
+        self._unfit = _unfit(work, driver)
+        self._stage = ModelStage(work, tracker.history, pool, actor[:8], tracker.link)
+        # A unit makes many small objects, and each collection would go over the model's too.
+        gc.freeze()
+        gc.set_threshold(50_000)
+
+    def __call__(self, batch: pa.Table) -> pa.Table:
+        ((number, units),) = _unpack(batch)
+        return _pack((number, [self._unfit or self._stage(unit) for unit in units]))
+
+
+def _unfit(work: Work, driver: str) -> Halt | None:
+    """A node that joined late has not been probed, and would take unseen files for missing."""
+    if work.needs and nodes.here() != driver and work.claim not in _fit_for:
+        try:
+            work.needs.check_files()
+        except SetupError as error:
+            return Halt(f"On a node that joined the cluster: {error}")
+        _fit_for.add(work.claim)
+    return None
+
+
+_fit_for: set[str] = set()
+
+
+def _row(packed: bytes) -> pa.Table:
+    return pa.table({"task": pa.array([packed], pa.large_binary())})
+
+
+def _pack(value: object) -> pa.Table:
+    return _row(pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
+
+
+def _unpack(table: pa.Table) -> list[Any]:
+    return [pickle.loads(cell.as_buffer()) for cell in table["task"]] if len(table) else []

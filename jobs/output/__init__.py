@@ -1,0 +1,1 @@
+"""An output folder: its stored format, and reading and changing it."""

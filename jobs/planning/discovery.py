@@ -1,0 +1,107 @@
+"""Lists a job's corpus, and reads what the plan and the schema need from it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+
+import pyarrow as pa
+
+from shardwork.connectors import formats as records
+from shardwork.connectors import uris
+from shardwork.connectors.errors import SetupError, StoreError
+from shardwork.connectors.formats import Format, Piece, parquet
+from shardwork.connectors.listing import Listing
+from shardwork.connectors.stores import Entry, Stores
+from shardwork.connectors.stores.outage import Witnesses
+from shardwork.connectors.threads import overlapped
+from shardwork.inference.media.audio import formats as audio
+from shardwork.inference.media.images import formats as images
+from shardwork.jobs.config.job import Job
+from shardwork.jobs.output.schema import kept_column
+from shardwork.jobs.planning.units import UnitSize, cut_media, cut_records
+
+
+def list_job(stores: Stores, job: Job) -> Listing:
+    names, output = [uris.public(uri) for uri in job.input.uri], uris.public(job.output)
+    if any(uris.holds(output, name) for name in names):
+        raise SetupError(f"output: {uris.shown(output)} holds the input. Choose another folder.")
+    staging = uris.absolute(job.managed.staging) if job.managed else None
+    folders = (uris.parent(name.partition("*")[0]) if "**" in name else name for name in names)
+    if staging and any(uris.holds(place, staging) for place in (output, *folders)):
+        raise SetupError(f"backend.staging: {staging} is inside the input or the output.")
+    if job.reads_records:
+        kind = "JSONL, CSV, TSV or Parquet file"
+        return Listing(stores, names, lambda *file: bool(records.format_of(*file)), kind, output)
+    medium, formats = ("image", images) if job.task == "detect" else ("audio", audio)
+    kind = f"{medium} file (a manifest needs input.media)"
+    return Listing(stores, names, partial(_is_media, formats.EXTENSIONS), kind, output)
+
+
+def as_pieces(job: Job, files: Sequence[Entry]) -> list[Piece]:
+    if not job.reads_records:
+        return [Piece(*file, "media", 1) for file in files]
+    return [
+        Piece.whole(file, "prepared" if job.input.prepared else format_of(file)) for file in files
+    ]
+
+
+def cut_units(
+    stores: Stores, job: Job, files: Sequence[Piece], size: UnitSize, taper: bool
+) -> Iterator[list[Piece]]:
+    if not (job.reads_records and files):
+        return cut_media(files, size, taper)
+    witnesses = Witnesses(stores, lambda: [file.uri for file in files])
+
+    def cut(rest: Piece, rows: int, most: int) -> list[Piece]:
+        try:
+            return witnesses.attend(
+                rest.uri, lambda hasty: records.cut(hasty, rest, rows, size.most_bytes, most)
+            )
+        except StoreError as error:
+            # If this fault passed, one worker would be left with all the rest of a large file.
+            if rest.start and error.cause == "unavailable":
+                raise
+            # Whoever reads the piece meets the fault again, and lands it as a row.
+            return [rest]
+
+    return cut_records(files, size, taper, cut)
+
+
+def kept_types(stores: Stores, job: Job, files: Sequence[Entry]) -> dict[str, pa.DataType]:
+    """For each kept field, a type that holds its values in all the Parquet files, if one does."""
+    if not (job.reads_records and job.input.keep) or isinstance(job.input.keep, dict):
+        return {}
+    witnesses = Witnesses(stores, lambda: [file.uri for file in files])
+
+    def columns(file: Entry) -> pa.Schema:
+        with suppress(StoreError):
+            return witnesses.attend(file.uri, lambda hasty: parquet.schema(hasty, file))
+        return pa.schema([])
+
+    found: dict[str, set[pa.DataType]] = defaultdict(set)
+    for schema in overlapped(columns, [file for file in files if format_of(file) == "parquet"]):
+        for column in schema:
+            type = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
+            name = column.name.removeprefix(kept_column("")) if job.input.prepared else column.name
+            if name in job.input.keep and not pa.types.is_null(type):
+                found[name].add(type)
+    types = {}
+    for name, seen in found.items():
+        with suppress(pa.ArrowException):
+            schemas = [pa.schema([(name, type)]) for type in seen]
+            types[name] = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+    return types
+
+
+def _is_media(extensions: frozenset[str], uri: str, named: bool) -> bool:
+    """A file that the user named is tried whatever its extension, unless it is a manifest."""
+    if named:
+        return records.format_of(uri, named) is None
+    return uri.rpartition(".")[2].lower() in extensions
+
+
+def format_of(file: Entry) -> Format:
+    format = records.format_of(file.uri, named=True)
+    assert format
+    return format

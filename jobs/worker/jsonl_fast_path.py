@@ -1,0 +1,62 @@
+"""Encodes JSON Lines for a class a column at a time, where every line of the unit is sound.
+
+It gives the same shard as `encode` in a quarter of the time, and leaves to it anything unusual.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardwork.connectors import uris
+from shardwork.connectors.errors import StoreError
+from shardwork.connectors.formats import jsonl
+from shardwork.connectors.text import storable
+from shardwork.inference.columns import UNCONVERTIBLE
+from shardwork.jobs.messages import Order, Shard, Work
+from shardwork.jobs.output.schema import kept_array, kept_column
+
+
+def encode_sound(work: Work, order: Order) -> Shard | None:
+    job, (piece, *others) = work.job, order.pieces
+    plain = job.backend.type == "python" and not job.has_media
+    if others or piece.format != "jsonl" or order.has_part or order.redo or order.take or not plain:
+        return None
+    stores = work.output.stores.hasty(3)
+    try:
+        found, now = jsonl.read_sound(stores, piece), stores.stat(piece.uri)
+    except StoreError:
+        return None
+    if not (found and now and now.version == piece.version):
+        return None
+    positions, lines, records = found
+    file, numbers = storable(piece.uri), pa.array(positions).cast(pa.string())
+    if job.input.id:
+        ids = _ids([record.get(job.input.id) for record in records])
+    else:
+        below = uris.below(storable(job.input.root or ""), file)
+        ids = pc.binary_join_element_wise(below, numbers, "#")
+    if ids is None:
+        return None
+    nothing, folders = pa.nulls(len(lines), pa.string()), uris.partitions(piece.uri)
+    columns = {"id": ids, "source": pc.binary_join_element_wise(file, numbers, "#")}
+    columns |= {"error": nothing, "error_message": nothing}
+    for name in job.input.keep:
+        column, default = work.schema.field(kept_column(name)), folders.get(name)
+        values = [record.get(name, default) for record in records]
+        columns[column.name], unfit = kept_array(values, column.type)
+        if unfit:
+            return None
+    columns |= {"item": pa.array(lines, pa.large_binary()), "effort": pa.repeat(0, len(lines))}
+    return Shard(order, pa.table(columns), unpacked=records)
+
+
+def _ids(labels: Sequence[Any]) -> pa.Array | None:
+    kinds = set(map(type, labels))
+    try:
+        if kinds == {int}:
+            return pa.array(labels, pa.int64()).cast(pa.string())
+        return pa.array(labels, pa.string()) if kinds == {str} and all(labels) else None
+    except UNCONVERTIBLE:
+        return None
