@@ -24,7 +24,7 @@ lint: .venv/.dev
 	@rm -rf .typing && mkdir -p .typing/shardwork
 	@cd .typing/shardwork && ln -s ../../shardwork/*.py ../../jobs ../../inference ../../connectors .
 	cd .typing && ../$(BIN)/mypy --config-file ../pyproject.toml --cache-dir ../.mypy_cache -p shardwork
-	cd .typing && ../$(BIN)/python ../tests/typing_probe.py
+	cd .typing && ../$(BIN)/python ../tests/support/typing_probe.py
 	cd .typing && ../$(BIN)/lint-imports ../pyproject.toml --no-cache --no-logo
 
 benchmark: .venv/.dev

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tests.loopback import DATA, confine
+from tests.support.loopback import DATA, confine
 
 if TYPE_CHECKING:
     from benchmarks.scores import Result

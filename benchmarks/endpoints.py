@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import psutil
 import pyarrow.parquet as pq
 
-from tests.loopback import confine
-from tests.servers import free_port, serving
+from tests.support.loopback import confine
+from tests.support.servers import free_port, serving
 
 HERE = Path(__file__).parent
 _UNLIMITED = 1e9

@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from tests.loopback import DATA, confine
-from tests.servers import free_port, serving
+from tests.support.loopback import DATA, confine
+from tests.support.servers import free_port, serving
 
 _QUOTA = 40
 

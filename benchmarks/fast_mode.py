@@ -6,7 +6,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from tests.loopback import DATA, confine
+from tests.support.loopback import DATA, confine
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from benchmarks.scale import corpora
 from benchmarks.scale.running import shardwork
-from tests.loopback import ROOT, confine
+from tests.support.loopback import ROOT, confine
 
 
 class Misheard:

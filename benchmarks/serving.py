@@ -15,7 +15,7 @@ import aiohttp
 import psutil
 
 from shardwork import Job
-from tests.loopback import DATA, confine
+from tests.support.loopback import DATA, confine
 
 CLIENTS = 16
 FLOOD = 256
@@ -32,7 +32,7 @@ def main() -> None:
         confine(Path(folder))
         from benchmarks import corpora
         from shardwork.jobs.config.load import read_job
-        from tests.model_servers import shardwork_serve
+        from tests.support.model_servers import shardwork_serve
 
         backend = {"model": options.model, "mode": options.mode, "language": "en"}
         job = Path(folder, "job.yaml")

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests import servers
-from tests.loopback import DATA, ROOT, confine
+from tests.support import servers
+from tests.support.loopback import DATA, ROOT, confine
 
 HOME = Path(tempfile.mkdtemp(prefix="sw-"))
 confine(HOME)
@@ -22,7 +22,10 @@ os.environ["TMPDIR"] = str(HOME / "tmp")
 os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 os.environ["PATH"] += f":{ROOT}/.tools/bin:{ROOT}/.tools/toolkit/bin"
 
-from tests import batch_services, endpoints  # noqa: E402
+from tests.support import (
+    batch_services,  # noqa: E402
+    endpoints,  # noqa: E402
+)
 
 settings.register_profile(
     "seeded",
@@ -40,7 +43,7 @@ def pytest_unconfigure():
 
 @pytest.fixture(autouse=True)
 def in_checkout(monkeypatch):
-    """The classes in tests/models.py are found from the current directory."""
+    """The classes in tests/support/models.py are found from the current directory."""
     monkeypatch.chdir(ROOT)
 
 

@@ -15,8 +15,8 @@ from PIL import Image
 from transformers.models.whisper.english_normalizer import BasicTextNormalizer
 
 from shardwork.jobs.config.load import read_job
-from tests.harness import TINY, changed, cli, job_file, put, rows, run, wav
-from tests.loopback import ROOT
+from tests.support.harness import TINY, changed, cli, job_file, put, rows, run, wav
+from tests.support.loopback import ROOT
 
 DEMO = ROOT / "demo"
 STORES = ["s3", "seaweedfs", "gcs"]
@@ -178,7 +178,7 @@ def test_the_gpu_benchmark_runs_without_ray_or_decoders():
     absent = ["av", "pyarrow", "pydantic", "ray", "silero_vad", "soundfile", "soxr"]
     program = (
         f"import runpy, sys; sys.modules.update(dict.fromkeys({absent}));"
-        "import tests.test_other_networks, tests.test_whisper_network;"
+        "import tests.inference.models.test_other_networks, tests.inference.models.test_whisper_network;"
         "runpy.run_module('benchmarks.random_weights', run_name='__main__')"
     )
     options = ["--size", "tiny", "--clips", "3", "--rounds", "1"]

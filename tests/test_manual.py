@@ -14,8 +14,8 @@ import yaml
 from docs import generate
 from shardwork.jobs.cli import app
 from shardwork.jobs.config.load import VARIABLE, build_job
-from tests.harness import rows
-from tests.loopback import ROOT
+from tests.support.harness import rows
+from tests.support.loopback import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

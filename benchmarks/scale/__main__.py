@@ -18,8 +18,8 @@ from unittest import mock
 
 from benchmarks.scale import corpora
 from benchmarks.scale.running import answers, measure, shardwork
-from tests import servers
-from tests.loopback import ROOT, confine
+from tests.support import servers
+from tests.support.loopback import ROOT, confine
 
 PARTS = ("records", "files", "s3", "growth", "listing", "gpus")
 LATENCY = 0.03

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 import pyarrow.dataset as ds
 import yaml
 
-from tests.loopback import ROOT
+from tests.support.loopback import ROOT
 
 _LONGEST_SECONDS = 1800
 

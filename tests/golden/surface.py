@@ -169,7 +169,7 @@ def recorded():
 
 
 if __name__ == "__main__":
-    from tests.loopback import confine
+    from tests.support.loopback import confine
 
     with tempfile.TemporaryDirectory() as scratch:
         confine(Path(scratch))

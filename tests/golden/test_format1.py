@@ -19,8 +19,8 @@ from shardwork import TooManyFailures
 from shardwork.jobs.cli import app
 from shardwork.jobs.commands import status as inspection
 from shardwork.jobs.output import lease
-from tests import batch_services, endpoints, servers
-from tests.harness import changed, files, rows, run
+from tests.support import batch_services, endpoints, servers
+from tests.support.harness import changed, files, rows, run
 
 GOLDEN = Path(__file__).parent / "format1"
 CASES = sorted(path.parent.name for path in GOLDEN.glob("*/case.json"))

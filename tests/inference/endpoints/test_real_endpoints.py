@@ -1,0 +1,170 @@
+"""Endpoint jobs on real Ray, and against servers that others wrote."""
+
+import json
+import os
+import random
+import signal
+import time
+from collections import Counter
+
+import numpy as np
+import psutil
+import pytest
+import soundfile
+
+from shardwork import Stopped
+from shardwork.connectors.media import Embedded
+from shardwork.inference.media.audio.decoding import Slice, decode
+from tests.inference.endpoints.test_requests import photo
+from tests.support import model_servers
+from tests.support.endpoints import RESET, Reply, forward
+from tests.support.harness import (
+    TINY,
+    changed,
+    cli,
+    ended,
+    errors,
+    job_file,
+    numbered,
+    put,
+    rows,
+    run,
+    started,
+    wait_for,
+)
+from tests.support.loopback import ROOT
+from tests.support.speech import references, wer
+
+HANDLER = """
+import base64, io, json
+from PIL import Image
+
+def model_fn(folder):
+    return None
+
+def input_fn(body, content_type):
+    if content_type == "application/json":
+        request = json.loads(body)
+        return Image.open(io.BytesIO(base64.b64decode(request["image"]))), request["threshold"]
+    return Image.open(io.BytesIO(body)), 0.5
+
+def predict_fn(data, model):
+    image, threshold = data
+    box = dict(zip(("xmin", "ymin", "xmax", "ymax"), image.getbbox()))
+    return [{"label": image.format, "score": threshold, "box": box}]
+
+def output_fn(prediction, accept):
+    return json.dumps(prediction)
+"""
+
+
+def test_nginx_refuses_nothing_from_three_workers_and_a_spent_budget_loses_nothing(tmp_path, http):
+    put(tmp_path / "in/a.jsonl", numbered(700))
+    log = tmp_path / "nginx/access.log"
+    with model_servers.nginx(log.parent, http.url, rate=50, burst=12) as url:
+        job = http.job(
+            tmp_path,
+            backend={"type": "http", "url": f"{url}/predict", "rate": {"requests_per_second": 50}},
+            resources={"workers": 3, "unit_rows": 30},
+            limits__max_requests=500,
+        )
+        result = cli("run", job_file(tmp_path, job), "--json")
+        assert result.returncode == 1
+        assert "limits.max_requests is spent" in result.stderr
+        assert Counter(log.read_text().split()) == {"200": 500}
+        summary = json.loads(result.stdout)
+        assert (summary["succeeded"], summary["requests"]) == (500, 500)
+
+        # The judge does refuse, and a stated rate that is too high costs no row.
+        assert run(changed(job, backend__rate={"requests_per_second": 200})).throttled
+    assert sorted(one.json["id"] for one in http.requests) == sorted(rows(tmp_path / "out"))
+    assert (len(http.requests), errors(tmp_path / "out")) == (700, {})
+
+
+@pytest.mark.slow
+def test_random_faults_an_outage_and_kills_cost_no_row(tmp_path, http):
+    put(tmp_path / "in/a.jsonl", numbered(4000))
+    chance, outage = random.Random(0), [0, 0]
+    faults = [RESET, Reply(429), Reply(500), Reply(502), Reply(503)]
+
+    def answer(request):
+        time.sleep(0.02)
+        down = outage[0] < time.monotonic() < outage[1]
+        return chance.choice(faults) if down or chance.random() < 0.2 else request.json
+
+    http.answer = answer
+    rate = {"requests_per_second": 150, "max_concurrency": 9}
+    job = job_file(tmp_path, http.job(tmp_path, backend__rate=rate, resources__workers=3))
+    with started("run", job) as process:
+        wait_for(lambda: len(http.requests) > 600)
+        children = psutil.Process(process.pid).children(recursive=True)
+        worker = next(child for child in children if "_Worker" in " ".join(child.cmdline()))
+        worker.kill()
+        wait_for(lambda: len(http.requests) > 1400)
+        outage[:] = time.monotonic(), time.monotonic() + 40
+        time.sleep(40)
+        wait_for(lambda: len(http.requests) > 2800)
+        os.kill(process.pid, signal.SIGKILL)
+    assert http.most_in_flight <= 9
+    with started("run", job) as process:
+        summary = ended(process)
+    assert 0 < summary["processed"] < 4000
+    assert (summary["succeeded"], summary["failed"]) == (4000, 0)
+    assert all(
+        json.loads(row["prediction"])["id"] == id for id, row in rows(tmp_path / "out").items()
+    )
+    assert sum(outage[0] < request.at < outage[1] for request in http.requests) < 200
+
+
+@pytest.mark.slow
+def test_one_slow_call_holds_up_no_later_unit(tmp_path, http):
+    put(tmp_path / "in/a.jsonl", numbered(200))
+    http.answer = lambda got: wait_for(lambda: got.json["id"] != "0" or len(http.requests) == 200)
+    job = http.job(tmp_path, resources={"workers": 1, "unit_rows": 10})
+    assert cli("run", job_file(tmp_path, job)).returncode == 0
+    assert (len(http.requests), errors(tmp_path / "out")) == (200, {})
+
+
+@pytest.mark.slow
+def test_rows_that_fail_alike_stay_pending_across_workers(tmp_path, sagemaker):
+    put(tmp_path / "in/a.jsonl", numbered(300))
+    sagemaker.answer = lambda request: Reply(500, b"KeyError: 'inputs'")
+    job = sagemaker.job(tmp_path, resources={"workers": 2, "unit_rows": 4})
+    result = cli("run", job_file(tmp_path, job))
+    assert (result.returncode, rows(tmp_path / "out")) == (1, {})
+    assert "KeyError: 'inputs'" in result.stderr
+
+
+def test_transformers_serve_hears_all_of_a_long_recording(tmp_path, http):
+    """That server drops what follows the first 30 s."""
+    said = references(ROOT / "demo/manifest.jsonl", "audio")
+    clips = [Embedded((ROOT / "demo" / name).read_bytes()) for name in said]
+    gap = np.zeros(24000, np.float32)
+    sound = np.concatenate([block for clip in clips for block in (*decode(clip, Slice(), 60), gap)])
+    assert len(sound) > 45 * 16000
+    soundfile.write(put(tmp_path / "in/long.flac", b""), sound, 16000)
+    with model_servers.transformers_serve() as url:
+        backend = {"type": "openai", "url": url, "model": TINY, "request": {"max_seconds": 30}}
+        run(http.job(tmp_path, "transcribe", backend=backend))
+    heard = rows(tmp_path / "out")["long.flac"]["text"]
+    assert wer(" ".join(row["text"] for row in said.values()), heard) < 0.15
+
+
+def test_the_sagemaker_toolkit_takes_a_photo_both_ways(tmp_path, sagemaker):
+    put(tmp_path / "model/code/inference.py", HANDLER)
+    for number in range(25):
+        put(tmp_path / f"in/{number}.jpg", photo(64, 48))
+    job = sagemaker.job(tmp_path, "detect")
+    with model_servers.sagemaker_toolkit(tmp_path / "model") as url:
+        sagemaker.answer = forward(url)
+        for request, score in (
+            ({}, 0.5),
+            ({"encoding": "json", "params": {"threshold": 0.7}}, 0.7),
+        ):
+            assert run(changed(job, backend__request=request), overwrite=True).succeeded == 25
+            assert rows(tmp_path / "out")["0.jpg"]["detections"] == [
+                {"label": "JPEG", "score": score, "box": [0, 0, 64, 48]}
+            ]
+        with pytest.raises(Stopped, match=r"status 500.*'image'.*\{photo: text\}"):
+            run(changed(job, backend__request={"field": "photo"}), overwrite=True)
+    assert not rows(tmp_path / "out")

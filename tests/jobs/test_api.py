@@ -1,0 +1,86 @@
+"""`shardwork.run`, on a Ray of its own and on one that it finds."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import duckdb
+import pandas
+import psutil
+import pytest
+import ray
+
+import shardwork
+from tests.support.harness import changed, cli, echo_job, job_file, numbered, put, rows, wait_for
+
+
+@pytest.fixture
+def job(tmp_path):
+    put(tmp_path / "in/a.jsonl", numbered(40))
+    return echo_job(tmp_path)
+
+
+def test_a_private_ray_off_the_main_thread_listens_on_loopback_only(job, tmp_path):
+    options = {"journal": f"{tmp_path}/seen", "gate": f"{tmp_path}/gate"}
+    path = job_file(tmp_path, changed(job, backend__options=options))
+    program = f"""
+import concurrent.futures, ray, shardwork
+summary = concurrent.futures.ThreadPoolExecutor().submit(shardwork.run, {str(path)!r}).result()
+assert summary.rows == summary["rows"] == 40 and not ray.is_initialized()
+"""
+    # Ray is left to its defaults here, so that it is Shardwork that confines it.
+    environment = {k: v for k, v in os.environ.items() if "OSX_CLUSTER" not in k}
+    with subprocess.Popen([sys.executable, "-c", program], env=environment) as process:
+        try:
+            wait_for((tmp_path / "seen").exists)
+            family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(True)]
+            sockets = [socket for member in family for socket in member.net_connections()]
+            commands = " ".join(word for member in family for word in member.cmdline())
+        finally:
+            put(tmp_path / "gate", "")
+    assert process.returncode == 0
+    listening = {s.laddr.ip.removeprefix("::ffff:") for s in sockets if s.status == "LISTEN"}
+    assert listening == {"127.0.0.1"}
+    assert "UsageStatsHead" not in commands
+
+
+class TestOnARayThatIsRunning:
+    @pytest.fixture(scope="class", autouse=True)
+    @staticmethod
+    def cluster():
+        """One core, and two GPUs that exist only in Ray's books."""
+        yield ray.init("local", num_cpus=1, num_gpus=2, include_dashboard=False)
+        ray.shutdown()
+
+    def test_workers_take_the_gpus(self, job, tmp_path):
+        shardwork.run(shardwork.Job(**changed(job, backend__class="tests.support.models:Devices")))
+        assert {row["visible"] for row in rows(tmp_path / "out").values()} <= {"0", "1"}
+        assert ray.is_initialized()
+
+    def test_one_core_is_enough_and_any_reader_reads_the_output(self, job, tmp_path):
+        with ThreadPoolExecutor() as thread:
+            thread.submit(shardwork.run, changed(job, resources__gpus_per_worker=0)).result()
+        out = tmp_path / "out"
+        assert len(pandas.read_parquet(out)) == 40
+        assert duckdb.sql(f"select count(*) from '{out}/**/*.parquet'").fetchall() == [(40,)]
+        assert ray.data.read_parquet(str(out)).count() == 40
+
+    def test_each_status_has_its_exception_and_the_cluster_is_freed(self, job, tmp_path):
+        with pytest.raises(shardwork.JobError, match="0 fit on the cluster"):
+            shardwork.run(changed(job, resources__cpus_per_worker=2))
+        with pytest.raises(shardwork.Stopped, match="no weights") as stopped:
+            shardwork.run(changed(job, backend__class="tests.support.models:FailsToLoad"))
+        assert stopped.value.summary.pending == 40
+        put(tmp_path / "in/a.jsonl", "broken\n" * 5000)
+        with pytest.raises(shardwork.TooManyFailures) as failed:
+            shardwork.run(changed(job, limits={}, resources__unit_rows=100))
+        assert failed.value.summary.failed == 100
+        wait_for(lambda: ray.available_resources().get("GPU") == 2, 30)
+
+    def test_the_command_joins_it_by_address(self, job, tmp_path, cluster):
+        environment = {**os.environ, "RAY_ADDRESS": cluster.address_info["gcs_address"]}
+        result = cli("run", job_file(tmp_path, job), env=environment)
+        assert result.returncode == 0, result.stderr
+        assert "with 1 GPU each" in result.stderr
+        assert ray.get(ray.remote(lambda: "alive").remote()) == "alive"

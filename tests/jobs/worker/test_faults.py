@@ -1,0 +1,248 @@
+"""Processes that die, hang, stop and overlap, on real Ray. Each job ends with every id once."""
+
+import json
+import os
+import signal
+import time
+from collections import Counter
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from tests.support.harness import (
+    changed,
+    cli,
+    echo_job,
+    ended,
+    errors,
+    files,
+    job_file,
+    journal,
+    listener_job,
+    numbered,
+    put,
+    rows,
+    run,
+    started,
+    wait_for,
+    wav,
+)
+
+UNIT = 10
+# Two workers, each with a unit running and one on its way to the driver.
+IN_FLIGHT = 4 * UNIT
+
+
+@pytest.fixture
+def job(tmp_path):
+    return echo_job(
+        tmp_path,
+        backend__options={"journal": f"{tmp_path}/seen", "seconds": 0.05},
+        backend__batch_size=2,
+        resources={"unit_rows": UNIT, "workers": 2},
+    )
+
+
+def after_more_rows(path, count):
+    """Waits until the model has been given this many more rows; gives the last one's process."""
+    goal = len(journal(path)) + count
+    return wait_for(lambda: journal(path)[goal - 1 :])[-1][0]
+
+
+def test_kill_9_of_workers_and_drivers(job, tmp_path):
+    put(tmp_path / "in/a.jsonl", numbered(800))
+    path, seen, out = job_file(tmp_path, job), tmp_path / "seen", tmp_path / "out"
+    for _ in range(2):
+        with started("run", path) as driver:
+            for _ in range(2):
+                os.kill(after_more_rows(seen, 55), signal.SIGKILL)
+            after_more_rows(seen, 55)
+            landed = rows(out)
+            driver.kill()
+            driver.wait()
+        assert not (out / "_SUCCESS").exists()
+    with started("run", path) as driver:
+        assert ended(driver)["complete"]
+    assert rows(out).keys() == set(map(str, range(800)))
+    assert not errors(out)
+    assert landed
+    assert all(rows(out)[id] == row for id, row in landed.items())
+    assert len(journal(seen)) <= 800 + 4 * UNIT + 2 * IN_FLIGHT
+
+
+def test_rows_that_raise_segfault_hang_or_get_killed(job, tmp_path):
+    actions = {"raise": [3], "segfault": [14], "hang": [25], "kill": [36]}
+    put(tmp_path / "in/a.jsonl", numbered(80, **actions))
+    result = cli("run", job_file(tmp_path, changed(job, limits__row_timeout=3)))
+    assert result.returncode == 0, result.stderr
+    landed = rows(tmp_path / "out")
+    assert landed.keys() == set(map(str, range(80)))
+    assert errors(tmp_path / "out") == {
+        "3": "model_error",
+        "14": "worker_crash",
+        "25": "timeout",
+        "36": "worker_crash",
+    }
+    assert "Segmentation fault" in landed["14"]["error_message"]
+    times = Counter(id for _, id in journal(tmp_path / "seen"))
+    assert all(times[str(row)] == 1 for row in range(40, 80))
+    assert "raylet" not in result.stdout + result.stderr
+
+
+@pytest.mark.slow
+def test_a_slow_model_gets_smaller_batches_and_loses_no_row(job, tmp_path):
+    put(tmp_path / "in/a.jsonl", numbered(24))
+    slow = {
+        "backend__class": "tests.support.models:Slow",
+        "backend__batch_size": 8,
+        "limits__row_timeout": 2,
+    }
+    result = cli("run", job_file(tmp_path, changed(job, resources__unit_rows=24, **slow)))
+    assert "lower backend.batch_size" in result.stderr
+    assert (len(rows(tmp_path / "out")), errors(tmp_path / "out")) == (24, {})
+    assert len(journal(tmp_path / "seen")) == 24 + 8
+
+
+@pytest.mark.slow
+def test_a_row_that_breaks_the_gpu_fails_alone(tmp_path):
+    put(tmp_path / "in/a.jsonl", numbered(40, **{"assert": [5]}))
+    cli(
+        "run",
+        job_file(tmp_path, echo_job(tmp_path, backend__class="tests.support.models:BreaksItsGpu")),
+    )
+    assert (len(rows(tmp_path / "out")), errors(tmp_path / "out")) == (40, {"5": "worker_crash"})
+    assert "device-side assert" in rows(tmp_path / "out")["5"]["error_message"]
+
+
+@pytest.mark.slow
+def test_a_model_that_crashes_on_every_row_leaves_them_pending(tmp_path):
+    put(tmp_path / "in/a.jsonl", numbered(16, segfault=range(16)))
+    with started("run", job_file(tmp_path, echo_job(tmp_path, limits={}))) as driver:
+        summary = ended(driver, 1)
+    assert (summary["rows"], summary["pending"]) == (0, 16)
+    assert "on every row" in summary["error"]
+
+
+@pytest.mark.slow
+def test_a_decoder_that_segfaults_costs_one_row(tmp_path):
+    for name in "abcd":
+        put(tmp_path / f"in/{name}.wav", wav(0.3 if name == "c" else 0.1))
+    # Every process of the run gets a libsndfile that crashes on one length of audio.
+    put(
+        tmp_path / "site/sitecustomize.py",
+        "import ctypes, soundfile\nread = soundfile.SoundFile.read\n"
+        "soundfile.SoundFile.read = lambda self, *a, **k: "
+        "ctypes.string_at(0) if self.frames == 4800 else read(self, *a, **k)\n",
+    )
+    environment = {**os.environ, "PYTHONPATH": str(tmp_path / "site")}
+    result = cli("run", job_file(tmp_path, listener_job(tmp_path)), env=environment)
+    assert result.returncode == 0, result.stderr
+    assert len(rows(tmp_path / "out")) == 4
+    assert errors(tmp_path / "out") == {"c.wav": "worker_crash"}
+
+
+@pytest.mark.slow
+def test_a_model_that_crashes_on_loading_stops_the_run(tmp_path):
+    put(tmp_path / "in/a.jsonl", numbered(5))
+    job = echo_job(tmp_path, backend__class="tests.support.models:CrashesOnLoad")
+    with started("run", job_file(tmp_path, job)) as driver:
+        summary = ended(driver, 1)
+    assert (summary["rows"], summary["pending"]) == (0, 5)
+    assert "loading the model" in summary["error"]
+
+
+@pytest.mark.slow
+def test_a_store_that_fails_for_a_while(job, tmp_path, s3, proxy):
+    for number in range(30):
+        s3.put(f"in/{number}.bin", b"media")
+    records = [{"id": row, "media": f"{row % 30}.bin"} for row in range(400)]
+    s3.put("in/a.jsonl", "\n".join(map(json.dumps, records)).encode())
+    job = changed(job, input__uri=f"{s3.uri}/in", input__media="media", output=f"{s3.uri}/out")
+    s3.put("job.yaml", job_file(tmp_path, job).read_bytes())
+    with started("run", f"{s3.uri}/job.yaml") as driver:
+        after_more_rows(tmp_path / "seen", 30)
+        proxy.fault = lambda method, path: "reset" if method == "PUT" else (503, "SlowDown")
+        # Longer than the ten tries that one bad object gets.
+        time.sleep(18)
+        assert driver.poll() is None
+        proxy.fault = lambda method, path: None
+        stdout, stderr = driver.communicate(timeout=300)
+    assert json.loads(stdout)["succeeded"] == 400, stderr
+    assert "Waiting up to 600 s for the store" in stderr
+    assert sorted(int(row["id"]) for row in s3.rows("out")) == list(range(400))
+    assert len(journal(tmp_path / "seen")) == 400
+
+
+@pytest.mark.slow
+def test_two_runs_started_together(job, tmp_path):
+    put(tmp_path / "in/a.jsonl", numbered(40))
+    path = job_file(tmp_path, changed(job, backend__options__gate=f"{tmp_path}/gate"))
+    with started("run", path) as one, started("run", path) as other:
+        loser = wait_for(lambda: next((p for p in (one, other) if p.poll() is not None), None))
+        assert "Another run is working" in ended(loser, 1)["error"]
+        wait_for((tmp_path / "seen").exists)
+        assert json.loads(cli("status", tmp_path / "out", "--json").stdout)["running"]
+        put(tmp_path / "gate", "")
+        assert ended(one if loser is other else other)["processed"] == 40
+    assert len(rows(tmp_path / "out")) == len(journal(tmp_path / "seen")) == 40
+
+
+@pytest.mark.parametrize("successor", ["retry", pytest.param("overwrite", marks=pytest.mark.slow)])
+@pytest.mark.slow
+def test_a_paused_run_changes_nothing_when_it_wakes(job, tmp_path, successor):
+    """The driver is paused with its worker, so that both are still there to do harm."""
+    put(tmp_path / "in/a.jsonl", numbered(20, **{"raise": [3]}))
+    out, job = tmp_path / "out", changed(job, resources__workers=1)
+    command = ["run"]
+    if successor == "retry":
+        assert cli("run", job_file(tmp_path, job)).returncode == 0
+        (tmp_path / "seen").unlink()
+        command = ["retry", "--allow-change"]
+    old = changed(job, backend__options__gate=f"{tmp_path}/gate", backend__options__tag="old")
+    new = changed(job, backend__options__mended=True, backend__options__tag="new")
+    with started(*command, job_file(tmp_path, old, "old.yaml")) as stale:
+        worker = psutil.Process(after_more_rows(tmp_path / "seen", 1))
+        paused = [psutil.Process(stale.pid), worker]
+        try:
+            for process in paused:
+                process.suspend()
+            flags = ["--overwrite"] * (successor == "overwrite")
+            result = cli(*command, job_file(tmp_path, new, "new.yaml"), *flags)
+            assert result.returncode == 0, result.stderr
+            before = files(out)
+            put(tmp_path / "gate", "")
+        finally:
+            for process in reversed(paused):
+                process.resume()
+        assert "taken over" in ended(stale, 1)["error"]
+    assert files(out) == before
+    assert (len(rows(out)), rows(out)["3"]["tag"], errors(out)) == (20, "new", {})
+
+
+@pytest.mark.parametrize(
+    ("number", "send"),
+    [(signal.SIGINT, os.killpg), pytest.param(signal.SIGTERM, os.kill, marks=pytest.mark.slow)],
+    ids=["^C", "TERM"],
+)
+def test_a_signal_stops_resumably_without_waiting_for_the_model(job, tmp_path, number, send):
+    put(tmp_path / "in/a.jsonl", numbered(400))
+    gate = put(tmp_path / "gate", "")
+    job = changed(job, backend__options__gate=str(gate))
+    with started("run", job_file(tmp_path, job)) as driver:
+        wait_for(lambda: list((tmp_path / "out").glob("part-*")))
+        gate.unlink()
+        children = psutil.Process(driver.pid).children(recursive=True)
+        send(driver.pid, number)
+        summary = ended(driver, 1)
+        wait_for(lambda: not any(map(is_alive, children)), 30)
+    assert (summary["error"], summary["complete"]) == ("Interrupted.", False)
+    put(gate, "")
+    run(job)
+    assert len(rows(tmp_path / "out")) == 400
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False

@@ -1,0 +1,164 @@
+"""Builds corpora and jobs, runs them, and reads outputs as a user would."""
+
+import io
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import time
+from contextlib import closing, contextmanager, nullcontext, suppress
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import soundfile
+import yaml
+
+from shardwork.connectors.ratelimit.coordinator import Governor
+from shardwork.jobs.config.load import build_job, with_setting
+from shardwork.jobs.driver.dispatch import Options
+from shardwork.jobs.driver.run import execute
+from shardwork.jobs.executors.sizing import Node
+from shardwork.jobs.worker.worker import ModelStage, encode_stage
+
+TINY = "openai/whisper-tiny"
+SHARDWORK = [sys.executable, "-m", "shardwork"]
+
+
+class InProcessEngine:
+    """The real stages with no Ray between them, for tests in which no process dies."""
+
+    can_grow = False
+    starved = 0
+    starts = 0
+
+    def __init__(self):
+        InProcessEngine.starts += 1
+
+    def nodes(self):
+        return [Node(cpus=2)]
+
+    def run(self, work, orders, pool):
+        work = pickle.loads(pickle.dumps(work))
+        governor = Governor(work.quota)
+
+        async def link(report):
+            return governor.grant(report, time.monotonic())
+
+        with closing(ModelStage(work, lambda key, notes: [], pool, "only", link)) as stage:
+            for order in orders:
+                yield stage(encode_stage(work, lambda key, notes: [], order))
+
+
+def run(job, **options):
+    return execute(
+        build_job(job), Options(**options), start=lambda _: nullcontext(InProcessEngine())
+    )
+
+
+def changed(job, **settings):
+    """A copy of the job; `input__id="x"` sets input.id."""
+    for key, value in settings.items():
+        job = with_setting(job, key.replace("__", "."), value)
+    return job
+
+
+def echo_job(base, **settings):
+    job = {
+        "task": "predict",
+        "input": {"uri": f"{base}/in", "id": "id"},
+        "output": f"{base}/out",
+        "backend": {"type": "python", "class": "tests.support.models:Echo"},
+        "limits": {"max_failure_rate": 1},
+    }
+    return changed(job, **settings)
+
+
+def listener_job(base, **settings):
+    job = echo_job(
+        base, task="transcribe", input=f"{base}/in", backend__class="tests.support.models:Listener"
+    )
+    return changed(job, **settings)
+
+
+def put(path, data):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(data.encode() if isinstance(data, str) else data)
+    return path
+
+
+def jsonl(records):
+    return "".join(json.dumps(record) + "\n" for record in records).encode()
+
+
+def numbered(count, prefix="", **actions):
+    """Records with ids from 0. `segfault=[3]` tells Echo what to do on which."""
+    does = {row: action for action, rows in actions.items() for row in rows}
+    return jsonl({"id": f"{prefix}{row}", "do": does.get(row)} for row in range(count))
+
+
+def wav(seconds=0.1, level=0.5, rate=16000, format="WAV"):
+    file = io.BytesIO()
+    tone = level * np.sin(np.arange(round(seconds * rate)) * 2 * np.pi * 440 / rate)
+    soundfile.write(file, tone, rate, format=format)
+    return file.getvalue()
+
+
+def rows(output):
+    """By id, having checked that no id is there twice."""
+    found = pq.read_table(output).to_pylist() if list(Path(output).glob("part-*")) else []
+    by_id = {row["id"]: row for row in found}
+    assert len(by_id) == len(found) == len({row["source"] for row in found})
+    return by_id
+
+
+def errors(output):
+    return {id: row["error"] for id, row in rows(output).items() if row["error"]}
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def journal(path):
+    """The (process id, row id) of every row that Echo was given."""
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    return [(int(line.split()[0]), line.split()[1]) for line in lines]
+
+
+def job_file(folder, job, name="job.yaml"):
+    return put(folder / name, yaml.safe_dump(job))
+
+
+def cli(*arguments, **options):
+    command = [*SHARDWORK, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=400, **options)
+
+
+@contextmanager
+def started(*arguments):
+    """The command in the background. What it leaves running is killed afterwards."""
+    command = [*SHARDWORK, *map(str, arguments), "--json"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, start_new_session=True, **pipes) as process:
+        try:
+            yield process
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def ended(process, status=0):
+    stdout, stderr = process.communicate(timeout=300)
+    assert process.returncode == status, stderr
+    return json.loads(stdout)
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return value
