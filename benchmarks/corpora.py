@@ -10,7 +10,7 @@ import numpy as np
 import soundfile
 import soxr
 
-from shardwork.connectors.media import Embedded
+from shardwork.connectors.media import EmbeddedMedia
 from shardwork.inference.media.audio.decoding import Slice, decode
 from shardwork.inference.media.audio.recording import RATE, Samples
 
@@ -25,7 +25,7 @@ class Clip(NamedTuple):
 def _listed(folder: Path) -> Iterator[tuple[Clip, list[dict[str, float | str]]]]:
     for line in (folder / "manifest.jsonl").read_text("utf-8").splitlines():
         row = json.loads(line)
-        media = Embedded((folder / row["audio"]).read_bytes())
+        media = EmbeddedMedia((folder / row["audio"]).read_bytes())
         samples = np.concatenate(list(decode(media, Slice(), 1e6)))
         clip = Clip(row["audio"], samples, row["text"], row.get("language", "en"))
         yield clip, row.get("segments", [])
@@ -62,5 +62,5 @@ def by_telephone(clip: Clip) -> Clip:
     """Through 8 kHz mu-law."""
     file = io.BytesIO()
     soundfile.write(file, soxr.resample(clip.samples, RATE, 8000), 8000, "ULAW", format="WAV")
-    samples = np.concatenate(list(decode(Embedded(file.getvalue()), Slice(), 1e6)))
+    samples = np.concatenate(list(decode(EmbeddedMedia(file.getvalue()), Slice(), 1e6)))
     return clip._replace(samples=samples)

@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks import contenders, corpora
 from benchmarks.race import CORES, race
 from benchmarks.scores import Result, identical, mean_ap, wer, wer_beside
-from shardwork.connectors.media import Embedded
+from shardwork.connectors.media import EmbeddedMedia
 from shardwork.inference.media.images.decoding import decode
 from shardwork.inference.settings import DEFAULT_DETECTOR
 
@@ -85,7 +85,7 @@ def wav2vec2(data: Path) -> Iterator[Result]:
 
 def detection(data: Path) -> Iterator[Result]:
     paths = sorted((data / "detection/images").iterdir())
-    photos = [decode(Embedded(path.read_bytes()), 1 << 27) for path in paths]
+    photos = [decode(EmbeddedMedia(path.read_bytes()), 1 << 27) for path in paths]
     given = (DEFAULT_DETECTOR, _THRESHOLD)
     entrants = {
         "peer": partial(contenders.detection_pipeline, *given),

@@ -75,10 +75,10 @@ class _Backend:
         self._model = backend.load(None, len(os.sched_getaffinity(0)), False)
 
     def __call__(self, files: Sequence[bytes]) -> list[str]:
-        from shardwork.connectors.media import Embedded
-        from shardwork.inference.tasks.base import Request
+        from shardwork.connectors.media import EmbeddedMedia
+        from shardwork.inference.tasks.base import RowInput
 
-        encoded = [self._task.encode(Request({}), Embedded(file), 1 << 30) for file in files]
+        encoded = [self._task.encode(RowInput({}), EmbeddedMedia(file), 1 << 30) for file in files]
         order, texts = sorted(range(len(files)), key=lambda row: encoded[row][1]), {}
         for start in range(0, len(order), self._model.batch_size):
             rows = order[start : start + self._model.batch_size]

@@ -13,7 +13,7 @@ from shardwork.connectors.parts import JOB, STATE_FOLDER, SUCCESS, is_output_fil
 from shardwork.connectors.stores import Entry, Page, Stores
 from shardwork.connectors.stores.walk import walk
 from shardwork.connectors.text import counted
-from shardwork.connectors.threads import overlapped
+from shardwork.connectors.threads import thread_map
 
 BATCH_FILES = 25_000
 _BATCH_SECONDS = 5
@@ -45,7 +45,7 @@ class Listing:
     ) -> None:
         """`kind` says what is wanted, for the error. `output` is the job's own."""
         self._names, self._wanted, self._kind = names, wanted, kind
-        self._matches = list(overlapped(partial(_look_up, stores), names))
+        self._matches = list(thread_map(partial(_look_up, stores), names))
         self.folders = [match.folder for match in self._matches]
         """For each name given, the deepest folder that holds all it can match."""
         self.passed_over = Counter[str]()
@@ -83,8 +83,8 @@ class Listing:
             if not self._unmatched and (len(files) >= BATCH_FILES or time.monotonic() > due):
                 return sorted(files)
         for origin, reasons in self._unmatched.items():
-            aside = f" Passed over: {describe_passed_over(reasons)}." if reasons else ""
-            name = uris.shown(self._names[origin])
+            aside = f" Passed over: {describe_skipped(reasons)}." if reasons else ""
+            name = uris.display(self._names[origin])
             raise SetupError(f"input.uri: {name} matches no {self._kind}.{aside}")
         self.ended = True
         return sorted(files)
@@ -142,7 +142,7 @@ def _rivals(matches: Sequence[_Match]) -> dict[int, list[re.Pattern[str]]]:
     return rivals
 
 
-def describe_passed_over(counts: dict[str, int]) -> str:
+def describe_skipped(counts: dict[str, int]) -> str:
     words = {"hidden": "hidden", "other_kind": "of another kind", "output": "of a Shardwork output"}
     return ", ".join(
         f"{counted(count, 'file')} {words[reason]}" for reason, count in counts.items()
@@ -172,7 +172,7 @@ def _look_up(stores: Stores, name: str) -> _Match:
         extension = re.search(r"\.\w+$", name) is not None
         pattern = _compile(name, len(prefix))
         return _Match(uris.parent(prefix), pattern, prefix, stores.page(prefix), False, extension)
-    raise SetupError(f"input.uri: {uris.shown(name)} does not exist, or is an empty folder.")
+    raise SetupError(f"input.uri: {uris.display(name)} does not exist, or is an empty folder.")
 
 
 def _stat_if_allowed(stores: Stores, name: str) -> Entry | None:
@@ -197,4 +197,6 @@ def _compile(glob: str, start: int) -> re.Pattern[str]:
     try:
         return re.compile(pattern + re.escape(glob[position:]) + "(?P<inside>/.*)?", re.DOTALL)
     except re.error as error:
-        raise SetupError(f"input.uri: {uris.shown(glob)} is no file and no glob: {error}") from None
+        raise SetupError(
+            f"input.uri: {uris.display(glob)} is no file and no glob: {error}"
+        ) from None

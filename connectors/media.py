@@ -8,13 +8,13 @@ from typing import BinaryIO
 from shardwork.connectors import uris
 from shardwork.connectors.errors import RowError, SetupError, StoreError
 from shardwork.connectors.stores import Stores, ranged
-from shardwork.connectors.stores.outage import Witnesses
+from shardwork.connectors.stores.outage import OutageProbe
 
 _HEAD_BYTES = 16 << 20
 
 
 @dataclass(frozen=True, slots=True)
-class Embedded:
+class EmbeddedMedia:
     """Media that a manifest holds in the row itself."""
 
     data: bytes
@@ -22,11 +22,11 @@ class Embedded:
     def open(self) -> AbstractContextManager[BinaryIO]:
         return io.BytesIO(self.data)
 
-    def lightened(self) -> "Embedded":
+    def without_cache(self) -> "EmbeddedMedia":
         return self
 
 
-class Stored:
+class StoredMedia:
     """Keeps the object's head and its latest range, which the slices of one recording share."""
 
     def __init__(self, stores: Stores, uri: str, size: int, head: bytes = b"") -> None:
@@ -42,9 +42,9 @@ class Stored:
             return io.BytesIO(self._head)
         return ranged.opened(self._read, self._size, buffer=1 << 16)
 
-    def lightened(self) -> "Stored":
+    def without_cache(self) -> "StoredMedia":
         """The same media, without the bytes that can be fetched again."""
-        return Stored(self._stores, self._uri, self._size)
+        return StoredMedia(self._stores, self._uri, self._size)
 
     def _read(self, start: int, length: int) -> bytes:
         for first, data in ((0, self._head), self._latest):
@@ -55,23 +55,23 @@ class Stored:
         return self._latest[1][:length]
 
 
-Media = Embedded | Stored
+Media = EmbeddedMedia | StoredMedia
 
 
-def fetch(stores: Stores, witnesses: Witnesses, location: str) -> Stored | RowError:
+def fetch(stores: Stores, witnesses: OutageProbe, location: str) -> StoredMedia | RowError:
     """One request gets a small object whole. `location` may be a signed URL."""
-    uri = uris.public(location)
+    uri = uris.redact(location)
 
-    def head(hasty: Stores) -> Stored:
+    def head(hasty: Stores) -> StoredMedia:
         data = hasty.read(uri, 0, _HEAD_BYTES)
         if len(data) < _HEAD_BYTES:
-            return Stored(stores.knowing(location), uri, len(data), data)
+            return StoredMedia(stores.with_credentials(location), uri, len(data), data)
         if not (entry := hasty.stat(uri)):
-            raise StoreError("missing", f"{uris.shown(uri)}: No such file")
-        return Stored(stores.knowing(location), uri, entry.size, data)
+            raise StoreError("missing", f"{uris.display(uri)}: No such file")
+        return StoredMedia(stores.with_credentials(location), uri, entry.size, data)
 
     try:
-        return witnesses.attend(location, head)
+        return witnesses.read(location, head)
     except StoreError as error:
         return error
     except SetupError as error:

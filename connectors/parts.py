@@ -62,6 +62,6 @@ def read_part(
         return table.cast(schema) if schema else table
     except (pa.ArrowException, OSError, ValueError) as error:
         raise FatalError(
-            f"{uris.shown(uri)} is damaged ({str(error)[:200]}). Run `shardwork verify --repair` "
+            f"{uris.display(uri)} is damaged ({str(error)[:200]}). Run `shardwork verify --repair` "
             "on the output, and the next run redoes its rows."
         ) from error

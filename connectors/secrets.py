@@ -28,7 +28,7 @@ def redact(value: Any) -> Any:
         }
     if isinstance(value, list):
         return [redact(inner) for inner in value]
-    return uris.public(value) if isinstance(value, str) else value
+    return uris.redact(value) if isinstance(value, str) else value
 
 
 def find(value: Any, secret: bool = False) -> Iterator[str]:
@@ -45,7 +45,7 @@ def find(value: Any, secret: bool = False) -> Iterator[str]:
 
 def scrub(text: str, secrets: Iterable[str]) -> str:
     """A message that is safe to store, though it may come from the user's own code."""
-    text = uris.public(text)
+    text = uris.redact(text)
     # A server may quote the token without its scheme, one value out of a query, or either escaped.
     forms = {form for secret in secrets for form in (secret, *re.findall(_PART, secret))}
     forms |= set(map(unquote, forms))

@@ -11,7 +11,7 @@ A = TypeVar("A")
 B = TypeVar("B")
 
 
-def overlapped(
+def thread_map(
     call: Callable[[A], B], arguments: Iterable[A], most: int = IN_FLIGHT
 ) -> Iterator[B]:
     """Like `map`, with up to `most` calls running or waiting to be consumed."""

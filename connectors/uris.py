@@ -30,7 +30,7 @@ def absolute(name: str) -> str:
     rest = name[match.end() :] if match else name
     kind = _ALIASES.get(scheme(name), scheme(name))
     if re.search(r"::\w+://", name):
-        raise SetupError(f"{public(name)}: chained URLs (::) are not supported. Name one store.")
+        raise SetupError(f"{redact(name)}: chained URLs (::) are not supported. Name one store.")
     if kind == "file":
         return LOCAL + os.path.abspath(os.path.expanduser(rest)).rstrip("/")
     return f"{kind}://{rest if _QUERY.match(name) else rest.rstrip('/')}"
@@ -83,25 +83,25 @@ def partitions(uri: str) -> dict[str, str]:
     return {key: unquote(value) for key, equals, value in pairs if equals}
 
 
-def shown(uri: str) -> str:
+def display(uri: str) -> str:
     """The URI as a user would type it."""
-    return storable(public(uri).removeprefix(LOCAL))
+    return storable(redact(uri).removeprefix(LOCAL))
 
 
-def public(text: str) -> str:
+def redact(text: str) -> str:
     """The text without the password and query of any URL in it."""
     return _QUERY.sub(r"\1", _PASSWORD.sub(r"\1@", text))
 
 
 def secrets(text: str) -> list[str]:
-    """What `public` removes."""
+    """What `redact` removes."""
     return [match[2] for pattern in (_PASSWORD, _QUERY) for match in pattern.finditer(text)]
 
 
 def with_secrets(uri: str, given: Iterable[str]) -> str:
-    """Undo `public`: a password serves its whole host, and a query only its own URL."""
+    """Undo `redact`: a password serves its whole host, and a query only its own URL."""
     for private in given:
-        known = public(private)
+        known = redact(private)
         if uri == known:
             return private
         if (scheme(uri), split(uri)[0]) == (scheme(known), split(known)[0]):

@@ -9,12 +9,10 @@ from pydantic import BaseModel
 
 from shardwork.inference.backends.remote import Rate
 from shardwork.inference.endpoints.config import Column, RequestSettings
-from shardwork.jobs.config.job import BackendSettings, Container, Input, Job, Limits, Resources
+from shardwork.jobs.config.job import AnyBackend, Container, Input, Job, Limits, Resources
 
 HERE = Path(__file__).parent
-BACKENDS = [
-    one for one in get_args(BackendSettings) if one.model_fields["type"].default != "prepare"
-]
+BACKENDS = [one for one in get_args(AnyBackend) if one.model_fields["type"].default != "prepare"]
 
 _OPENING = """# Reference
 

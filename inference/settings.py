@@ -55,13 +55,13 @@ class ServingLimits(MediaLimits):
     )
 
 
-class CommonSettings(Settings):
+class BackendSettings(Settings):
     version: str | None = Field(
         None, description="Free text, for a model that changes behind the same name."
     )
 
 
-class _LocalSettings(CommonSettings):
+class _LocalSettings(BackendSettings):
     batch_size: PositiveInt | None = Field(None, description="Rows per call of the model.")
 
 
@@ -122,7 +122,7 @@ class TorchSettings(_LocalSettings):
         return TorchSettings.model_construct(self.model_fields_set, **chosen)
 
 
-class PrepareSettings(CommonSettings):
+class PrepareSettings(BackendSettings):
     """What `prepare` puts in place of a job's own backend."""
 
     type: Literal["prepare"] = "prepare"

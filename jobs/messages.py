@@ -10,28 +10,28 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import pyarrow as pa
 
-from shardwork.connectors.formats import Piece
+from shardwork.connectors.formats import Split
 from shardwork.connectors.formats.jsonl import parse_line
 from shardwork.connectors.ratelimit.coordinator import Quota, Usage
 from shardwork.connectors.secrets import find, scrub
 from shardwork.connectors.text import storable
 from shardwork.inference.backends.base import Backend
-from shardwork.inference.tasks.base import Encoder
+from shardwork.inference.tasks.base import Preprocessor
 from shardwork.jobs.config.job import Job
-from shardwork.jobs.executors.sizing import Node, Pool, Shortfall
+from shardwork.jobs.executors.sizing import InsufficientResources, Node, Pool
 from shardwork.jobs.monitoring.timing import Timing
-from shardwork.jobs.output.counts import Tally
+from shardwork.jobs.output.counts import RowCounts
 from shardwork.jobs.output.state import Output
 from shardwork.jobs.worker.backends import backend_for
 
 if TYPE_CHECKING:
-    from shardwork.jobs.executors.requirements import Needs
+    from shardwork.jobs.executors.requirements import NodeRequirements
 
 _MESSAGE_LENGTH = 1000
 
 
 @dataclass(frozen=True)
-class Work:
+class RunContext:
     """What all the units of one run share."""
 
     job: Job
@@ -43,17 +43,17 @@ class Work:
     staging: str
     claim: str
     """While this object exists, the run is alive."""
-    witnesses: list[Piece]
+    witnesses: list[Split]
     """Pieces from all over the corpus, to tell one bad object from a failing store."""
-    proven: bool
+    has_success: bool
     """Whether the output already holds a success."""
     cloud_folder: str | None = None
     """For a batch service: where the workers stage its requests."""
-    needs: "Needs | None" = None
+    needs: "NodeRequirements | None" = None
     """Where there may be other nodes."""
 
     @property
-    def task(self) -> Encoder:
+    def task(self) -> Preprocessor:
         return self.backend.task(self.job.limits, self.commit)
 
     @property
@@ -64,7 +64,7 @@ class Work:
     def quota(self) -> Quota:
         if not (endpoint := self.job.endpoint):
             return Quota()
-        return Quota(*endpoint.ceilings, self.job.limits.max_requests, self.proven)
+        return Quota(*endpoint.ceilings, self.job.limits.max_requests, self.has_success)
 
     @cached_property
     def secrets(self) -> list[str]:
@@ -79,11 +79,11 @@ class Work:
 
 
 @dataclass(frozen=True)
-class Order:
+class WorkItem:
     """What to do with one unit in this run."""
 
     unit: str
-    pieces: list[Piece]
+    splits: list[Split]
     rows: int
     """About how many rows that is."""
     has_part: bool = False
@@ -92,13 +92,13 @@ class Order:
     """For a retry: the sources of the failed rows to replace."""
     take: int | None = None
     """The most rows to run."""
-    closes: bool = True
+    is_complete: bool = True
     """Whether the part will hold all of the unit's rows, unless `take` cuts it short."""
 
 
 @dataclass(frozen=True)
 class Shard:
-    order: Order
+    work: WorkItem
     table: pa.Table
     """The columns that come from the input, then each good row's `item` and `effort`."""
     seconds: float = 0
@@ -106,7 +106,7 @@ class Shard:
     """The items, where the process that made the shard still has them."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Shard, (self.order, self.table, self.seconds)
+        return Shard, (self.work, self.table, self.seconds)
 
 
 def unpacked(item: bytes) -> Any:
@@ -115,19 +115,19 @@ def unpacked(item: bytes) -> Any:
 
 
 @dataclass(frozen=True)
-class Receipt:
+class UnitResult:
     unit: str
     staged: str
-    closes: bool
-    part: Tally
-    processed: Tally
+    is_complete: bool
+    part: RowCounts
+    processed: RowCounts
     usage: Usage = field(default_factory=Usage)
     timing: Timing = field(default_factory=Timing)
     encoding: float = 0
     """Seconds that the unit spent in another process."""
 
 
-class Halt(NamedTuple):
+class Abort(NamedTuple):
     """Why a unit has no part, or not all of it."""
 
     message: str
@@ -135,15 +135,15 @@ class Halt(NamedTuple):
     """Set where only this file's units are lost, and the others can go on."""
     unit: str | None = None
     """Set where every worker has been told, and is ending its units as this one was ended."""
-    salvaged: Receipt | None = None
+    salvaged: UnitResult | None = None
     """The rows that were done by then."""
     usage: Usage = Usage()
 
 
-Outcomes = Generator[Receipt | Halt, None, None]
+Outcomes = Generator[UnitResult | Abort, None, None]
 
 
-class Engine(Protocol):
+class Executor(Protocol):
     """Runs orders somewhere, and runs again those whose worker dies."""
 
     can_grow: bool
@@ -152,9 +152,11 @@ class Engine(Protocol):
 
     def nodes(self) -> list[Node]: ...
 
-    def wait_for_room(self, short: Callable[[], Shortfall | None], patience: float) -> None: ...
+    def wait_for_room(
+        self, short: Callable[[], InsufficientResources | None], outage_timeout: float
+    ) -> None: ...
 
-    def probe(self, needs: "Needs") -> None: ...
+    def probe(self, needs: "NodeRequirements") -> None: ...
 
-    def run(self, work: Work, orders: Iterable[Order], pool: Pool) -> Outcomes:
+    def run(self, context: RunContext, work_items: Iterable[WorkItem], pool: Pool) -> Outcomes:
         """One result per order, as they finish. Closing the generator stops the workers."""

@@ -22,10 +22,7 @@ os.environ["TMPDIR"] = str(HOME / "tmp")
 os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 os.environ["PATH"] += f":{ROOT}/.tools/bin:{ROOT}/.tools/toolkit/bin"
 
-from tests.support import (
-    batch_services,  # noqa: E402
-    endpoints,  # noqa: E402
-)
+from tests.support import batch_services, endpoints  # noqa: E402
 
 settings.register_profile(
     "seeded",

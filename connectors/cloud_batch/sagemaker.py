@@ -11,12 +11,12 @@ from typing import Any
 from botocore import exceptions
 
 from shardwork.connectors import uris
-from shardwork.connectors.cloud_batch.service import Found, Status, Submission, Unsure
+from shardwork.connectors.cloud_batch.service import Found, Status, Submission, TransientError
 from shardwork.connectors.endpoints.calls import excerpt
-from shardwork.connectors.endpoints.sagemaker import MAY_PASS, aws_client, no_credentials
+from shardwork.connectors.endpoints.sagemaker import TRANSIENT_ERRORS, aws_client, no_credentials
 from shardwork.connectors.errors import FatalError, RowError, SetupError, describe
 from shardwork.connectors.stores import Entry, Stores
-from shardwork.connectors.threads import overlapped
+from shardwork.connectors.threads import thread_map
 
 _NOT_THE_ROWS = re.compile(r"InternalServerError|Capacity|\bping\b|insufficient", re.IGNORECASE)
 _NOT_SPACE = re.compile(r"\S")
@@ -47,7 +47,7 @@ class BatchTransform:
                 "If the type is new, upgrade boto3."
             )
         try:
-            with suppress(Unsure), _sorted_errors():
+            with suppress(TransientError), _translate_errors():
                 self._client.describe_model(ModelName=self._request["ModelName"])
         except _Refused as error:
             # The right to start a job does not include the right to describe its model.
@@ -92,7 +92,7 @@ class BatchTransform:
         count = min(resources["InstanceCount"], len(names))
         request["TransformResources"] = {**resources, "InstanceCount": count}
         try:
-            with _sorted_errors():
+            with _translate_errors():
                 self._client.create_transform_job(**request)
         except _Refused:
             # A name in use may come back under several codes.
@@ -131,7 +131,7 @@ class BatchTransform:
                 return []
             return _answers(submission, alike[0], stores.read(entry.uri))
 
-        for found in overlapped(read, stores.list(submission.output)):
+        for found in thread_map(read, stores.list(submission.output)):
             yield from found
 
     def how_to_cancel(self, job: str) -> str:
@@ -139,7 +139,7 @@ class BatchTransform:
         return f"aws sagemaker stop-transform-job --region {region} --transform-job-name {job}"
 
     def _describe(self, name: str) -> Any:
-        with _sorted_errors():
+        with _translate_errors():
             return self._client.describe_transform_job(TransformJobName=name)
 
 
@@ -168,16 +168,16 @@ def _answers(submission: Submission, uri: str, data: bytes) -> list[Found]:
 
 
 @contextmanager
-def _sorted_errors() -> Iterator[None]:
+def _translate_errors() -> Iterator[None]:
     try:
         yield
     except exceptions.ClientError as error:
         code, text = (error.response["Error"].get(name) or "" for name in ("Code", "Message"))
         status = error.response["ResponseMetadata"]["HTTPStatusCode"]
         if status >= 500 or status in (408, 429) or "Throttl" in code:
-            raise Unsure(f"{code}: {text}") from error
+            raise TransientError(f"{code}: {text}") from error
         raise _Refused(code, text) from error
-    except MAY_PASS as error:
-        raise Unsure(describe(error)) from error
+    except TRANSIENT_ERRORS as error:
+        raise TransientError(describe(error)) from error
     except exceptions.BotoCoreError as error:
         raise no_credentials(error) from error

@@ -46,7 +46,7 @@ class Found(NamedTuple):
     error: RowError | None = None
 
 
-class Unsure(Exception):
+class TransientError(Exception):
     """A call to the service failed in a way that may pass. It may have taken effect."""
 
 

@@ -11,7 +11,7 @@ from google.auth.exceptions import GoogleAuthError, TransportError
 from google.cloud import aiplatform_v1
 
 from shardwork.connectors import uris
-from shardwork.connectors.cloud_batch.service import KEY, Found, Status, Submission, Unsure
+from shardwork.connectors.cloud_batch.service import KEY, Found, Status, Submission, TransientError
 from shardwork.connectors.endpoints.calls import excerpt
 from shardwork.connectors.endpoints.vertex import credentials_for
 from shardwork.connectors.errors import FatalError, RowError, describe
@@ -69,11 +69,11 @@ class BatchPrediction:
 
     def check(self) -> None:
         """Listing is how a job is found again, so a run that may not list must not submit."""
-        with _sorted_errors():
+        with _translate_errors():
             self._labelled("none")
 
     def find(self, submission: Submission) -> str | None:
-        with _sorted_errors():
+        with _translate_errors():
             jobs = self._labelled(submission.name)
         if len(jobs) > 1:
             raise FatalError(f"Several jobs have the label {LABEL}={submission.name}: {jobs}.")
@@ -102,13 +102,13 @@ class BatchPrediction:
         )
         if place.parameters:
             job.model_parameters = place.parameters
-        with _sorted_errors():
+        with _translate_errors():
             create = self._client.create_batch_prediction_job
             return str(create(parent=place.parent, batch_prediction_job=job, **_ONCE).name)
 
     def status(self, job: str) -> Status:
         # The SDK's own wait never ends on PARTIALLY_SUCCEEDED or EXPIRED.
-        with _sorted_errors():
+        with _translate_errors():
             try:
                 about = self._client.get_batch_prediction_job(name=job, **_ONCE)
             except exceptions.NotFound:
@@ -138,7 +138,7 @@ class BatchPrediction:
 
     def how_to_cancel(self, job: str) -> str:
         token = '-H "Authorization: Bearer $(gcloud auth print-access-token)"'
-        return f"curl -X POST {token} {uris.public(self._url)}/v1/{job}:cancel"
+        return f"curl -X POST {token} {uris.redact(self._url)}/v1/{job}:cancel"
 
     def _connect(self, client: Any) -> Any:
         credentials, options = credentials_for(self._url), {"api_endpoint": self._url}
@@ -165,7 +165,7 @@ class PipelinePrediction(BatchPrediction):
 
     def find(self, submission: Submission) -> str | None:
         name = f"{self._place.parent}/pipelineJobs/{submission.name}"
-        with _sorted_errors():
+        with _translate_errors():
             try:
                 return str(self._pipelines.get_pipeline_job(name=name, **_ONCE).name)
             except exceptions.NotFound:
@@ -184,14 +184,14 @@ class PipelinePrediction(BatchPrediction):
         job.runtime_config.gcs_output_directory = f"{submission.folder}/pipeline"
         job.runtime_config.parameter_values.update(parameter_values(asked))
         request = {"parent": place.parent, "pipeline_job": job, "pipeline_job_id": asked.name}
-        with _sorted_errors():
+        with _translate_errors():
             try:
                 return str(self._pipelines.create_pipeline_job(request, **_ONCE).name)
             except exceptions.Conflict:
                 return f"{place.parent}/pipelineJobs/{asked.name}"
 
     def status(self, job: str) -> Status:
-        with _sorted_errors():
+        with _translate_errors():
             try:
                 about = self._pipelines.get_pipeline_job(name=job, **_ONCE)
             except exceptions.NotFound:
@@ -241,14 +241,14 @@ def _word(state: Any) -> str:
 
 
 @contextmanager
-def _sorted_errors() -> Iterator[None]:
+def _translate_errors() -> Iterator[None]:
     try:
         yield
     except exceptions.GoogleAPICallError as error:
         if not error.code or error.code >= 500 or error.code in (408, 429):
-            raise Unsure(excerpt(str(error), ())) from error
+            raise TransientError(excerpt(str(error), ())) from error
         raise FatalError(f"Vertex AI refused: {excerpt(str(error), ())}") from error
     except (OSError, TransportError) as error:
-        raise Unsure(excerpt(describe(error), ())) from error
+        raise TransientError(excerpt(describe(error), ())) from error
     except GoogleAuthError as error:
         raise FatalError(f"{error} Check the Google credentials.") from error

@@ -12,7 +12,7 @@ from shardwork.connectors.secrets import scrub
 
 _EXCERPT_LENGTH = 400
 
-Kind = Literal[
+ErrorKind = Literal[
     "rejected", "too_large", "bad_response", "model_error", "timeout", "unavailable", "throttled"
 ]
 
@@ -28,7 +28,7 @@ class Call(NamedTuple):
         return f"{len(self.body):,} bytes of {kind}" + (f", {self.form}" if self.form else "")
 
 
-class Fault(Exception):
+class CallError(Exception):
     """One call has failed. Whether that costs its row is not yet known."""
 
     of_each_row = False
@@ -36,10 +36,12 @@ class Fault(Exception):
     fatal = ""
     """What to stop the run with, unless other calls get through."""
 
-    def __init__(self, kind: Kind, message: str, wait: float = 0, crowded: bool = False) -> None:
+    def __init__(
+        self, kind: ErrorKind, message: str, wait: float = 0, crowded: bool = False
+    ) -> None:
         """`wait` is what the service asks for, and `crowded` says that it has too many calls."""
         super().__init__(message)
-        self.kind: Kind = kind
+        self.kind: ErrorKind = kind
         self.wait, self.crowded = wait, crowded
 
     @property
@@ -89,8 +91,8 @@ def excerpt(reply: bytes | str, secrets: Iterable[str]) -> str:
     return text[:_EXCERPT_LENGTH] + "..." * (len(text) > _EXCERPT_LENGTH) or "(empty)"
 
 
-def too_long(most: int) -> Fault:
-    return Fault("bad_response", f"The reply is over backend.max_response_bytes ({most:,}).")
+def too_long(most: int) -> CallError:
+    return CallError("bad_response", f"The reply is over backend.max_response_bytes ({most:,}).")
 
 
 def wait_asked(headers: Mapping[str, str]) -> float:
@@ -106,7 +108,7 @@ def wait_asked(headers: Mapping[str, str]) -> float:
     return 0
 
 
-def kind_of_status(status: int) -> Kind | None:
+def kind_of_status(status: int) -> ErrorKind | None:
     """None where no request can succeed."""
     if status in (401, 402, 403, 404, 405, 407, 410, 501) or status < 400:
         return None

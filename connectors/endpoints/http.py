@@ -12,14 +12,14 @@ from yarl import URL
 
 from shardwork.connectors.endpoints.calls import (
     Call,
-    Fault,
+    CallError,
     excerpt,
     kind_of_status,
     too_long,
     wait_asked,
 )
 from shardwork.connectors.errors import FatalError, describe
-from shardwork.connectors.uris import public
+from shardwork.connectors.uris import redact
 
 # These come as a 429 too, but no wait mends them.
 _NO_QUOTA_LEFT = re.compile(
@@ -39,10 +39,10 @@ class HttpClient:
     """Made and used on one event loop."""
 
     def __init__(
-        self, url: str, headers: Mapping[str, str], most_bytes: int, secrets: list[str]
+        self, url: str, headers: Mapping[str, str], max_bytes: int, secrets: list[str]
     ) -> None:
         self.secrets = secrets
-        self._url, self._headers, self._most_bytes = URL(url), headers, most_bytes
+        self._url, self._headers, self._max_bytes = URL(url), headers, max_bytes
         self._reached = False
         if self._url.password:
             secrets.append(b64encode(f"{self._url.user}:{self._url.password}".encode()).decode())
@@ -69,7 +69,7 @@ class HttpClient:
                 url, data=call.body, headers=headers, allow_redirects=False
             ) as response:
                 self._reached, body = True, bytearray()
-                while len(body) <= self._most_bytes and (chunk := await response.content.readany()):
+                while len(body) <= self._max_bytes and (chunk := await response.content.readany()):
                     body += chunk
                 return Reply(response.status, response.headers, bytes(body), url)
         except (aiohttp.ClientError, OSError) as error:
@@ -77,14 +77,14 @@ class HttpClient:
             unknown = getattr(error, "errno", None) == socket.EAI_NONAME
             if not self._reached and (unknown or isinstance(error, aiohttp.ClientSSLError)):
                 raise FatalError(f"{self._name} cannot be reached. {message}") from None
-            raise Fault("unavailable", message) from None
+            raise CallError("unavailable", message) from None
 
     def accept(self, reply: Reply) -> bytes:
         """The body of a success. Anything else is raised as what it means."""
         status = reply.status
         if 200 <= status < 300:
-            if len(reply.body) > self._most_bytes:
-                raise too_long(self._most_bytes)
+            if len(reply.body) > self._max_bytes:
+                raise too_long(self._max_bytes)
             return reply.body
         if 300 <= status < 400 and "location" in reply.headers:
             raise self._redirected(reply)
@@ -97,18 +97,18 @@ class HttpClient:
             if status != 403 or not reply.body.lstrip().startswith(b"<"):
                 raise FatalError(fatal)
             # A web firewall answers so, with a page, to one body that it dislikes.
-            fault = Fault("rejected", message)
+            fault = CallError("rejected", message)
             fault.fatal = fatal
             raise fault
         wait = wait_asked(reply.headers) if status in (429, 503) else 0
-        raise Fault(kind, message, wait, crowded=status in (429, 503))
+        raise CallError(kind, message, wait, crowded=status in (429, 503))
 
     def quote(self, reply: Reply) -> str:
         return f"HTTP {reply.status}: {excerpt(reply.body, self.secrets)}"
 
     @property
     def _name(self) -> str:
-        return public(str(self._url))
+        return redact(str(self._url))
 
     def _redirected(self, reply: Reply) -> Exception:
         """Later calls go to the new address, so that each is one request under the quota."""
@@ -122,4 +122,4 @@ class HttpClient:
         if not follow:
             return FatalError(f"{message}. Nothing was sent there. If it is right, use that URL.")
         self._url = target.with_user(self._url.user).with_password(self._url.password)
-        return Fault("throttled", message)
+        return CallError("throttled", message)

@@ -13,8 +13,8 @@ from urllib3.exceptions import HTTPError
 
 from shardwork.connectors.endpoints.calls import (
     Call,
-    Fault,
-    Kind,
+    CallError,
+    ErrorKind,
     Renewal,
     excerpt,
     kind_of_status,
@@ -22,9 +22,9 @@ from shardwork.connectors.endpoints.calls import (
     wait_asked,
 )
 from shardwork.connectors.errors import FatalError, SetupError, describe
-from shardwork.connectors.ratelimit.coordinator import MOST_SLOTS
+from shardwork.connectors.ratelimit.coordinator import MAX_WORKER_CONCURRENCY
 
-MAY_PASS = (
+TRANSIENT_ERRORS = (
     exceptions.ConnectionError,
     exceptions.HTTPClientError,
     exceptions.IncompleteReadError,
@@ -49,7 +49,7 @@ def aws_client(service: str, region: str | None, endpoint_url: str | None, timeo
         retries={"total_max_attempts": 1, "mode": "standard"},
         connect_timeout=10,
         read_timeout=timeout,
-        max_pool_connections=MOST_SLOTS,
+        max_pool_connections=MAX_WORKER_CONCURRENCY,
     )
     try:
         return boto3.Session().client(service, region, endpoint_url=endpoint_url, config=config)
@@ -62,12 +62,12 @@ def aws_client(service: str, region: str | None, endpoint_url: str | None, timeo
 
 
 class SageMakerClient:
-    def __init__(self, target: Target, timeout: float, most_bytes: int, secrets: list[str]) -> None:
+    def __init__(self, target: Target, timeout: float, max_bytes: int, secrets: list[str]) -> None:
         self.secrets = secrets
-        self._target, self._timeout, self._most_bytes = target, timeout, most_bytes
+        self._target, self._timeout, self._max_bytes = target, timeout, max_bytes
         self._client = target.connect(timeout)
         self._renewal = Renewal()
-        self._threads = ThreadPoolExecutor(MOST_SLOTS)
+        self._threads = ThreadPoolExecutor(MAX_WORKER_CONCURRENCY)
 
     async def send(self, call: Call) -> bytes:
         generation, loop = self._renewal.generation, asyncio.get_running_loop()
@@ -77,13 +77,13 @@ class SageMakerClient:
             raise self._sorted(error.response, generation) from None
         except exceptions.ReadTimeoutError:
             raise TimeoutError from None
-        except MAY_PASS as error:
-            raise Fault("unavailable", excerpt(describe(error), self.secrets)) from None
+        except TRANSIENT_ERRORS as error:
+            raise CallError("unavailable", excerpt(describe(error), self.secrets)) from None
         except exceptions.BotoCoreError as error:
             raise no_credentials(error) from None
         self._renewal.accepted(generation)
-        if len(body) > self._most_bytes:
-            raise too_long(self._most_bytes)
+        if len(body) > self._max_bytes:
+            raise too_long(self._max_bytes)
         return body
 
     async def close(self) -> None:
@@ -94,7 +94,7 @@ class SageMakerClient:
         body = bytearray()
         with closing(client.invoke_endpoint(**arguments)["Body"]) as stream:
             # Read to its end, where botocore checks the length.
-            while len(body) <= self._most_bytes and (chunk := stream.read(1 << 20)):
+            while len(body) <= self._max_bytes and (chunk := stream.read(1 << 20)):
                 body += chunk
         return bytes(body)
 
@@ -108,15 +108,15 @@ class SageMakerClient:
         if code in ("ExpiredTokenException", "ExpiredToken"):
             if self._renewal.is_due(generation, f"Renew the AWS credentials. {message}"):
                 self._client = self._target.connect(self._timeout)
-            return Fault("throttled", message)
+            return CallError("throttled", message)
         if not (kind := _kind(code, text, status, original)):
             name = self._target.arguments["EndpointName"]
             return FatalError(f"The SageMaker endpoint {name} takes no request. {message}")
         crowded = kind in ("throttled", "timeout") or status == 503
-        return Fault(kind, message, wait_asked(about["HTTPHeaders"]) if crowded else 0, crowded)
+        return CallError(kind, message, wait_asked(about["HTTPHeaders"]) if crowded else 0, crowded)
 
 
-def _kind(code: str, text: str, status: int, original: int | None) -> Kind | None:
+def _kind(code: str, text: str, status: int, original: int | None) -> ErrorKind | None:
     """By the code first, since a throttle comes as a 400 and every container's fault as a 424."""
     if code == "ModelError":
         if original in (429, 503):

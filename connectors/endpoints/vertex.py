@@ -13,7 +13,7 @@ from google.auth.exceptions import DefaultCredentialsError, GoogleAuthError, Tra
 from google.auth.transport.requests import AuthorizedSession, Request
 from requests import RequestException
 
-from shardwork.connectors.endpoints.calls import Call, Fault, Renewal, excerpt
+from shardwork.connectors.endpoints.calls import Call, CallError, Renewal, excerpt
 from shardwork.connectors.endpoints.http import HttpClient
 from shardwork.connectors.errors import FatalError
 
@@ -47,10 +47,10 @@ def dedicated_host(url: str) -> str | None:
 
 class VertexClient:
     def __init__(
-        self, url: str, headers: Mapping[str, str], most_bytes: int, secrets: list[str]
+        self, url: str, headers: Mapping[str, str], max_bytes: int, secrets: list[str]
     ) -> None:
         self.secrets = secrets
-        self._http = HttpClient(url, headers, most_bytes, secrets)
+        self._http = HttpClient(url, headers, max_bytes, secrets)
         self._credentials = credentials_for(url)
         self._renewal = Renewal()
         self._refreshing = asyncio.Lock()
@@ -68,10 +68,10 @@ class VertexClient:
         if reply.status == 401:
             message = f"The Google credentials are refused. {self._http.quote(reply)}"
             self._renewal.is_due(generation, message)
-            raise Fault("throttled", message)
+            raise CallError("throttled", message)
         self._renewal.accepted(generation)
         if reply.status == 400 and _TOO_LARGE.search(reply.body):
-            raise Fault("too_large", self._http.quote(reply))
+            raise CallError("too_large", self._http.quote(reply))
         if reply.status == 400 and b"dedicated endpoint" in reply.body.lower():
             raise FatalError(
                 "This is a dedicated endpoint. Grant aiplatform.endpoints.get, or set "
@@ -88,6 +88,6 @@ class VertexClient:
         except GoogleAuthError as error:
             message = f"No Google token can be had. {excerpt(str(error), self.secrets)}"
             if isinstance(error, TransportError) or error.retryable:
-                raise Fault("throttled", message) from None
+                raise CallError("throttled", message) from None
             raise FatalError(message) from None
         self.secrets.append(self._credentials.token)

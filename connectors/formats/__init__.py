@@ -7,19 +7,19 @@ from itertools import islice
 from typing import Protocol
 
 from shardwork.connectors.formats import compression, delimited, jsonl, parquet
-from shardwork.connectors.formats.base import Fields, Format, Piece, Record
+from shardwork.connectors.formats.base import Fields, Format, Record, Split
 from shardwork.connectors.stores import Stores
 
-__all__ = ["Fields", "Format", "Piece", "Record", "cut", "format_of", "positions", "read"]
+__all__ = ["Fields", "Format", "Record", "Split", "cut", "format_of", "positions", "read"]
 
 
 class _Reader(Protocol):
     def cut(
-        self, stores: Stores, rest: Piece, rows: int, span: int
-    ) -> Generator[Piece, None, None]: ...
+        self, stores: Stores, rest: Split, rows: int, span: int
+    ) -> Generator[Split, None, None]: ...
 
     def read(
-        self, stores: Stores, part: Piece, wanted: Fields
+        self, stores: Stores, part: Split, wanted: Fields
     ) -> Generator[Record, None, None]: ...
 
 
@@ -48,24 +48,24 @@ def format_of(uri: str, named: bool) -> Format | None:
     return "jsonl" if named and extension == "json" else _FORMATS.get(extension)
 
 
-def cut(stores: Stores, rest: Piece, rows: int, span: int, most: int | None = None) -> list[Piece]:
+def cut(stores: Stores, rest: Split, rows: int, span: int, most: int | None = None) -> list[Split]:
     """The first pieces of the rest of a file, of about `rows` rows and at most about `span` bytes.
 
     They hold each record once. Only a file's last piece has no end.
     """
-    with closing(_READERS[rest.format].cut(stores, rest, rows, span)) as pieces:
-        return list(islice(pieces, most))
+    with closing(_READERS[rest.format].cut(stores, rest, rows, span)) as splits:
+        return list(islice(splits, most))
 
 
-def positions(piece: Piece) -> range:
+def positions(split: Split) -> range:
     """Where a piece's records can be. A file that breaks off has one more than was counted."""
-    if piece.format == "jsonl" and not compression.is_compressed(piece.uri):
-        return range(piece.start, piece.size if piece.end is None else piece.end)
+    if split.format == "jsonl" and not compression.is_compressed(split.uri):
+        return range(split.start, split.size if split.end is None else split.end)
     return range(
-        piece.first_row, sys.maxsize if piece.end is None else piece.first_row + piece.rows
+        split.first_row, sys.maxsize if split.end is None else split.first_row + split.rows
     )
 
 
-def read(stores: Stores, piece: Piece, wanted: Fields, most: int | None = None) -> list[Record]:
-    with closing(_READERS[piece.format].read(stores, piece, wanted)) as found:
+def read(stores: Stores, split: Split, wanted: Fields, most: int | None = None) -> list[Record]:
+    with closing(_READERS[split.format].read(stores, split, wanted)) as found:
         return list(islice(found, most))

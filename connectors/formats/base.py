@@ -13,7 +13,7 @@ BREAKS_OFF = "The file cannot be read from here on"
 Format = Literal["media", "jsonl", "csv", "tsv", "parquet", "prepared"]
 
 
-class Piece(NamedTuple):
+class Split(NamedTuple):
     """A whole file, or the records that begin in one range of it."""
 
     uri: str
@@ -28,11 +28,11 @@ class Piece(NamedTuple):
     first_row: int = 0
 
     @classmethod
-    def whole(cls, file: Entry, format: Format, rows: int = 1) -> "Piece":
+    def whole(cls, file: Entry, format: Format, rows: int = 1) -> "Split":
         return cls(file.uri, file.size, file.version, format, rows)
 
     @property
-    def rest(self) -> "Piece | None":
+    def rest(self) -> "Split | None":
         """All that follows it in its file."""
         if self.end is None:
             return None
@@ -68,15 +68,15 @@ def broken_off(position: int, reason: object) -> Record:
     return Record(position, RowError("corrupt", f"{BREAKS_OFF}: {reason}"))
 
 
-def cut_at_rows(rest: Piece, starts: Iterable[int], rows: int, span: int) -> Iterator[Piece]:
+def split_at_rows(rest: Split, starts: Iterable[int], rows: int, span: int) -> Iterator[Split]:
     """Pieces of up to `rows` rows and about `span` bytes, given the byte at which each row starts.
 
     The last piece has no end, so whatever damage stopped `starts` is met again by its reader.
     """
-    piece, count = rest, 0
+    split, count = rest, 0
     for start in starts:
-        if count == rows or (count and start - piece.start >= span):
-            yield piece._replace(rows=count, end=start)
-            piece, count = piece._replace(start=start, first_row=piece.first_row + count), 0
+        if count == rows or (count and start - split.start >= span):
+            yield split._replace(rows=count, end=start)
+            split, count = split._replace(start=start, first_row=split.first_row + count), 0
         count += 1
-    yield piece._replace(rows=count)
+    yield split._replace(rows=count)

@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any, BinaryIO
 
-from shardwork.connectors.formats.base import Piece
+from shardwork.connectors.formats.base import Split
 from shardwork.connectors.formats.cursors import chunks_from
 from shardwork.connectors.stores import Stores, ranged
 
@@ -28,7 +28,7 @@ def is_compressed(uri: str) -> bool:
 
 
 @contextmanager
-def text_from(stores: Stores, part: Piece, start: int, keep: bool) -> Iterator[BinaryIO]:
+def text_from(stores: Stores, part: Split, start: int, keep: bool) -> Iterator[BinaryIO]:
     """The text from this byte on, past the piece's end too. `keep` if more will be wanted."""
     if not is_compressed(part.uri):
         # One request fetches the piece, and the line that crosses its end.
@@ -43,7 +43,7 @@ def text_from(stores: Stores, part: Piece, start: int, keep: bool) -> Iterator[B
         yield io.BufferedReader(_Chunks(rest), CHUNK_BYTES)
 
 
-def _decompressed(stores: Stores, part: Piece) -> Iterator[bytes]:
+def _decompressed(stores: Stores, part: Split) -> Iterator[bytes]:
     # Large corpora are often packed with `zstd --long`.
     long_window = {int(zstd.DecompressionParameter.window_log_max): 31}
     with stores.open(part.uri, part.size) as file:

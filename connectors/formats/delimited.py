@@ -10,9 +10,8 @@ from itertools import islice
 from typing import Any, BinaryIO
 
 from shardwork.connectors.errors import RowError
-from shardwork.connectors.formats import base as piece
-from shardwork.connectors.formats import compression
-from shardwork.connectors.formats.base import Fields, Piece, Record
+from shardwork.connectors.formats import base, compression
+from shardwork.connectors.formats.base import Fields, Record, Split
 from shardwork.connectors.stores import Stores
 
 _QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
@@ -54,14 +53,14 @@ class _Lines:
             self.ended = True
             raise StopIteration
         self._row.append(line)
-        if self.offset - self._row_start > piece.MAX_RECORD_BYTES:
+        if self.offset - self._row_start > base.MAX_RECORD_BYTES:
             while len(self._row) == 1 and line and not line.endswith(("\n", "\r")):
                 line = self._readline()
-            raise piece.too_large()
+            raise base.too_large()
         return line.removeprefix(BOM_UTF8.decode("latin-1"))
 
     def _readline(self) -> str:
-        limit = piece.MAX_RECORD_BYTES + 1
+        limit = base.MAX_RECORD_BYTES + 1
         line = self._returned.pop() if self._returned else self._text.readline(limit)
         self.offset += len(line)
         return line
@@ -70,16 +69,16 @@ class _Lines:
         self._text.detach()
 
 
-def cut(stores: Stores, rest: Piece, rows: int, span: int) -> Generator[Piece, None, None]:
+def cut(stores: Stores, rest: Split, rows: int, span: int) -> Generator[Split, None, None]:
     def starts() -> Generator[int, None, None]:
         with suppress(*compression.DAMAGE), closing(_rows_of(stores, rest, True)) as found:
             yield from (offset for offset, _ in islice(found, 0 if rest.start else 1, None))
 
     with closing(starts()) as offsets:
-        yield from piece.cut_at_rows(rest, offsets, rows, span)
+        yield from base.split_at_rows(rest, offsets, rows, span)
 
 
-def read(stores: Stores, part: Piece, wanted: Fields) -> Generator[Record, None, None]:
+def read(stores: Stores, part: Split, wanted: Fields) -> Generator[Record, None, None]:
     row, header = part.first_row, None
     try:
         if part.start:
@@ -92,17 +91,17 @@ def read(stores: Stores, part: Piece, wanted: Fields) -> Generator[Record, None,
                 yield Record(row, _named(header, cells))
                 row += 1
     except compression.DAMAGE as error:
-        yield piece.broken_off(row, error)
+        yield base.broken_off(row, error)
 
 
-def _rows_of(stores: Stores, part: Piece, keep: bool) -> Generator[tuple[int, Cells], None, None]:
+def _rows_of(stores: Stores, part: Split, keep: bool) -> Generator[tuple[int, Cells], None, None]:
     with compression.text_from(stores, part, part.start, keep) as text:
         yield from _rows(text, part)
 
 
-def _rows(text: BinaryIO, part: Piece) -> Generator[tuple[int, Cells], None, None]:
+def _rows(text: BinaryIO, part: Split) -> Generator[tuple[int, Cells], None, None]:
     """Rows that are not blank, with their offsets."""
-    csv.field_size_limit(max(csv.field_size_limit(), piece.MAX_RECORD_BYTES))
+    csv.field_size_limit(max(csv.field_size_limit(), base.MAX_RECORD_BYTES))
     lines = _Lines(text, part.start)
     parsed = csv.reader(lines, strict=True) if part.format == "csv" else map(_split_tabs, lines)
     try:
@@ -111,7 +110,7 @@ def _rows(text: BinaryIO, part: Piece) -> Generator[tuple[int, Cells], None, Non
             try:
                 cells = [cell.encode("latin-1").decode() for cell in next(parsed, [])]
             except UnicodeDecodeError:
-                yield start, piece.not_utf8()
+                yield start, base.not_utf8()
             except RowError as error:
                 lines.give_back()
                 yield start, error

@@ -10,9 +10,8 @@ from typing import Any, BinaryIO
 import msgspec
 
 from shardwork.connectors.errors import RowError
-from shardwork.connectors.formats import base as piece
-from shardwork.connectors.formats import compression
-from shardwork.connectors.formats.base import Fields, Piece, Record
+from shardwork.connectors.formats import base, compression
+from shardwork.connectors.formats.base import Fields, Record, Split
 from shardwork.connectors.stores import Stores
 
 _SAMPLE_BYTES = 1 << 20
@@ -20,10 +19,10 @@ _SAMPLE_BYTES = 1 << 20
 _decode = msgspec.json.Decoder(dict).decode
 
 
-def cut(stores: Stores, rest: Piece, rows: int, span: int) -> Generator[Piece, None, None]:
+def cut(stores: Stores, rest: Split, rows: int, span: int) -> Generator[Split, None, None]:
     if compression.is_compressed(rest.uri) or rest.size <= _SAMPLE_BYTES:
         with closing(_starts(stores, rest)) as starts:
-            yield from piece.cut_at_rows(rest, starts, rows, span)
+            yield from base.split_at_rows(rest, starts, rows, span)
         return
     # A large plain file is cut blind. A line belongs to the range in which it begins.
     sample = stores.read(rest.uri, min(rest.start, rest.size - _SAMPLE_BYTES), _SAMPLE_BYTES)
@@ -35,7 +34,7 @@ def cut(stores: Stores, rest: Piece, rows: int, span: int) -> Generator[Piece, N
         yield rest._replace(start=start, end=end, rows=count)
 
 
-def read(stores: Stores, part: Piece, wanted: Fields) -> Generator[Record, None, None]:
+def read(stores: Stores, part: Split, wanted: Fields) -> Generator[Record, None, None]:
     numbered = compression.is_compressed(part.uri)
     row, label = part.first_row, wanted.label or ""
     try:
@@ -47,18 +46,18 @@ def read(stores: Stores, part: Piece, wanted: Fields) -> Generator[Record, None,
                 yield Record(row if numbered else offset, fields, spelling)
                 row += 1
     except compression.DAMAGE as error:
-        yield piece.broken_off(row, error)
+        yield base.broken_off(row, error)
 
 
 def read_sound(
-    stores: Stores, part: Piece
+    stores: Stores, part: Split
 ) -> tuple[list[int], list[bytes], list[dict[str, Any]]] | None:
     """All at once: the positions, lines and records. None if any line needs a closer look."""
     # In a compressed file, the closer look would have to start again from its first byte.
     if compression.is_compressed(part.uri):
         return None
     end = part.size if part.end is None else part.end
-    if end - part.start > piece.MAX_RECORD_BYTES // 2:
+    if end - part.start > base.MAX_RECORD_BYTES // 2:
         return None
     try:
         with compression.text_from(stores, part, max(part.start - 1, 0), False) as text:
@@ -70,13 +69,13 @@ def read_sound(
     except (ValueError, RecursionError):
         return None
     lengths = list(map(len, lines))
-    is_long = max(lengths) > 2 * piece.MAX_NESTING
+    is_long = max(lengths) > 2 * base.MAX_NESTING
     if not records or (is_long and any(map(_nests_too_deep, lines, records))):
         return None
     return list(accumulate(map((1).__add__, lengths[:-1]), initial=start)), lines, records
 
 
-def _starts(stores: Stores, rest: Piece) -> Generator[int, None, None]:
+def _starts(stores: Stores, rest: Split) -> Generator[int, None, None]:
     with (
         suppress(*compression.DAMAGE),
         compression.text_from(stores, rest, max(rest.start - 1, 0), keep=True) as text,
@@ -85,11 +84,11 @@ def _starts(stores: Stores, rest: Piece) -> Generator[int, None, None]:
             yield offset
 
 
-def _lines(text: BinaryIO, part: Piece) -> Iterator[tuple[int, bytes | None]]:
+def _lines(text: BinaryIO, part: Split) -> Iterator[tuple[int, bytes | None]]:
     """Lines that are not blank, with their offsets. A line past the limit is None."""
     end = float("inf") if part.end is None else part.end
     offset = _skip_line(text, part.start - 1, end) if part.start else 0
-    readline, most = text.readline, piece.MAX_RECORD_BYTES
+    readline, most = text.readline, base.MAX_RECORD_BYTES
     while offset < end and (line := readline(most + 1)):
         start, offset = offset, offset + len(line)
         if offset - start > most and not line.endswith(b"\n"):
@@ -110,13 +109,13 @@ def _skip_line(text: BinaryIO, offset: int, end: float) -> int:
 
 def parse_line(line: bytes | None) -> dict[str, Any] | RowError:
     if line is None:
-        return piece.too_large()
+        return base.too_large()
     fields: dict[str, Any] | RowError
     try:
         fields = _decode(line)
     except (ValueError, RecursionError):
         fields = _parse_leniently(line)
-    if len(line) > 2 * piece.MAX_NESTING and type(fields) is dict and _nests_too_deep(line, fields):
+    if len(line) > 2 * base.MAX_NESTING and type(fields) is dict and _nests_too_deep(line, fields):
         return _too_deep()
     return fields
 
@@ -126,7 +125,7 @@ def _parse_leniently(line: bytes) -> dict[str, Any] | RowError:
     try:
         fields = json.loads(line.decode())
     except UnicodeDecodeError:
-        return piece.not_utf8()
+        return base.not_utf8()
     except RecursionError:
         return _too_deep()
     except ValueError as error:
@@ -137,14 +136,14 @@ def _parse_leniently(line: bytes) -> dict[str, Any] | RowError:
 
 
 def _nests_too_deep(line: bytes, fields: dict[str, Any]) -> bool:
-    if line.count(b"{") + line.count(b"[") <= piece.MAX_NESTING:
+    if line.count(b"{") + line.count(b"[") <= base.MAX_NESTING:
         return False
     level: list[Any] = [fields]
-    for _ in range(piece.MAX_NESTING):
+    for _ in range(base.MAX_NESTING):
         children = (node.values() if isinstance(node, dict) else node for node in level)
         level = [child for group in children for child in group if isinstance(child, dict | list)]
     return bool(level)
 
 
 def _too_deep() -> RowError:
-    return RowError("too_large", f"The record nests deeper than {piece.MAX_NESTING} levels.")
+    return RowError("too_large", f"The record nests deeper than {base.MAX_NESTING} levels.")

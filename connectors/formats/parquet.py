@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardwork.connectors.errors import RowError
-from shardwork.connectors.formats import base as piece
-from shardwork.connectors.formats.base import Fields, Piece, Record
+from shardwork.connectors.formats import base
+from shardwork.connectors.formats.base import Fields, Record, Split
 from shardwork.connectors.formats.cursors import chunks_from
 from shardwork.connectors.stores import Entry, Stores
 
@@ -26,7 +26,7 @@ def schema(stores: Stores, file: Entry) -> pa.Schema:
         return pa.schema([])
 
 
-def cut(stores: Stores, rest: Piece, rows: int, span: int) -> Generator[Piece, None, None]:
+def cut(stores: Stores, rest: Split, rows: int, span: int) -> Generator[Split, None, None]:
     """A piece takes whole row groups where it can, since a group is read from its start."""
     try:
         metadata = _metadata(stores, Entry(*rest[:3]))
@@ -35,7 +35,7 @@ def cut(stores: Stores, rest: Piece, rows: int, span: int) -> Generator[Piece, N
         return
     total, start, first, size = metadata.num_rows, rest.start, 0, 0
 
-    def up_to(end: int) -> Piece:
+    def up_to(end: int) -> Split:
         stop = end if end < total else None
         return rest._replace(start=start, end=stop, first_row=start, rows=end - start)
 
@@ -54,7 +54,7 @@ def cut(stores: Stores, rest: Piece, rows: int, span: int) -> Generator[Piece, N
     yield up_to(total)
 
 
-def read(stores: Stores, part: Piece, wanted: Fields) -> Generator[Record, None, None]:
+def read(stores: Stores, part: Split, wanted: Fields) -> Generator[Record, None, None]:
     row = part.start
     if not part.size:
         return
@@ -65,7 +65,7 @@ def read(stores: Stores, part: Piece, wanted: Fields) -> Generator[Record, None,
                     yield Record(row, fields)
                     row += 1
     except _DAMAGE as error:
-        yield piece.broken_off(row, error)
+        yield base.broken_off(row, error)
 
 
 @lru_cache(maxsize=2)
@@ -74,7 +74,7 @@ def _metadata(stores: Stores, file: Entry) -> pq.FileMetaData:
         return pq.ParquetFile(opened).metadata
 
 
-def _batches(stores: Stores, part: Piece, wanted: Fields) -> Generator[pa.RecordBatch, None, None]:
+def _batches(stores: Stores, part: Split, wanted: Fields) -> Generator[pa.RecordBatch, None, None]:
     file = Entry(*part[:3])
     metadata = _metadata(stores, file)
     end = metadata.num_rows if part.end is None else part.end

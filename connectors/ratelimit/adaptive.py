@@ -4,7 +4,7 @@ import math
 from collections import deque
 from typing import NamedTuple
 
-CAUTIOUS_SLOTS = 8
+DEFAULT_CONCURRENCY = 8
 
 _FIRST_RATE = 8.0
 _LEAST_RATE = 0.05
@@ -32,7 +32,7 @@ class Sample(NamedTuple):
         return Sample(*(a + b for a, b in zip(self, other, strict=True)))  # type: ignore[arg-type]
 
 
-class RateFinder:
+class AdaptiveRate:
     """Cuts the rate to just below what gets through, stays near that, and then climbs past it."""
 
     def __init__(self, most: float, search: bool) -> None:
@@ -131,11 +131,11 @@ class _Noise:
         return first
 
 
-class SlotFinder:
+class AdaptiveConcurrency:
     """Allows more calls in flight for as long as they bring more answers, and not only a queue."""
 
     def __init__(self) -> None:
-        self.slots = CAUTIOUS_SLOTS
+        self.slots = DEFAULT_CONCURRENCY
         self._unloaded_latency = math.inf
         self._seconds = self._latencies = 0.0
         self._answers = 0
@@ -144,11 +144,11 @@ class SlotFinder:
         self._seconds += seconds
         self._answers += answers
         self._latencies += latencies
-        if self._seconds < 0.5 or self._answers < CAUTIOUS_SLOTS:
+        if self._seconds < 0.5 or self._answers < DEFAULT_CONCURRENCY:
             return
         latency = self._latencies / self._answers
-        if self.slots == CAUTIOUS_SLOTS or latency < self._unloaded_latency:
+        if self.slots == DEFAULT_CONCURRENCY or latency < self._unloaded_latency:
             self._unloaded_latency = latency
         needed = self._answers / self._seconds * self._unloaded_latency
-        self.slots = max(math.ceil(3 * needed), CAUTIOUS_SLOTS)
+        self.slots = max(math.ceil(3 * needed), DEFAULT_CONCURRENCY)
         self._seconds = self._latencies = self._answers = 0

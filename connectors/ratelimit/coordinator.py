@@ -9,13 +9,13 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shardwork.connectors.ratelimit.adaptive import RateFinder, Sample, SlotFinder
+from shardwork.connectors.ratelimit.adaptive import AdaptiveConcurrency, AdaptiveRate, Sample
 from shardwork.connectors.text import counted
 
 REPORT_SECONDS = 0.1
 GRANT_SECONDS = 2.0
 """A worker that hears nothing for this long stops sending."""
-MOST_SLOTS = 256
+MAX_WORKER_CONCURRENCY = 256
 """For one worker."""
 REFUSALS_TO_STOP = 20
 
@@ -28,7 +28,7 @@ class Quota(NamedTuple):
     slots: float = math.inf
     search: bool = False
     budget: int | None = None
-    proven: bool = False
+    has_success: bool = False
     """Whether some row is known to have succeeded."""
 
 
@@ -85,7 +85,7 @@ class Grant(NamedTuple):
     pause: float = 0
     cuts: int = 0
     successes: int = 0
-    proven: bool = False
+    has_success: bool = False
     stop: Stop | None = None
     usage: Usage = Usage()
 
@@ -101,11 +101,11 @@ class _Share:
     allowance: float = 0
 
 
-class Governor:
+class RateCoordinator:
     def __init__(self, quota: Quota) -> None:
-        self._quota, self._proven = quota, quota.proven
-        self._rate = RateFinder(quota.rate, quota.search)
-        self._slots = SlotFinder()
+        self._quota, self._has_success = quota, quota.has_success
+        self._rate = AdaptiveRate(quota.rate, quota.search)
+        self._slots = AdaptiveConcurrency()
         self._live: dict[str, _Share] = {}
         self._silent: dict[str, _Share] = {}
         self._then: float | None = None
@@ -120,7 +120,7 @@ class Governor:
         others = [share for share in self._live.values() if share is not mine]
         everyone = [*self._live.values(), *self._silent.values()]
         sent = sum(share.sent for share in everyone)
-        doubted = self._refusals >= REFUSALS_TO_STOP and not self._proven
+        doubted = self._refusals >= REFUSALS_TO_STOP and not self._has_success
         self._stop = self._stop or report.stop or self._reason_to_stop(report, sent, doubted)
 
         slots = self._slots.slots if self._quota.search else self._quota.slots
@@ -130,7 +130,7 @@ class Governor:
         lane = next((place for place, share in enumerate(owners) if share is mine), None)
         granted, allowance, mine.beats = 0, 0.0, 0.0
         if lane is not None and sum(share.beats for share in others) + 1 / len(owners) < 1.0001:
-            slots = int(min(slots, MOST_SLOTS * len(owners)))
+            slots = int(min(slots, MAX_WORKER_CONCURRENCY * len(owners)))
             fair = slots // len(owners) + (lane < slots % len(owners))
             granted = max(min(fair, slots - sum(share.slots for share in others)), 0)
             mine.beats = 1 / len(owners)
@@ -148,7 +148,7 @@ class Governor:
             pause=max(self._paused_until - now, 0),
             cuts=self._rate.cuts,
             successes=self._successes,
-            proven=self._proven,
+            has_success=self._has_success,
             stop=self._stop,
             usage=Usage(
                 sent,
@@ -175,7 +175,7 @@ class Governor:
         self._paused_until = max(self._paused_until, now + report.pause)
         self._successes += report.succeeded
         self._latencies += report.latencies
-        self._proven |= report.succeeded > 0
+        self._has_success |= report.succeeded > 0
         self._throttled += report.throttles
         self._refusals += report.refusals
         self._refusal = self._refusal or report.refusal

@@ -24,13 +24,13 @@ Link = Callable[[Report], Awaitable[Grant]]
 _LATENESS = 0.04
 
 
-class Ticket(NamedTuple):
+class Permit(NamedTuple):
     at: float
     cuts: int | None
     """The governor's count when the call went out. None if it says nothing of the rate."""
 
 
-class Gate:
+class RateLimiter:
     """Made and used on one event loop."""
 
     def __init__(self, link: Link) -> None:
@@ -39,7 +39,7 @@ class Gate:
         """When this worker last heard of one, anywhere."""
         self._link, self._loop = link, asyncio.get_running_loop()
         self._report, self._grant = Report(uuid.uuid4().hex), Grant()
-        self._waiting: deque[tuple[asyncio.Future[Ticket], bool]] = deque()
+        self._waiting: deque[tuple[asyncio.Future[Permit], bool]] = deque()
         self._callers: set[asyncio.Task[Any] | None] = set()
         self._in_flight = self._sent = self._next_beat = 0
         self._allowance = self._spacing = 0.0
@@ -54,10 +54,10 @@ class Gate:
         return bool(self._waiting or self._in_flight)
 
     @property
-    def proven(self) -> bool:
-        return self._grant.proven
+    def has_success(self) -> bool:
+        return self._grant.has_success
 
-    async def enter(self, judged: bool, urgent: bool) -> Ticket:
+    async def enter(self, judged: bool, urgent: bool) -> Permit:
         """Wait for a turn, which ends with `leave`. Raises FatalError once the run has stopped."""
         if self.stop:
             raise FatalError(self.stop.message)
@@ -67,7 +67,7 @@ class Gate:
             self._due.set()
         if not self._timer:
             self._admit()
-        ticket: Ticket = await turn
+        ticket: Permit = await turn
         self._callers.add(asyncio.current_task())
         return ticket
 
@@ -77,11 +77,11 @@ class Gate:
         if not self._timer:
             self._admit()
 
-    def succeeded(self, ticket: Ticket) -> None:
+    def succeeded(self, ticket: Permit) -> None:
         self._report.succeeded += 1
         self._report.latencies += self._loop.time() - ticket.at
 
-    def throttled(self, ticket: Ticket) -> None:
+    def throttled(self, ticket: Permit) -> None:
         self._report.throttles += 1
         self._report.judged_throttles += ticket.cuts == self._grant.cuts
 
@@ -95,7 +95,7 @@ class Gate:
         """A row has failed for good."""
         self._report.refusals += 1
         self._report.refusal = message
-        if not self._grant.proven:
+        if not self._grant.has_success:
             self._due.set()
 
     def space(self, seconds: float) -> None:
@@ -185,7 +185,7 @@ class Gate:
             turn, judged = self._waiting.popleft()
             if not turn.cancelled():
                 judged = judged and not self._spacing
-                turn.set_result(Ticket(now, grant.cuts if judged else None))
+                turn.set_result(Permit(now, grant.cuts if judged else None))
                 self._report.judged += judged
                 self._count(now, beat)
 

@@ -8,10 +8,10 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from shardwork.connectors.endpoints.calls import Call, Client, Fault
+from shardwork.connectors.endpoints.calls import Call, CallError, Client
 from shardwork.connectors.errors import FatalError
 from shardwork.connectors.ratelimit.coordinator import Stop
-from shardwork.connectors.ratelimit.limiter import Gate, Ticket
+from shardwork.connectors.ratelimit.limiter import Permit, RateLimiter
 from shardwork.connectors.stores import backoff
 
 T = TypeVar("T")
@@ -35,22 +35,22 @@ class Exchange(Generic[T_co]):
     rows: int = 1
 
 
-class Caller:
+class RetryingClient:
     """A fault counts against a call only while other calls get through."""
 
     def __init__(
         self,
         client: Client,
-        gate: Gate,
+        limiter: RateLimiter,
         timeout: float,
-        patience: float,
+        outage_timeout: float,
         find_good: Callable[[], Awaitable[Exchange[object] | None]],
         lands_all: bool = False,
     ) -> None:
         """`find_good` gives a call that has succeeded elsewhere, if one has."""
         self._lands_all = lands_all
-        self._client, self._gate, self._find_good = client, gate, find_good
-        self._timeout, self._patience = timeout, patience
+        self._client, self._limiter, self._find_good = client, limiter, find_good
+        self._timeout, self._outage_timeout = timeout, outage_timeout
         self._clock = asyncio.get_running_loop().time
         self._good: Exchange[object] | None = None
         self._probe: asyncio.Task[bool] | None = None
@@ -66,7 +66,7 @@ class Caller:
         while True:
             try:
                 answer = await self._send(exchange, sent, first=not tries)
-            except Fault as fault:
+            except CallError as fault:
                 tries += 1
                 if fault.kind == "throttled":
                     await asyncio.sleep(backoff(tries - 1))
@@ -91,7 +91,7 @@ class Caller:
     def _down(self) -> bool:
         return self._streak >= _STREAK_OF_AN_OUTAGE
 
-    def _strikes_allowed(self, fault: Fault, rows: int) -> int:
+    def _strikes_allowed(self, fault: CallError, rows: int) -> int:
         if rows > 1:
             return _TRIES_BEFORE_SPLITTING
         # Once a call has got over a fault of this kind, a few in a row may be chance.
@@ -112,10 +112,10 @@ class Caller:
         if not await self._watch(since):
             await self._try_good()
         if self._good_sent < since:
-            self._gate.halt(Stop(message))
+            self._limiter.halt(Stop(message))
             raise FatalError(message)
 
-    async def _counts(self, fault: Fault, tries: int, rows: int) -> bool:
+    async def _counts(self, fault: CallError, tries: int, rows: int) -> bool:
         """Waits for the call's next try, and says whether other calls got through meanwhile."""
         since = self._faulted
         await asyncio.sleep(backoff(tries))
@@ -124,14 +124,14 @@ class Caller:
             return self._good_sent >= since
         # No call is known to be good. A batch's halves may show one. A crash says that the
         # endpoint is up, and the governor stops a job whose first rows all end so.
-        if fault.kind == "model_error" and (self._lands_all or not self._gate.proven):
+        if fault.kind == "model_error" and (self._lands_all or not self._limiter.has_success):
             self._recover()
             return True
         return rows > 1
 
     async def _watch(self, since: float) -> bool:
         """Whether a call sent since then succeeds, for as long as there are calls to wait for."""
-        while self._good_sent < since and self._gate.busy and not self._down:
+        while self._good_sent < since and self._limiter.busy and not self._down:
             await asyncio.sleep(0.05)
         return self._good_sent >= since
 
@@ -147,9 +147,9 @@ class Caller:
         self._good = good
         try:
             await self._send(good, lambda: None, first=False, urgent=True)
-        except (Fault, FatalError) as error:
+        except (CallError, FatalError) as error:
             self._probe_failed = self._clock()
-            if isinstance(error, Fault):
+            if isinstance(error, CallError):
                 self._bear(error, good.call)
         return True
 
@@ -157,18 +157,18 @@ class Caller:
         self, exchange: Exchange[T], sent: Callable[[], None], first: bool, urgent: bool = False
     ) -> T:
         # A call that is refused again and again says nothing of the rate.
-        ticket = await self._gate.enter(judged=first, urgent=urgent)
+        ticket = await self._limiter.enter(judged=first, urgent=urgent)
         try:
             sent()
             answer = exchange.read(await self._transmit(exchange.call))
-        except Fault as fault:
+        except CallError as fault:
             self._note(fault, exchange.call, ticket)
             raise
         except FatalError as error:
-            self._gate.halt(Stop(str(error)))
+            self._limiter.halt(Stop(str(error)))
             raise
         else:
-            self._gate.succeeded(ticket)
+            self._limiter.succeeded(ticket)
             self._good_sent = max(self._good_sent, ticket.at)
             if not self._good or len(exchange.call.body) < len(self._good.call.body):
                 self._good = Exchange(exchange.call, exchange.read)
@@ -176,7 +176,7 @@ class Caller:
                 self._recover()
             return answer
         finally:
-            self._gate.leave()
+            self._limiter.leave()
 
     async def _transmit(self, call: Call) -> bytes:
         try:
@@ -184,16 +184,16 @@ class Caller:
                 return await self._client.send(call)
         except TimeoutError:
             message = f"No reply within limits.row_timeout ({self._timeout:g} s)."
-            raise Fault("timeout", message) from None
+            raise CallError("timeout", message) from None
 
-    def _note(self, fault: Fault, call: Call, ticket: Ticket) -> None:
+    def _note(self, fault: CallError, call: Call, ticket: Permit) -> None:
         if fault.crowded:
-            self._gate.throttled(ticket)
-        if fault.wait > self._patience:
+            self._limiter.throttled(ticket)
+        if fault.wait > self._outage_timeout:
             message = f"The endpoint asks for a wait of {fault.wait:g} s, which is longer than"
-            self._gate.halt(Stop(f"{message} limits.outage_timeout. {fault}"))
+            self._limiter.halt(Stop(f"{message} limits.outage_timeout. {fault}"))
         elif fault.wait:
-            self._gate.pause(fault.wait)
+            self._limiter.pause(fault.wait)
         self._faulted = self._clock()
         if not self._streak:
             self._failing_since = self._faulted
@@ -202,22 +202,24 @@ class Caller:
             self._long_streak = self._faulted
         if self._down:
             failing = self._clock() - self._failing_since
-            self._gate.space(min(max(failing / 6, 0.1), 4) * random.uniform(0.75, 1.25))
+            self._limiter.space(min(max(failing / 6, 0.1), 4) * random.uniform(0.75, 1.25))
         if (self._down and not fault.is_refusal) or fault.kind == "timeout":
             self._bear(fault, call)
 
-    def _bear(self, fault: Fault, call: Call) -> None:
+    def _bear(self, fault: CallError, call: Call) -> None:
         """Say that the endpoint is failing, and give up on it in the end."""
         now, about = self._clock(), f"The request was {call}. {fault}"
         # Under a very low quota, other workers may be getting all of it.
-        others = self._gate.last_success if fault.kind == "throttled" else -math.inf
+        others = self._limiter.last_success if fault.kind == "throttled" else -math.inf
         failing = now - max(self._failing_since, others)
-        if failing > self._patience:
-            self._gate.halt(Stop(f"The endpoint kept failing for {self._patience:g} s. {about}"))
+        if failing > self._outage_timeout:
+            self._limiter.halt(
+                Stop(f"The endpoint kept failing for {self._outage_timeout:g} s. {about}")
+            )
         elif failing > 2 and now - self._warned > _WARNING_SECONDS:
             self._warned = now
-            _log.warning("Waiting up to %g s for the endpoint. %s", self._patience, about)
+            _log.warning("Waiting up to %g s for the endpoint. %s", self._outage_timeout, about)
 
     def _recover(self) -> None:
         self._streak = 0
-        self._gate.space(0)
+        self._limiter.space(0)

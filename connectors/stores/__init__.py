@@ -35,18 +35,20 @@ def backoff(tries: int) -> float:
 
 
 class Outage:
-    """Paces the retries of one request, and gives up after `patience` seconds."""
+    """Paces the retries of one request, and gives up after `outage_timeout` seconds."""
 
-    def __init__(self, patience: float) -> None:
-        self._patience = patience
+    def __init__(self, outage_timeout: float) -> None:
+        self._outage_timeout = outage_timeout
         self._began = time.monotonic()
         self._tries = 0
 
     def wait(self, error: StoreError) -> None:
-        if time.monotonic() - self._began > self._patience:
-            raise FatalError(f"The store kept failing for {self._patience:g} s. {error}") from error
+        if time.monotonic() - self._began > self._outage_timeout:
+            raise FatalError(
+                f"The store kept failing for {self._outage_timeout:g} s. {error}"
+            ) from error
         if self._tries % 30 == 3:
-            _log.warning("Waiting up to %g s for the store. %s", self._patience, error)
+            _log.warning("Waiting up to %g s for the store. %s", self._outage_timeout, error)
         beat()
         time.sleep(backoff(self._tries))
         self._tries += 1
@@ -56,7 +58,7 @@ class Outage:
 class Stores:
     """Takes and returns URIs without secrets. It can be pickled and shared between threads."""
 
-    patience: float = 20.0
+    outage_timeout: float = 20.0
     """Seconds to go on retrying a store that fails."""
     private: tuple[str, ...] = field(default=(), repr=False)
     """The job's URLs that hold a password or a query."""
@@ -65,11 +67,11 @@ class Stores:
     _tries: int | None = None
     _identity: str = field(default_factory=lambda: uuid.uuid4().hex, repr=False)
 
-    def hasty(self, tries: int) -> "Stores":
+    def with_attempts(self, tries: int) -> "Stores":
         """The same stores, raising StoreError after this many tries instead of waiting."""
         return replace(self, _tries=tries)
 
-    def knowing(self, location: str) -> "Stores":
+    def with_credentials(self, location: str) -> "Stores":
         """The same stores, with the secrets of one more URL."""
         return replace(self, private=(location, *self.private)) if uris.secrets(location) else self
 
@@ -120,7 +122,7 @@ class Stores:
     def _patiently(
         self, uri: str, request: Callable[[Driver, str], T], check: Callable[[], None] | None = None
     ) -> T:
-        outage, tries = Outage(math.inf if self._tries else self.patience), itertools.count(1)
+        outage, tries = Outage(math.inf if self._tries else self.outage_timeout), itertools.count(1)
         while True:
             if check:
                 check()
@@ -137,9 +139,11 @@ class Stores:
                 driver = _driver(uris.scheme(uri), self._identity)
             return request(driver, uris.with_secrets(uri, self.private))
         except StoreError as error:
-            raise StoreError(error.cause, f"{uris.shown(uri)}: {uris.public(str(error))}") from None
+            raise StoreError(
+                error.cause, f"{uris.display(uri)}: {uris.redact(str(error))}"
+            ) from None
         except FatalError as error:
-            raise FatalError(f"{uris.shown(uri)}: {uris.public(str(error))}") from None
+            raise FatalError(f"{uris.display(uri)}: {uris.redact(str(error))}") from None
 
 
 def _unless_missing(request: Callable[[], T]) -> T | None:

@@ -34,7 +34,7 @@ class FsspecDriver:
             for name, info in sorted(found.items())
             if name.startswith(inside)
         ]
-        return Page([entry for entry in entries if entry.uri.startswith(uris.public(prefix))])
+        return Page([entry for entry in entries if entry.uri.startswith(uris.redact(prefix))])
 
     def stat(self, uri: str) -> Entry | None:
         with _opened(uri) as (system, path):
@@ -77,7 +77,7 @@ def _entry(uri: str, info: Mapping[str, Any]) -> Entry:
     if info["size"] is None:
         raise StoreError("denied", "the server does not say how large it is")
     stamp = next((info[key] for key in _VERSION_KEYS if key in info), "")
-    return Entry(uris.public(uri), info["size"], f"{info['size']}:{stamp}")
+    return Entry(uris.redact(uri), info["size"], f"{info['size']}:{stamp}")
 
 
 @contextmanager

@@ -22,7 +22,7 @@ _ONCE = {"retry": None, "timeout": (10, 30)}
 
 class GcsDriver:
     def __init__(self) -> None:
-        with _sorted_errors():
+        with _translate_errors():
             if os.environ.get("STORAGE_EMULATOR_HOST"):
                 self._client = storage.Client.create_anonymous_client()
             else:
@@ -33,7 +33,7 @@ class GcsDriver:
 
     def page(self, prefix: str, token: str | None, shallow: bool) -> Page:
         bucket, key = split(prefix)
-        with _sorted_errors():
+        with _translate_errors():
             listing = self._client.list_blobs(
                 bucket, prefix=key, page_token=token, delimiter="/" if shallow else None, **_ONCE
             )
@@ -44,14 +44,14 @@ class GcsDriver:
     def stat(self, uri: str) -> Entry | None:
         if not split(uri)[1]:
             return None
-        with _sorted_errors():
+        with _translate_errors():
             blob = self._blob(uri)
             blob.reload(**_ONCE)
         return _entry(blob)
 
     def read(self, uri: str, start: int, length: int | None) -> bytes:
         end = None if length is None else start + length - 1
-        with _sorted_errors():
+        with _translate_errors():
             try:
                 # Raw, so that an object stored with Content-Encoding: gzip keeps its size.
                 blob = self._blob(uri)
@@ -64,20 +64,20 @@ class GcsDriver:
         return data
 
     def write(self, uri: str, data: bytes) -> None:
-        with _sorted_errors():
+        with _translate_errors():
             self._blob(uri).upload_from_string(data, "application/octet-stream", **_ONCE)
 
     def upload(self, path: str, uri: str) -> None:
-        with _sorted_errors():
+        with _translate_errors():
             self._blob(uri).upload_from_filename(path, "application/octet-stream", **_ONCE)
 
     def promote(self, source: str, target: str) -> None:
-        with _sorted_errors():
+        with _translate_errors():
             origin, blob = self._blob(source), self._blob(target)
             origin.bucket.copy_blob(origin, blob.bucket, blob.name, **_ONCE)
 
     def delete(self, uri: str) -> None:
-        with _sorted_errors():
+        with _translate_errors():
             self._blob(uri).delete(**_ONCE)
 
     def _blob(self, uri: str) -> storage.Blob:
@@ -91,7 +91,7 @@ def _entry(blob: storage.Blob) -> Entry:
 
 
 @contextmanager
-def _sorted_errors() -> Iterator[None]:
+def _translate_errors() -> Iterator[None]:
     try:
         yield
     except GoogleAPICallError as error:

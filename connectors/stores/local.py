@@ -42,15 +42,15 @@ class _Walk:
 
 class LocalDriver:
     def page(self, prefix: str, token: _Walk | None, shallow: bool) -> Page:
-        with _sorted_errors():
+        with _translate_errors():
             return (token or _Walk(prefix)).page()
 
     def stat(self, uri: str) -> Entry | None:
-        with _sorted_errors():
+        with _translate_errors():
             return _entry(_path(uri))
 
     def read(self, uri: str, start: int, length: int | None) -> bytes:
-        with _sorted_errors():
+        with _translate_errors():
             found = os.stat(_path(uri))
             if not stat.S_ISREG(found.st_mode):
                 raise StoreError("missing", "not a regular file")
@@ -68,12 +68,12 @@ class LocalDriver:
             shutil.copyfileobj(source, file)
 
     def promote(self, source: str, target: str) -> None:
-        with _sorted_errors():
+        with _translate_errors():
             os.replace(_path(source), _path(target))
 
     def delete(self, uri: str) -> None:
         path = _path(uri)
-        with _sorted_errors(), suppress(FileNotFoundError):
+        with _translate_errors(), suppress(FileNotFoundError):
             if not os.path.isdir(path):
                 os.unlink(path)
             else:
@@ -85,7 +85,7 @@ class LocalDriver:
 def _replacing(uri: str) -> Iterator[BinaryIO]:
     folder = os.path.dirname(_path(uri))
     draft = os.path.join(folder, f".{uuid.uuid4().hex}.tmp")
-    with _sorted_errors():
+    with _translate_errors():
         os.makedirs(folder, exist_ok=True)
         try:
             with open(draft, "wb") as file:
@@ -147,7 +147,7 @@ def _is_folder(child: os.DirEntry[str]) -> bool:
 
 
 @contextmanager
-def _sorted_errors() -> Iterator[None]:
+def _translate_errors() -> Iterator[None]:
     try:
         yield
     except ValueError as error:  # a NUL in the path

@@ -16,7 +16,7 @@ _ROUNDS = {"unavailable": 4, "denied": 2}
 _MOST_WITNESSES = 16
 
 
-class Witnesses:
+class OutageProbe:
     """A failure counts against an object only while some other one, a witness, can be read."""
 
     def __init__(self, stores: Stores, find: Callable[[], Sequence[str]]) -> None:
@@ -26,12 +26,12 @@ class Witnesses:
         self._finding = threading.Lock()
         self._known_good: dict[str, str] = {}
 
-    def attend(self, uri: str, read: Callable[[Stores], T]) -> T:
+    def read(self, uri: str, read: Callable[[Stores], T]) -> T:
         """Call `read`. Raises StoreError if the object is at fault, and FatalError if all are."""
-        outage, rounds = Outage(self._stores.patience), 0
+        outage, rounds = Outage(self._stores.outage_timeout), 0
         while True:
             try:
-                result = read(self._stores.knowing(uri).hasty(_TRIES_PER_ROUND))
+                result = read(self._stores.with_credentials(uri).with_attempts(_TRIES_PER_ROUND))
             except StoreError as error:
                 if error.cause not in _ROUNDS:
                     raise
@@ -53,7 +53,9 @@ class Witnesses:
         may_pass = False
         for witness in self._candidates(failing):
             try:
-                self._stores.knowing(witness).hasty(1).read(uris.public(witness), 0, 1)
+                self._stores.with_credentials(witness).with_attempts(1).read(
+                    uris.redact(witness), 0, 1
+                )
             except StoreError as error:
                 may_pass |= error.cause == "unavailable"
             except SetupError:

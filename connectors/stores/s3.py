@@ -21,7 +21,7 @@ _BAD_CREDENTIALS = {
     "SignatureDoesNotMatch",
     "TokenRefreshRequired",
 }
-_MAY_PASS = (
+_TRANSIENT_ERRORS = (
     exceptions.ConnectionError,
     exceptions.HTTPClientError,
     exceptions.IncompleteReadError,
@@ -38,7 +38,7 @@ class S3Driver:
             read_timeout=30,
             max_pool_connections=IN_FLIGHT + 4,
         )
-        with _sorted_errors():
+        with _translate_errors():
             session = boto3.Session()
             self._client = session.client("s3", config=config)
             self._quick = QuickReads(self._client, session.get_credentials())
@@ -48,7 +48,7 @@ class S3Driver:
         bucket, key = split(prefix)
         options = {"ContinuationToken": token} if token else {}
         options |= {"Delimiter": "/"} if shallow else {}
-        with _sorted_errors():
+        with _translate_errors():
             reply = self._client.list_objects_v2(Bucket=bucket, Prefix=key, **options)
         entries = [
             _entry(f"s3://{bucket}/{found['Key']}", found["Size"], found["ETag"])
@@ -61,14 +61,14 @@ class S3Driver:
         bucket, key = split(uri)
         if not key:
             return None
-        with _sorted_errors():
+        with _translate_errors():
             reply = self._client.head_object(Bucket=bucket, Key=key)
         return _entry(uri, reply["ContentLength"], reply["ETag"])
 
     def read(self, uri: str, start: int, length: int | None) -> bytes:
         bucket, key = split(uri)
         span = f"bytes={start}-{'' if length is None else start + length - 1}"
-        with _sorted_errors():
+        with _translate_errors():
             if (quick := self._quick.read(bucket, key, span)) is not None:
                 return quick
             try:
@@ -84,22 +84,22 @@ class S3Driver:
 
     def write(self, uri: str, data: bytes) -> None:
         bucket, key = split(uri)
-        with _sorted_errors():
+        with _translate_errors():
             self._client.put_object(Bucket=bucket, Key=key, Body=data)
 
     def upload(self, path: str, uri: str) -> None:
-        with _sorted_errors(), open(path, "rb") as file:
+        with _translate_errors(), open(path, "rb") as file:
             self._client.upload_fileobj(file, *split(uri))
 
     def promote(self, source: str, target: str) -> None:
         (from_bucket, from_key), (bucket, key) = split(source), split(target)
-        with _sorted_errors():
+        with _translate_errors():
             origin = {"Bucket": from_bucket, "Key": from_key}
             self._client.copy_object(Bucket=bucket, Key=key, CopySource=origin)
 
     def delete(self, uri: str) -> None:
         bucket, key = split(uri)
-        with _sorted_errors():
+        with _translate_errors():
             self._client.delete_object(Bucket=bucket, Key=key)
 
 
@@ -108,7 +108,7 @@ def _entry(uri: str, size: int, etag: str) -> Entry:
 
 
 @contextmanager
-def _sorted_errors() -> Iterator[None]:
+def _translate_errors() -> Iterator[None]:
     try:
         yield
     except exceptions.ClientError as error:
@@ -122,7 +122,7 @@ def _sorted_errors() -> Iterator[None]:
         # S3 gives these two a status of 400 or 200, though both may pass.
         may_pass = code in ("RequestTimeout", "InternalError")
         raise status_error(500 if may_pass else status, detail) from error
-    except _MAY_PASS as error:
+    except _TRANSIENT_ERRORS as error:
         raise StoreError("unavailable", str(error)) from error
     except exceptions.ParamValidationError as error:
         raise StoreError("missing", "not a valid bucket and key") from error

@@ -7,12 +7,12 @@ from typing import Any, Protocol, runtime_checkable
 
 import pyarrow as pa
 
-from shardwork.inference.settings import CommonSettings, MediaLimits
-from shardwork.inference.tasks.base import Answer, Encoder, Task
+from shardwork.inference.settings import BackendSettings, MediaLimits
+from shardwork.inference.tasks.base import Answer, LocalPreprocessor, Preprocessor
 
 
 @dataclass(frozen=True)
-class Checked:
+class BackendCheck:
     """What the driver learns of a backend without loading its model."""
 
     columns: pa.Schema = field(default_factory=lambda: pa.schema([]))
@@ -21,7 +21,7 @@ class Checked:
     """The hub commit to pin."""
     memory: int = 0
     """Roughly the bytes that one worker needs on a CPU, where that is known."""
-    settings: CommonSettings | None = None
+    settings: BackendSettings | None = None
     """For this run's workers, where the check has found out more than the job says."""
 
 
@@ -36,21 +36,21 @@ class Model(Protocol):
 
 
 class Backend(Protocol):
-    def check(self, commit: str | None) -> Checked:
+    def check(self, commit: str | None) -> BackendCheck:
         """Raise SetupError if the backend cannot work. `commit` is an earlier run's pin."""
 
-    def task(self, limits: MediaLimits, commit: str | None) -> Encoder:
+    def task(self, limits: MediaLimits, commit: str | None) -> Preprocessor:
         """How the CPU stage is to encode rows for this backend."""
 
 
 @runtime_checkable
 class LocalBackend(Backend, Protocol):
-    def task(self, limits: MediaLimits, commit: str | None) -> Task: ...
+    def task(self, limits: MediaLimits, commit: str | None) -> LocalPreprocessor: ...
 
     def load(self, commit: str | None, threads: int, gpu: bool) -> Model: ...
 
 
-def answered(model: Model, task: Task, items: Sequence[Any]) -> list[Answer]:
+def answered(model: Model, task: LocalPreprocessor, items: Sequence[Any]) -> list[Answer]:
     answers = model(items)
     if strange := [kind for kind in set(map(type, answers)) if not issubclass(kind, dict)]:
         raise TypeError(f"each answer must be a dict, not {strange[0].__name__}")

@@ -4,16 +4,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from shardwork.connectors.cloud_batch.service import BatchService, Unsure
+from shardwork.connectors.cloud_batch.service import BatchService, TransientError
 from shardwork.connectors.errors import SetupError, needs_extra
-from shardwork.inference.backends.base import Checked
+from shardwork.inference.backends.base import BackendCheck
 from shardwork.inference.backends.cloud_batch_settings import (
-    ManagedSettings,
+    CloudBatchSettings,
     SageMakerBatchSettings,
     VertexBatchSettings,
 )
 from shardwork.inference.backends.endpoint import uploading
-from shardwork.inference.endpoints.requests import Uploading
+from shardwork.inference.endpoints.requests import RequestEncoder
 from shardwork.inference.settings import MediaLimits, TaskName, has_media
 
 if TYPE_CHECKING:
@@ -24,18 +24,18 @@ _MIXED = {"transcribe": "audio/x-audio", "detect": "image/x-image"}
 
 
 @dataclass(frozen=True)
-class ManagedBackend:
-    settings: ManagedSettings
+class CloudBatchBackend:
+    settings: CloudBatchSettings
     task_name: TaskName
     media_field: str | None
 
-    def check(self, commit: str | None) -> Checked:
+    def check(self, commit: str | None) -> BackendCheck:
         columns = self.task(MediaLimits(), commit).reader.columns
-        with suppress(Unsure):
+        with suppress(TransientError):
             self.service().check()
-        return Checked(columns)
+        return BackendCheck(columns)
 
-    def task(self, limits: MediaLimits, commit: str | None) -> Uploading:
+    def task(self, limits: MediaLimits, commit: str | None) -> RequestEncoder:
         return uploading(self.settings, self.task_name, self.media_field, limits)
 
     @property

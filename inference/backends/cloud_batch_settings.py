@@ -13,7 +13,7 @@ from shardwork.inference.settings import TaskName
 _MOST_MEGABYTES_IN_FLIGHT = 100
 
 
-class ManagedSettings(RemoteSettings):
+class CloudBatchSettings(RemoteSettings):
     SCHEME: ClassVar[str]
 
     staging: str = Field(description="A bucket prefix for the service's input and output.")
@@ -38,7 +38,7 @@ class ManagedSettings(RemoteSettings):
             )
 
 
-class SageMakerBatchSettings(ManagedSettings):
+class SageMakerBatchSettings(CloudBatchSettings):
     MOST_BYTES = 6 << 20
     SCHEME = "s3"
 
@@ -75,7 +75,7 @@ class SageMakerBatchSettings(ManagedSettings):
         return request.model_copy(update={"content_type": "application/jsonlines"})
 
 
-class VertexBatchSettings(ManagedSettings):
+class VertexBatchSettings(CloudBatchSettings):
     MOST_BYTES = 5_000_000
     SCHEME = "gs"
 

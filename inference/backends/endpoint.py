@@ -6,7 +6,7 @@ from typing import Any
 from shardwork.connectors import secrets, uris
 from shardwork.connectors.endpoints.calls import Client
 from shardwork.connectors.errors import RowError, SetupError, needs_extra
-from shardwork.inference.backends.base import Checked
+from shardwork.inference.backends.base import BackendCheck
 from shardwork.inference.backends.remote import (
     EndpointSettings,
     HttpSettings,
@@ -15,9 +15,9 @@ from shardwork.inference.backends.remote import (
     SageMakerSettings,
     VertexSettings,
 )
-from shardwork.inference.endpoints.requests import Uploading
-from shardwork.inference.endpoints.responses import Reader
-from shardwork.inference.endpoints.serialize import Blob, Wire
+from shardwork.inference.endpoints.requests import RequestEncoder
+from shardwork.inference.endpoints.responses import ResponseReader
+from shardwork.inference.endpoints.serialize import Blob, BodySerializer
 from shardwork.inference.settings import MediaLimits, TaskName
 
 _OPENAI_FORMATS = frozenset({"flac", "m4a", "mp3", "ogg", "wav", "webm"})
@@ -26,26 +26,32 @@ _DEDICATED_BYTES = 10_000_000
 
 def uploading(
     settings: RemoteSettings, task: TaskName, media_field: str | None, limits: MediaLimits
-) -> Uploading:
+) -> RequestEncoder:
     request = settings.wire(task, media_field)
     field = {"transcribe": "audio", "detect": "image", "predict": media_field}[task]
     # A form has its own default, and {"b64": ...} can be a whole instance.
     bare = request.encoding == "multipart" or (request.binary == "b64" and task != "predict")
-    parts = Wire(request, None if bare else field), Reader(settings, request, task), limits
+    parts = (
+        BodySerializer(request, None if bare else field),
+        ResponseReader(settings, request, task),
+        limits,
+    )
     if task == "predict":
-        return Uploading(*parts)
+        return RequestEncoder(*parts)
     try:
         parts[0].room({"language": "en"}, Blob(b"", "", ""), 0)
     except RowError as error:
         place = "b64" if bare and not request.field else request.field or field
         raise SetupError(f"backend.{error} The media is under {place!r}.") from None
     if task == "detect":
-        from shardwork.inference.endpoints.images import UploadingPhotos
+        from shardwork.inference.endpoints.images import ImageRequestEncoder
 
-        return UploadingPhotos(*parts)
-    from shardwork.inference.endpoints.audio import UploadingAudio
+        return ImageRequestEncoder(*parts)
+    from shardwork.inference.endpoints.audio import AudioRequestEncoder
 
-    return UploadingAudio(*parts, _OPENAI_FORMATS if isinstance(settings, OpenAISettings) else None)
+    return AudioRequestEncoder(
+        *parts, _OPENAI_FORMATS if isinstance(settings, OpenAISettings) else None
+    )
 
 
 @dataclass(frozen=True)
@@ -54,7 +60,7 @@ class EndpointBackend:
     task_name: TaskName
     media_field: str | None
 
-    def check(self, commit: str | None) -> Checked:
+    def check(self, commit: str | None) -> BackendCheck:
         """Makes no call that is paid for."""
         settings, columns = self.settings, self.task(MediaLimits(), commit).reader.columns
         if isinstance(settings, SageMakerSettings):
@@ -62,21 +68,21 @@ class EndpointBackend:
                 from shardwork.connectors.endpoints.sagemaker import Target
             Target(settings.region, settings.endpoint_url, {}).connect()
         if not isinstance(settings, VertexSettings):
-            return Checked(columns)
+            return BackendCheck(columns)
         with needs_extra("vertex", "backend.type: vertex"):
             from shardwork.connectors.endpoints.vertex import dedicated_host
         url = _vertex_url(settings)
         host = dedicated_host(url)
         if not (host or uris.split(url)[0].endswith(".prediction.vertexai.goog")):
-            return Checked(columns)
+            return BackendCheck(columns)
         most = {"max_bytes": settings.request.max_bytes or _DEDICATED_BYTES}
         found: dict[str, Any] = {"request": settings.request.model_copy(update=most)}
         # A private link is kept to. A server without TLS stands in for the shared host.
         if host and not (settings.endpoint_url or "").startswith("https:"):
             found["endpoint_url"] = f"{uris.scheme(url)}://{host}"
-        return Checked(columns, settings=settings.model_copy(update=found))
+        return BackendCheck(columns, settings=settings.model_copy(update=found))
 
-    def task(self, limits: MediaLimits, commit: str | None) -> Uploading:
+    def task(self, limits: MediaLimits, commit: str | None) -> RequestEncoder:
         return uploading(self.settings, self.task_name, self.media_field, limits)
 
     def connect(self, timeout: float) -> Client:

@@ -12,10 +12,10 @@ import pyarrow as pa
 from shardwork.connectors.errors import FatalError, RowError
 from shardwork.connectors.media import Media
 from shardwork.connectors.parts import MEDIA
-from shardwork.inference.backends.base import Checked
+from shardwork.inference.backends.base import BackendCheck
 from shardwork.inference.media.audio.recording import RATE
 from shardwork.inference.settings import MediaLimits, TaskName
-from shardwork.inference.tasks.base import MAX_MEDIA_BYTES, Answer, Request
+from shardwork.inference.tasks.base import MAX_MEDIA_BYTES, Answer, RowInput
 
 _OWN_COLUMN = {"transcribe": ["language"], "detect": [], "predict": ["record"]}
 
@@ -25,9 +25,9 @@ class PackingBackend:
     task_name: TaskName
     batch_size = 64
 
-    def check(self, commit: str | None) -> Checked:
+    def check(self, commit: str | None) -> BackendCheck:
         own = [(name, pa.string()) for name in _OWN_COLUMN[self.task_name]]
-        return Checked(pa.schema([(MEDIA, pa.large_binary()), *own]))
+        return BackendCheck(pa.schema([(MEDIA, pa.large_binary()), *own]))
 
     def task(self, limits: MediaLimits, commit: str | None) -> "_Packing":
         return _Packing(self.task_name, limits)
@@ -44,7 +44,7 @@ class _Packing:
     name: TaskName
     limits: MediaLimits
 
-    def encode(self, request: Request, media: Media | None, room: int) -> tuple[Answer, int]:
+    def encode(self, request: RowInput, media: Media | None, room: int) -> tuple[Answer, int]:
         if self.name == "predict":
             fields = request.record | ({request.media_field: None} if request.media_field else {})
             return {MEDIA: media and _whole(media), "record": _as_json(fields)}, 0
@@ -60,7 +60,7 @@ class _Packing:
     def complete(self, item: Answer, answer: Answer) -> Answer:
         return answer
 
-    def _audio(self, request: Request, media: Media) -> bytes:
+    def _audio(self, request: RowInput, media: Media) -> bytes:
         """A slice is cut out, or each one would carry its whole recording."""
         import soundfile
 

@@ -8,11 +8,18 @@ from typing import Any
 import pyarrow as pa
 
 from shardwork.connectors.errors import SetupError
-from shardwork.inference.backends.base import Checked
+from shardwork.inference.backends.base import BackendCheck
 from shardwork.inference.media.audio.recording import Recording
 from shardwork.inference.media.images.picture import Picture
 from shardwork.inference.settings import MediaLimits, PythonSettings, TaskName
-from shardwork.inference.tasks.base import Answer, Detect, Predict, Task, Transcribe, UnreadRecord
+from shardwork.inference.tasks.base import (
+    Answer,
+    Detect,
+    LocalPreprocessor,
+    Predict,
+    Transcribe,
+    UnreadRecord,
+)
 from shardwork.inference.user_code import imported
 
 _BATCH_ROWS = {"transcribe": 16, "detect": 8, "predict": 64}
@@ -25,7 +32,7 @@ class PythonBackend:
     task_name: TaskName
     folder: str
 
-    def check(self, commit: str | None) -> Checked:
+    def check(self, commit: str | None) -> BackendCheck:
         found, name = self._class(), self.settings.class_
         if not inspect.isclass(found) or "__call__" not in dir(found):
             raise SetupError(f"backend.class: {name} must be a class with __call__(self, batch).")
@@ -39,9 +46,9 @@ class PythonBackend:
                 f"backend.class: {name} must declare its answer's columns on the class, such as "
                 'columns = pa.schema([("label", pa.string())]).'
             )
-        return Checked(columns)
+        return BackendCheck(columns)
 
-    def task(self, limits: MediaLimits, commit: str | None) -> Task:
+    def task(self, limits: MediaLimits, commit: str | None) -> LocalPreprocessor:
         if self.task_name == "transcribe":
             return Transcribe(limits.max_audio_seconds)
         return Detect(limits.max_image_pixels) if self.task_name == "detect" else Predict()

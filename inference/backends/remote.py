@@ -16,14 +16,14 @@ from pydantic import (
     model_validator,
 )
 
-from shardwork.connectors.ratelimit.adaptive import CAUTIOUS_SLOTS
+from shardwork.connectors.ratelimit.adaptive import DEFAULT_CONCURRENCY
 from shardwork.inference.endpoints.config import (
     HeaderText,
     RequestSettings,
     Response,
     refuse_misplaced,
 )
-from shardwork.inference.settings import CommonSettings, Settings, TaskName, has_media
+from shardwork.inference.settings import BackendSettings, Settings, TaskName, has_media
 
 
 def with_resource_name(given: Any, key: str) -> Any:
@@ -63,7 +63,7 @@ class Rate(Settings):
     max_concurrency: PositiveInt | None = Field(None, description="Calls in flight, likewise.")
 
 
-class RemoteSettings(CommonSettings):
+class RemoteSettings(BackendSettings):
     """A model that runs elsewhere, and is sent requests."""
 
     MOST_BYTES: ClassVar[int]
@@ -102,7 +102,7 @@ class EndpointSettings(RemoteSettings):
         if self.rate == "auto":
             return math.inf, math.inf, True
         rate, slots = self.rate.requests_per_second, self.rate.max_concurrency
-        return rate or math.inf, slots or (math.inf if rate else CAUTIOUS_SLOTS), False
+        return rate or math.inf, slots or (math.inf if rate else DEFAULT_CONCURRENCY), False
 
 
 class SageMakerSettings(EndpointSettings):

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError, needs_extra
 from shardwork.connectors.stores import Stores
-from shardwork.inference.backends.base import Checked, Model
+from shardwork.inference.backends.base import BackendCheck, Model
 from shardwork.inference.media.images.picture import Photo, View
 from shardwork.inference.models.devices import keep_freed_memory
 from shardwork.inference.settings import MediaLimits, TaskName, TorchSettings
-from shardwork.inference.tasks.base import Detect, Task, Transcribe
+from shardwork.inference.tasks.base import Detect, LocalPreprocessor, Transcribe
 
 with needs_extra("torch", "backend.type: torch"):
     for package in ("torch", "transformers", "silero_vad"):
@@ -36,14 +36,16 @@ class TorchBackend:
     task_name: TaskName
     stores: Stores
 
-    def check(self, commit: str | None) -> Checked:
+    def check(self, commit: str | None) -> BackendCheck:
         files = self.files(commit)
         commit = files.pin()
         config = self._config(files)
         check = detection.check if self.task_name == "detect" else speech.check
-        return Checked(commit=commit, memory=check(self.settings, files, config) or _USUAL_MEMORY)
+        return BackendCheck(
+            commit=commit, memory=check(self.settings, files, config) or _USUAL_MEMORY
+        )
 
-    def task(self, limits: MediaLimits, commit: str | None) -> Task:
+    def task(self, limits: MediaLimits, commit: str | None) -> LocalPreprocessor:
         settings = self.settings
         if self.task_name == "detect":
             framing = _ModelFraming(self, commit)
@@ -72,11 +74,11 @@ class TorchBackend:
     def files(self, commit: str | None) -> ModelFiles:
         model = self.settings.model
         if "://" in model:
-            return StoredFiles(self.stores, uris.public(model))
+            return StoredFiles(self.stores, uris.redact(model))
         return HubFiles(model, commit or self.settings.revision)
 
     def _config(self, files: ModelFiles) -> dict[str, Any]:
-        name = uris.shown(self.settings.model)
+        name = uris.display(self.settings.model)
         if not (path := files.file("config.json")):
             raise SetupError(f"backend.model: there is no config.json in {name}.")
         try:

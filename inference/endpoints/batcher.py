@@ -5,12 +5,12 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from shardwork.connectors.endpoints.calls import Fault, Kind, excerpt
+from shardwork.connectors.endpoints.calls import CallError, ErrorKind, excerpt
 from shardwork.connectors.errors import Cause, FatalError, RowError, describe
 from shardwork.connectors.ratelimit.coordinator import Stop
-from shardwork.connectors.ratelimit.limiter import Gate
-from shardwork.connectors.ratelimit.retrying_client import Caller, Exchange
-from shardwork.inference.endpoints.requests import Portion, Upload, Uploading
+from shardwork.connectors.ratelimit.limiter import RateLimiter
+from shardwork.connectors.ratelimit.retrying_client import Exchange, RetryingClient
+from shardwork.inference.endpoints.requests import Chunk, RequestEncoder, RowRequest
 from shardwork.inference.endpoints.responses import UNREADABLE, error_in
 from shardwork.inference.endpoints.serialize import form_of, json_bytes
 from shardwork.inference.tasks.base import Answer
@@ -21,17 +21,17 @@ Outcome = Answer | RowError | None
 _CALLS_AHEAD = 32
 _ROWS_BEING_READ = 16
 _SMALLER_TRIES = 6
-_KINDS: dict[Cause, Kind] = {"too_large": "too_large", "model_error": "model_error"}
+_KINDS: dict[Cause, ErrorKind] = {"too_large": "too_large", "model_error": "model_error"}
 
 _log = logging.getLogger(__name__)
 
 
-class _Unreadable(Fault):
+class _Unreadable(CallError):
     """A reply with an answer for each row, of which none can be used."""
 
     of_each_row = True
 
-    def __init__(self, faults: Sequence[Fault]) -> None:
+    def __init__(self, faults: Sequence[CallError]) -> None:
         super().__init__("bad_response", str(faults[0]))
         self.faults = faults
 
@@ -42,55 +42,59 @@ class _Failure(NamedTuple):
 
 
 def exchange(
-    task: Uploading, pairs: Sequence[tuple[Upload, Portion]], secrets: list[str]
-) -> Exchange[Sequence[Answer | Fault]]:
-    def bad(error: Exception, reply: bytes) -> Fault:
-        return Fault("bad_response", f"{excerpt(str(error), secrets)} {excerpt(reply, secrets)}")
+    task: RequestEncoder, pairs: Sequence[tuple[RowRequest, Chunk]], secrets: list[str]
+) -> Exchange[Sequence[Answer | CallError]]:
+    def bad(error: Exception, reply: bytes) -> CallError:
+        return CallError(
+            "bad_response", f"{excerpt(str(error), secrets)} {excerpt(reply, secrets)}"
+        )
 
-    def read(body: bytes) -> Sequence[Answer | Fault]:
+    def read(body: bytes) -> Sequence[Answer | CallError]:
         try:
             answers = task.reader.answers(body, len(pairs))
         except ValueError as error:
             raise bad(error, body) from None
-        found: list[Answer | Fault] = []
+        found: list[Answer | CallError] = []
         for answer, pair in zip(answers, pairs, strict=True):
             if named := error_in(answer):
                 kind = _KINDS.get(named.cause, "rejected")
-                found.append(Fault(kind, excerpt(f"{named.cause}: {named}", secrets)))
+                found.append(CallError(kind, excerpt(f"{named.cause}: {named}", secrets)))
                 continue
             try:
                 found.append(task.read(answer, *pair))
             except UNREADABLE as error:
                 found.append(bad(error, body if len(pairs) == 1 else json_bytes(answer)))
-        if len(faults := [one for one in found if isinstance(one, Fault)]) == len(found):
+        if len(faults := [one for one in found if isinstance(one, CallError)]) == len(found):
             raise _Unreadable(faults)
         return found
 
-    return Exchange(task.wire.call([portion.entry for _, portion in pairs]), read, len(pairs))
+    return Exchange(task.wire.call([chunk.entry for _, chunk in pairs]), read, len(pairs))
 
 
-class Asking:
-    def __init__(self, task: Uploading, caller: Caller, gate: Gate, secrets: list[str]) -> None:
-        self._task, self._caller, self._gate, self._secrets = task, caller, gate, secrets
+class RequestBatcher:
+    def __init__(
+        self, task: RequestEncoder, caller: RetryingClient, limiter: RateLimiter, secrets: list[str]
+    ) -> None:
+        self._task, self._caller, self._limiter, self._secrets = task, caller, limiter, secrets
         # A short queue at the gate bounds the memory, and lets a retry go out soon.
         self._ahead = asyncio.Semaphore(_CALLS_AHEAD)
         self._reading = asyncio.Semaphore(_ROWS_BEING_READ)
         self._told_of_size = False
 
-    async def all(self, uploads: Sequence[Upload]) -> list[Outcome]:
+    async def all(self, uploads: Sequence[RowRequest]) -> list[Outcome]:
         outcomes: list[Outcome] = [None] * len(uploads)
         batches = (self._settle(uploads, rows, outcomes) for rows in self._batches(uploads))
         await asyncio.gather(*batches, return_exceptions=True)
         return outcomes
 
-    def _batches(self, uploads: Sequence[Upload]) -> Iterator[list[int]]:
-        wire, most, size = self._task.wire, self._task.most_bytes, 0
+    def _batches(self, uploads: Sequence[RowRequest]) -> Iterator[list[int]]:
+        wire, most, size = self._task.wire, self._task.max_bytes, 0
         batch: list[int] = []
         for row, upload in enumerate(uploads):
-            if not upload.portions or len(upload.portions) > 1:
+            if not upload.chunks or len(upload.chunks) > 1:
                 yield [row]
                 continue
-            length, count = len(upload.portions[0].entry.body), len(batch) + 1
+            length, count = len(upload.chunks[0].entry.body), len(batch) + 1
             if batch and (
                 count > (wire.request.batch_size or 1) or wire.size(size + length, count) > most
             ):
@@ -102,46 +106,50 @@ class Asking:
             yield batch
 
     async def _settle(
-        self, uploads: Sequence[Upload], rows: list[int], into: list[Outcome], queue: bool = True
+        self,
+        uploads: Sequence[RowRequest],
+        rows: list[int],
+        into: list[Outcome],
+        queue: bool = True,
     ) -> None:
         """Split a failing batch until the row at fault stands alone."""
         try:
             if len(rows) == 1:
                 self._land(into, rows[0], await self._row(uploads[rows[0]], queue))
                 return
-            pairs = [(uploads[row], (uploads[row].portions or ())[0]) for row in rows]
+            pairs = [(uploads[row], (uploads[row].chunks or ())[0]) for row in rows]
             try:
                 read = await self._ask(pairs, await self._place(queue))
-            except Fault:
+            except CallError:
                 halves = rows[: len(rows) // 2], rows[len(rows) // 2 :]
                 parts = (self._settle(uploads, half, into, queue=False) for half in halves)
                 await asyncio.gather(*parts, return_exceptions=True)
                 return
-            for row, (upload, portion), one in zip(rows, pairs, read, strict=True):
-                self._land(into, row, self._joined(upload, [portion], [one]))
+            for row, (upload, chunk), one in zip(rows, pairs, read, strict=True):
+                self._land(into, row, self._joined(upload, [chunk], [one]))
         except RowError as error:
             into[rows[0]] = error
         except FatalError as error:
-            self._gate.halt(Stop(str(error)))
+            self._limiter.halt(Stop(str(error)))
         except Exception as error:
             message = excerpt(describe(error), self._secrets)
-            self._gate.halt(Stop(f"The endpoint cannot be called. {message}"))
+            self._limiter.halt(Stop(f"The endpoint cannot be called. {message}"))
 
     def _land(self, into: list[Outcome], row: int, result: Answer | _Failure) -> None:
         if isinstance(result, _Failure):
             into[row] = result.error
-            self._gate.refused(result.error.message)
+            self._limiter.refused(result.error.message)
         else:
             into[row] = result
 
-    async def _row(self, upload: Upload, queue: bool) -> Answer | _Failure:
+    async def _row(self, upload: RowRequest, queue: bool) -> Answer | _Failure:
         """The endpoint's limit may be below the one in the settings, so smaller is tried too."""
-        if upload.portions and len(upload.portions) == 1:
-            read = await self._ask([(upload, upload.portions[0])], await self._place(queue))
-            result = self._joined(upload, upload.portions, read)
+        if upload.chunks and len(upload.chunks) == 1:
+            read = await self._ask([(upload, upload.chunks[0])], await self._place(queue))
+            result = self._joined(upload, upload.chunks, read)
         else:
-            portions = upload.portions or self._task.portions(upload, self._task.most_bytes)
-            result = await self._in_portions(upload, iter(portions))
+            chunks = upload.chunks or self._task.chunks(upload, self._task.max_bytes)
+            result = await self._in_chunks(upload, iter(chunks))
         for _ in range(_SMALLER_TRIES if upload.known else 0):
             if not isinstance(result, _Failure) or result.error.cause != "too_large":
                 break
@@ -153,20 +161,20 @@ class Asking:
                     result.size,
                 )
             try:
-                smaller = self._task.portions(upload, result.size // 2)
-                result = await self._in_portions(upload, smaller)
+                smaller = self._task.chunks(upload, result.size // 2)
+                result = await self._in_chunks(upload, smaller)
             except RowError as error:
                 if error.cause != "too_large":
                     raise
                 break
         return result
 
-    async def _in_portions(self, upload: Upload, portions: Iterator[Portion]) -> Answer | _Failure:
+    async def _in_chunks(self, upload: RowRequest, chunks: Iterator[Chunk]) -> Answer | _Failure:
         """Each is made when there is room for it, and no more are made after one has failed."""
         failures: list[_Failure] = []
 
-        async def ask(portion: Portion, leave: Callable[[], None]) -> Answer | _Failure:
-            (one,) = await self._ask([(upload, portion)], leave)
+        async def ask(chunk: Chunk, leave: Callable[[], None]) -> Answer | _Failure:
+            (one,) = await self._ask([(upload, chunk)], leave)
             failures.extend([one] if isinstance(one, _Failure) else [])
             return one
 
@@ -174,25 +182,25 @@ class Asking:
         try:
             async with self._reading:
                 while not failures:
-                    leave, portion = await self._place(), None
+                    leave, chunk = await self._place(), None
                     try:
-                        portion = await self._next(portions)
+                        chunk = await self._next(chunks)
                     finally:
-                        if not portion:
+                        if not chunk:
                             leave()
-                    if not portion:
+                    if not chunk:
                         break
-                    asked.append(asyncio.create_task(ask(portion, leave)))
-                    made.append(portion._replace(entry=portion.entry._replace(body=b"")))
+                    asked.append(asyncio.create_task(ask(chunk, leave)))
+                    made.append(chunk._replace(entry=chunk.entry._replace(body=b"")))
         finally:
             await asyncio.gather(*asked, return_exceptions=True)
         return self._joined(upload, made, [task.result() for task in asked])
 
-    async def _next(self, portions: Iterator[Portion]) -> Portion | None:
-        if self._gate.stop:
-            raise FatalError(self._gate.stop.message)
+    async def _next(self, chunks: Iterator[Chunk]) -> Chunk | None:
+        if self._limiter.stop:
+            raise FatalError(self._limiter.stop.message)
         try:
-            return await asyncio.to_thread(lambda: next(portions, None))
+            return await asyncio.to_thread(lambda: next(chunks, None))
         except (RowError, FatalError):
             raise
         except Exception as error:
@@ -211,7 +219,7 @@ class Asking:
         return leave
 
     async def _ask(
-        self, pairs: Sequence[tuple[Upload, Portion]], leave: Callable[[], None]
+        self, pairs: Sequence[tuple[RowRequest, Chunk]], leave: Callable[[], None]
     ) -> list[Answer | _Failure]:
         """Raises Fault for a batch that must be split."""
         try:
@@ -219,24 +227,24 @@ class Asking:
             read = await self._caller.ask(one, leave)
         except _Unreadable as unreadable:
             read = unreadable.faults
-        except Fault as fault:
+        except CallError as fault:
             if len(pairs) > 1:
                 raise
             read = [fault]
         finally:
             leave()
 
-        def failure(fault: Fault) -> _Failure:
+        def failure(fault: CallError) -> _Failure:
             error = fault.as_row_error()
             message = f"{error.message} The request was {form_of(one.call)}."
             return _Failure(RowError(error.cause, message), len(one.call.body))
 
-        return [failure(each) if isinstance(each, Fault) else each for each in read]
+        return [failure(each) if isinstance(each, CallError) else each for each in read]
 
     def _joined(
-        self, upload: Upload, portions: Sequence[Portion], read: Sequence[Answer | _Failure]
+        self, upload: RowRequest, chunks: Sequence[Chunk], read: Sequence[Answer | _Failure]
     ) -> Answer | _Failure:
         answers = [one for one in read if not isinstance(one, _Failure)]
         if len(answers) < len(read):
             return next(one for one in read if isinstance(one, _Failure))
-        return self._task.join(upload, portions, answers)
+        return self._task.join(upload, chunks, answers)

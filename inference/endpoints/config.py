@@ -17,7 +17,7 @@ from pydantic import (
 from shardwork.inference.settings import Settings, TaskName
 
 JSON_LINES = ("application/jsonlines", "application/jsonl", "application/x-ndjson")
-SHORTEST_PORTION_SECONDS = 3
+MIN_CHUNK_SECONDS = 3
 
 _MEASURED = {"transcribe": ("duration",), "detect": ("width", "height"), "predict": ()}
 _ONLY_FOR = {"max_seconds": "transcribe", "max_side": "detect"}
@@ -85,7 +85,7 @@ class RequestSettings(Settings):
     )
     max_bytes: int | None = Field(None, ge=256, description="The largest body to send.")
     max_seconds: float | None = Field(
-        None, ge=SHORTEST_PORTION_SECONDS, description="Longer audio is cut at pauses."
+        None, ge=MIN_CHUNK_SECONDS, description="Longer audio is cut at pauses."
     )
     max_side: int | None = Field(None, ge=16, description="A larger photo is shrunk to this.")
 

@@ -10,11 +10,11 @@ from PIL import Image
 
 from shardwork.connectors.media import Media
 from shardwork.inference.endpoints import detections
-from shardwork.inference.endpoints.requests import Portion, Upload, Uploading, too_large
+from shardwork.inference.endpoints.requests import Chunk, RequestEncoder, RowRequest, too_large
 from shardwork.inference.endpoints.serialize import Blob
 from shardwork.inference.media.images.decoding import decode, upright_format
 from shardwork.inference.media.images.formats import MEDIA_TYPES
-from shardwork.inference.tasks.base import Answer, Request
+from shardwork.inference.tasks.base import Answer, RowInput
 
 _FORMATS = (Blob(b"", "image/jpeg", "jpg"), Blob(b"", "image/png", "png"))
 _LONGEST_JPEG_SIDE = 65_500
@@ -23,8 +23,8 @@ _LEAST_SHRUNK_SIDE = 128
 
 
 @dataclass(frozen=True)
-class UploadingPhotos(Uploading):
-    def examine(self, request: Request, media: Media) -> Upload:
+class ImageRequestEncoder(RequestEncoder):
+    def examine(self, request: RowInput, media: Media) -> RowRequest:
         settings = self.wire.request
         # A JPEG is read to its end at an eighth of its size too.
         width, height, _ = decode(media, self.limits.max_image_pixels, least_side=1)
@@ -32,14 +32,14 @@ class UploadingPhotos(Uploading):
         small = max(width, height) <= (settings.max_side or math.inf)
         usable = format in MEDIA_TYPES and small and not settings.transcode
         original = Blob(b"", *MEDIA_TYPES[format]) if format and usable else None
-        return Upload(None, {"width": width, "height": height}, None, media, original)
+        return RowRequest(None, {"width": width, "height": height}, None, media, original)
 
-    def portions(self, upload: Upload, most: int) -> Iterator[Portion]:
+    def chunks(self, upload: RowRequest, most: int) -> Iterator[Chunk]:
         assert upload.media
         assert upload.known
         size = upload.known["width"], upload.known["height"]
         if entry := self.as_it_is(upload, {}, most):
-            yield Portion(entry, size=size, original=True)
+            yield Chunk(entry, size=size, original=True)
             return
         like = self.remade(_FORMATS)
         room, side = self.wire.room({}, like, most), max(size)
@@ -54,10 +54,10 @@ class UploadingPhotos(Uploading):
             side = int(side * 0.97 * math.sqrt(max(room, 0) / file.tell()))
             if side < _LEAST_SHRUNK_SIDE:
                 raise too_large(file.tell(), most)
-        yield Portion(self.wire.entry({}, like._replace(data=file.getvalue())), size=image.size)
+        yield Chunk(self.wire.entry({}, like._replace(data=file.getvalue())), size=image.size)
 
-    def read(self, answer: Any, upload: Upload, portion: Portion) -> Answer:
+    def read(self, answer: Any, upload: RowRequest, chunk: Chunk) -> Answer:
         assert upload.known
         full = upload.known["width"], upload.known["height"]
-        found = detections.read(self.reader.response.get("detections"), answer, portion.size, full)
+        found = detections.read(self.reader.response.get("detections"), answer, chunk.size, full)
         return {"detections": found, **self.reader.added(answer)}

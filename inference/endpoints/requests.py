@@ -9,16 +9,16 @@ import filetype
 from shardwork.connectors.endpoints.calls import Call
 from shardwork.connectors.errors import FatalError, RowError
 from shardwork.connectors.media import Media
-from shardwork.inference.endpoints.responses import Reader
-from shardwork.inference.endpoints.serialize import Blob, Wire
+from shardwork.inference.endpoints.responses import ResponseReader
+from shardwork.inference.endpoints.serialize import Blob, BodySerializer
 from shardwork.inference.settings import MediaLimits
-from shardwork.inference.tasks.base import Answer, Request
+from shardwork.inference.tasks.base import Answer, RowInput
 
 _OTHER_NAMES = {"wav": ("wav",), "flac": ("flac",), "jpg": ("jpeg", "jpg"), "png": ("png",)}
 _GENERAL = ("octet-stream", "x-audio", "x-image")
 
 
-class Portion(NamedTuple):
+class Chunk(NamedTuple):
     entry: Call
     start: float = 0
     seconds: float = 0
@@ -30,44 +30,44 @@ class Portion(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Upload:
-    portions: Sequence[Portion] | None
+class RowRequest:
+    chunks: Sequence[Chunk] | None
     """None where they are too large to carry, and are made when their turn comes."""
     known: Answer | None = None
     """The columns that do not come from the endpoint."""
-    request: Request | None = None
+    request: RowInput | None = None
     media: Media | None = None
     original: Blob | None = None
     """The type of the media, with no data, if it may be sent as it is."""
 
 
 @dataclass(frozen=True)
-class Uploading:
+class RequestEncoder:
     """The task of predicting at an endpoint, and what the other two build on."""
 
-    wire: Wire
-    reader: Reader
+    wire: BodySerializer
+    reader: ResponseReader
     limits: MediaLimits
 
     @property
-    def most_bytes(self) -> int:
+    def max_bytes(self) -> int:
         assert self.wire.request.max_bytes
         return self.wire.request.max_bytes
 
-    def encode(self, request: Request, media: Media | None, room: int) -> tuple[Upload, int]:
+    def encode(self, request: RowInput, media: Media | None, room: int) -> tuple[RowRequest, int]:
         if media is None:
             entry = self.wire.entry(request.record, None)
-            if (size := self.wire.size(len(entry.body))) > self.most_bytes:
-                raise too_large(size, self.most_bytes)
-            return Upload([Portion(entry)]), 0
-        upload, portions = self.examine(request, media), []
-        for portion in self.portions(upload, self.most_bytes) if room else ():
-            portions.append(portion)
-            if (room := room - len(portion.entry.body)) <= 0:
+            if (size := self.wire.size(len(entry.body))) > self.max_bytes:
+                raise too_large(size, self.max_bytes)
+            return RowRequest([Chunk(entry)]), 0
+        upload, chunks = self.examine(request, media), []
+        for chunk in self.chunks(upload, self.max_bytes) if room else ():
+            chunks.append(chunk)
+            if (room := room - len(chunk.entry.body)) <= 0:
                 break
-        return replace(upload, portions=portions if room > 0 else None, media=media.lightened()), 0
+        return replace(upload, chunks=chunks if room > 0 else None, media=media.without_cache()), 0
 
-    def examine(self, request: Request, media: Media) -> Upload:
+    def examine(self, request: RowInput, media: Media) -> RowRequest:
         """Validate the media."""
         with media.open() as file:
             kind = filetype.guess(file.read(8192) or b"\0")
@@ -80,25 +80,25 @@ class Uploading:
         name = kind.mime.replace("/x-wav", "/wav").replace("/x-flac", "/flac") if kind else None
         original = Blob(b"", name or "application/octet-stream", kind.extension if kind else "bin")
         record = {key: value for key, value in request.record.items() if key != request.media_field}
-        return Upload(None, None, replace(request, record=record), media, original)
+        return RowRequest(None, None, replace(request, record=record), media, original)
 
-    def portions(self, upload: Upload, most: int) -> Iterator[Portion]:
+    def chunks(self, upload: RowRequest, most: int) -> Iterator[Chunk]:
         """Each fits a body of `most` bytes."""
         assert upload.request
         assert upload.media
         if not (entry := self.as_it_is(upload, upload.request.record, most)):
             with upload.media.open() as file:
                 raise too_large(file.seek(0, 2), most)
-        yield Portion(entry, original=True)
+        yield Chunk(entry, original=True)
 
-    def read(self, answer: Any, upload: Upload, portion: Portion) -> Answer:
+    def read(self, answer: Any, upload: RowRequest, chunk: Chunk) -> Answer:
         """One portion's columns. Raises ValueError, with what is wrong with the answer."""
         return self.reader.prediction(answer) | self.reader.added(answer)
 
-    def join(self, upload: Upload, portions: Sequence[Portion], read: Sequence[Answer]) -> Answer:
+    def join(self, upload: RowRequest, chunks: Sequence[Chunk], read: Sequence[Answer]) -> Answer:
         return {**read[0], **(upload.known or {})}
 
-    def as_it_is(self, upload: Upload, record: dict[str, Any], most: int) -> Call | None:
+    def as_it_is(self, upload: RowRequest, record: dict[str, Any], most: int) -> Call | None:
         """An entry with the original bytes, if they may be sent and they fit."""
         assert upload.media
         if not (like := upload.original):

@@ -24,7 +24,7 @@ UNREADABLE = (ValueError, TypeError, OverflowError, RecursionError)
 _LIST_KEYS = ("predictions", "outputs", "results", "data")
 
 
-class Reader:
+class ResponseReader:
     """Its methods raise ValueError with a sentence on what is wrong with the reply."""
 
     def __init__(self, settings: RemoteSettings, request: RequestSettings, task: TaskName) -> None:

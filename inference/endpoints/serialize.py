@@ -26,7 +26,7 @@ class Blob(NamedTuple):
     extension: str
 
 
-class Wire:
+class BodySerializer:
     """An entry is one row's share of a body. Where the request has no list, it is the body."""
 
     def __init__(self, request: RequestSettings, field: str | None) -> None:

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from shardwork.connectors.endpoints.calls import Client
 from shardwork.connectors.ratelimit.coordinator import Usage
-from shardwork.connectors.ratelimit.limiter import Gate, Link
-from shardwork.connectors.ratelimit.retrying_client import Caller, Exchange
-from shardwork.inference.endpoints.batcher import Asking, Outcome, exchange
-from shardwork.inference.endpoints.requests import Upload, Uploading
+from shardwork.connectors.ratelimit.limiter import Link, RateLimiter
+from shardwork.connectors.ratelimit.retrying_client import Exchange, RetryingClient
+from shardwork.inference.endpoints.batcher import Outcome, RequestBatcher, exchange
+from shardwork.inference.endpoints.requests import RequestEncoder, RowRequest
 
 T = TypeVar("T")
 
@@ -26,12 +26,12 @@ class Session:
 
     def __init__(
         self,
-        task: Uploading,
+        task: RequestEncoder,
         connect: Callable[[], Client],
         link: Link,
         timeout: float,
-        patience: float,
-        find_good: Callable[[], Upload | None],
+        outage_timeout: float,
+        find_good: Callable[[], RowRequest | None],
         lands_all: bool,
     ) -> None:
         """`find_good` gives a row that has succeeded elsewhere, if there is one."""
@@ -40,21 +40,21 @@ class Session:
 
         async def good() -> Exchange[object] | None:
             upload = await asyncio.to_thread(find_good)
-            if not (upload and upload.portions):
+            if not (upload and upload.chunks):
                 return None
-            return exchange(task, [(upload, upload.portions[0])], self._client.secrets)
+            return exchange(task, [(upload, upload.chunks[0])], self._client.secrets)
 
-        async def start() -> tuple[Client, Gate, Asking]:
-            client, gate = connect(), Gate(link)
-            caller = Caller(client, gate, timeout, patience, good, lands_all)
-            return client, gate, Asking(task, caller, gate, client.secrets)
+        async def start() -> tuple[Client, RateLimiter, RequestBatcher]:
+            client, limiter = connect(), RateLimiter(link)
+            caller = RetryingClient(client, limiter, timeout, outage_timeout, good, lands_all)
+            return client, limiter, RequestBatcher(task, caller, limiter, client.secrets)
 
-        self._client, self._gate, self._asking = self._wait(start())
+        self._client, self._limiter, self._asking = self._wait(start())
 
-    def answer(self, uploads: Sequence[Upload]) -> Answered:
+    def answer(self, uploads: Sequence[RowRequest]) -> Answered:
         async def answered() -> Answered:
             outcomes = await self._asking.all(uploads)
-            usage, stop = await self._gate.report(), self._gate.stop
+            usage, stop = await self._limiter.report(), self._limiter.stop
             return Answered(outcomes, stop.message if stop else None, usage)
 
         return self._wait(answered())

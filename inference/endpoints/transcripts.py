@@ -7,10 +7,10 @@ from typing import Any
 import jmespath
 
 from shardwork.connectors.text import storable
-from shardwork.inference.endpoints.responses import Reader, layers, nested_json, number
+from shardwork.inference.endpoints.responses import ResponseReader, layers, nested_json, number
 from shardwork.inference.languages import code_or_name
 from shardwork.inference.media.audio.recording import RATE
-from shardwork.inference.models.speech.recognizer import Heard
+from shardwork.inference.models.speech.recognizer import Hypothesis
 from shardwork.inference.models.speech.transcript import Passage, together
 from shardwork.inference.tasks.base import Answer
 
@@ -18,7 +18,7 @@ _TEXT_PATHS = ("text", "transcript", "results.transcripts[0].transcript", "proce
 _TEXT = jmespath.compile(f"not_null({', '.join(_TEXT_PATHS)})")
 
 
-def read(reader: Reader, answer: Any, start: float, seconds: float) -> Answer:
+def read(reader: ResponseReader, answer: Any, start: float, seconds: float) -> Answer:
     """The portion begins `start` seconds into its row.
 
     The other columns are taken from their usual places if they are usable there, and a path that
@@ -53,7 +53,7 @@ def join(read: Sequence[Answer], seconds: Sequence[float], language: str | None)
     """`language` is the row's own."""
     if len(read) == 1 or all(one["text"] is None for one in read):
         return {**read[0], "language": read[0]["language"] or language}
-    heard = (Heard(one["text"], one["language"], confidence=one["confidence"]) for one in read)
+    heard = (Hypothesis(one["text"], one["language"], confidence=one["confidence"]) for one in read)
     passages = [
         Passage(0, round(length * RATE), one)
         for one, length in zip(heard, seconds, strict=True)

@@ -30,7 +30,7 @@ class HubFiles:
         return self._revision
 
     def file(self, name: str) -> Path | None:
-        with self._sorted_errors():
+        with self._translate_errors():
             try:
                 return Path(hf_hub_download(self._name, name, revision=self._revision))
             except errors.RemoteEntryNotFoundError:
@@ -51,12 +51,12 @@ class HubFiles:
         if weights:
             safe = self.file("model.safetensors") or self.file("model.safetensors.index.json")
             unwanted.remove("*.safetensors" if safe else "*.bin")
-        with self._sorted_errors():
+        with self._translate_errors():
             path = snapshot_download(self._name, revision=self._revision, ignore_patterns=unwanted)
         return Path(path)
 
     @contextmanager
-    def _sorted_errors(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
         try:
             yield
         except errors.RevisionNotFoundError as error:
@@ -84,7 +84,7 @@ class StoredFiles:
             raise SetupError(f"backend.model: {error}") from error
         self._entries = {name: entry for name, entry in found.items() if "/" not in name}
         self._local = uris.scheme(uri) == "file"
-        self._folder = Path(uris.shown(uri)) if self._local else _cache(self._entries.values())
+        self._folder = Path(uris.display(uri)) if self._local else _cache(self._entries.values())
 
     def pin(self) -> None:
         return None

@@ -11,7 +11,7 @@ from contextlib import suppress
 from shardwork.connectors import heartbeat
 from shardwork.connectors.errors import RowError
 from shardwork.inference.models.devices import gpu_is_broken
-from shardwork.inference.serving.requests import Asked
+from shardwork.inference.serving.requests import ParsedRequest
 from shardwork.inference.serving.service import Ready, Result, Service
 
 # Waiting for more rows takes a share of the last batch's seconds, counted up to these.
@@ -46,7 +46,7 @@ class Batcher:
         return "The GPU has become unusable." if self._broken else None
 
     async def answer(
-        self, asked: Asked, gone: Callable[[], Awaitable[bool]]
+        self, asked: ParsedRequest, gone: Callable[[], Awaitable[bool]]
     ) -> list[Result] | None:
         """None if the client has `gone` before its last rows had their turn."""
         loop = asyncio.get_running_loop()
@@ -65,7 +65,7 @@ class Batcher:
                 results += await asyncio.gather(*futures)
         return results
 
-    async def _prepare(self, asked: Asked, start: int) -> list[Ready | RowError]:
+    async def _prepare(self, asked: ParsedRequest, start: int) -> list[Ready | RowError]:
         self._decoding += 1
         try:
             loop = asyncio.get_running_loop()

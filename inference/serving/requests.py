@@ -10,12 +10,12 @@ from typing import Any, Literal, NamedTuple
 
 from shardwork.connectors.errors import RowError
 from shardwork.connectors.formats.jsonl import parse_line
-from shardwork.connectors.media import Embedded
+from shardwork.connectors.media import EmbeddedMedia
 from shardwork.inference.endpoints.config import JSON_LINES
 from shardwork.inference.endpoints.serialize import json_bytes
 from shardwork.inference.languages import code_or_name
 from shardwork.inference.settings import TaskName, has_media
-from shardwork.inference.tasks.base import Request
+from shardwork.inference.tasks.base import RowInput
 
 MOST_ROWS = 500_000
 
@@ -39,13 +39,13 @@ class Refusal(Exception):
         self.status = status
 
 
-class Row(NamedTuple):
-    request: Request
-    media: Embedded | None = None
+class ParsedRow(NamedTuple):
+    request: RowInput
+    media: EmbeddedMedia | None = None
     threshold: float | None = None
 
 
-class Asked(NamedTuple):
+class ParsedRequest(NamedTuple):
     form: Literal["one", "array", "lines", "instances"]
     items: Sequence[Any]
     """Each is a Row, a line of JSON, or a parsed value."""
@@ -77,61 +77,63 @@ class Dialect:
             f"{known}application/json or application/jsonlines.",
         )
 
-    def parse(self, body: bytes, content_type: str, from_vertex: bool = False) -> Asked:
+    def parse(self, body: bytes, content_type: str, from_vertex: bool = False) -> ParsedRequest:
         essence = self.accept(content_type)
         if "json" not in essence:
-            return Asked("one", [Row(Request({}, self.media_field), Embedded(body))])
+            return ParsedRequest(
+                "one", [ParsedRow(RowInput({}, self.media_field), EmbeddedMedia(body))]
+            )
         if essence in JSON_LINES:
             self._count(body.count(b"\n"))
             lines = [line for line in body.removeprefix(BOM_UTF8).split(b"\n") if line.strip()]
             if b"\0" in body and not any(line.lstrip().startswith(b'{"') for line in lines):
                 raise self._not_json("it is binary")
-            return Asked("lines", lines)
+            return ParsedRequest("lines", lines)
         try:
             document = json.loads(body)
         except (ValueError, RecursionError) as error:
             raise self._not_json(error) from None
         if isinstance(document, list):
             self._count(len(document))
-            return Asked("array", document)
+            return ParsedRequest("array", document)
         if not (isinstance(document, dict) and "instances" in document):
-            return Asked("one", [document])
+            return ParsedRequest("one", [document])
         # A record of the user's may have a field of that name.
         if self.task == "predict" and not from_vertex and document.keys() - _ENVELOPE:
-            return Asked("one", [document])
+            return ParsedRequest("one", [document])
         if not isinstance(document["instances"], list):
             raise Refusal(400, "`instances` must be a list.")
         self._count(len(document["instances"]))
-        return Asked("instances", document["instances"], document.get("parameters"))
+        return ParsedRequest("instances", document["instances"], document.get("parameters"))
 
-    def row(self, item: Any, shared: Any) -> Row:
+    def row(self, item: Any, shared: Any) -> ParsedRow:
         """Raises RowError."""
-        if isinstance(item, Row):
+        if isinstance(item, ParsedRow):
             return item
         if isinstance(item, bytes) and isinstance(item := parse_line(item), RowError):
             raise item
         if self.task == "predict" and not self.media_field:
-            return Row(Request(_an_object(item, "A record")))
+            return ParsedRow(RowInput(_an_object(item, "A record")))
         record = {"b64": item} if isinstance(item, str) else _an_object(item, "A row")
         keys = [key for key in (self.media_field, _OWN_KEY.get(self.task), *_MEDIA_KEYS) if key]
         # A manifest's own field may have come along, with a path in it.
         keys = keys if self.task == "predict" else [_OWN_KEY[self.task], *keys]
         if not (key := next((key for key in keys if key in record), None)):
             raise RowError("invalid_record", f"Give the media as base64 under {keys[0]!r}.")
-        media = Embedded(_decoded(record[key], key))
+        media = EmbeddedMedia(_decoded(record[key], key))
         if self.task == "predict":
-            return Row(
-                Request({k: v for k, v in record.items() if k != key}, self.media_field), media
+            return ParsedRow(
+                RowInput({k: v for k, v in record.items() if k != key}, self.media_field), media
             )
         own = _an_object(record.get("parameters") or {}, "`parameters`")
         given = {**_an_object(shared or {}, "`parameters`"), **own, **record}
         if self.task == "detect":
-            return Row(Request({}), media, _threshold(given.get("threshold")))
+            return ParsedRow(RowInput({}), media, _threshold(given.get("threshold")))
         try:
             language = code_or_name(given["language"]) if given.get("language") else None
         except ValueError as error:
             raise RowError("invalid_record", f"language: {error}") from None
-        return Row(Request({}, language=language), media)
+        return ParsedRow(RowInput({}, language=language), media)
 
     def _count(self, rows: int) -> None:
         if rows > MOST_ROWS:
@@ -147,7 +149,7 @@ class Dialect:
         return Refusal(400, message)
 
 
-def reply(asked: Asked, results: Sequence[bytes | RowError], in_batch_job: bool) -> Reply:
+def reply(asked: ParsedRequest, results: Sequence[bytes | RowError], in_batch_job: bool) -> Reply:
     """In a batch job an error is a 200 too, since any other status loses the row's whole file."""
     written = [json_bytes(_error(one)) if isinstance(one, RowError) else one for one in results]
     if asked.form == "lines":

@@ -14,8 +14,8 @@ from shardwork.inference.cleaning import RAW_TEXT, Cleaner, spaces
 from shardwork.inference.columns import as_table
 from shardwork.inference.endpoints.serialize import json_bytes
 from shardwork.inference.models.devices import is_out_of_memory
-from shardwork.inference.serving.requests import Asked, Dialect
-from shardwork.inference.tasks.base import Answer, Task
+from shardwork.inference.serving.requests import Dialect, ParsedRequest
+from shardwork.inference.tasks.base import Answer, LocalPreprocessor
 
 Result = bytes | RowError
 """An answer is JSON already, which is far smaller than its Python objects."""
@@ -35,13 +35,13 @@ class Ready(NamedTuple):
 @dataclass(frozen=True)
 class Service:
     dialect: Dialect
-    task: Task
+    task: LocalPreprocessor
     model: Model
     columns: pa.Schema
     cleaner: Cleaner
     scrub: Callable[[str], str]
 
-    def answer(self, asked: Asked) -> list[Result]:
+    def answer(self, asked: ParsedRequest) -> list[Result]:
         """For a server that has one request at a time."""
         results: list[Result] = []
         for start in range(0, len(asked.items), self.model.batch_size):
@@ -50,7 +50,7 @@ class Service:
             results += [next(answers) if isinstance(row, Ready) else row for row in rows]
         return results
 
-    def prepare(self, asked: Asked, start: int) -> list[Ready | RowError]:
+    def prepare(self, asked: ParsedRequest, start: int) -> list[Ready | RowError]:
         """Validate and decode one batch of the request's rows."""
         rows: list[Ready | RowError] = []
         room = _DECODED_BYTES

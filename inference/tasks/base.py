@@ -49,7 +49,7 @@ Answer = dict[str, Any]
 
 
 @dataclass(slots=True)
-class Request:
+class RowInput:
     """What a row asks of its task."""
 
     record: dict[str, Any]
@@ -59,15 +59,15 @@ class Request:
     language: str | None = None
 
 
-class Encoder(Protocol):
-    def encode(self, request: Request, media: Media | None, room: int) -> tuple[Any, int]:
+class Preprocessor(Protocol):
+    def encode(self, request: RowInput, media: Media | None, room: int) -> tuple[Any, int]:
         """Validate a row, and give its item and how much work it is.
 
         An item that would take more than `room` bytes refers to its media instead.
         """
 
 
-class Task(Encoder, Protocol):
+class LocalPreprocessor(Preprocessor, Protocol):
     def complete(self, item: Any, answer: Answer) -> Answer:
         """Add the columns that do not come from the model."""
 
@@ -78,7 +78,7 @@ class Transcribe:
     split: bool = False
     detect_speech: bool = False
 
-    def encode(self, request: Request, media: Media | None, room: int) -> tuple[Recording, int]:
+    def encode(self, request: RowInput, media: Media | None, room: int) -> tuple[Recording, int]:
         from shardwork.inference.media.audio.decoding import Slice, count_channels, decode
 
         assert media is not None
@@ -90,7 +90,7 @@ class Transcribe:
         most, tracks = min(_CARRIED_SAMPLES, room // 4) // count, []
         for channel in range(count) if self.split else [None]:
             length, samples, speech = self._scan(decode(media, *given, channel), most)
-            again = partial(decode, media.lightened(), *given, channel)
+            again = partial(decode, media.without_cache(), *given, channel)
             tracks.append(Track(again if samples is None else samples, channel, speech))
         return Recording(length, request.language, tracks), length
 
@@ -125,14 +125,14 @@ class Detect:
     least_side: int | None = None
     """Lets a large JPEG be decoded at a smaller scale."""
 
-    def encode(self, request: Request, media: Media | None, room: int) -> tuple[Picture, int]:
+    def encode(self, request: RowInput, media: Media | None, room: int) -> tuple[Picture, int]:
         assert media is not None
         photo = self._photo(media)
         views: list[View] = []
         source: list[View] | Callable[[], Iterable[View]] = views
         for view in self.framing(photo):
             if (room := room - view.pixels.nbytes) < 0:
-                source = partial(self._views, media.lightened())
+                source = partial(self._views, media.without_cache())
                 break
             views.append(view)
         # Rows are batched in this order, and pictures of one shape can share a batch.
@@ -170,7 +170,7 @@ class UnreadRecord:
 
 
 class Predict:
-    def encode(self, request: Request, media: Media | None, room: int) -> tuple[Any, int]:
+    def encode(self, request: RowInput, media: Media | None, room: int) -> tuple[Any, int]:
         if media is None or request.media_field is None:
             return request.record, 0
         with media.open() as file:
@@ -180,7 +180,7 @@ class Predict:
         record = {**request.record, request.media_field: None}
         if size <= room:
             return UnreadRecord(record, request.media_field, media).read(), 0
-        return UnreadRecord(record, request.media_field, media.lightened()), 0
+        return UnreadRecord(record, request.media_field, media.without_cache()), 0
 
     def complete(self, item: Any, answer: Answer) -> Answer:
         return answer

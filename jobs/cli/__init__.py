@@ -7,9 +7,7 @@ from collections.abc import Callable
 
 import typer
 
-from shardwork.jobs.cli import deploy as launching
-from shardwork.jobs.cli import inspect as looking
-from shardwork.jobs.cli import run as running
+from shardwork.jobs.cli import deploy, inspect, run
 from shardwork.jobs.errors import Stopped
 
 app = typer.Typer(
@@ -25,22 +23,22 @@ app = typer.Typer(
 
 _COMMANDS: list[Callable[..., None]] = [
     *(
-        running.plan,
-        running.run,
-        running.transcribe,
-        running.detect,
-        running.retry,
-        running.prepare,
+        run.plan,
+        run.run,
+        run.transcribe,
+        run.detect,
+        run.retry,
+        run.prepare,
     ),
     *(
-        looking.status,
-        looking.failures,
-        looking.verify,
-        looking.report,
-        looking.compare,
-        looking.export,
+        inspect.status,
+        inspect.failures,
+        inspect.verify,
+        inspect.report,
+        inspect.compare,
+        inspect.export,
     ),
-    *(launching.submit, launching.render, launching.serve),
+    *(deploy.submit, deploy.render, deploy.serve),
 ]
 for command in _COMMANDS:
     app.command()(command)

@@ -113,7 +113,7 @@ def render(
 ) -> None:
     """Write a `kuberay` or `anyscale` job, a `container` build folder, or a `vertex-pipeline`."""
     from shardwork.jobs.deploy.job_export import portable
-    from shardwork.jobs.deploy.render.cluster_spec import Choices, Fleet
+    from shardwork.jobs.deploy.render.cluster_spec import Choices, ClusterSpec
 
     choices = Choices(
         name, image, service_account, namespace, gpu, cloud, max_nodes, on_demand, patch
@@ -127,7 +127,7 @@ def render(
         ):
             raise SetupError(f"{destination} is the job or the patch file. Choose another DEST.")
         if target in ("kuberay", "anyscale"):
-            rendered = Fleet(portable(job, overrides or (), with_secrets=False), choices)
+            rendered = ClusterSpec(portable(job, overrides or (), with_secrets=False), choices)
         elif choices != Choices():
             raise SetupError(f"render {target} takes only --set.")
         else:

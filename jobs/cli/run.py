@@ -97,7 +97,7 @@ def plan(
         planned = read_job(job, overrides or ())
         from shardwork.jobs.commands.plan import estimate, text
 
-        asked = estimate.Asked(sample, price_per_hour, price_per_request, allow_change)
+        asked = estimate.EstimateOptions(sample, price_per_hour, price_per_request, allow_change)
         with capturing() as terminal:
             found = estimate.estimate(planned, asked, terminal)
     tell(found, text.of_estimate(found), as_json)
@@ -146,9 +146,9 @@ def _execute(make_job: Callable[[], Job], options: dict[str, Any], as_json: bool
         signal.signal(number, interrupt)
     with plain_errors(as_json):
         job = make_job()
-        from shardwork.jobs.driver.dispatch import Options
+        from shardwork.jobs.driver.dispatch import RunOptions
         from shardwork.jobs.driver.run import execute
 
         with capturing() as terminal:
-            summary = execute(job, Options(**options), terminal)
+            summary = execute(job, RunOptions(**options), terminal)
         show(summary, as_json)

@@ -5,16 +5,16 @@ from contextlib import closing
 from dataclasses import replace
 
 from shardwork.connectors.errors import FatalError, SetupError
-from shardwork.inference.backends.cloud_batch import ManagedBackend
-from shardwork.inference.backends.cloud_batch_settings import ManagedSettings
-from shardwork.jobs.cloud_batch.poll import Cloud
-from shardwork.jobs.cloud_batch.resubmit import Rounds
-from shardwork.jobs.cloud_batch.state import Batch, Ledger
+from shardwork.inference.backends.cloud_batch import CloudBatchBackend
+from shardwork.inference.backends.cloud_batch_settings import CloudBatchSettings
+from shardwork.jobs.cloud_batch.poll import JobPoller
+from shardwork.jobs.cloud_batch.resubmit import Resubmitter
+from shardwork.jobs.cloud_batch.state import Batch, BatchState
 from shardwork.jobs.config.job import Job
 from shardwork.jobs.config.load import build_job
 from shardwork.jobs.executors.sizing import Pool
-from shardwork.jobs.messages import Engine, Halt, Order, Outcomes, Work
-from shardwork.jobs.output.resume import Settled
+from shardwork.jobs.messages import Abort, Executor, Outcomes, RunContext, WorkItem
+from shardwork.jobs.output.resume import ResolvedJob
 from shardwork.jobs.output.state import Output
 from shardwork.jobs.output.writer import Writer
 
@@ -25,7 +25,7 @@ _READING = {"backend.response", "backend.keep_response", "clean"}
 class Batches:
     def __init__(self, output: Output, writer: Writer, show: Callable[[str], None]) -> None:
         self._output, self._writer, self._show = output, writer, show
-        self._ledger = Ledger(output, writer.stores)
+        self._ledger = BatchState(output, writer.stores)
 
     def left_open(self) -> Batch | None:
         """One that never got as far as a cloud job is cleared away."""
@@ -34,18 +34,18 @@ class Batches:
             return None
         return batch
 
-    def refuse_differences(self, batch: Batch, settled: Settled, allowed: bool) -> None:
-        if other := sorted(settled.differences.keys() - _READING):
+    def refuse_differences(self, batch: Batch, resolved: ResolvedJob, allowed: bool) -> None:
+        if other := sorted(resolved.differences.keys() - _READING):
             raise SetupError(
                 f"The cloud job {batch.name}-{len(batch.rounds)} has not been collected, and was "
                 f"submitted with another {', '.join(other)}. Run with the earlier settings first, "
                 "or use --overwrite."
             )
-        settled.refuse_differences(allowed or not self._writer.snapshot.parts)
+        resolved.refuse_differences(allowed or not self._writer.state.parts)
 
     def is_repeat(self, batch: Batch, job: Job, folders: Sequence[str]) -> bool:
         """Whether `job` with --overwrite is the command that began the batch, given again."""
-        differences = Settled(job, self._output.require_state(), folders).differences
+        differences = ResolvedJob(job, self._output.require_job_file(), folders).differences
         return batch.overwrite and differences.keys() <= _READING
 
     def discard(self, batch: Batch) -> None:
@@ -53,13 +53,13 @@ class Batches:
 
     def refuse_running(self, batch: Batch, job: Job) -> None:
         """For --overwrite, which must not leave a job running that nobody will collect."""
-        earlier = build_job(self._output.require_state().nested_settings())
-        assert isinstance(earlier.backend, ManagedSettings)
+        earlier = build_job(self._output.require_job_file().nested_settings())
+        assert isinstance(earlier.backend, CloudBatchSettings)
         settings = earlier.backend
         if isinstance(job.backend, type(settings)):
             settings = settings.model_copy(update={"endpoint_url": job.backend.endpoint_url})
-        service = ManagedBackend(settings, earlier.task, earlier.input.media).service()
-        cloud = Cloud(service, self._ledger, job.limits.outage_timeout, self._show)
+        service = CloudBatchBackend(settings, earlier.task, earlier.input.media).service()
+        cloud = JobPoller(service, self._ledger, job.limits.outage_timeout, self._show)
         submission = self._ledger.submission(len(batch.rounds))
         try:
             running = cloud.running(batch, submission)
@@ -74,31 +74,33 @@ class Batches:
                 f"collect it, or cancel it first:\n  {service.how_to_cancel(running)}"
             )
 
-    def finish(self, work: Work, batch: Batch) -> Outcomes:
-        yield from Rounds(work, self._ledger, batch, self._writer.snapshot, self._show).receipts()
+    def finish(self, context: RunContext, batch: Batch) -> Outcomes:
+        yield from Resubmitter(
+            context, self._ledger, batch, self._writer.state, self._show
+        ).receipts()
 
     def run(
         self,
-        engine: Engine,
-        work: Work,
-        orders: Sequence[Order],
+        executor: Executor,
+        context: RunContext,
+        work_items: Sequence[WorkItem],
         pool: Pool,
         retry: bool,
         overwrite: bool,
     ) -> Outcomes:
-        assert work.job.managed
-        batch = Batch.new(work.job.managed.staging, retry, overwrite)
+        assert context.job.managed
+        batch = Batch.new(context.job.managed.staging, retry, overwrite)
         self._ledger.save(batch)
         staged: dict[str, None] = {}
         with closing(
-            engine.run(replace(work, cloud_folder=batch.round_folder(1)), orders, pool)
+            executor.run(replace(context, cloud_folder=batch.round_folder(1)), work_items, pool)
         ) as results:
             for result in results:
-                if isinstance(result, Halt):
+                if isinstance(result, Abort):
                     yield result
                 elif result.unit not in staged:
                     self._ledger.stores.move(result.staged, self._ledger.ticket(result.unit))
                     staged[result.unit] = None
-                self._show(f"Staging, {len(staged):,}/{len(orders):,} units")
+                self._show(f"Staging, {len(staged):,}/{len(work_items):,} units")
         batch.units = sorted(staged)
-        yield from self.finish(work, batch)
+        yield from self.finish(context, batch)

@@ -18,8 +18,8 @@ class Losses(NamedTuple):
     """Whether a request that had been answered before was answered again. None if none was sent."""
 
 
-def judge(losses: Losses, proven: bool, lands_all: bool) -> Verdict:
-    """`proven` if the output has a success. `lands_all` for a retry, or any failure rate."""
+def judge(losses: Losses, has_success: bool, lands_all: bool) -> Verdict:
+    """`has_success` if the output has a success. `lands_all` for a retry, or any failure rate."""
     ending, alone, lost, gained, witness = losses
     if ending == "cancelled" or (not gained and (ending == "aborted" or witness is False)):
         return "stop"
@@ -27,4 +27,4 @@ def judge(losses: Losses, proven: bool, lands_all: bool) -> Verdict:
     # Where a job has lost most of its requests, it may have broken off without saying so.
     if ending == "aborted" or not alone or witness is False or (many and lost > gained > 0):
         return "again"
-    return "fail" if gained or witness or lands_all or (proven and not many) else "stop"
+    return "fail" if gained or witness or lands_all or (has_success and not many) else "stop"

@@ -16,40 +16,40 @@ from shardwork.connectors import uris
 from shardwork.connectors.cloud_batch.service import KEY
 from shardwork.connectors.endpoints.calls import Call
 from shardwork.connectors.errors import RowError
-from shardwork.connectors.media import Stored
+from shardwork.connectors.media import StoredMedia
 from shardwork.connectors.parts import read_part, write_part
 from shardwork.connectors.stores import Stores
-from shardwork.connectors.threads import overlapped
-from shardwork.inference.endpoints.requests import Portion, Upload, Uploading
-from shardwork.inference.tasks.base import Request
-from shardwork.jobs.messages import Receipt, Shard, Work
-from shardwork.jobs.output.counts import Tally
+from shardwork.connectors.threads import thread_map
+from shardwork.inference.endpoints.requests import Chunk, RequestEncoder, RowRequest
+from shardwork.inference.tasks.base import RowInput
+from shardwork.jobs.messages import RunContext, Shard, UnitResult
+from shardwork.jobs.output.counts import RowCounts
 
 _ASKED = "asked"
 
 
-class Asked(NamedTuple):
+class StagedRow(NamedTuple):
     """A row's requests, without their bytes."""
 
-    upload: Upload
-    portions: list[Portion]
+    upload: RowRequest
+    chunks: list[Chunk]
     keys: list[str]
 
 
 @dataclass(frozen=True)
-class Ticket:
+class PendingRows:
     table: pa.Table
-    rows: dict[int, Asked]
-    closes: bool
+    rows: dict[int, StagedRow]
+    is_complete: bool
     redo: frozenset[str]
 
     @classmethod
-    def read(cls, stores: Stores, uri: str) -> "Ticket":
+    def read(cls, stores: Stores, uri: str) -> "PendingRows":
         table = read_part(stores, uri)
-        order = json.loads(table.schema.metadata[b"order"])
+        work = json.loads(table.schema.metadata[b"order"])
         cells = enumerate(table[_ASKED].to_pylist())
         rows = {row: _asked(json.loads(cell)) for row, cell in cells if cell}
-        return cls(table, rows, order["closes"], frozenset(order["redo"]))
+        return cls(table, rows, work["closes"], frozenset(work["redo"]))
 
     @property
     def keys(self) -> list[str]:
@@ -60,64 +60,62 @@ def lines_file(folder: str, name: str) -> str:
     return f"{folder}/in/{name}.jsonl"
 
 
-def stage_requests(work: Work, task: Uploading, shard: Shard) -> Receipt:
+def stage_requests(context: RunContext, task: RequestEncoder, shard: Shard) -> UnitResult:
     """Its receipt names the ticket."""
-    assert work.cloud_folder
-    stores, unit, table = work.output.stores, shard.order.unit, shard.table
+    assert context.cloud_folder
+    stores, unit, table = context.output.stores, shard.work.unit, shard.table
     asked: list[str | None] = [None] * len(table)
     causes, messages = table["error"].to_pylist(), table["error_message"].to_pylist()
 
     def stage(row: int) -> list[bytes]:
         try:
             upload, lines = pickle.loads(table["item"][row].as_py()), list[bytes]()
-            portions = list(_staged(work, task, upload, f"{unit}-{row}", lines))
+            chunks = list(_staged(context, task, upload, f"{unit}-{row}", lines))
         except RowError as error:
-            causes[row], messages[row] = error.cause, work.message(error)
+            causes[row], messages[row] = error.cause, context.message(error)
             return []
         language = upload.request and upload.request.language
-        asked[row] = json.dumps({"known": upload.known, "language": language, "portions": portions})
+        asked[row] = json.dumps({"known": upload.known, "language": language, "portions": chunks})
         return lines
 
     good = [row for row, cause in enumerate(causes) if not cause]
-    each = overlapped(stage, good) if task.wire.request.encoding == "raw" else map(stage, good)
+    each = thread_map(stage, good) if task.wire.request.encoding == "raw" else map(stage, good)
     if data := b"".join(line for lines in each for line in lines):
-        stores.write(lines_file(work.cloud_folder, unit), data)
+        stores.write(lines_file(context.cloud_folder, unit), data)
     columns = {name: table[name] for name in table.column_names if name not in ("item", "effort")}
     texts = {"error": causes, "error_message": messages, _ASKED: asked}
     columns |= {name: pa.array(values, pa.string()) for name, values in texts.items()}
-    order = json.dumps({"closes": shard.order.closes, "redo": sorted(shard.order.redo)})
-    ticket = f"{work.staging}/{uuid.uuid4().hex}"
-    write_part(stores, ticket, pa.table(columns, metadata={"order": order}))
-    return Receipt(unit, ticket, False, Tally(), Tally())
+    work = json.dumps({"closes": shard.work.is_complete, "redo": sorted(shard.work.redo)})
+    ticket = f"{context.staging}/{uuid.uuid4().hex}"
+    write_part(stores, ticket, pa.table(columns, metadata={"order": work}))
+    return UnitResult(unit, ticket, False, RowCounts(), RowCounts())
 
 
 def _staged(
-    work: Work, task: Uploading, upload: Upload, name: str, lines: list[bytes]
+    context: RunContext, task: RequestEncoder, upload: RowRequest, name: str, lines: list[bytes]
 ) -> Iterator[list[Any]]:
     """A request that is a whole object has its URI as its key."""
-    assert work.cloud_folder
-    portions = (
-        task.portions(upload, task.most_bytes) if upload.portions is None else upload.portions
-    )
-    for number, portion in enumerate(portions):
-        key, body = f"{name}-{number}", portion.entry.body
+    assert context.cloud_folder
+    chunks = task.chunks(upload, task.max_bytes) if upload.chunks is None else upload.chunks
+    for number, chunk in enumerate(chunks):
+        key, body = f"{name}-{number}", chunk.entry.body
         if task.wire.request.encoding != "raw":
             if b"\n" in body:
                 message = "The request holds a line break, and a batch service reads one a line."
                 raise RowError("invalid_record", message)
             lines.append(
-                (_keyed(key, body) if work.job.backend.type == "vertex-batch" else body) + b"\n"
+                (_keyed(key, body) if context.job.backend.type == "vertex-batch" else body) + b"\n"
             )
-        elif portion.original and (uri := _at_hand(upload, work.cloud_folder)):
+        elif chunk.original and (uri := _reusable_uri(upload, context.cloud_folder)):
             key = uri
         else:
-            work.output.stores.write(key := f"{work.cloud_folder}/in/{key}", body)
-        yield [key, portion.entry.content_type, portion.start, portion.seconds, *portion.size]
+            context.output.stores.write(key := f"{context.cloud_folder}/in/{key}", body)
+        yield [key, chunk.entry.content_type, chunk.start, chunk.seconds, *chunk.size]
 
 
-def _at_hand(upload: Upload, folder: str) -> str | None:
+def _reusable_uri(upload: RowRequest, folder: str) -> str | None:
     """The media's URI, if it is in the staging bucket under a name that a list can hold."""
-    uri = upload.media.uri if isinstance(upload.media, Stored) else ""
+    uri = upload.media.uri if isinstance(upload.media, StoredMedia) else ""
     same = (uris.scheme(uri), uris.split(uri)[0]) == (uris.scheme(folder), uris.split(folder)[0])
     plain = uri.isprintable() and not any(mark in uri for mark in "*?[")
     return uri if same and plain and "//" not in uris.split(uri)[1] else None
@@ -131,10 +129,10 @@ def _keyed(key: str, body: bytes) -> bytes:
     return b'%s%s"%s":"%s"}' % (body[:-1], b"," * (body != b"{}"), KEY.encode(), key.encode())
 
 
-def _asked(stored: dict[str, Any]) -> Asked:
-    upload = Upload(None, stored["known"], Request({}, language=stored["language"]))
-    portions = [
-        Portion(Call(b"", content_type), start, seconds, (width, height))
+def _asked(stored: dict[str, Any]) -> StagedRow:
+    upload = RowRequest(None, stored["known"], RowInput({}, language=stored["language"]))
+    chunks = [
+        Chunk(Call(b"", content_type), start, seconds, (width, height))
         for _, content_type, start, seconds, width, height in stored["portions"]
     ]
-    return Asked(upload, portions, [portion[0] for portion in stored["portions"]])
+    return StagedRow(upload, chunks, [chunk[0] for chunk in stored["portions"]])

@@ -5,9 +5,14 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from shardwork.connectors.cloud_batch.service import BatchService, Status, Submission, Unsure
+from shardwork.connectors.cloud_batch.service import (
+    BatchService,
+    Status,
+    Submission,
+    TransientError,
+)
 from shardwork.connectors.errors import FatalError
-from shardwork.jobs.cloud_batch.state import Batch, Ledger
+from shardwork.jobs.cloud_batch.state import Batch, BatchState
 
 T = TypeVar("T")
 
@@ -21,13 +26,22 @@ _CREATE_TRIES = 4
 _log = logging.getLogger(__name__)
 
 
-class Cloud:
+class JobPoller:
     def __init__(
-        self, service: BatchService, ledger: Ledger, patience: float, show: Callable[[str], None]
+        self,
+        service: BatchService,
+        ledger: BatchState,
+        outage_timeout: float,
+        show: Callable[[str], None],
     ) -> None:
-        self._service, self._ledger, self._patience, self._show = service, ledger, patience, show
+        self._service, self._ledger, self._outage_timeout, self._show = (
+            service,
+            ledger,
+            outage_timeout,
+            show,
+        )
 
-    def see_through(self, batch: Batch, submission: Submission, fresh: bool) -> Status:
+    def submit_and_wait(self, batch: Batch, submission: Submission, fresh: bool) -> Status:
         """For the last round. `fresh` if it is sure never to have been submitted."""
         last = batch.rounds[-1]
         try:
@@ -64,7 +78,7 @@ class Cloud:
         while fresh or not (job := self._look_for(submission)):
             try:
                 job = self._service.submit(submission, self._ledger.stores.write)
-            except Unsure as error:
+            except TransientError as error:
                 fresh, tries = False, tries + 1
                 if tries == _CREATE_TRIES:
                     raise FatalError(f"The job cannot be submitted. {error}") from error
@@ -104,10 +118,10 @@ class Cloud:
         while True:
             try:
                 return call()
-            except Unsure as error:
-                if (failing := time.monotonic() - began) > self._patience:
+            except TransientError as error:
+                if (failing := time.monotonic() - began) > self._outage_timeout:
                     raise FatalError(
-                        f"The service kept failing for {self._patience:g} s. {error}"
+                        f"The service kept failing for {self._outage_timeout:g} s. {error}"
                     ) from None
-                _log.warning("Waiting up to %g s for the service. %s", self._patience, error)
+                _log.warning("Waiting up to %g s for the service. %s", self._outage_timeout, error)
                 time.sleep(min(FIRST_POLL_SECONDS + failing / 4, _LONGEST_POLL_SECONDS))

@@ -11,15 +11,15 @@ from shardwork.connectors.cloud_batch.service import Status, Submission
 from shardwork.connectors.errors import FatalError, RowError, StoreError
 from shardwork.connectors.ratelimit.coordinator import REFUSALS_TO_STOP
 from shardwork.connectors.text import counted
-from shardwork.connectors.threads import overlapped
-from shardwork.inference.backends.cloud_batch import ManagedBackend
+from shardwork.connectors.threads import thread_map
+from shardwork.inference.backends.cloud_batch import CloudBatchBackend
 from shardwork.jobs.cloud_batch.losses import Losses, judge
-from shardwork.jobs.cloud_batch.pending_rows import Ticket, lines_file
-from shardwork.jobs.cloud_batch.poll import Cloud
-from shardwork.jobs.cloud_batch.results import Answers
-from shardwork.jobs.cloud_batch.state import Batch, Ledger
-from shardwork.jobs.messages import Order, Receipt, Work
-from shardwork.jobs.output.state import Snapshot
+from shardwork.jobs.cloud_batch.pending_rows import PendingRows, lines_file
+from shardwork.jobs.cloud_batch.poll import JobPoller
+from shardwork.jobs.cloud_batch.results import BatchResults
+from shardwork.jobs.cloud_batch.state import Batch, BatchState
+from shardwork.jobs.messages import RunContext, UnitResult, WorkItem
+from shardwork.jobs.output.state import OutputState
 from shardwork.jobs.worker.write import stage_outcomes
 
 # Each round pays for machines to start, so groups shrink at once to about this many objects.
@@ -29,39 +29,39 @@ _TRIAL_REQUESTS = 100
 _log = logging.getLogger(__name__)
 
 
-class Rounds:
+class Resubmitter:
     """Everything here can be done again after a crash, from the ledger and the staging folder."""
 
     def __init__(
         self,
-        work: Work,
-        ledger: Ledger,
+        context: RunContext,
+        ledger: BatchState,
         batch: Batch,
-        snapshot: Snapshot,
+        state: OutputState,
         show: Callable[[str], None],
     ) -> None:
-        backend = work.backend
-        assert isinstance(backend, ManagedBackend)
-        self._work, self._ledger, self._batch, self._snapshot = work, ledger, batch, snapshot
-        self._backend, self._task = backend, backend.task(work.job.limits, None)
-        self._service, self._stores, self._show = backend.service(), work.output.stores, show
-        self._cloud = Cloud(self._service, ledger, work.job.limits.outage_timeout, show)
+        backend = context.backend
+        assert isinstance(backend, CloudBatchBackend)
+        self._context, self._ledger, self._batch, self._state = context, ledger, batch, state
+        self._backend, self._task = backend, backend.task(context.job.limits, None)
+        self._service, self._stores, self._show = backend.service(), context.output.stores, show
+        self._cloud = JobPoller(self._service, ledger, context.job.limits.outage_timeout, show)
         self._lines = self._task.wire.request.encoding != "raw"
-        self._lands_all = batch.retry or work.job.limits.lands_all
+        self._lands_all = batch.retry or context.job.limits.lands_all
         self._keys: dict[str, list[str]] = {}
         self._unlanded = dict.fromkeys(batch.units)
         self._types: set[str] = set()
         for unit, ticket in self._tickets(batch.units):
             self._keys[unit] = ticket.keys
             self._types.update(
-                p.entry.content_type for row in ticket.rows.values() for p in row.portions
+                p.entry.content_type for row in ticket.rows.values() for p in row.chunks
             )
 
-    def receipts(self) -> Generator[Receipt, None, None]:
+    def receipts(self) -> Generator[UnitResult, None, None]:
         """Each is published before the next is asked for."""
         batch, number, stop = self._batch, 0, None
         every_key = (key for keys in self._keys.values() for key in keys)
-        with closing(Answers(self._task, every_key)) as answers:
+        with closing(BatchResults(self._task, every_key)) as answers:
             while answers.missing and not stop:
                 number += 1
                 if fresh := number > len(batch.rounds):
@@ -71,7 +71,7 @@ class Rounds:
                         stop = f"What was staged cannot be sent again, so it stays pending. {error}"
                         break
                 sent = self._ledger.submission(number)
-                status = batch.rounds[number - 1].ended or self._see_through(sent, fresh)
+                status = batch.rounds[number - 1].ended or self._submit_and_wait(sent, fresh)
                 self._show(f"Collecting {sent.name}")
                 stop = self._collect(number, sent, status, answers)
                 self._refuse_unreadable(answers)
@@ -84,16 +84,16 @@ class Rounds:
         if stop:
             raise FatalError(stop)
 
-    def _see_through(self, submission: Submission, fresh: bool) -> Status:
+    def _submit_and_wait(self, submission: Submission, fresh: bool) -> Status:
         try:
-            return self._cloud.see_through(self._batch, submission, fresh)
+            return self._cloud.submit_and_wait(self._batch, submission, fresh)
         except FatalError:
             if not self._batch.rounds:
                 self._ledger.close(self._batch)
             raise
 
     def _collect(
-        self, number: int, sent: Submission, status: Status, answers: Answers
+        self, number: int, sent: Submission, status: Status, answers: BatchResults
     ) -> str | None:
         """Gives the reason to stop, if there is one."""
         keys = [key for some in sent.inputs.values() for key in some]
@@ -104,13 +104,13 @@ class Rounds:
         files_fall = self._service.loses_whole_files
         alone = len(keys) == len(sent.inputs) if files_fall else sent.batch_size == 1
         losses = Losses(status.ending, alone, len(lost), gained, repeated if witnessed else None)
-        verdict = judge(losses, self._work.proven, self._lands_all)
+        verdict = judge(losses, self._context.has_success, self._lands_all)
         reason = " ".join(filter(None, [status.reason, remark]))
         about = f"The cloud job {sent.name} ended as {status.state}"
         if verdict == "stop":
             said = next(filter(None, (answers.missing[key] for key in lost)), "")
             about += " with no answer at all" * (not gained and not repeated)
-            return self._work.message(
+            return self._context.message(
                 f"{about}, so its unanswered rows stay pending. {reason} {said}"
             )
         # A row that the service names has been tried. Another gets a second chance.
@@ -123,28 +123,28 @@ class Rounds:
             )
         return None
 
-    def _refuse_unreadable(self, answers: Answers) -> None:
+    def _refuse_unreadable(self, answers: BatchResults) -> None:
         """The batch stays open, so that its answers are read again and not paid for again."""
-        if self._work.proven:
+        if self._context.has_success:
             return
         failures: list[RowError] = []
         for _, ticket in self._tickets(list(self._unlanded)):
             for outcome in map(answers.outcome, ticket.rows.values()):
                 if isinstance(outcome, dict):
-                    self._work = replace(self._work, proven=True)
+                    self._context = replace(self._context, has_success=True)
                     return
                 if outcome and outcome.cause == "bad_response":
                     failures.append(outcome)
                     del failures[REFUSALS_TO_STOP:]
         if len(failures) >= REFUSALS_TO_STOP:
             raise FatalError(
-                self._work.message(
+                self._context.message(
                     "No answer can be read, so the rows stay pending. Mend backend.response and "
                     f"run again: the same answers are read, and no job is started. {failures[0]}"
                 )
             )
 
-    def _next(self, number: int, answers: Answers) -> Submission:
+    def _next(self, number: int, answers: BatchResults) -> Submission:
         folder, wanted, first = self._batch.round_folder(number), list(answers.missing), number == 1
         if answers.witness:
             # If this is not answered again, the job is at fault, and not its rows.
@@ -176,24 +176,31 @@ class Rounds:
                 lines_file(folder, f"{unit}-{start}"): pairs[start : start + size]
                 for start in range(0, len(pairs), size)
             }
-            list(overlapped(self._write_group, groups.items()))
+            list(thread_map(self._write_group, groups.items()))
             inputs |= {uri: [key for key, _ in group] for uri, group in groups.items()}
         return inputs
 
     def _write_group(self, group: tuple[str, list[tuple[str, bytes]]]) -> None:
         self._ledger.stores.write(group[0], b"".join(line + b"\n" for _, line in group[1]))
 
-    def _land(self, units: list[str], answers: Answers) -> Iterator[Receipt]:
+    def _land(self, units: list[str], answers: BatchResults) -> Iterator[UnitResult]:
         for unit, ticket in self._tickets(units):
             del self._unlanded[unit]
-            pieces, has_part = self._snapshot.plan.pieces(unit), unit in self._snapshot.parts
-            order = Order(
-                unit, pieces, len(ticket.table), has_part, ticket.redo, closes=ticket.closes
+            splits, has_part = self._state.plan.splits(unit), unit in self._state.parts
+            work = WorkItem(
+                unit,
+                splits,
+                len(ticket.table),
+                has_part,
+                ticket.redo,
+                is_complete=ticket.is_complete,
             )
             outcomes = {row: answers.outcome(asked) for row, asked in ticket.rows.items()}
-            if receipt := stage_outcomes(self._work, order, ticket.table, outcomes):
+            if receipt := stage_outcomes(self._context, work, ticket.table, outcomes):
                 yield receipt
 
-    def _tickets(self, units: list[str]) -> Iterator[tuple[str, Ticket]]:
-        tickets = overlapped(partial(Ticket.read, self._stores), map(self._ledger.ticket, units))
+    def _tickets(self, units: list[str]) -> Iterator[tuple[str, PendingRows]]:
+        tickets = thread_map(
+            partial(PendingRows.read, self._stores), map(self._ledger.ticket, units)
+        )
         return zip(units, tickets, strict=True)

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from shardwork.connectors.cloud_batch.service import Found
 from shardwork.connectors.endpoints.calls import excerpt
 from shardwork.connectors.errors import RowError
-from shardwork.inference.endpoints.requests import Uploading
+from shardwork.inference.endpoints.requests import RequestEncoder
 from shardwork.inference.endpoints.responses import UNREADABLE, error_in
 from shardwork.inference.tasks.base import Answer
-from shardwork.jobs.cloud_batch.pending_rows import Asked
+from shardwork.jobs.cloud_batch.pending_rows import StagedRow
 
 
 class Added(NamedTuple):
@@ -22,10 +22,10 @@ class Added(NamedTuple):
     """An error that names no row."""
 
 
-class Answers:
+class BatchResults:
     """Answers come in any order and may not fit in memory, so they wait in a temporary database."""
 
-    def __init__(self, task: Uploading, keys: Iterable[str]) -> None:
+    def __init__(self, task: RequestEncoder, keys: Iterable[str]) -> None:
         self._task = task
         self._database = sqlite3.connect("")
         self._database.execute("create table answers (key primary key, answer)")
@@ -60,14 +60,14 @@ class Answers:
             message = f"The service gave no answer for this row when it was sent alone. {reason}"
             self._failed[key] = self.missing.pop(key) or RowError("rejected", message.strip())
 
-    def outcome(self, asked: Asked) -> Answer | RowError | None:
+    def outcome(self, asked: StagedRow) -> Answer | RowError | None:
         """None while it waits for an answer."""
         if failed := next(filter(None, map(self._failed.get, asked.keys)), None):
             return failed
         if any(key in self.missing for key in asked.keys):
             return None
         read = []
-        for key, portion in zip(asked.keys, asked.portions, strict=True):
+        for key, chunk in zip(asked.keys, asked.chunks, strict=True):
             (text,) = self._database.execute(
                 "select answer from answers where key = ?", [key]
             ).fetchone()
@@ -75,7 +75,7 @@ class Answers:
             if error := error_in(answer):
                 return error
             try:
-                read.append(self._task.read(answer, asked.upload, portion))
+                read.append(self._task.read(answer, asked.upload, chunk))
             except UNREADABLE as problem:
                 return RowError("bad_response", f"{excerpt(str(problem), ())} {excerpt(text, ())}")
-        return self._task.join(asked.upload, asked.portions, read)
+        return self._task.join(asked.upload, asked.chunks, read)

@@ -11,7 +11,7 @@ from shardwork.connectors import uris
 from shardwork.connectors.cloud_batch.service import Status, Submission
 from shardwork.connectors.errors import FatalError
 from shardwork.connectors.stores import Stores
-from shardwork.connectors.threads import overlapped
+from shardwork.connectors.threads import thread_map
 from shardwork.jobs.output.state import BATCH, Output
 
 
@@ -43,12 +43,12 @@ class Batch(BaseModel):
         return f"{self.folder}/{number}"
 
 
-class Ledger:
+class BatchState:
     def __init__(self, output: Output, stores: Stores) -> None:
         """`stores` checks the lease before each change."""
         self._output, self.stores = output, stores
         self.record = output.own(f"{BATCH}batch.json")
-        folder = uris.shown(output.own(BATCH))
+        folder = uris.display(output.own(BATCH))
         self.way_out = f"Once no cloud job of this output is running, delete {folder}."
 
     def read(self) -> Batch | None:
@@ -65,7 +65,7 @@ class Ledger:
             return Submission(**json.loads(gzip.decompress(data)))
 
         if not (found := self._output.parsed(self._round(number), parse, self.way_out)):
-            raise FatalError(f"{uris.shown(self._round(number))} is missing. {self.way_out}")
+            raise FatalError(f"{uris.display(self._round(number))} is missing. {self.way_out}")
         return found
 
     def add_round(self, batch: Batch, submission: Submission) -> None:
@@ -79,7 +79,7 @@ class Ledger:
         self.save(batch.model_copy(update={"rounds": [], "units": []}))
         for prefix in (f"{batch.folder}/", self._output.own(BATCH)):
             files = [entry.uri for entry in self.stores.list(prefix) if entry.uri != self.record]
-            list(overlapped(self.stores.delete, files))
+            list(thread_map(self.stores.delete, files))
         self.stores.delete(self.record)
         self.stores.delete(self._output.own(BATCH.rstrip("/")))
 

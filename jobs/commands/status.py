@@ -16,13 +16,13 @@ from shardwork.jobs.summary import Summary
 
 def status(location: str) -> Summary:
     output = output_at(location)
-    output.require_state()
+    output.require_job_file()
     return output.load().summary(output.uri).model_copy(update={"running": is_running(output)})
 
 
 def failed_rows(location: str, causes: Sequence[str]) -> Iterator[dict[str, str]]:
     output = output_at(location)
-    output.require_state()
+    output.require_job_file()
     return (row for _, rows in output.failures(output.load(), causes) for row in rows)
 
 
@@ -31,9 +31,9 @@ def job_to_retry(location: str, overrides: Sequence[str]) -> Job:
     output = output_at(location)
     if not output.stores.stat(output.own(JOB)) and output.stores.stat(output.uri):
         return read_job(location, overrides)
-    state = output.require_state()
-    job = build_job({**state.nested_settings(), "output": location}, overrides)
-    if lacking := set(state.with_secrets) - {"output", *keys_with_secrets(job)}:
+    stored_job = output.require_job_file()
+    job = build_job({**stored_job.nested_settings(), "output": location}, overrides)
+    if lacking := set(stored_job.with_secrets) - {"output", *keys_with_secrets(job)}:
         raise SetupError(
             f"The output does not store the secrets in {', '.join(sorted(lacking))}. Give `retry` "
             "the job file, or give them with --set."
@@ -43,7 +43,7 @@ def job_to_retry(location: str, overrides: Sequence[str]) -> Job:
 
 def output_at(location: str) -> Output:
     full = uris.absolute(location)
-    return Output(Stores().knowing(full), uris.public(full))
+    return Output(Stores().with_credentials(full), uris.redact(full))
 
 
 def is_running(output: Output) -> bool:

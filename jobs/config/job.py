@@ -15,7 +15,7 @@ from pydantic import (
 )
 
 from shardwork.inference.backends.cloud_batch_settings import (
-    ManagedSettings,
+    CloudBatchSettings,
     SageMakerBatchSettings,
     VertexBatchSettings,
 )
@@ -39,7 +39,7 @@ from shardwork.inference.settings import (
 )
 from shardwork.inference.user_code import is_reference
 
-BackendSettings = (
+AnyBackend = (
     TorchSettings
     | PythonSettings
     | SageMakerSettings
@@ -160,7 +160,7 @@ class Job(Settings):
     task: TaskName = Field(description="What is asked of each row.")
     input: Input = Field(description="The corpus. A string or list is short for `{uri: ...}`.")
     output: Location = Field(description="The folder for the parts.")
-    backend: BackendSettings = Field(
+    backend: AnyBackend = Field(
         TorchSettings(),
         discriminator="type",
         validate_default=True,
@@ -195,7 +195,7 @@ class Job(Settings):
 
     @field_validator("backend")
     @classmethod
-    def _for_the_task(cls, value: BackendSettings, info: ValidationInfo) -> BackendSettings:
+    def _for_the_task(cls, value: AnyBackend, info: ValidationInfo) -> AnyBackend:
         task = info.data.get("task")
         return value.for_task(task) if task and isinstance(value, TorchSettings) else value
 
@@ -217,8 +217,8 @@ class Job(Settings):
         return self
 
     @property
-    def managed(self) -> ManagedSettings | None:
-        return self.backend if isinstance(self.backend, ManagedSettings) else None
+    def managed(self) -> CloudBatchSettings | None:
+        return self.backend if isinstance(self.backend, CloudBatchSettings) else None
 
     @property
     def endpoint(self) -> EndpointSettings | None:

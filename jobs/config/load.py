@@ -16,7 +16,7 @@ from shardwork.connectors.errors import SetupError, StoreError
 from shardwork.connectors.stores import Stores
 from shardwork.inference.backends.remote import Rate
 from shardwork.inference.endpoints.config import Column, RequestSettings
-from shardwork.jobs.config.job import BackendSettings, Container, Input, Job, Limits, Resources
+from shardwork.jobs.config.job import AnyBackend, Container, Input, Job, Limits, Resources
 
 _MAX_BYTES = 16 << 20
 VARIABLE = re.compile(r"\$(\$?)\{(\w+)\}")
@@ -31,7 +31,7 @@ _REMOTE_SECTIONS: dict[str, type[BaseModel]] = {
     "backend.request": RequestSettings,
     "backend.rate": Rate,
 }
-_BACKENDS = {model.model_fields["type"].default: model for model in get_args(BackendSettings)}
+_BACKENDS = {model.model_fields["type"].default: model for model in get_args(AnyBackend)}
 
 
 class _Loader(yaml.SafeLoader):
@@ -53,7 +53,7 @@ def read_job(
 
     In a `portable` one, `backend.options` keep their `${NAME}`, to be read where it runs.
     """
-    settings, name = read_settings(location), uris.public(location)
+    settings, name = read_settings(location), uris.redact(location)
     if for_serving:
         given = settings.get("input")
         media = given.get("media") if isinstance(given, dict) else None
@@ -73,12 +73,12 @@ def read_settings(location: str) -> dict[str, Any]:
 
 def read_mapping(location: str, kind: str, advice: str = "") -> dict[str, Any]:
     """A YAML file at a path or URL, or standard input for `-`."""
-    full, name = uris.absolute(location), uris.public(location)
+    full, name = uris.absolute(location), uris.redact(location)
     try:
         if location == "-":
             data = sys.stdin.buffer.read(_MAX_BYTES + 1)
         else:
-            data = Stores().knowing(full).read(uris.public(full), 0, _MAX_BYTES + 1)
+            data = Stores().with_credentials(full).read(uris.redact(full), 0, _MAX_BYTES + 1)
     except StoreError as error:
         raise SetupError(f"The {kind} cannot be read. {error}") from error
     if len(data) > _MAX_BYTES:

@@ -27,7 +27,7 @@ class Portable(NamedTuple):
 
 def portable(location: str, overrides: Sequence[str], with_secrets: bool) -> Portable:
     """Variables are filled in and paths made absolute. A secret that is not set here is left."""
-    name = uris.public(location)
+    name = uris.redact(location)
     given = overridden(read_settings(location), overrides)
     secret = set(variables_in(list(secrets.find(given))))
     secret |= {one for one in variables_in(given) if uris.secrets(os.environ.get(one, ""))}

@@ -28,7 +28,7 @@ _GRACE_SECONDS = 25
 def local_backend(job: Job) -> LocalBackend:
     job = anchored(job)
     model = job.backend.model if job.backend.type == "torch" else ""
-    backend = backend_for(job, Stores().knowing(model), os.getcwd())
+    backend = backend_for(job, Stores().with_credentials(model), os.getcwd())
     if not isinstance(backend, LocalBackend):
         raise SetupError(f"Only a torch or python backend can be served, not {job.backend.type}.")
     return backend
@@ -64,7 +64,7 @@ def serve(job: Job, host: str, port: int) -> None:
         listener = socket.create_server((host, port), family=family, backlog=1024)
     except OSError as error:
         raise SetupError(f"Cannot listen on {host}, port {port}: {error.strerror}.") from error
-    url = uris.public(f"http://{host}:{listener.getsockname()[1]}")
+    url = uris.redact(f"http://{host}:{listener.getsockname()[1]}")
     server = Server(job.limits, os.environ)
     config = uvicorn.Config(
         server.app,

@@ -17,7 +17,7 @@ import yaml
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import FatalError, SetupError, describe, needs_extra
-from shardwork.jobs.deploy import packaging as shipping
+from shardwork.jobs.deploy import packaging
 from shardwork.jobs.deploy.job_export import Portable
 from shardwork.jobs.monitoring.logs import printable
 
@@ -40,7 +40,7 @@ class Submission:
         # Ray lets these win over an address that it is given.
         for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):
             os.environ.pop(name, None)
-        self.address, self.id = uris.public(address), ""
+        self.address, self.id = uris.redact(address), ""
         with self._refusals():
             self._client: Any = JobSubmissionClient(address.rstrip("/"))
 
@@ -50,19 +50,19 @@ class Submission:
         """`flags` are for `run`. `env` names variables of this process to pass on."""
         if unset := [name for name in env if name not in os.environ]:
             raise SetupError(f"--env {unset[0]} is not set here. Give its name, not its value.")
-        files = [shipping.included("--include", name) for name in include]
+        files = [packaging.included("--include", name) for name in include]
         files += [
-            shipping.included("container.include", name) for name in job.job.container.include
+            packaging.included("container.include", name) for name in job.job.container.include
         ]
         with tempfile.TemporaryDirectory() as folder, self._refusals():
-            for file in (*shipping.python_files(job.job), *files):
-                shipping.copy(file, folder / file)
-            shipping.copy_shardwork(Path(folder, "shardwork"))
+            for file in (*packaging.python_files(job.job), *files):
+                packaging.copy(file, folder / file)
+            packaging.copy_shardwork(Path(folder, "shardwork"))
             Path(folder, _JOB_FILE).write_text(yaml.safe_dump(job.settings, sort_keys=False))
             self.id = self._client.submit_job(
                 entrypoint=shlex.join(["python", "-m", "shardwork", "run", _JOB_FILE, *flags]),
                 runtime_env={"working_dir": folder, "env_vars": {n: os.environ[n] for n in env}},
-                metadata={"shardwork_output": uris.shown(job.job.output)},
+                metadata={"shardwork_output": uris.display(job.job.output)},
             )
 
     @property
@@ -121,7 +121,7 @@ class Submission:
                 "RAY_AUTH_MODE=disabled."
             ) from error
         except (OSError, RuntimeError, ValueError, KeyError) as error:
-            reason = uris.public(describe(error))[:600]
+            reason = uris.redact(describe(error))[:600]
             raise SetupError(f"The job was not submitted to {self.address}. {reason}") from error
 
 

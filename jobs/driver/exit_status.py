@@ -5,7 +5,7 @@ from collections.abc import Collection
 from shardwork.connectors import uris
 from shardwork.jobs.errors import ShardworkError, Stopped, TooManyFailures
 from shardwork.jobs.monitoring.summary_text import some
-from shardwork.jobs.output.counts import Tally
+from shardwork.jobs.output.counts import RowCounts
 
 
 def for_changes(
@@ -24,7 +24,7 @@ def for_changes(
     )
 
 
-def for_failures(processed: Tally, output: Tally, max_rate: float) -> ShardworkError | None:
+def for_failures(processed: RowCounts, output: RowCounts, max_rate: float) -> ShardworkError | None:
     judged, whose = (processed, "this call's") if processed.rows else (output, "the output's")
     if judged.failure_rate <= max_rate:
         return None
@@ -35,4 +35,4 @@ def for_failures(processed: Tally, output: Tally, max_rate: float) -> ShardworkE
 
 
 def _names(files: Collection[str]) -> str:
-    return some([uris.shown(uri) for uri in sorted(files)])
+    return some([uris.display(uri) for uri in sorted(files)])

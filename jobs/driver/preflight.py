@@ -8,20 +8,19 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from shardwork.connectors import formats as records
-from shardwork.connectors import uris
+from shardwork.connectors import formats, uris
 from shardwork.connectors.errors import SetupError, StoreError
-from shardwork.connectors.formats import Fields, Piece
+from shardwork.connectors.formats import Fields, Split
 from shardwork.connectors.stores import Entry, Stores
 from shardwork.inference.backends.remote import RemoteSettings
 from shardwork.inference.cleaning import Cleaner
 from shardwork.inference.endpoints.config import fields_read
-from shardwork.inference.endpoints.requests import Uploading
-from shardwork.inference.settings import CommonSettings
+from shardwork.inference.endpoints.requests import RequestEncoder
+from shardwork.inference.settings import BackendSettings
 from shardwork.jobs.config.job import Job
-from shardwork.jobs.output.resume import Settled, State
+from shardwork.jobs.output.resume import ResolvedJob, StoredJob
 from shardwork.jobs.output.schema import kept_column, output_schema
-from shardwork.jobs.planning import discovery as corpus
+from shardwork.jobs.planning import discovery
 from shardwork.jobs.worker.backends import backend_for
 
 _SAMPLE_FILES = 4
@@ -29,48 +28,48 @@ _SAMPLE_RECORDS = 50
 
 
 class Findings(NamedTuple):
-    state: State
+    stored_job: StoredJob
     """What to store."""
     memory: int = 0
     """What a worker needs."""
     warnings: Sequence[str] = ()
-    backend: CommonSettings | None = None
+    backend: BackendSettings | None = None
     """What the workers use in place of the job's own."""
 
 
-def check(stores: Stores, settled: Settled, new: Sequence[Entry]) -> Findings:
-    job, earlier = settled.job, settled.earlier
+def check(stores: Stores, resolved: ResolvedJob, new: Sequence[Entry]) -> Findings:
+    job, earlier = resolved.job, resolved.earlier
     sample = new[:_SAMPLE_FILES] if job.reads_records and not job.input.prepared else []
-    warnings = _check_fields(stores.hasty(3), job, sample, first_run=not earlier)
+    warnings = _check_fields(stores.with_attempts(3), job, sample, first_run=not earlier)
     Cleaner(job.clean, os.getcwd())
-    backend = backend_for(job, stores, os.getcwd()).check(settled.commit)
-    types = _stored_types(earlier, job) if earlier else corpus.kept_types(stores, job, new)
+    backend = backend_for(job, stores, os.getcwd()).check(resolved.commit)
+    types = _stored_types(earlier, job) if earlier else discovery.kept_types(stores, job, new)
     schema = output_schema(job, types, backend.columns)
     if earlier:
         _refuse_other_columns(earlier, schema)
-    state = settled.state(schema, backend.commit)
-    return Findings(state, backend.memory, warnings, backend.settings)
+    stored_job = resolved.stored_job(schema, backend.commit)
+    return Findings(stored_job, backend.memory, warnings, backend.settings)
 
 
-def reread(stores: Stores, settled: Settled, landed: bool) -> State:
+def reread(stores: Stores, resolved: ResolvedJob, landed: bool) -> StoredJob:
     """The state for reading answers that exist. Until rows have landed, columns may change."""
-    job, earlier = settled.job, settled.earlier
+    job, earlier = resolved.job, resolved.earlier
     assert earlier
     Cleaner(job.clean, os.getcwd())
     task = backend_for(job, stores, os.getcwd()).task(job.limits, None)
-    assert isinstance(task, Uploading)
+    assert isinstance(task, RequestEncoder)
     schema = output_schema(job, _stored_types(earlier, job), task.reader.columns)
     if landed:
         _refuse_other_columns(earlier, schema)
-    return settled.state(schema, None)
+    return resolved.stored_job(schema, None)
 
 
-def _stored_types(earlier: State, job: Job) -> dict[str, pa.DataType]:
+def _stored_types(earlier: StoredJob, job: Job) -> dict[str, pa.DataType]:
     stored = {column.name: column.type for column in earlier.columns}
     return {name: stored.get(kept_column(name), pa.string()) for name in job.input.keep}
 
 
-def _refuse_other_columns(earlier: State, schema: pa.Schema) -> None:
+def _refuse_other_columns(earlier: StoredJob, schema: pa.Schema) -> None:
     if schema != earlier.columns:
         raise SetupError(
             f"The output's columns would change ({_differences(earlier.columns, schema)}), "
@@ -110,17 +109,17 @@ def _check_fields(stores: Stores, job: Job, files: Sequence[Entry], first_run: b
 
 
 def _field_names(stores: Stores, file: Entry) -> Iterator[str]:
-    format = corpus.format_of(file)
+    format = discovery.format_of(file)
     with suppress(StoreError):
         length = min(file.size, 64) if file.uri.lower().endswith(".json") else 0
         if length and stores.read(file.uri, 0, length).lstrip(BOM_UTF8).lstrip()[:1] == b"[":
             raise SetupError(
-                f"{uris.shown(file.uri)} is a JSON array. Write it as JSON Lines, one object a "
+                f"{uris.display(file.uri)} is a JSON array. Write it as JSON Lines, one object a "
                 "line, for example with: jq -c '.[]'"
             )
         # Every record of a table has the same fields.
         count = 1 if format == "parquet" else _SAMPLE_RECORDS
-        for record in records.read(stores, Piece.whole(file, format), Fields(), count):
+        for record in formats.read(stores, Split.whole(file, format), Fields(), count):
             yield from record.fields if isinstance(record.fields, dict) else ()
 
 

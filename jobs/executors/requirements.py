@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError, StoreError, needs_extra
-from shardwork.connectors.formats import Piece
+from shardwork.connectors.formats import Split
 from shardwork.connectors.stores import Entry, Stores, require_driver
 from shardwork.inference.cleaning import Cleaner
 from shardwork.inference.user_code import imported
@@ -20,7 +20,7 @@ _RAY_JOB_FOLDER = "/runtime_resources/working_dir_files/"
 
 
 @dataclass(frozen=True)
-class Needs:
+class NodeRequirements:
     job: Job
     stores: Stores
     folder: str
@@ -29,12 +29,14 @@ class Needs:
     """By setting, some files on the driver's own file system."""
 
     @classmethod
-    def of(cls, job: Job, stores: Stores, claim: str, sample: Sequence[Piece]) -> "Needs":
+    def of(
+        cls, job: Job, stores: Stores, claim: str, sample: Sequence[Split]
+    ) -> "NodeRequirements":
         """`claim` is an object in the output, and `sample` some of the input."""
-        places = {"output": [claim], "input": [piece.uri for piece in sample]}
+        places = {"output": [claim], "input": [split.uri for split in sample]}
         if job.input.media:
             places["input.media"] = [
-                uri for piece in sample for uri in media_uris(stores, job, piece)
+                uri for split in sample for uri in media_uris(stores, job, split)
             ]
         if job.backend.type == "torch" and "://" in job.backend.model:
             places["backend.model"] = [f"{job.backend.model}/config.json"]
@@ -50,7 +52,7 @@ class Needs:
             if not any(_stat(file.uri) == file for file in files):
                 place = self.job.output if setting == "output" else files[0].uri
                 raise SetupError(
-                    f"{setting}: {uris.shown(place)} is on the driver's own disk, and this node "
+                    f"{setting}: {uris.display(place)} is on the driver's own disk, and this node "
                     "does not see it. Use a bucket, or a file system that every node mounts at "
                     "the same path."
                 )
@@ -79,6 +81,6 @@ def refuse_temporary(output: str) -> None:
 
 def _stat(uri: str) -> Entry | None:
     try:
-        return Stores().hasty(1).stat(uri)
+        return Stores().with_attempts(1).stat(uri)
     except StoreError:
         return None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from shardwork.connectors.errors import SetupError
-from shardwork.connectors.ratelimit.coordinator import MOST_SLOTS
+from shardwork.connectors.ratelimit.coordinator import MAX_WORKER_CONCURRENCY
 from shardwork.jobs.config.job import Resources
 
 _SLOTS_FOR_A_WORKER = 32
@@ -21,8 +21,8 @@ class Node(NamedTuple):
 
 @dataclass(frozen=True)
 class Pool:
-    fewest: int
-    most: int
+    min_workers: int
+    max_workers: int
     cpus: float
     gpus: float
     spare_cpus: int
@@ -32,15 +32,15 @@ class Pool:
     shared: bool = False
     """Whether the cluster was there before the run."""
     grows: bool = False
-    """Whether it takes up every node that joins, beyond `most`."""
+    """Whether it takes up every node that joins, beyond `max_workers`."""
 
     def room_on(self, nodes: Sequence[Node]) -> int:
         """How many of its workers these nodes hold."""
         fit = sum(_fit(node, self.cpus, self.gpus, 0) for node in nodes if node.cpus or node.gpus)
-        return fit if self.grows else min(fit, self.most)
+        return fit if self.grows else min(fit, self.max_workers)
 
 
-class Shortfall(SetupError):
+class InsufficientResources(SetupError):
     """The cluster as it is cannot hold the fewest workers that the job asks for."""
 
     def __init__(self, nodes: Sequence[Node], workers: int, cpus: float, gpus: float) -> None:
@@ -81,17 +81,17 @@ def choose_pool(
         count = max(fit(cpus if cpus or gpus else 1, 0 if gpus else memory), 1)
         asked = (count, count)
     if fit(cpus) < asked[0]:
-        raise Shortfall(nodes, asked[0], cpus, gpus)
-    fewest, most = (min(count, units or count) for count in asked)
-    grows = not private and wanted.workers is None and bool(cpus or gpus) and most != units
+        raise InsufficientResources(nodes, asked[0], cpus, gpus)
+    min_workers, max_workers = (min(count, units or count) for count in asked)
+    grows = not private and wanted.workers is None and bool(cpus or gpus) and max_workers != units
     # Where memory bounds the workers, their cores make a new node take no more than it can hold.
     if (private or grows) and wanted.cpus_per_worker is None and not gpus:
-        while cpus >= 1 and fit(cpus + 1) >= most:
+        while cpus >= 1 and fit(cpus + 1) >= max_workers:
             cpus += 1
     all_cpus = math.floor(sum(node.cpus for node in nodes))
-    present = min(most, fit(cpus))
+    present = min(max_workers, fit(cpus))
     spare = max(math.floor(all_cpus - cpus * present), 0)
-    return Pool(fewest, most, cpus, gpus, spare, present, not private, grows)
+    return Pool(min_workers, max_workers, cpus, gpus, spare, present, not private, grows)
 
 
 def for_calling(nodes: Sequence[Node], wanted: Resources, slots: float) -> Resources:
@@ -99,7 +99,7 @@ def for_calling(nodes: Sequence[Node], wanted: Resources, slots: float) -> Resou
     by_size = sum(node.cpus for node in nodes) // 4
     enough = max(min(by_size, slots / _SLOTS_FOR_A_WORKER, _MOST_CALLERS), 1)
     if math.isfinite(slots):
-        enough = max(enough, math.ceil(slots / MOST_SLOTS))
+        enough = max(enough, math.ceil(slots / MAX_WORKER_CONCURRENCY))
     chosen = {"workers": int(enough), "gpus_per_worker": 0, "cpus_per_worker": 0}
     return wanted.model_copy(update=chosen | wanted.model_dump(exclude_none=True))
 

@@ -16,7 +16,7 @@ from rich.text import Text
 from shardwork.connectors.text import counted
 from shardwork.jobs.executors.sizing import Pool
 from shardwork.jobs.monitoring.logs import printable
-from shardwork.jobs.output.counts import Tally
+from shardwork.jobs.output.counts import RowCounts
 
 _LINE_SECONDS = 15
 
@@ -79,12 +79,14 @@ class Progress(logging.Handler):
         self._surplus = self._done = self._failed = 0
         rows, known = planned()
         what = counted(rows, "row") if known else f"the first {counted(rows, 'row')}"
-        workers = f"{pool.fewest} to " * (pool.fewest < pool.most) + counted(pool.most, "worker")
+        workers = f"{pool.min_workers} to " * (pool.min_workers < pool.max_workers) + counted(
+            pool.max_workers, "worker"
+        )
         each = f" with {pool.gpus or pool.cpus:g} {'GPU' if pool.gpus else 'CPU'} each"
         more = ", and on any node that joins" * pool.grows
         self._say(f"Running {what} on {workers}{each * bool(pool.gpus or pool.cpus)}{more}.")
 
-    def advance(self, processed: Tally, expected: int) -> None:
+    def advance(self, processed: RowCounts, expected: int) -> None:
         """`expected` is what the plan had estimated for these rows."""
         self._surplus += processed.rows - expected
         self._done += processed.rows

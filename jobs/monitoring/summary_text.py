@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator
 from datetime import timedelta
 
-from shardwork.connectors.listing import describe_passed_over
+from shardwork.connectors.listing import describe_skipped
 from shardwork.connectors.text import counted
 from shardwork.jobs.monitoring.logs import printable
 from shardwork.jobs.summary import Summary
@@ -48,7 +48,7 @@ def _lines(summary: Summary) -> Iterator[str]:
     if summary.limited_by:
         yield summary.limited_by
     if summary.passed_over:
-        yield f"Passed over: {describe_passed_over(summary.passed_over)}."
+        yield f"Passed over: {describe_skipped(summary.passed_over)}."
     if summary.changed:
         yield f"Changed in the input: {some(summary.changed)}."
     if summary.removed:

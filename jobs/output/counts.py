@@ -6,20 +6,20 @@ from dataclasses import dataclass, field
 
 import pyarrow as pa
 
-TALLIED_COLUMNS = ("id", "error", "error_message")
+COUNTED_COLUMNS = ("id", "error", "error_message")
 
 _ENOUGH_FAILURES_TO_STOP = 100
 
 
 @dataclass
-class Tally:
+class RowCounts:
     rows: int = 0
     causes: dict[str, int] = field(default_factory=dict)
     examples: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, table: pa.Table) -> "Tally":
-        failed = table.select(TALLIED_COLUMNS).filter(table["error"].is_valid()).to_pylist()
+    def of(cls, table: pa.Table) -> "RowCounts":
+        failed = table.select(COUNTED_COLUMNS).filter(table["error"].is_valid()).to_pylist()
         examples = {
             row["error"]: f"{row['id'][:200]}: {row['error_message'][:300]}"
             for row in reversed(failed)
@@ -27,13 +27,13 @@ class Tally:
         return cls(len(table), dict(Counter(row["error"] for row in failed)), examples)
 
     @classmethod
-    def total(cls, tallies: Iterable["Tally"]) -> "Tally":
+    def total(cls, tallies: Iterable["RowCounts"]) -> "RowCounts":
         total = cls()
-        for tally in tallies:
-            total.add(tally)
+        for counts in tallies:
+            total.add(counts)
         return total
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: "RowCounts") -> None:
         self.rows += other.rows
         if other.causes:
             self.causes = dict((Counter(self.causes) + Counter(other.causes)).most_common())

@@ -61,7 +61,7 @@ class Lease:
         self._released.set()
         self._renewer.join(RENEW_SECONDS)
         # If the store is down, the claim falls silent and the next run clears it.
-        hasty = self._stores.hasty(3)
+        hasty = self._stores.with_attempts(3)
         with contextlib.suppress(FatalError, StoreError):
             clear_folder(hasty, self.folder)
             if uris.scheme(self.folder) == "file":
@@ -71,7 +71,7 @@ class Lease:
     def check(self) -> None:
         """Raise unless this run may change the output now."""
         # The wall clock, since the monotonic one stands still while a laptop sleeps.
-        outage, renewals = Outage(self._stores.patience), 0
+        outage, renewals = Outage(self._stores.outage_timeout), 0
         if self._role == "leaving":
             raise FatalError("The run has ended.")
         while not 0 <= time.time() - self._renewed < TRUST_SECONDS:

@@ -8,7 +8,7 @@ import pyarrow as pa
 from shardwork.connectors import uris
 from shardwork.connectors.errors import FatalError, SetupError, StoreError
 from shardwork.connectors.parts import part_name
-from shardwork.connectors.threads import overlapped
+from shardwork.connectors.threads import thread_map
 from shardwork.inference.settings import TaskName
 from shardwork.jobs.commands.status import is_running, output_at
 from shardwork.jobs.config.job import Job
@@ -21,36 +21,36 @@ _PARTS_AHEAD = 8
 _ROWS_AT_ONCE = 32_768
 
 
-class Landed:
+class OutputReader:
     def __init__(self, location: str) -> None:
         self.output = output_at(location)
-        self.state = self.output.require_state()
-        self.snapshot = self.output.load()
-        if strays := self.snapshot.parts.keys() - self.snapshot.plan.rows.keys():
+        self.stored_job = self.output.require_job_file()
+        self.state = self.output.load()
+        if strays := self.state.parts.keys() - self.state.plan.rows.keys():
             raise FatalError(
                 f"{part_name(min(strays))} belongs to no unit, so rows may be there twice. Run "
                 "`shardwork verify` on the output."
             )
-        self.schema, self.name = self.state.columns, uris.shown(self.output.uri)
-        self.summary = self.snapshot.summary(self.output.uri)
+        self.schema, self.name = self.stored_job.columns, uris.display(self.output.uri)
+        self.summary = self.state.summary(self.output.uri)
         self.summary.running = is_running(self.output)
-        self.prepared = self.state.settings["backend.type"] == "prepare"
-        self.task: TaskName = "predict" if self.prepared else self.state.settings["task"]
+        self.prepared = self.stored_job.settings["backend.type"] == "prepare"
+        self.task: TaskName = "predict" if self.prepared else self.stored_job.settings["task"]
 
     @cached_property
     def job(self) -> Job:
-        return build_job(self.state.nested_settings())
+        return build_job(self.stored_job.nested_settings())
 
     @property
     def model(self) -> str:
-        settings = self.state.settings
+        settings = self.stored_job.settings
         names = (settings.get(f"backend.{key}") for key in ("model", "class", "endpoint", "url"))
         words = (next(filter(None, names), settings["backend.type"]), settings["backend.version"])
         return " ".join(filter(None, words))
 
     @property
     def kept(self) -> list[str]:
-        return list(self.state.settings["input.keep"])
+        return list(self.stored_job.settings["input.keep"])
 
     @property
     def answers(self) -> list[str]:
@@ -83,7 +83,7 @@ class Landed:
         ahead = 1 if self.prepared and not columns else _PARTS_AHEAD
         waiting: list[pa.Table] = []
         rows = size = 0
-        for part in overlapped(read, sorted(self.snapshot.parts), ahead):
+        for part in thread_map(read, sorted(self.state.parts), ahead):
             for start in range(0, len(part), _ROWS_AT_ONCE):
                 waiting.append(part.slice(start, _ROWS_AT_ONCE))
                 rows, size = rows + len(waiting[-1]), size + waiting[-1].nbytes

@@ -41,7 +41,7 @@ class Change(BaseModel):
     settings: Differences
 
 
-class State(BaseModel):
+class StoredJob(BaseModel):
     """`_shardwork/job.json`."""
 
     format: int = FORMAT
@@ -67,10 +67,10 @@ class State(BaseModel):
         return nested
 
 
-class Settled:
+class ResolvedJob:
     """A job reconciled with the output's earlier runs."""
 
-    def __init__(self, job: Job, earlier: State | None, folders: Sequence[str]) -> None:
+    def __init__(self, job: Job, earlier: StoredJob | None, folders: Sequence[str]) -> None:
         """`folders` are what the root must hold."""
         self.earlier = earlier
         given = _flat(job, exclude_unset=True)
@@ -117,7 +117,7 @@ class Settled:
             "or --overwrite to start again."
         )
 
-    def state(self, schema: pa.Schema, commit: str | None) -> State:
+    def stored_job(self, schema: pa.Schema, commit: str | None) -> StoredJob:
         changes, defaulted = [], set(self._defaulted)
         if self.earlier:
             changes = list(self.earlier.changes)
@@ -126,7 +126,7 @@ class Settled:
         if self.differences:
             changes.append(Change(at=datetime.now(UTC), settings=self.differences))
         identity = self.earlier.columns.metadata if self.earlier else {IDENTITY: uuid.uuid4().hex}
-        return State(
+        return StoredJob(
             settings=self._settings,
             defaulted=[key for key in self._settings if key in defaulted],
             with_secrets=keys_with_secrets(self.job),
@@ -155,14 +155,14 @@ def keys_with_secrets(job: Job) -> list[str]:
     return [key for key, values in found.items() if values and HIDDEN not in values]
 
 
-def _root(job: Job, earlier: State | None, folders: Sequence[str]) -> str | None:
+def _root(job: Job, earlier: StoredJob | None, folders: Sequence[str]) -> str | None:
     def holds_all(root: str | None) -> bool:
         return all(uris.holds(root or "", folder) for folder in folders)
 
     if job.input.root:
-        root = uris.public(job.input.root)
+        root = uris.redact(job.input.root)
         if not holds_all(root):
-            raise SetupError(f"input.root: {uris.shown(root)} does not hold all of input.uri.")
+            raise SetupError(f"input.root: {uris.display(root)} does not hold all of input.uri.")
         return root
     if earlier and holds_all(earlier.settings["input.root"]):
         stored: str | None = earlier.settings["input.root"]

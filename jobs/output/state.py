@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import FatalError, SetupError, StoreError, describe
-from shardwork.connectors.formats import Piece
+from shardwork.connectors.formats import Split
 from shardwork.connectors.parts import (
     JOB,
     STATE_FOLDER,
@@ -23,11 +23,11 @@ from shardwork.connectors.parts import (
     unit_of,
 )
 from shardwork.connectors.stores import Entry, Stores
-from shardwork.connectors.threads import overlapped
-from shardwork.jobs.output import row_keys as sources
-from shardwork.jobs.output.counts import TALLIED_COLUMNS, Tally
-from shardwork.jobs.output.plan import Head, Plan, Units, read_head, read_units
-from shardwork.jobs.output.resume import FORMAT, State
+from shardwork.connectors.threads import thread_map
+from shardwork.jobs.output import row_keys
+from shardwork.jobs.output.counts import COUNTED_COLUMNS, RowCounts
+from shardwork.jobs.output.plan import Plan, SegmentHeader, Units, read_head, read_units
+from shardwork.jobs.output.resume import FORMAT, StoredJob
 from shardwork.jobs.summary import Summary
 
 T = TypeVar("T")
@@ -45,10 +45,10 @@ RESTORE = "Restore it, or start again with --overwrite."
 
 
 @dataclass
-class Snapshot:
-    state: State | None = None
+class OutputState:
+    stored_job: StoredJob | None = None
     plan: Plan = field(default_factory=Plan)
-    parts: dict[str, Tally] = field(default_factory=dict)
+    parts: dict[str, RowCounts] = field(default_factory=dict)
     open: set[str] = field(default_factory=set)
     """Units whose part, if they have one, holds only some of their rows."""
     marked_complete: bool = False
@@ -64,22 +64,22 @@ class Snapshot:
         )
 
     @property
-    def tally(self) -> Tally:
-        return Tally.total(self.parts[unit] for unit in sorted(self.parts))
+    def counts(self) -> RowCounts:
+        return RowCounts.total(self.parts[unit] for unit in sorted(self.parts))
 
     def rows_left(self, unit: str) -> int:
         landed = self.parts[unit].rows if unit in self.parts else 0
         return max(self.plan.rows[unit] - landed, 0)
 
     def summary(self, output: str) -> Summary:
-        tally = self.tally
+        counts = self.counts
         return Summary(
-            output=uris.shown(output),
-            rows=tally.rows,
-            succeeded=tally.rows - tally.failed,
-            failed=tally.failed,
-            causes=tally.causes,
-            examples=tally.examples,
+            output=uris.display(output),
+            rows=counts.rows,
+            succeeded=counts.rows - counts.failed,
+            failed=counts.failed,
+            causes=counts.causes,
+            examples=counts.examples,
             pending=sum(
                 self.rows_left(unit) for unit in list(self.plan.rows) if not self.is_done(unit)
             ),
@@ -115,10 +115,10 @@ class Output:
         found = ((unit_of(uris.below(self.uri, entry.uri)), entry.version) for entry in listed)
         return {unit: version for unit, version in found if unit}
 
-    def refuse_strangers(self) -> None:
+    def check_no_foreign_files(self) -> None:
         """Raise unless everything in the folder is Shardwork's, or hidden from readers."""
         if (file := self.stores.stat(self.uri)) and (file.size or uris.scheme(self.uri) == "file"):
-            raise SetupError(f"output: {uris.shown(self.uri)} is a file, and must be a folder.")
+            raise SetupError(f"output: {uris.display(self.uri)} is a file, and must be a folder.")
         ours = False
         for name in self.names():
             if name.startswith((".", f"{STATE_FOLDER}/")):
@@ -126,35 +126,35 @@ class Output:
             ours = ours or self.stores.stat(self.own(JOB)) is not None
             if not (ours and is_output_file(name)):
                 raise SetupError(
-                    f"output: {uris.shown(self.uri)} holds files that Shardwork did not write, "
+                    f"output: {uris.display(self.uri)} holds files that Shardwork did not write, "
                     f"such as {name}. Move them away, or choose an empty folder."
                 )
 
-    def read_state(self) -> State | None:
-        def parse(data: bytes) -> State:
+    def read_job_file(self) -> StoredJob | None:
+        def parse(data: bytes) -> StoredJob:
             if (format := json.loads(data)["format"]) > FORMAT:
                 raise SetupError(
-                    f"{uris.shown(self.uri)} has format {format}, from a newer Shardwork. Upgrade."
+                    f"{uris.display(self.uri)} has format {format}, from a newer Shardwork. Upgrade."
                 )
-            return State.model_validate_json(data)
+            return StoredJob.model_validate_json(data)
 
         return self.parsed(self.own(JOB), parse)
 
-    def require_state(self) -> State:
-        if state := self.read_state():
-            return state
+    def require_job_file(self) -> StoredJob:
+        if stored_job := self.read_job_file():
+            return stored_job
         raise SetupError(
-            f"{uris.shown(self.uri)} is not a Shardwork output: no run has begun there."
+            f"{uris.display(self.uri)} is not a Shardwork output: no run has begun there."
         )
 
-    def load(self) -> Snapshot:
-        if not (state := self.read_state()):
-            return Snapshot(plan=self.empty_plan())
+    def load(self) -> OutputState:
+        if not (stored_job := self.read_job_file()):
+            return OutputState(plan=self.empty_plan())
         # Parts come before their markers and the plan, which a live run writes the other way round.
         marked_complete = self.stores.stat(self.success) is not None
         parts = self._tallies(self.part_versions())
         opened = self.open_units()
-        return Snapshot(state, self.read_plan(), parts, opened, marked_complete)
+        return OutputState(stored_job, self.read_plan(), parts, opened, marked_complete)
 
     def open_units(self) -> set[str]:
         markers = (uris.name(entry.uri) for entry in self.stores.list(self.own(OPEN)))
@@ -172,46 +172,46 @@ class Output:
     def empty_plan(self) -> Plan:
         def units(number: int) -> Units:
             if (found := self.parsed(self.segment(number), read_units)) is None:
-                raise FatalError(f"{uris.shown(self.own(PLAN))} has lost a file. {RESTORE}")
+                raise FatalError(f"{uris.display(self.own(PLAN))} has lost a file. {RESTORE}")
             return found
 
         return Plan(units)
 
     def read_plan(self) -> Plan:
-        def head(file: Entry) -> Head:
+        def head(file: Entry) -> SegmentHeader:
             with _damage_named(file.uri), self.stores.open(file.uri, file.size, 1 << 17) as opened:
                 return read_head(opened)
 
         listed = self.stores.list(self.own(PLAN))
         stored = [file for file in listed if re.search(r"/\d+\.json\.gz$", file.uri)]
         if [file.uri for file in stored] != list(map(self.segment, range(len(stored)))):
-            raise FatalError(f"{uris.shown(self.own(PLAN))} has lost a file. {RESTORE}")
+            raise FatalError(f"{uris.display(self.own(PLAN))} has lost a file. {RESTORE}")
         plan = self.empty_plan()
-        for one in overlapped(head, stored):
+        for one in thread_map(head, stored):
             plan.extend(one)
         return plan
 
-    def files_with_rows(self, snapshot: Snapshot, files: set[str]) -> set[str]:
-        def landed(unit: tuple[str, list[Piece]]) -> set[str | None]:
+    def files_with_rows(self, state: OutputState, files: set[str]) -> set[str]:
+        def landed(unit: tuple[str, list[Split]]) -> set[str | None]:
             part = self.read_part(unit[0], ["source"])
-            return set(map(sources.file_finder(unit[1]), part["source"].to_pylist()))
+            return set(map(row_keys.file_finder(unit[1]), part["source"].to_pylist()))
 
-        units = (unit for unit in snapshot.plan.units_holding(files) if unit[0] in snapshot.parts)
-        return {file for found in overlapped(landed, units) for file in found & files if file}
+        units = (unit for unit in state.plan.units_holding(files) if unit[0] in state.parts)
+        return {file for found in thread_map(landed, units) for file in found & files if file}
 
     def failures(
-        self, snapshot: Snapshot, causes: Iterable[str] = ()
+        self, state: OutputState, causes: Iterable[str] = ()
     ) -> Iterator[tuple[str, list[dict[str, str]]]]:
         """Each unit's failed rows, of the given causes or of all."""
-        wanted = set(causes) or set(snapshot.tally.causes)
+        wanted = set(causes) or set(state.counts.causes)
 
         def failed(unit: str) -> tuple[str, list[dict[str, str]]]:
             part = self.read_part(unit, ["id", "source", "error", "error_message"])
             rows = part.filter(part["error"].is_valid()).to_pylist()
             return unit, [row for row in rows if row["error"] in wanted]
 
-        units = [unit for unit, tally in snapshot.parts.items() if wanted & tally.causes.keys()]
-        return overlapped(failed, sorted(units))
+        units = [unit for unit, counts in state.parts.items() if wanted & counts.causes.keys()]
+        return thread_map(failed, sorted(units))
 
     def names(self) -> Iterator[str]:
         try:
@@ -221,16 +221,18 @@ class Output:
                 raise SetupError(f"output: {error}") from error
             raise
 
-    def _tallies(self, versions: dict[str, str]) -> dict[str, Tally]:
+    def _tallies(self, versions: dict[str, str]) -> dict[str, RowCounts]:
         """Stored counts are only a cache: a part of any other version is counted again."""
         cached = self.parsed(self.own(TALLIES), json.loads) or {}
         tallies = {
-            unit: Tally(**cached[unit]["tally"])
+            unit: RowCounts(**cached[unit]["tally"])
             for unit, version in versions.items()
             if unit in cached and cached[unit]["version"] == version
         }
         unknown = [unit for unit in versions if unit not in tallies]
-        counted = overlapped(lambda unit: Tally.of(self.read_part(unit, TALLIED_COLUMNS)), unknown)
+        counted = thread_map(
+            lambda unit: RowCounts.of(self.read_part(unit, COUNTED_COLUMNS)), unknown
+        )
         return tallies | dict(zip(unknown, counted, strict=True))
 
     def parsed(self, uri: str, parse: Callable[[bytes], T], advice: str = RESTORE) -> T | None:
@@ -245,5 +247,5 @@ def _damage_named(uri: str, advice: str = RESTORE) -> Iterator[None]:
         yield
     except (ValueError, KeyError, TypeError, OSError, EOFError, zlib.error) as error:
         raise FatalError(
-            f"{uris.shown(uri)} is damaged ({describe(error)[:200]}). {advice}"
+            f"{uris.display(uri)} is damaged ({describe(error)[:200]}). {advice}"
         ) from error

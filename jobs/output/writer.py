@@ -10,15 +10,15 @@ from dataclasses import replace
 import pyarrow as pa
 
 from shardwork.connectors.errors import FatalError
-from shardwork.connectors.formats import Piece
+from shardwork.connectors.formats import Split
 from shardwork.connectors.parts import JOB, part_name, write_part
-from shardwork.connectors.threads import overlapped
-from shardwork.jobs.messages import Receipt
-from shardwork.jobs.output import row_keys as sources
-from shardwork.jobs.output.counts import Tally
+from shardwork.connectors.threads import thread_map
+from shardwork.jobs.messages import UnitResult
+from shardwork.jobs.output import row_keys
+from shardwork.jobs.output.counts import RowCounts
 from shardwork.jobs.output.lease import Lease
-from shardwork.jobs.output.plan import Head, Plan, Units, segment_bytes
-from shardwork.jobs.output.resume import State
+from shardwork.jobs.output.plan import Plan, SegmentHeader, Units, segment_bytes
+from shardwork.jobs.output.resume import StoredJob
 from shardwork.jobs.output.state import (
     EFFORT,
     INTENT,
@@ -28,7 +28,7 @@ from shardwork.jobs.output.state import (
     SUMMARY,
     TALLIES,
     Output,
-    Snapshot,
+    OutputState,
 )
 from shardwork.jobs.summary import Summary
 
@@ -36,7 +36,7 @@ _SAVE_SECONDS = 60
 
 
 class Writer:
-    """Keeps `snapshot` in step with the store. A crash between any two steps loses nothing.
+    """Keeps `state` in step with the store. A crash between any two steps loses nothing.
 
     One thread may extend the plan while others publish.
     """
@@ -49,7 +49,7 @@ class Writer:
         self._save_due = time.monotonic() + _SAVE_SECONDS
         self._moving: set[str] = set()
         self._marking, self._saving = threading.Lock(), threading.Lock()
-        self.snapshot = Snapshot(plan=output.empty_plan())
+        self.state = OutputState(plan=output.empty_plan())
 
     def finish_intent(self) -> None:
         """Finish what a crashed run left half done."""
@@ -62,9 +62,9 @@ class Writer:
 
     def open(self) -> None:
         self.finish_intent()
-        self.snapshot = self._output.load()
+        self.state = self._output.load()
         # A later unit would take such a part's name, and count as done.
-        if unplanned := self.snapshot.parts.keys() - self.snapshot.plan.rows.keys():
+        if unplanned := self.state.parts.keys() - self.state.plan.rows.keys():
             raise FatalError(
                 f"The output's plan has no unit for {part_name(min(unplanned))}, so the plan is "
                 f"incomplete or the part belongs elsewhere. `shardwork verify` tells more. "
@@ -83,45 +83,45 @@ class Writer:
         own = [entry.uri for entry in self.stores.list(output.own(""))]
         own = [uri for uri in own if uri not in last and not uri.startswith(output.own(RUNS))]
         for files in ([output.part(unit) for unit in output.part_versions()], own):
-            list(overlapped(self.stores.delete, files))
+            list(thread_map(self.stores.delete, files))
         for uri in last:
             self.stores.delete(uri)
-        self.snapshot = Snapshot(plan=output.empty_plan())
+        self.state = OutputState(plan=output.empty_plan())
 
-    def store_state(self, state: State) -> None:
-        if state != self.snapshot.state:
-            self.stores.write(self._output.own(JOB), state.model_dump_json(indent=1).encode())
-            self.snapshot.state = state
+    def store_job(self, stored_job: StoredJob) -> None:
+        if stored_job != self.state.stored_job:
+            self.stores.write(self._output.own(JOB), stored_job.model_dump_json(indent=1).encode())
+            self.state.stored_job = stored_job
 
-    def extend_plan(self, units: Sequence[list[Piece]], listed: bool) -> list[str]:
+    def extend_plan(self, units: Sequence[list[Split]], listed: bool) -> list[str]:
         """Gives the names of the new units."""
-        head, named = self.snapshot.plan.adding(units, listed)
+        head, named = self.state.plan.adding(units, listed)
         self._store_segment(head, named)
         return list(named)
 
     def amend_plan(self, dropped: list[str], accepted: dict[str, str]) -> None:
         if not (dropped or accepted):
             return
-        head = self.snapshot.plan.amending(dropped, accepted)
-        if purged := [unit for unit in head.rows if unit in self.snapshot.parts]:
+        head = self.state.plan.amending(dropped, accepted)
+        if purged := [unit for unit in head.rows if unit in self.state.parts]:
             self.unmark()
             self.stores.write(self._output.own(INTENT), json.dumps({"purge": purged}).encode())
         self._store_segment(head, {})
         if purged:
-            self._purge(self.snapshot.plan, purged)
+            self._purge(self.state.plan, purged)
             self.stores.delete(self._output.own(INTENT))
 
-    def publish(self, receipt: Receipt) -> None:
+    def publish(self, receipt: UnitResult) -> None:
         """The commit: move a staged part into place."""
         unit, marker = receipt.unit, self._output.own(OPEN + receipt.unit)
         self.unmark()
-        if not receipt.closes and unit not in self.snapshot.open:
+        if not receipt.is_complete and unit not in self.state.open:
             self.stores.write(marker, b"")
-            self.snapshot.open.add(unit)
+            self.state.open.add(unit)
         self._replace(unit, receipt.staged, receipt.part)
-        if receipt.closes and unit in self.snapshot.open:
+        if receipt.is_complete and unit in self.state.open:
             self.stores.delete(marker)
-            self.snapshot.open.remove(unit)
+            self.state.open.remove(unit)
         if time.monotonic() > self._save_due and self._saving.acquire(blocking=False):
             try:
                 self._save_tallies()
@@ -130,9 +130,9 @@ class Writer:
 
     def unmark(self) -> None:
         with self._marking:
-            if self.snapshot.marked_complete:
+            if self.state.marked_complete:
                 self.stores.delete(self._output.success)
-                self.snapshot.marked_complete = False
+                self.state.marked_complete = False
 
     def finish(self, summary: Summary, is_retry: bool) -> None:
         if summary.processed and not is_retry:
@@ -141,26 +141,26 @@ class Writer:
             self.stores.write(self._output.own(EFFORT), json.dumps(effort).encode())
         self._save_tallies()
         self.stores.write(self._output.own(SUMMARY), summary.model_dump_json(indent=1).encode())
-        if summary.complete and not self.snapshot.marked_complete:
+        if summary.complete and not self.state.marked_complete:
             self.stores.write(self._output.success, b"")
-            self.snapshot.marked_complete = True
+            self.state.marked_complete = True
 
-    def _store_segment(self, head: Head, units: Units) -> None:
-        plan = self.snapshot.plan
+    def _store_segment(self, head: SegmentHeader, units: Units) -> None:
+        plan = self.state.plan
         self.unmark()
         self.stores.write(self._output.segment(plan.segments), segment_bytes(head, units))
         plan.extend(head)
 
-    def _replace(self, unit: str, staged: str, tally: Tally) -> None:
+    def _replace(self, unit: str, staged: str, counts: RowCounts) -> None:
         self._moving.add(unit)
         self.stores.move(staged, self._output.part(unit))
-        self.snapshot.parts[unit] = tally
+        self.state.parts[unit] = counts
         self._moving.remove(unit)
 
     def _save_tallies(self) -> None:
         began, versions = time.monotonic(), self._output.part_versions()
         # In this order, no count is older than the version that it is saved with.
-        moving, known = set(self._moving), dict(self.snapshot.parts)
+        moving, known = set(self._moving), dict(self.state.parts)
         tallies = {
             unit: {"version": version, "tally": vars(known[unit])}
             for unit, version in versions.items()
@@ -176,10 +176,10 @@ class Writer:
             if unit not in plan.rows:
                 self.stores.delete(self._output.part(unit))
                 self.stores.delete(self._output.own(OPEN + unit))
-                self.snapshot.parts.pop(unit, None)
-                self.snapshot.open.discard(unit)
+                self.state.parts.pop(unit, None)
+                self.state.open.discard(unit)
                 continue
-            file_of = sources.file_finder(plan.pieces(unit))
+            file_of = row_keys.file_finder(plan.splits(unit))
             part = self._output.read_part(unit)
             stays = [file_of(source) is not None for source in part["source"].to_pylist()]
             staged, part = (
@@ -187,4 +187,4 @@ class Writer:
                 part.filter(pa.array(stays, pa.bool_())),
             )
             write_part(self.stores, staged, part)
-            self._replace(unit, staged, Tally.of(part))
+            self._replace(unit, staged, RowCounts.of(part))

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from shardwork.connectors.formats import Piece
+from shardwork.connectors.formats import Split
 from shardwork.connectors.stores import Entry
-from shardwork.jobs.output.state import Output, Snapshot
+from shardwork.jobs.output.state import Output, OutputState
 from shardwork.jobs.planning.fingerprints import Fingerprints, Seen
 
 
@@ -30,48 +30,50 @@ class Changes:
         return self.outside.union(self.blocked, self.dropped)
 
 
-class Survey:
-    def __init__(self, output: Output, snapshot: Snapshot) -> None:
-        self._output, self._snapshot = output, snapshot
-        self._units = list(snapshot.plan.rows)
+class ListingDiff:
+    def __init__(self, output: Output, state: OutputState) -> None:
+        self._output, self._state = output, state
+        self._units = list(state.plan.rows)
         self._known = Fingerprints(self._planned())
         self._differing: dict[str, Entry] = {}
 
-    def sift(self, files: Sequence[Entry]) -> list[Entry]:
+    def new_files(self, files: Sequence[Entry]) -> list[Entry]:
         """Those of a listing's files that the plan has never had."""
         seen = self._known.see([file.uri for file in files], [file.version for file in files])
         pairs = list(zip(files, seen, strict=True))
-        self._differing |= {file.uri: file for file, state in pairs if state == Seen.CHANGED}
-        return [file for file, state in pairs if not state]
+        self._differing |= {
+            file.uri: file for file, stored_job in pairs if stored_job == Seen.CHANGED
+        }
+        return [file for file, stored_job in pairs if not stored_job]
 
-    def confirms(self, pieces: Sequence[Piece]) -> bool:
+    def confirms(self, splits: Sequence[Split]) -> bool:
         """Whether the listing has shown all of their files to be as planned."""
-        return set(self._known.recall([piece.uri for piece in pieces])) == {Seen.SAME}
+        return set(self._known.recall([split.uri for split in splits])) == {Seen.SAME}
 
     def conclude(self, covers: Callable[[str], bool], on_change: str, prepared: bool) -> Changes:
         """When the listing has ended. `covers` tells whether it looked where a file would be."""
-        changes, plan = Changes(), self._snapshot.plan
+        changes, plan = Changes(), self._state.plan
         waiting, half_read, gone = set[str](), set[str](), dict[str, None]()
         for unit in self._units if self._differing or not self._known.all_seen else ():
-            pieces, done = plan.pieces(unit), self._snapshot.is_done(unit)
-            for piece, seen in zip(
-                pieces, self._known.recall([p.uri for p in pieces]), strict=True
+            splits, done = plan.splits(unit), self._state.is_done(unit)
+            for split, seen in zip(
+                splits, self._known.recall([p.uri for p in splits]), strict=True
             ):
                 if seen == Seen.SAME:
                     continue
-                if unfinished := not done or piece.uri in plan.uncut:
-                    waiting.add(piece.uri)
-                    half_read.update([piece.uri] * (piece.format != "media"))
-                if seen == Seen.NOT_YET and (prepared or covers(piece.uri)):
-                    gone[piece.uri] = None
+                if unfinished := not done or split.uri in plan.uncut:
+                    waiting.add(split.uri)
+                    half_read.update([split.uri] * (split.format != "media"))
+                if seen == Seen.NOT_YET and (prepared or covers(split.uri)):
+                    gone[split.uri] = None
                 elif seen == Seen.NOT_YET and unfinished:
-                    changes.outside.add(piece.uri)
+                    changes.outside.add(split.uri)
         if changes.outside:
             changes.warnings.append(
                 "Some planned rows lie outside input.uri, and stay pending until a run includes it."
             )
         changes.removed, lost = list(gone), gone.keys() if prepared else waiting & gone.keys()
-        landed = self._output.files_with_rows(self._snapshot, {*lost, *self._differing})
+        landed = self._output.files_with_rows(self._state, {*lost, *self._differing})
         changes.changed = [uri for uri in self._differing if uri in landed]
         changes.dropped = sorted(lost - landed)
         # A row can move between prepared parts, so none of their old rows can stay beside new ones.
@@ -91,22 +93,22 @@ class Survey:
         """At the listing's end: files changed, files removed, and units that it did not reach."""
         gone, outside = dict[str, None](), 0
         for unit in () if self._known.all_seen else self._units:
-            files = [piece.uri for piece in self._snapshot.plan.pieces(unit)]
+            files = [split.uri for split in self._state.plan.splits(unit)]
             seen = zip(files, self._known.recall(files), strict=True)
-            reached = {uri: covers(uri) for uri, state in seen if state == Seen.NOT_YET}
+            reached = {uri: covers(uri) for uri, stored_job in seen if stored_job == Seen.NOT_YET}
             gone |= {uri: None for uri in reached if reached[uri]}
             outside += not all(reached.values())
         return list(self._differing), list(gone), outside
 
     def _planned(self) -> Iterator[tuple[str, str]]:
-        plan = self._snapshot.plan
+        plan = self._state.plan
         accepted = dict(plan.accepted)
         for unit in self._units:
-            for piece in plan.pieces(unit):
-                if piece.uri not in accepted:
-                    if not piece.start:
-                        yield piece.uri, piece.version
+            for split in plan.splits(unit):
+                if split.uri not in accepted:
+                    if not split.start:
+                        yield split.uri, split.version
                 # The rest of a record file can be read only from the version that was cut.
-                elif piece.format != "media" and not self._snapshot.is_done(unit):
-                    accepted[piece.uri] = piece.version
+                elif split.format != "media" and not self._state.is_done(unit):
+                    accepted[split.uri] = split.version
         yield from accepted.items()

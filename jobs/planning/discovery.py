@@ -7,56 +7,55 @@ from functools import partial
 
 import pyarrow as pa
 
-from shardwork.connectors import formats as records
-from shardwork.connectors import uris
+from shardwork.connectors import formats, uris
 from shardwork.connectors.errors import SetupError, StoreError
-from shardwork.connectors.formats import Format, Piece, parquet
+from shardwork.connectors.formats import Format, Split, parquet
 from shardwork.connectors.listing import Listing
 from shardwork.connectors.stores import Entry, Stores
-from shardwork.connectors.stores.outage import Witnesses
-from shardwork.connectors.threads import overlapped
+from shardwork.connectors.stores.outage import OutageProbe
+from shardwork.connectors.threads import thread_map
 from shardwork.inference.media.audio import formats as audio
 from shardwork.inference.media.images import formats as images
 from shardwork.jobs.config.job import Job
 from shardwork.jobs.output.schema import kept_column
-from shardwork.jobs.planning.units import UnitSize, cut_media, cut_records
+from shardwork.jobs.planning.units import UnitSize, group_media, split_records
 
 
 def list_job(stores: Stores, job: Job) -> Listing:
-    names, output = [uris.public(uri) for uri in job.input.uri], uris.public(job.output)
+    names, output = [uris.redact(uri) for uri in job.input.uri], uris.redact(job.output)
     if any(uris.holds(output, name) for name in names):
-        raise SetupError(f"output: {uris.shown(output)} holds the input. Choose another folder.")
+        raise SetupError(f"output: {uris.display(output)} holds the input. Choose another folder.")
     staging = uris.absolute(job.managed.staging) if job.managed else None
     folders = (uris.parent(name.partition("*")[0]) if "**" in name else name for name in names)
     if staging and any(uris.holds(place, staging) for place in (output, *folders)):
         raise SetupError(f"backend.staging: {staging} is inside the input or the output.")
     if job.reads_records:
         kind = "JSONL, CSV, TSV or Parquet file"
-        return Listing(stores, names, lambda *file: bool(records.format_of(*file)), kind, output)
-    medium, formats = ("image", images) if job.task == "detect" else ("audio", audio)
+        return Listing(stores, names, lambda *file: bool(formats.format_of(*file)), kind, output)
+    medium, known = ("image", images) if job.task == "detect" else ("audio", audio)
     kind = f"{medium} file (a manifest needs input.media)"
-    return Listing(stores, names, partial(_is_media, formats.EXTENSIONS), kind, output)
+    return Listing(stores, names, partial(_is_media, known.EXTENSIONS), kind, output)
 
 
-def as_pieces(job: Job, files: Sequence[Entry]) -> list[Piece]:
+def as_splits(job: Job, files: Sequence[Entry]) -> list[Split]:
     if not job.reads_records:
-        return [Piece(*file, "media", 1) for file in files]
+        return [Split(*file, "media", 1) for file in files]
     return [
-        Piece.whole(file, "prepared" if job.input.prepared else format_of(file)) for file in files
+        Split.whole(file, "prepared" if job.input.prepared else format_of(file)) for file in files
     ]
 
 
-def cut_units(
-    stores: Stores, job: Job, files: Sequence[Piece], size: UnitSize, taper: bool
-) -> Iterator[list[Piece]]:
+def plan_units(
+    stores: Stores, job: Job, files: Sequence[Split], size: UnitSize, taper: bool
+) -> Iterator[list[Split]]:
     if not (job.reads_records and files):
-        return cut_media(files, size, taper)
-    witnesses = Witnesses(stores, lambda: [file.uri for file in files])
+        return group_media(files, size, taper)
+    witnesses = OutageProbe(stores, lambda: [file.uri for file in files])
 
-    def cut(rest: Piece, rows: int, most: int) -> list[Piece]:
+    def cut(rest: Split, rows: int, most: int) -> list[Split]:
         try:
-            return witnesses.attend(
-                rest.uri, lambda hasty: records.cut(hasty, rest, rows, size.most_bytes, most)
+            return witnesses.read(
+                rest.uri, lambda hasty: formats.cut(hasty, rest, rows, size.max_bytes, most)
             )
         except StoreError as error:
             # If this fault passed, one worker would be left with all the rest of a large file.
@@ -65,22 +64,22 @@ def cut_units(
             # Whoever reads the piece meets the fault again, and lands it as a row.
             return [rest]
 
-    return cut_records(files, size, taper, cut)
+    return split_records(files, size, taper, cut)
 
 
 def kept_types(stores: Stores, job: Job, files: Sequence[Entry]) -> dict[str, pa.DataType]:
     """For each kept field, a type that holds its values in all the Parquet files, if one does."""
     if not (job.reads_records and job.input.keep) or isinstance(job.input.keep, dict):
         return {}
-    witnesses = Witnesses(stores, lambda: [file.uri for file in files])
+    witnesses = OutageProbe(stores, lambda: [file.uri for file in files])
 
     def columns(file: Entry) -> pa.Schema:
         with suppress(StoreError):
-            return witnesses.attend(file.uri, lambda hasty: parquet.schema(hasty, file))
+            return witnesses.read(file.uri, lambda hasty: parquet.schema(hasty, file))
         return pa.schema([])
 
     found: dict[str, set[pa.DataType]] = defaultdict(set)
-    for schema in overlapped(columns, [file for file in files if format_of(file) == "parquet"]):
+    for schema in thread_map(columns, [file for file in files if format_of(file) == "parquet"]):
         for column in schema:
             type = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
             name = column.name.removeprefix(kept_column("")) if job.input.prepared else column.name
@@ -97,11 +96,11 @@ def kept_types(stores: Stores, job: Job, files: Sequence[Entry]) -> dict[str, pa
 def _is_media(extensions: frozenset[str], uri: str, named: bool) -> bool:
     """A file that the user named is tried whatever its extension, unless it is a manifest."""
     if named:
-        return records.format_of(uri, named) is None
+        return formats.format_of(uri, named) is None
     return uri.rpartition(".")[2].lower() in extensions
 
 
 def format_of(file: Entry) -> Format:
-    format = records.format_of(file.uri, named=True)
+    format = formats.format_of(file.uri, named=True)
     assert format
     return format

@@ -6,37 +6,39 @@ from functools import partial
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import StoreError
-from shardwork.connectors.formats import Piece
+from shardwork.connectors.formats import Split
 from shardwork.connectors.stores import Entry
-from shardwork.connectors.threads import overlapped
-from shardwork.jobs.messages import Order, Work
-from shardwork.jobs.output import row_keys as sources
-from shardwork.jobs.output.state import Output, Snapshot
+from shardwork.connectors.threads import thread_map
+from shardwork.jobs.messages import RunContext, WorkItem
+from shardwork.jobs.output import row_keys
+from shardwork.jobs.output.state import Output, OutputState
 from shardwork.jobs.planning.diff import Changes
 from shardwork.jobs.worker.read import FileChanged, rows_to_run
 
 
-def pending_order(snapshot: Snapshot, unit: str, held: Collection[str]) -> Order | None:
+def pending_work(state: OutputState, unit: str, held: Collection[str]) -> WorkItem | None:
     """What is left of an unfinished unit, without the files that are `held` back."""
-    planned = snapshot.plan.pieces(unit) if unit in snapshot.plan.rows else []
-    if not (pieces := [piece for piece in planned if piece.uri not in held]):
+    planned = state.plan.splits(unit) if unit in state.plan.rows else []
+    if not (splits := [split for split in planned if split.uri not in held]):
         return None
-    rows = min(snapshot.rows_left(unit), sum(piece.rows for piece in pieces))
-    return Order(unit, pieces, rows, unit in snapshot.parts, closes=len(pieces) == len(planned))
+    rows = min(state.rows_left(unit), sum(split.rows for split in splits))
+    return WorkItem(
+        unit, splits, rows, unit in state.parts, is_complete=len(splits) == len(planned)
+    )
 
 
-def limited(work: Work, orders: Iterable[Order], rows: int) -> Iterator[Order]:
+def limited(context: RunContext, work_items: Iterable[WorkItem], rows: int) -> Iterator[WorkItem]:
     """The first orders, cut to exactly this many rows, so that no others reach the model."""
     if rows <= 0:
         return
-    for order in orders:
+    for work in work_items:
         try:
-            count = len(rows_to_run(work, order))
+            count = len(rows_to_run(context, work))
         except FileChanged:
             # Its worker finds the same, and reports it.
             count = 0
         take = min(count, rows)
-        yield replace(order, rows=take, take=take)
+        yield replace(work, rows=take, take=take)
         if (rows := rows - take) <= 0:
             return
 
@@ -47,63 +49,65 @@ class Retrying:
     new: tuple[Entry, ...] = ()
     ended, held_back = True, False
 
-    def __init__(self, output: Output, snapshot: Snapshot, causes: Collection[str]) -> None:
-        self._orders, self.changes = _retry_orders(output, snapshot, causes)
-        self.rows = sum(order.rows for order in self._orders)
-        self.sample = [order.pieces[0] for order in self._orders[:8]]
+    def __init__(self, output: Output, state: OutputState, causes: Collection[str]) -> None:
+        self._work_items, self.changes = _retry_orders(output, state, causes)
+        self.rows = sum(work.rows for work in self._work_items)
+        self.sample = [work.splits[0] for work in self._work_items[:8]]
 
-    def orders(self) -> Iterator[Order]:
-        return iter(self._orders)
+    def work_items(self) -> Iterator[WorkItem]:
+        return iter(self._work_items)
 
 
 def _retry_orders(
-    output: Output, snapshot: Snapshot, causes: Collection[str]
-) -> tuple[list[Order], Changes]:
+    output: Output, state: OutputState, causes: Collection[str]
+) -> tuple[list[WorkItem], Changes]:
     """Orders for the failed rows, and what has become of their files.
 
     A media file is read as it is now, since mending it is the usual reason for a retry. A changed
     record file cannot be, since its records have moved.
     """
-    plan, changes = snapshot.plan, Changes()
+    plan, changes = state.plan, Changes()
     failed: dict[str, dict[str, str | None]] = {}
-    holding: dict[str, list[Piece]] = {}
-    for unit, rows in output.failures(snapshot, causes):
-        file_of = sources.file_finder(plan.pieces(unit))
+    holding: dict[str, list[Split]] = {}
+    for unit, rows in output.failures(state, causes):
+        file_of = row_keys.file_finder(plan.splits(unit))
         failed[unit] = {row["source"]: file_of(row["source"]) for row in rows}
         named = set(failed[unit].values())
-        holding[unit] = [piece for piece in plan.pieces(unit) if piece.uri in named]
-    pieces = {piece.uri: piece for some in holding.values() for piece in some}
-    versions = overlapped(partial(_version, output), pieces)
-    for piece, now in zip(pieces.values(), versions, strict=True):
-        if piece.format == "media":
-            if now and now != plan.version(piece):
-                changes.accepted[piece.uri] = now
+        holding[unit] = [split for split in plan.splits(unit) if split.uri in named]
+    splits = {split.uri: split for some in holding.values() for split in some}
+    versions = thread_map(partial(_version, output), splits)
+    for split, now in zip(splits.values(), versions, strict=True):
+        if split.format == "media":
+            if now and now != plan.version(split):
+                changes.accepted[split.uri] = now
         elif now is None:
-            changes.removed.append(piece.uri)
-        elif now and now != piece.version:
-            changes.changed.append(piece.uri)
-            if now != plan.version(piece):
-                changes.blocked.append(piece.uri)
+            changes.removed.append(split.uri)
+        elif now and now != split.version:
+            changes.changed.append(split.uri)
+            if now != plan.version(split):
+                changes.blocked.append(split.uri)
             else:
                 changes.warnings.append(
-                    f"{uris.shown(piece.uri)} changed and its old rows were kept, so they cannot "
+                    f"{uris.display(split.uri)} changed and its old rows were kept, so they cannot "
                     "be retried. To redo the file, touch it and run with input.on_change: replace."
                 )
-    files = pieces.keys() - {*changes.removed, *changes.changed}
+    files = splits.keys() - {*changes.removed, *changes.changed}
 
-    orders = []
+    work_items = []
     for unit, file_by_source in failed.items():
         if redo := frozenset(source for source, file in file_by_source.items() if file in files):
-            chosen = [piece for piece in holding[unit] if piece.uri in files]
-            closes = unit not in snapshot.open
-            orders.append(Order(unit, chosen, len(redo), True, redo, closes=closes))
-    return orders, changes
+            chosen = [split for split in holding[unit] if split.uri in files]
+            is_complete = unit not in state.open
+            work_items.append(
+                WorkItem(unit, chosen, len(redo), True, redo, is_complete=is_complete)
+            )
+    return work_items, changes
 
 
 def _version(output: Output, uri: str) -> str | None:
     """None if the file is gone, and empty if the store will not say. The worker sorts that out."""
     try:
-        entry = output.stores.hasty(3).stat(uri)
+        entry = output.stores.with_attempts(3).stat(uri)
     except StoreError:
         return ""
     return entry.version if entry else None

@@ -9,16 +9,16 @@ from dataclasses import replace
 from queue import SimpleQueue
 from typing import NamedTuple
 
-from shardwork.connectors.formats import Piece
+from shardwork.connectors.formats import Split
 from shardwork.connectors.listing import Listing
 from shardwork.connectors.stores import Entry
 from shardwork.jobs.config.job import Job
-from shardwork.jobs.messages import Order
-from shardwork.jobs.output.state import Output, Snapshot
+from shardwork.jobs.messages import WorkItem
+from shardwork.jobs.output.state import Output, OutputState
 from shardwork.jobs.output.writer import Writer
-from shardwork.jobs.planning import discovery as corpus
-from shardwork.jobs.planning.diff import Changes, Survey
-from shardwork.jobs.planning.pending import pending_order
+from shardwork.jobs.planning import discovery
+from shardwork.jobs.planning.diff import Changes, ListingDiff
+from shardwork.jobs.planning.pending import pending_work
 from shardwork.jobs.planning.units import UnitSize
 
 SEGMENT_PIECES = 25_000
@@ -30,7 +30,7 @@ _log = logging.getLogger(__name__)
 
 
 class _Step(NamedTuple):
-    units: list[list[Piece]]
+    units: list[list[Split]]
     changes: Changes | None
     """Given once, when the listing has ended."""
     last: bool
@@ -40,11 +40,11 @@ class Planner:
     """Until `store` it only reads, so that every check can come before the first change."""
 
     def __init__(
-        self, job: Job, output: Output, before: Snapshot, listing: Listing, full: bool
+        self, job: Job, output: Output, before: OutputState, listing: Listing, full: bool
     ) -> None:
         """Lists until there is work. In a `full` output, `--limit` leaves no room for any."""
         self._job, self._stores, self._listing = job, output.stores, listing
-        self._snapshot, self._survey = before, Survey(output, before)
+        self._state, self._survey = before, ListingDiff(output, before)
         self._unconfirmed = deque(unit for unit in before.plan.rows if not before.is_done(unit))
         self._ready: SimpleQueue[str | None] = SimpleQueue()
         self._held: set[str] = set()
@@ -65,7 +65,7 @@ class Planner:
             self.new, self.changes = [], replace(self.changes, dropped=[])
             self._unconfirmed.clear()
         self._full = full
-        self.sample = [] if full else self._some_pieces()
+        self.sample = [] if full else self._some_splits()
         """A few pieces of the work. Empty if there is none."""
 
     def cut(self, size: UnitSize) -> None:
@@ -74,7 +74,7 @@ class Planner:
 
     def store(self, writer: Writer, whole: bool) -> None:
         """Stores the first units, and the rest in the background unless the `whole` is wanted."""
-        self._snapshot = writer.snapshot
+        self._state = writer.state
         if not self.sample:
             self._store(writer, _Step([], self.changes, last=not self._full))
             return
@@ -85,15 +85,15 @@ class Planner:
         else:
             threading.Thread(target=self._go_on, args=(writer,), daemon=True).start()
 
-    def orders(self) -> Iterator[Order]:
+    def work_items(self) -> Iterator[WorkItem]:
         """Waits for each, until the listing has ended."""
         while True:
             if self._ready.empty():
                 self._wanted.set()
             if not (unit := self._ready.get()):
                 return
-            if order := pending_order(self._snapshot, unit, self._held):
-                yield order
+            if work := pending_work(self._state, unit, self._held):
+                yield work
 
     def close(self, patient: bool = False) -> None:
         """No segment is stored after this. If `patient`, raises what ended the listing early."""
@@ -108,7 +108,7 @@ class Planner:
 
     def _look_further(self) -> None:
         given = self._job.input
-        self.new += self._survey.sift(self._listing.batch())
+        self.new += self._survey.new_files(self._listing.batch())
         if self._listing.ended:
             changes = self._survey.conclude(self._listing.covers, given.on_change, given.prepared)
             self.new = [] if given.prepared and changes.blocked else self.new + changes.new
@@ -117,35 +117,35 @@ class Planner:
     def _needs_all(self) -> bool:
         """Prepared parts replace each other, and a kept column must fit every Parquet file."""
         given = self._job.input
-        typed = isinstance(given.keep, list) and given.keep and not self._snapshot.state
-        formats = (piece.format for piece in corpus.as_pieces(self._job, self.new[:8]))
+        typed = isinstance(given.keep, list) and given.keep and not self._state.stored_job
+        formats = (split.format for split in discovery.as_splits(self._job, self.new[:8]))
         return given.prepared or bool(typed and "parquet" in formats)
 
     def _confirmed(self) -> bool:
         """Whether the next unit of an earlier run can start before the listing ends."""
         waiting = self._unconfirmed
-        return bool(waiting) and self._survey.confirms(self._snapshot.plan.pieces(waiting[0]))
+        return bool(waiting) and self._survey.confirms(self._state.plan.splits(waiting[0]))
 
-    def _some_pieces(self) -> list[Piece]:
+    def _some_splits(self) -> list[Split]:
         if self.new:
-            return corpus.as_pieces(self._job, self.new[:8])
+            return discovery.as_splits(self._job, self.new[:8])
         left_out = self.changes.left_out
-        orders = (pending_order(self._snapshot, unit, left_out) for unit in self._unconfirmed)
-        return next((order.pieces[:8] for order in orders if order), self._uncut()[:8])
+        work_items = (pending_work(self._state, unit, left_out) for unit in self._unconfirmed)
+        return next((work.splits[:8] for work in work_items if work), self._uncut()[:8])
 
-    def _uncut(self) -> list[Piece]:
+    def _uncut(self) -> list[Split]:
         """The rests of the files that an earlier run was still cutting."""
         left_out = self.changes.left_out
-        return [rest for uri, rest in self._snapshot.plan.uncut.items() if uri not in left_out]
+        return [rest for uri, rest in self._state.plan.uncut.items() if uri not in left_out]
 
     def _cutting(self, size: UnitSize) -> Iterator[_Step]:
         while True:
             ended, files, self.new = self._listing.ended, self.new, []
-            pieces = (self._uncut() if ended else []) + corpus.as_pieces(self._job, files)
+            splits = (self._uncut() if ended else []) + discovery.as_splits(self._job, files)
             changes = self.changes if ended else None
-            units: list[list[Piece]] = []
+            units: list[list[Split]] = []
             count, due = 0, time.monotonic() + _SEGMENT_SECONDS
-            for unit in corpus.cut_units(self._stores, self._job, pieces, size, taper=ended):
+            for unit in discovery.plan_units(self._stores, self._job, splits, size, taper=ended):
                 if units and (count >= SEGMENT_PIECES or time.monotonic() > due):
                     yield _Step(units, changes, last=False)
                     units, changes, count, due = [], None, 0, time.monotonic() + _SEGMENT_SECONDS
@@ -161,9 +161,9 @@ class Planner:
             writer.amend_plan(step.changes.dropped, step.changes.accepted)
         while self._unconfirmed and (step.changes or self._confirmed()):
             self._ready.put(self._unconfirmed.popleft())
-        if step.units or (step.last and not writer.snapshot.plan.listed):
+        if step.units or (step.last and not writer.state.plan.listed):
             for unit in writer.extend_plan(step.units, listed=step.last):
-                self.rows += writer.snapshot.plan.rows[unit]
+                self.rows += writer.state.plan.rows[unit]
                 self._ready.put(unit)
         if step.last:
             self.ended = True

@@ -7,15 +7,15 @@ from dataclasses import replace
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError, StoreError
-from shardwork.connectors.formats import Piece
+from shardwork.connectors.formats import Split
 from shardwork.connectors.parts import MEDIA, SUCCESS, unit_of
 from shardwork.connectors.stores import Stores
-from shardwork.connectors.threads import overlapped
+from shardwork.connectors.threads import thread_map
 from shardwork.inference.settings import has_media
 from shardwork.jobs.config.job import Job
 from shardwork.jobs.config.load import build_job, expand, overridden, read_settings
 from shardwork.jobs.executors.sizing import Pool
-from shardwork.jobs.output.resume import State
+from shardwork.jobs.output.resume import StoredJob
 from shardwork.jobs.output.state import Output
 from shardwork.jobs.planning.units import UnitSize
 from shardwork.jobs.worker.read import media_uris
@@ -32,13 +32,17 @@ def preparation(location: str, destination: str, overrides: Sequence[str]) -> Jo
     settings = {**expand(kept, location), "resources": {"gpus_per_worker": 0}}
     settings = overridden(settings, overrides, expanded=True)
     own = {"output": destination, "backend": {"type": "prepare"}, "clean": []}
-    return build_job(settings | own, name=uris.public(location))
+    return build_job(settings | own, name=uris.redact(location))
 
 
 def with_prepared_input(stores: Stores, job: Job) -> Job:
     """The job, marked if its input is the output of `prepare`."""
-    folders = list(dict.fromkeys(_folder(uris.public(uri)) for uri in job.input.uri))
-    found = [state for state in overlapped(lambda f: _prepared(stores, f), folders) if state]
+    folders = list(dict.fromkeys(_folder(uris.redact(uri)) for uri in job.input.uri))
+    found = [
+        stored_job
+        for stored_job in thread_map(lambda f: _prepared(stores, f), folders)
+        if stored_job
+    ]
     if not found:
         if job.input.prepared:
             raise SetupError("input.prepared is set, but input.uri is not the output of `prepare`.")
@@ -60,26 +64,26 @@ def with_prepared_input(stores: Stores, job: Job) -> Job:
     return job.model_copy(update={"input": job.input.model_copy(update=update)})
 
 
-def unit_size(stores: Stores, job: Job, pool: Pool, sample: Sequence[Piece]) -> UnitSize:
+def unit_size(stores: Stores, job: Job, pool: Pool, sample: Sequence[Split]) -> UnitSize:
     """A manifest does not say how large its media are, so for `prepare` some are weighed."""
-    size = UnitSize.choose(job, min(pool.most, 4 * pool.fewest + 4), bool(pool.gpus))
+    size = UnitSize.choose(job, min(pool.max_workers, 4 * pool.min_workers + 4), bool(pool.gpus))
     if job.backend.type != "prepare" or not job.input.media or job.resources.unit_rows:
         return size
 
     def weigh(uri: str) -> int:
         with suppress(StoreError, SetupError):
-            if file := stores.knowing(uri).hasty(3).stat(uris.public(uri)):
+            if file := stores.with_credentials(uri).with_attempts(3).stat(uris.redact(uri)):
                 return file.size
         return 0
 
     each = max(_MEDIA_TO_WEIGH // len(sample), 1)
-    named = [uri for piece in sample for uri in media_uris(stores, job, piece, each)]
-    sizes = list(filter(None, overlapped(weigh, set(named))))
+    named = [uri for split in sample for uri in media_uris(stores, job, split, each)]
+    sizes = list(filter(None, thread_map(weigh, set(named))))
     if not sizes or job.input.prepared:
         return size
     # Slices of one recording share its bytes.
-    rows = max(min(size.most_bytes * len(named) // sum(sizes), size.most_rows), 1)
-    return replace(size, fewest_rows=min(size.fewest_rows, rows), most_rows=rows)
+    rows = max(min(size.max_bytes * len(named) // sum(sizes), size.max_rows), 1)
+    return replace(size, min_rows=min(size.min_rows, rows), max_rows=rows)
 
 
 def _folder(name: str) -> str:
@@ -87,12 +91,12 @@ def _folder(name: str) -> str:
     return uris.parent(name.partition("*")[0]) if is_parts else name
 
 
-def _prepared(stores: Stores, folder: str) -> State | None:
+def _prepared(stores: Stores, folder: str) -> StoredJob | None:
     if uris.scheme(folder) in ("http", "https"):
         return None
     # The rights to a corpus need not cover a name that it does not have.
     with suppress(StoreError):
-        state = Output(stores, folder).read_state()
-        if state and state.settings["backend.type"] == "prepare":
-            return state
+        stored_job = Output(stores, folder).read_job_file()
+        if stored_job and stored_job.settings["backend.type"] == "prepare":
+            return stored_job
     return None

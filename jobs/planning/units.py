@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from shardwork.connectors.formats import Piece
+from shardwork.connectors.formats import Split
 from shardwork.connectors.formats.compression import is_compressed
-from shardwork.connectors.threads import overlapped
+from shardwork.connectors.threads import thread_map
 from shardwork.jobs.config.job import Job
 
 _UNITS_PER_WORKER = 4
@@ -15,15 +15,15 @@ _SAMPLE_PIECES = 32
 _MOST_PIECES_AT_ONCE = 512
 _FILES_WORTH_OPENING = 256
 
-Cut = Callable[[Piece, int, int], list[Piece]]
+Cut = Callable[[Split, int, int], list[Split]]
 """Cuts the rest of a file into pieces of so many rows, and gives at most so many."""
 
 
 @dataclass(frozen=True)
 class UnitSize:
-    fewest_rows: int
-    most_rows: int
-    most_bytes: int
+    min_rows: int
+    max_rows: int
+    max_bytes: int
     workers: int
 
     @classmethod
@@ -65,19 +65,19 @@ class UnitSize:
         return amount // (_UNITS_PER_WORKER * self.workers)
 
     def rows(self, total: int) -> int:
-        return min(max(self.share(total), self.fewest_rows), self.most_rows)
+        return min(max(self.share(total), self.min_rows), self.max_rows)
 
 
-def cut_media(files: Sequence[Piece], size: UnitSize, taper: bool) -> Iterator[list[Piece]]:
+def group_media(files: Sequence[Split], size: UnitSize, taper: bool) -> Iterator[list[Split]]:
     """To `taper`, each unit takes a share of what is left, so that the workers end together."""
-    taper &= size.fewest_rows < size.most_rows
+    taper &= size.min_rows < size.max_rows
     bytes_left, index = sum(file.size for file in files), 0
     while index < len(files):
-        room, rows = size.most_bytes, size.most_rows
+        room, rows = size.max_bytes, size.max_rows
         if taper:
             room = min(max(size.share(bytes_left), room // 8), room)
             rows = size.rows(len(files) - index)
-        unit: list[Piece] = []
+        unit: list[Split] = []
         for file in files[index : index + rows]:
             if unit and file.size > room:
                 break
@@ -88,24 +88,24 @@ def cut_media(files: Sequence[Piece], size: UnitSize, taper: bool) -> Iterator[l
         yield unit
 
 
-def cut_records(
-    files: Sequence[Piece], size: UnitSize, taper: bool, cut: Cut
-) -> Iterator[list[Piece]]:
+def split_records(
+    files: Sequence[Split], size: UnitSize, taper: bool, cut: Cut
+) -> Iterator[list[Split]]:
     """Large files are split as they are read, and small ones share a unit."""
     # The largest file tells how many rows the corpus has for its bytes.
     largest = max(files, key=lambda file: file.size)
-    sample = cut(largest, size.most_rows, _SAMPLE_PIECES)
+    sample = cut(largest, size.max_rows, _SAMPLE_PIECES)
     # A file that cannot be read counts as one row.
     is_whole = not largest.start and sample[-1].end is None
     can_guess = is_whole and len(files) > _FILES_WORTH_OPENING
-    can_guess &= sample[0].rows > 1 or largest.size < size.most_bytes // _RECORD_FILES_PER_UNIT
-    rows_a_byte = sum(piece.rows for piece in sample) / max(largest.size, 1)
-    rows = size.most_rows
+    can_guess &= sample[0].rows > 1 or largest.size < size.max_bytes // _RECORD_FILES_PER_UNIT
+    rows_a_byte = sum(split.rows for split in sample) / max(largest.size, 1)
+    rows = size.max_rows
     if taper and is_whole:
         rows = size.rows(round(rows_a_byte * sum(file.size for file in files)))
 
-    def first_pieces(file: Piece) -> list[Piece]:
-        if file == largest and rows == size.most_rows:
+    def first_splits(file: Split) -> list[Split]:
+        if file == largest and rows == size.max_rows:
             return sample
         guess = max(round(file.size * rows_a_byte), 1)
         alike = (file.format, is_compressed(file.uri)) == (
@@ -113,25 +113,25 @@ def cut_records(
             is_compressed(largest.uri),
         )
         # The driver cannot open each of a million small files.
-        if can_guess and alike and 2 * guess <= rows and file.size < size.most_bytes // 16:
+        if can_guess and alike and 2 * guess <= rows and file.size < size.max_bytes // 16:
             return [file._replace(rows=guess)] if not file.start else cut(file, rows, 2)
         return cut(file, rows, 2)
 
-    shared: list[Piece] = []
+    shared: list[Split] = []
     shared_rows = shared_bytes = 0
-    for pieces in overlapped(first_pieces, files):
-        first = pieces[0]
+    for splits in thread_map(first_splits, files):
+        first = splits[0]
         alone = first.start or first.end is not None or first.format == "prepared"
         if shared and (
             alone
             or len(shared) == _RECORD_FILES_PER_UNIT
             or shared_rows + first.rows > rows
-            or shared_bytes + first.size > size.most_bytes
+            or shared_bytes + first.size > size.max_bytes
         ):
             yield shared
             shared, shared_rows, shared_bytes = [], 0, 0
         if alone:
-            yield from ([piece] for piece in _with_the_rest(pieces, rows, cut))
+            yield from ([split] for split in _with_the_rest(splits, rows, cut))
         else:
             shared.append(first)
             shared_rows, shared_bytes = shared_rows + first.rows, shared_bytes + first.size
@@ -139,8 +139,8 @@ def cut_records(
         yield shared
 
 
-def _with_the_rest(pieces: list[Piece], rows: int, cut: Cut) -> Iterator[Piece]:
-    yield from pieces
-    while rest := pieces[-1].rest:
-        pieces = cut(rest, rows, min(4 * len(pieces), _MOST_PIECES_AT_ONCE))
-        yield from pieces
+def _with_the_rest(splits: list[Split], rows: int, cut: Cut) -> Iterator[Split]:
+    yield from splits
+    while rest := splits[-1].rest:
+        splits = cut(rest, rows, min(4 * len(splits), _MOST_PIECES_AT_ONCE))
+        yield from splits

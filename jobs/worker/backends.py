@@ -2,7 +2,7 @@
 
 from shardwork.connectors.stores import Stores
 from shardwork.inference.backends.base import Backend
-from shardwork.inference.backends.cloud_batch_settings import ManagedSettings
+from shardwork.inference.backends.cloud_batch_settings import CloudBatchSettings
 from shardwork.inference.settings import PrepareSettings, PythonSettings, TorchSettings
 from shardwork.jobs.config.job import Job
 
@@ -22,10 +22,10 @@ def backend_for(job: Job, stores: Stores, folder: str) -> Backend:
         from shardwork.inference.backends.prepare import PackingBackend
 
         return PackingBackend(job.task)
-    if isinstance(settings, ManagedSettings):
-        from shardwork.inference.backends.cloud_batch import ManagedBackend
+    if isinstance(settings, CloudBatchSettings):
+        from shardwork.inference.backends.cloud_batch import CloudBatchBackend
 
-        return ManagedBackend(settings, job.task, job.input.media)
+        return CloudBatchBackend(settings, job.task, job.input.media)
     from shardwork.inference.backends.endpoint import EndpointBackend
 
     return EndpointBackend(settings, job.task, job.input.media)

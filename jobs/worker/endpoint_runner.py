@@ -8,11 +8,11 @@ import pyarrow.compute as pc
 
 from shardwork.connectors.ratelimit.limiter import Link
 from shardwork.inference.backends.endpoint import EndpointBackend
-from shardwork.inference.endpoints.requests import Upload
+from shardwork.inference.endpoints.requests import RowRequest
 from shardwork.inference.endpoints.session import Session
 from shardwork.jobs.errors import EXPECTED
-from shardwork.jobs.messages import Halt, Order, Receipt, Shard, Work
-from shardwork.jobs.output import row_keys as sources
+from shardwork.jobs.messages import Abort, RunContext, Shard, UnitResult, WorkItem
+from shardwork.jobs.output import row_keys
 from shardwork.jobs.worker.preprocess import encode
 from shardwork.jobs.worker.read import FileChanged
 from shardwork.jobs.worker.write import stage_outcomes
@@ -20,8 +20,8 @@ from shardwork.jobs.worker.write import stage_outcomes
 _PARTS_TO_SEARCH = 4
 
 
-def open_session(work: Work, link: Link) -> Session:
-    backend, limits = work.backend, work.job.limits
+def open_session(context: RunContext, link: Link) -> Session:
+    backend, limits = context.backend, context.job.limits
     assert isinstance(backend, EndpointBackend)
     return Session(
         backend.task(limits, None),
@@ -29,38 +29,38 @@ def open_session(work: Work, link: Link) -> Session:
         link,
         limits.row_timeout,
         limits.outage_timeout,
-        partial(_good_row, work),
+        partial(_good_row, context),
         lands_all=limits.lands_all,
     )
 
 
-def call(work: Work, session: Session, shard: Shard) -> Receipt | Halt:
+def call(context: RunContext, session: Session, shard: Shard) -> UnitResult | Abort:
     items = {row: item for row, item in enumerate(shard.table["item"].to_pylist()) if item}
     outcomes, stop, usage = session.answer([pickle.loads(item) for item in items.values()])
     receipt = stage_outcomes(
-        work, shard.order, shard.table, dict(zip(items, outcomes, strict=True))
+        context, shard.work, shard.table, dict(zip(items, outcomes, strict=True))
     )
     if receipt and not stop:
         return replace(receipt, usage=usage)
-    return Halt(work.message(stop), unit=shard.order.unit, salvaged=receipt, usage=usage)
+    return Abort(context.message(stop), unit=shard.work.unit, salvaged=receipt, usage=usage)
 
 
-def _good_row(work: Work) -> Upload | None:
+def _good_row(context: RunContext) -> RowRequest | None:
     """A row that has landed as a success, encoded again."""
     try:
-        snapshot = work.output.load()
-        units = [unit for unit, tally in snapshot.parts.items() if tally.rows > tally.failed]
+        state = context.output.load()
+        units = [unit for unit, counts in state.parts.items() if counts.rows > counts.failed]
         for unit in units[-_PARTS_TO_SEARCH:]:
-            part, pieces = (
-                work.output.read_part(unit, ["source", "error"]),
-                snapshot.plan.pieces(unit),
+            part, splits = (
+                context.output.read_part(unit, ["source", "error"]),
+                state.plan.splits(unit),
             )
             source = part.filter(pc.is_null(part["error"]))["source"][0].as_py()
-            file = sources.file_finder(pieces)(source)
-            chosen = [piece for piece in pieces if piece.uri == file]
-            order = Order(unit, chosen, 1, redo=frozenset([source]), closes=False)
-            for item in filter(None, encode(work, order, None).table["item"].to_pylist()):
-                upload: Upload = pickle.loads(item)
+            file = row_keys.file_finder(splits)(source)
+            chosen = [split for split in splits if split.uri == file]
+            work = WorkItem(unit, chosen, 1, redo=frozenset([source]), is_complete=False)
+            for item in filter(None, encode(context, work, None).table["item"].to_pylist()):
+                upload: RowRequest = pickle.loads(item)
                 return upload
     except (*EXPECTED, FileChanged):
         pass

@@ -14,24 +14,24 @@ from shardwork.connectors.errors import StoreError
 from shardwork.connectors.formats import jsonl
 from shardwork.connectors.text import storable
 from shardwork.inference.columns import UNCONVERTIBLE
-from shardwork.jobs.messages import Order, Shard, Work
+from shardwork.jobs.messages import RunContext, Shard, WorkItem
 from shardwork.jobs.output.schema import kept_array, kept_column
 
 
-def encode_sound(work: Work, order: Order) -> Shard | None:
-    job, (piece, *others) = work.job, order.pieces
+def encode_sound(context: RunContext, work: WorkItem) -> Shard | None:
+    job, (split, *others) = context.job, work.splits
     plain = job.backend.type == "python" and not job.has_media
-    if others or piece.format != "jsonl" or order.has_part or order.redo or order.take or not plain:
+    if others or split.format != "jsonl" or work.has_part or work.redo or work.take or not plain:
         return None
-    stores = work.output.stores.hasty(3)
+    stores = context.output.stores.with_attempts(3)
     try:
-        found, now = jsonl.read_sound(stores, piece), stores.stat(piece.uri)
+        found, now = jsonl.read_sound(stores, split), stores.stat(split.uri)
     except StoreError:
         return None
-    if not (found and now and now.version == piece.version):
+    if not (found and now and now.version == split.version):
         return None
     positions, lines, records = found
-    file, numbers = storable(piece.uri), pa.array(positions).cast(pa.string())
+    file, numbers = storable(split.uri), pa.array(positions).cast(pa.string())
     if job.input.id:
         ids = _ids([record.get(job.input.id) for record in records])
     else:
@@ -39,17 +39,17 @@ def encode_sound(work: Work, order: Order) -> Shard | None:
         ids = pc.binary_join_element_wise(below, numbers, "#")
     if ids is None:
         return None
-    nothing, folders = pa.nulls(len(lines), pa.string()), uris.partitions(piece.uri)
+    nothing, folders = pa.nulls(len(lines), pa.string()), uris.partitions(split.uri)
     columns = {"id": ids, "source": pc.binary_join_element_wise(file, numbers, "#")}
     columns |= {"error": nothing, "error_message": nothing}
     for name in job.input.keep:
-        column, default = work.schema.field(kept_column(name)), folders.get(name)
+        column, default = context.schema.field(kept_column(name)), folders.get(name)
         values = [record.get(name, default) for record in records]
         columns[column.name], unfit = kept_array(values, column.type)
         if unfit:
             return None
     columns |= {"item": pa.array(lines, pa.large_binary()), "effort": pa.repeat(0, len(lines))}
-    return Shard(order, pa.table(columns), unpacked=records)
+    return Shard(work, pa.table(columns), unpacked=records)
 
 
 def _ids(labels: Sequence[Any]) -> pa.Array | None:

@@ -12,30 +12,30 @@ from shardwork.connectors.stores import backoff
 from shardwork.inference.backends.base import LocalBackend, Model, answered
 from shardwork.inference.models.devices import gpu_is_broken, is_out_of_memory
 from shardwork.inference.tasks.base import Answer
-from shardwork.jobs.messages import Receipt, Shard, Work, unpacked
-from shardwork.jobs.worker.watchdog import Guard, hopeless
+from shardwork.jobs.messages import RunContext, Shard, UnitResult, unpacked
+from shardwork.jobs.worker.watchdog import Watchdog, all_rows_crash
 from shardwork.jobs.worker.write import Results, stage
 
 _TRIES = 10
 _STARVED_ROWS_TO_STOP = 3
 
 
-def infer(work: Work, model: Model, shard: Shard, guard: Guard) -> Receipt:
-    if hopeless(guard.deaths, guard.verdict) and not work.proven:
-        example = next(iter(guard.verdict.condemned.values()))
+def infer(context: RunContext, model: Model, shard: Shard, watchdog: Watchdog) -> UnitResult:
+    if all_rows_crash(watchdog.deaths, watchdog.verdict) and not context.has_success:
+        example = next(iter(watchdog.verdict.poison_rows.values()))
         raise FatalError(f"The model has crashed or hung on every row it was given. {example}")
-    answers = _Answers(work, model, shard, guard)
-    for batch in _batches(shard.table, model.batch_size, guard):
+    answers = _Answers(context, model, shard, watchdog)
+    for batch in _batches(shard.table, model.batch_size, watchdog):
         answers.ask(batch)
-    return stage(work, shard.order, answers.results.rows())
+    return stage(context, shard.work, answers.results.rows())
 
 
-def _batches(shard: pa.Table, size: int, guard: Guard) -> Iterator[list[int]]:
+def _batches(shard: pa.Table, size: int, watchdog: Watchdog) -> Iterator[list[int]]:
     """Suspects alone and first; then the rest, with rows of like effort together."""
-    verdict, size = guard.verdict, min(size, guard.verdict.largest_batch)
+    verdict, size = watchdog.verdict, min(size, watchdog.verdict.largest_batch)
     good = shard["error"].is_null().to_numpy().copy()
     yield from ([row] for row in sorted(verdict.suspects) if good[row])
-    good[[*verdict.suspects, *verdict.condemned]] = False
+    good[[*verdict.suspects, *verdict.poison_rows]] = False
     by_effort = np.argsort(shard["effort"].to_numpy(), kind="stable")
     rest = by_effort[good[by_effort]].tolist()
     yield from (rest[start : start + size] for start in range(0, len(rest), size))
@@ -44,13 +44,13 @@ def _batches(shard: pa.Table, size: int, guard: Guard) -> Iterator[list[int]]:
 class _Answers:
     """Collects an answer or an error for each good row of a shard."""
 
-    def __init__(self, work: Work, model: Model, shard: Shard, guard: Guard) -> None:
-        self.results = Results(work, shard.table)
-        self.results.errors.update(guard.verdict.condemned)
-        self._work, self._model, self._guard = work, model, guard
-        backend = work.backend
+    def __init__(self, context: RunContext, model: Model, shard: Shard, watchdog: Watchdog) -> None:
+        self.results = Results(context, shard.table)
+        self.results.errors.update(watchdog.verdict.poison_rows)
+        self._context, self._model, self._watchdog = context, model, watchdog
+        backend = context.backend
         assert isinstance(backend, LocalBackend)
-        self._task = backend.task(work.job.limits, work.commit)
+        self._task = backend.task(context.job.limits, context.commit)
         self._items, self._unpacked = shard.table["item"], shard.unpacked
         self._starved = 0
 
@@ -66,8 +66,8 @@ class _Answers:
         elif len(rows) == 1:
             self.results.errors[rows[0]] = result
             self._starved += result.cause == "unavailable"
-            proven = self.results.any_answered or self._work.proven
-            if self._starved >= _STARVED_ROWS_TO_STOP and not proven:
+            has_success = self.results.any_answered or self._context.has_success
+            if self._starved >= _STARVED_ROWS_TO_STOP and not has_success:
                 raise FatalError(f"The model has run out of memory on every row. {result}")
         else:
             self.ask(rows[: len(rows) // 2], again=True)
@@ -75,7 +75,7 @@ class _Answers:
 
     def _call(self, rows: list[int], again: bool = True) -> list[Answer] | RowError:
         items = self._fresh(rows, again)
-        with self._guard.holding(rows):
+        with self._watchdog.watch(rows):
             try:
                 return answered(self._model, self._task, items)
             except (FatalError, KeyboardInterrupt):
@@ -85,9 +85,9 @@ class _Answers:
             # Not only Exception: a model can exit, be cancelled, or panic in Rust.
             except BaseException as error:
                 if gpu_is_broken():
-                    self._guard.abandon(self._work.message(describe(error)))
+                    self._watchdog.abandon(self._context.message(describe(error)))
                 if len(rows) == 1:
-                    self._work.log_traceback()
+                    self._context.log_traceback()
                 cause: Cause = "unavailable" if is_out_of_memory(error) else "model_error"
                 return RowError(cause, describe(error))
 

@@ -10,43 +10,43 @@ from typing import Any
 import pyarrow as pa
 
 from shardwork.connectors.errors import FatalError, RowError, describe
-from shardwork.connectors.media import Embedded, Media, fetch
-from shardwork.connectors.stores.outage import Witnesses
-from shardwork.connectors.threads import overlapped
-from shardwork.inference.tasks.base import Request
-from shardwork.jobs.messages import Order, Shard, Work
+from shardwork.connectors.media import EmbeddedMedia, Media, fetch
+from shardwork.connectors.stores.outage import OutageProbe
+from shardwork.connectors.threads import thread_map
+from shardwork.inference.tasks.base import RowInput
+from shardwork.jobs.messages import RunContext, Shard, WorkItem
 from shardwork.jobs.output.schema import kept_array, kept_column
 from shardwork.jobs.worker.jsonl_fast_path import encode_sound
 from shardwork.jobs.worker.read import Row, media_uris, rows_to_run
-from shardwork.jobs.worker.watchdog import Guard
+from shardwork.jobs.worker.watchdog import Watchdog
 
 SHARD_BYTES = 256 << 20
 """Past this, items refer to their media, and the model's worker reads it."""
 
 
-def encode(work: Work, order: Order, guard: Guard | None) -> Shard:
-    if shard := encode_sound(work, order):
+def encode(context: RunContext, work: WorkItem, watchdog: Watchdog | None) -> Shard:
+    if shard := encode_sound(context, work):
         return shard
-    rows = rows_to_run(work, order)
-    if order.take is not None and order.take < len(rows):
-        rows, order = rows[: order.take], replace(order, closes=False)
-    kept = _kept_columns(work, rows)
-    task, room = work.task, SHARD_BYTES
+    rows = rows_to_run(context, work)
+    if work.take is not None and work.take < len(rows):
+        rows, work = rows[: work.take], replace(work, is_complete=False)
+    kept = _kept_columns(context, rows)
+    task, room = context.task, SHARD_BYTES
     items: list[bytes | None] = [None] * len(rows)
     efforts = [0] * len(rows)
-    for index, error in guard.verdict.condemned.items() if guard else ():
+    for index, error in watchdog.verdict.poison_rows.items() if watchdog else ():
         rows[index].request = error
-    for index, media in _with_media(work, rows):
+    for index, media in _with_media(context, rows):
         row = rows[index]
-        assert isinstance(row.request, Request)
+        assert isinstance(row.request, RowInput)
         if isinstance(media, RowError):
             row.request = media
             continue
         try:
-            if media is None or guard is None:
+            if media is None or watchdog is None:
                 item, efforts[index] = task.encode(row.request, media, room)
             else:
-                with guard.holding([index]):
+                with watchdog.watch([index]):
                     item, efforts[index] = task.encode(row.request, media, room)
             items[index] = packed = pickle.dumps(item, pickle.HIGHEST_PROTOCOL)
             room = max(room - len(packed), 0)
@@ -64,29 +64,33 @@ def encode(work: Work, order: Order, guard: Guard | None) -> Shard:
         "id": pa.array([row.id for row in rows], pa.string()),
         "source": pa.array([row.source for row in rows], pa.string()),
         "error": pa.array([error and error.cause for error in errors], pa.string()),
-        "error_message": pa.array([error and work.message(error) for error in errors], pa.string()),
+        "error_message": pa.array(
+            [error and context.message(error) for error in errors], pa.string()
+        ),
         **kept,
         "item": pa.array(items, pa.large_binary()),
         "effort": pa.array(efforts, pa.int64()),
     }
-    return Shard(order, pa.table(columns))
+    return Shard(work, pa.table(columns))
 
 
-def _kept_columns(work: Work, rows: Sequence[Row]) -> dict[str, Any]:
+def _kept_columns(context: RunContext, rows: Sequence[Row]) -> dict[str, Any]:
     """A row with a value that does not fit its declared type fails."""
     columns = {}
-    for position, name in enumerate(work.job.input.keep):
-        column = work.schema.field(kept_column(name))
+    for position, name in enumerate(context.job.input.keep):
+        column = context.schema.field(kept_column(name))
         values = [row.kept[position] for row in rows]
         columns[column.name], unfit = kept_array(values, column.type)
         for index in unfit:
             message = f"The kept field {name!r} is not {column.type}: {str(values[index])[:40]!r}."
-            if isinstance(rows[index].request, Request):
+            if isinstance(rows[index].request, RowInput):
                 rows[index].request = RowError("invalid_record", message)
     return columns
 
 
-def _with_media(work: Work, rows: Sequence[Row]) -> Iterator[tuple[int, Media | RowError | None]]:
+def _with_media(
+    context: RunContext, rows: Sequence[Row]
+) -> Iterator[tuple[int, Media | RowError | None]]:
     """Each good row with its media. Slices of one recording share one fetch."""
     by_uri: dict[str, list[int]] = defaultdict(list)
     for index, row in enumerate(rows):
@@ -95,15 +99,15 @@ def _with_media(work: Work, rows: Sequence[Row]) -> Iterator[tuple[int, Media | 
         if isinstance(row.media, str):
             by_uri[row.media].append(index)
         else:
-            yield index, None if row.media is None else Embedded(row.media)
+            yield index, None if row.media is None else EmbeddedMedia(row.media)
 
     def witnesses() -> list[str]:
         return [
             *by_uri,
-            *(u for piece in work.witnesses for u in media_uris(stores, work.job, piece)),
+            *(u for split in context.witnesses for u in media_uris(stores, context.job, split)),
         ]
 
-    stores = work.output.stores
-    fetched = overlapped(partial(fetch, stores, Witnesses(stores, witnesses)), by_uri)
+    stores = context.output.stores
+    fetched = thread_map(partial(fetch, stores, OutageProbe(stores, witnesses)), by_uri)
     for indices, media in zip(by_uri.values(), fetched, strict=True):
         yield from ((index, media) for index in indices)

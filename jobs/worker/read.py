@@ -6,21 +6,20 @@ from dataclasses import dataclass
 from itertools import repeat
 from typing import Any
 
-from shardwork.connectors import formats as records
-from shardwork.connectors import uris
+from shardwork.connectors import formats, uris
 from shardwork.connectors.errors import FatalError, RowError, SetupError, StoreError
-from shardwork.connectors.formats import Fields, Piece, Record
+from shardwork.connectors.formats import Fields, Record, Split
 from shardwork.connectors.parts import MEDIA
 from shardwork.connectors.stores import Entry, Stores
-from shardwork.connectors.stores.outage import Witnesses
+from shardwork.connectors.stores.outage import OutageProbe
 from shardwork.connectors.text import storable
-from shardwork.connectors.threads import overlapped
+from shardwork.connectors.threads import thread_map
 from shardwork.inference.columns import as_text
 from shardwork.inference.languages import iso_code
-from shardwork.inference.tasks.base import Request
+from shardwork.inference.tasks.base import RowInput
 from shardwork.jobs.config.job import Input, Job
-from shardwork.jobs.messages import Order, Work
-from shardwork.jobs.output import row_keys as sources
+from shardwork.jobs.messages import RunContext, WorkItem
+from shardwork.jobs.output import row_keys
 from shardwork.jobs.output.schema import kept_column
 
 
@@ -33,43 +32,43 @@ class Row:
     source: str
     id: str
     kept: tuple[Any, ...]
-    request: Request | RowError
+    request: RowInput | RowError
     media: str | bytes | None = None
     """A URI, or the bytes themselves."""
 
 
-def rows_to_run(work: Work, order: Order) -> list[Row]:
+def rows_to_run(context: RunContext, work: WorkItem) -> list[Row]:
     settled: set[str] = set()
-    if order.has_part:
-        landed = work.output.read_part(order.unit, ["source"])["source"].to_pylist()
-        settled = set(landed) - order.redo
+    if work.has_part:
+        landed = context.output.read_part(work.unit, ["source"])["source"].to_pylist()
+        settled = set(landed) - work.redo
     # A piece whose stand-in row stays is not read, or its records would be there twice.
-    pieces = [piece for piece in order.pieces if sources.of_piece(piece) not in settled]
-    if work.job.reads_records:
-        found = overlapped(lambda piece: _record_rows(work, order, piece), pieces)
+    splits = [split for split in work.splits if row_keys.of_split(split) not in settled]
+    if context.job.reads_records:
+        found = thread_map(lambda split: _record_rows(context, work, split), splits)
         rows = [row for group in found for row in group if row.source not in settled]
     else:
-        rows = [_whole(work.job.input, piece, Request({})) for piece in pieces]
-    if order.redo and not order.closes:
-        rows = [row for row in rows if row.source in order.redo]
+        rows = [_whole(context.job.input, split, RowInput({})) for split in splits]
+    if work.redo and not work.is_complete:
+        rows = [row for row in rows if row.source in work.redo]
     return rows
 
 
-def piece_rows(stores: Stores, job: Job, piece: Piece, most: int | None = None) -> list[Row]:
-    if piece.format == "media":
-        return [_whole(job.input, piece, Request({}))]
-    found = records.read(stores, piece, wanted_fields(job), most)
-    if piece.format == "prepared":
-        return [_prepared(job.input, piece, record) for record in found]
-    return _rows(job, piece, found)
+def split_rows(stores: Stores, job: Job, split: Split, most: int | None = None) -> list[Row]:
+    if split.format == "media":
+        return [_whole(job.input, split, RowInput({}))]
+    found = formats.read(stores, split, wanted_fields(job), most)
+    if split.format == "prepared":
+        return [_prepared(job.input, split, record) for record in found]
+    return _rows(job, split, found)
 
 
-def media_uris(stores: Stores, job: Job, piece: Piece, most: int = 2) -> list[str]:
+def media_uris(stores: Stores, job: Job, split: Split, most: int = 2) -> list[str]:
     """A few of the objects that a piece's rows point at."""
-    if piece.format == "prepared":
-        return [piece.uri]
+    if split.format == "prepared":
+        return [split.uri]
     try:
-        found = piece_rows(stores.hasty(3), job, piece, most)
+        found = split_rows(stores.with_attempts(3), job, split, most)
     except StoreError:
         return []
     return [row.media for row in found if isinstance(row.media, str)]
@@ -82,36 +81,36 @@ def wanted_fields(job: Job) -> Fields:
     return Fields(None if whole else frozenset(filter(None, names)), given.id)
 
 
-def _record_rows(work: Work, order: Order, piece: Piece) -> list[Row]:
+def _record_rows(context: RunContext, work: WorkItem, split: Split) -> list[Row]:
     def read(stores: Stores) -> tuple[list[Row], Entry | None]:
-        return piece_rows(stores, work.job, piece), stores.stat(piece.uri)
+        return split_rows(stores, context.job, split), stores.stat(split.uri)
 
     def others() -> list[str]:
-        return [other.uri for other in (*order.pieces, *work.witnesses)]
+        return [other.uri for other in (*work.splits, *context.witnesses)]
 
     try:
-        found, now = Witnesses(work.output.stores, others).attend(piece.uri, read)
+        found, now = OutageProbe(context.output.stores, others).read(split.uri, read)
     except StoreError as error:
-        if order.redo and sources.of_piece(piece) not in order.redo:
+        if work.redo and row_keys.of_split(split) not in work.redo:
             raise FatalError(f"The failed rows cannot be read again. {error}") from error
-        return [_whole(work.job.input, piece, error)]
-    if now is None or now.version != piece.version:
-        raise FileChanged(piece.uri)
+        return [_whole(context.job.input, split, error)]
+    if now is None or now.version != split.version:
+        raise FileChanged(split.uri)
     return found
 
 
-def _whole(given: Input, piece: Piece, request: Request | RowError) -> Row:
-    source, folders = sources.of_piece(piece), uris.partitions(piece.uri) if given.keep else {}
+def _whole(given: Input, split: Split, request: RowInput | RowError) -> Row:
+    source, folders = row_keys.of_split(split), uris.partitions(split.uri) if given.keep else {}
     kept = tuple(map(folders.get, given.keep))
-    media = piece.uri if isinstance(request, Request) else None
+    media = split.uri if isinstance(request, RowInput) else None
     return Row(source, _default_id(given, source), kept, request, media)
 
 
-def _rows(job: Job, piece: Piece, found: list[Record]) -> list[Row]:
+def _rows(job: Job, split: Split, found: list[Record]) -> list[Row]:
     """A column at a time, which takes a third of the time of a row at a time."""
-    given, folders = job.input, uris.partitions(piece.uri)
+    given, folders = job.input, uris.partitions(split.uri)
     every = [fields if type(fields) is dict else {} for _, fields, _ in found]
-    named = sources.of_records(piece, [position for position, _, _ in found])
+    named = row_keys.of_records(split, [position for position, _, _ in found])
     labels = [fields.get(given.id) for fields in every] if given.id else [None] * len(found)
     ids = [
         label
@@ -121,24 +120,24 @@ def _rows(job: Job, piece: Piece, found: list[Record]) -> list[Row]:
     ]
     kept = [[fields.get(name, folders.get(name)) for fields in every] for name in given.keep]
     requests = [
-        Request(fields, given.media) if isinstance(fields, dict) else fields
+        RowInput(fields, given.media) if isinstance(fields, dict) else fields
         for _, fields, _ in found
     ]
     rows = list(map(Row, named, ids, zip(*kept, strict=True) if kept else repeat(()), requests))
     for row in rows if given.media else ():
-        if isinstance(row.request, Request) and given.media:
+        if isinstance(row.request, RowInput) and given.media:
             try:
-                row.media = _media(given.media, row.request.record, piece.uri)
+                row.media = _media(given.media, row.request.record, split.uri)
                 row.request = _request(given, row.request.record)
             except RowError as error:
                 row.request, row.media = error, None
     return rows
 
 
-def _prepared(given: Input, piece: Piece, record: Record) -> Row:
+def _prepared(given: Input, split: Split, record: Record) -> Row:
     """A row as `prepare` first found it, or the failure that it met."""
     if isinstance(stored := record.fields, RowError):
-        (source,) = sources.of_records(piece, [record.position])
+        (source,) = row_keys.of_records(split, [record.position])
         return Row(source, _default_id(given, source), (None,) * len(given.keep), stored)
     fields = json.loads(stored.get("record") or "{}")
     folders = uris.partitions(stored["source"])
@@ -146,7 +145,7 @@ def _prepared(given: Input, piece: Piece, record: Record) -> Row:
     if stored["error"]:
         failure = RowError(stored["error"], stored["error_message"])
         return Row(stored["source"], stored["id"], kept, failure)
-    request = Request(fields, given.media, language=stored.get("language"))
+    request = RowInput(fields, given.media, language=stored.get("language"))
     return Row(stored["source"], stored["id"], kept, request, stored[MEDIA])
 
 
@@ -180,14 +179,14 @@ def _media(name: str, fields: dict[str, Any], manifest: str) -> str | bytes:
     raise RowError("invalid_record", f"The field {name!r} (input.media) {problem}.")
 
 
-def _request(given: Input, fields: dict[str, Any]) -> Request:
+def _request(given: Input, fields: dict[str, Any]) -> RowInput:
     tag = fields.get(given.language) if given.language else None
     try:
         language = None if tag in (None, "") else iso_code(str(tag))
     except ValueError as error:
         raise RowError("invalid_record", f"The field {given.language!r}: {error}.") from error
     offset, duration = _seconds(fields, given.offset), _seconds(fields, given.duration)
-    return Request(fields, given.media, offset or 0.0, duration, language)
+    return RowInput(fields, given.media, offset or 0.0, duration, language)
 
 
 def _seconds(fields: dict[str, Any], name: str | None) -> float | None:

@@ -33,7 +33,7 @@ _CRASHING_ROWS_TO_STOP = 8
 _log = logging.getLogger(__name__)
 
 
-class Death(NamedTuple):
+class CrashRecord(NamedTuple):
     rows: list[int]
     """What was in the call, by position in the shard. Empty between calls."""
     calls: int
@@ -42,21 +42,21 @@ class Death(NamedTuple):
     """What faulthandler wrote. Empty after a kill."""
 
 
-History = Callable[[str, str], Sequence[Death]]
+History = Callable[[str, str], Sequence[CrashRecord]]
 """Registers an attempt at some work, by key and notes folder, and gives its earlier deaths."""
 
 
 @dataclass
-class Verdict:
-    condemned: dict[int, RowError] = field(default_factory=dict)
+class RetryPlan:
+    poison_rows: dict[int, RowError] = field(default_factory=dict)
     suspects: set[int] = field(default_factory=set)
     """Rows to run alone, and before the others, so that a crash costs little."""
     largest_batch: int = sys.maxsize
     """Smaller than any batch that died with no row to blame: it may be too slow, or too large."""
 
 
-def judge(deaths: Sequence[Death], timeout: float) -> Verdict:
-    verdict, present = Verdict(), Counter[int]()
+def plan_retry(deaths: Sequence[CrashRecord], timeout: float) -> RetryPlan:
+    verdict, present = RetryPlan(), Counter[int]()
     silent_alone = Counter[int]()
     for death in deaths:
         verdict.suspects.update(death.rows)
@@ -67,21 +67,21 @@ def judge(deaths: Sequence[Death], timeout: float) -> Verdict:
         row = death.rows[0]
         silent_alone[row] += not death.trace
         if (death.trace and present[row] > 1) or silent_alone[row] >= _SILENT_DEATHS_TO_BLAME:
-            verdict.condemned[row] = _blame(death.trace, timeout)
+            verdict.poison_rows[row] = _blame(death.trace, timeout)
     for death in deaths:
-        if len(death.rows) > 1 and not verdict.condemned.keys() & death.rows:
+        if len(death.rows) > 1 and not verdict.poison_rows.keys() & death.rows:
             verdict.largest_batch = min(verdict.largest_batch, math.ceil(len(death.rows) / 4))
-    verdict.suspects -= verdict.condemned.keys()
+    verdict.suspects -= verdict.poison_rows.keys()
     return verdict
 
 
-def hopeless(deaths: Sequence[Death], verdict: Verdict) -> bool:
+def all_rows_crash(deaths: Sequence[CrashRecord], verdict: RetryPlan) -> bool:
     """Whether the model has crashed on row after row without answering once."""
     answered = any(death.calls for death in deaths)
-    return len(verdict.condemned) >= _CRASHING_ROWS_TO_STOP and not answered
+    return len(verdict.poison_rows) >= _CRASHING_ROWS_TO_STOP and not answered
 
 
-def read_notes(folder: str) -> Death | None:
+def read_notes(folder: str) -> CrashRecord | None:
     """How the attempt that kept notes in this folder died. None if it ended by itself."""
     try:
         rows, calls = json.loads(Path(folder, "rows").read_text().partition("\n")[0])
@@ -89,10 +89,10 @@ def read_notes(folder: str) -> Death | None:
     except (OSError, ValueError):
         return None
     shutil.rmtree(folder, ignore_errors=True)
-    return Death(rows, calls, trace[:4000])
+    return CrashRecord(rows, calls, trace[:4000])
 
 
-class Guard:
+class Watchdog:
     """One attempt at one unit's stage."""
 
     def __init__(self, notes: int, trace: int, timeout: float) -> None:
@@ -104,12 +104,12 @@ class Guard:
         self._ended = threading.Event()
         self._watcher: threading.Thread | None = None
         self._calls = 0
-        self.deaths: Sequence[Death] = ()
-        self.verdict = Verdict()
+        self.deaths: Sequence[CrashRecord] = ()
+        self.verdict = RetryPlan()
         self._note([])
 
     @contextmanager
-    def holding(self, rows: Sequence[int]) -> Iterator[None]:
+    def watch(self, rows: Sequence[int]) -> Iterator[None]:
         """If the process dies or stalls in here, these rows are the suspects."""
         self._note(rows)
         with self._timer:
@@ -160,31 +160,31 @@ class Guard:
 
 
 @contextmanager
-def attempt(history: History, key: str, timeout: float) -> Iterator[Guard]:
+def attempt(history: History, key: str, timeout: float) -> Iterator[Watchdog]:
     """Guard one piece of work. `key` names it in messages, and is the same at each attempt."""
     with (
         tempfile.TemporaryDirectory(prefix="shardwork-notes-") as folder,
         open(Path(folder, "rows"), "wb") as notes,
         open(Path(folder, "trace"), "wb") as trace,
     ):
-        guard = Guard(notes.fileno(), trace.fileno(), timeout)
-        guard.deaths = history(key, folder)
-        unexplained = [death for death in guard.deaths if not death.rows]
+        watchdog = Watchdog(notes.fileno(), trace.fileno(), timeout)
+        watchdog.deaths = history(key, folder)
+        unexplained = [death for death in watchdog.deaths if not death.rows]
         if sum(2 if death.trace else 1 for death in unexplained) >= _DEATHS_OUTSIDE_ROWS:
             raise FatalError(
                 f"A worker died {len(unexplained)} times while {key}, with no row to blame. "
                 f"{_how(unexplained[-1].trace)}"
             )
-        if guard.deaths:
+        if watchdog.deaths:
             _log.warning(
-                "A worker died, and its work is being done again. %s", _advice(guard.deaths[-1])
+                "A worker died, and its work is being done again. %s", _advice(watchdog.deaths[-1])
             )
-        guard.verdict = judge(guard.deaths, timeout)
+        watchdog.verdict = plan_retry(watchdog.deaths, timeout)
         faulthandler.enable(trace, all_threads=False)
         try:
-            yield guard
+            yield watchdog
         finally:
-            guard.close()
+            watchdog.close()
             faulthandler.enable(sys.__stderr__ or 2)
 
 
@@ -194,7 +194,7 @@ def _blame(trace: str, timeout: float) -> RowError:
     return RowError("worker_crash", f"The worker died each time it ran this row. {_how(trace)}")
 
 
-def _advice(death: Death) -> str:
+def _advice(death: CrashRecord) -> str:
     if death.trace.startswith("Timeout"):
         return (
             f"A call of {len(death.rows)} row(s) outlasted limits.row_timeout. If the model is "

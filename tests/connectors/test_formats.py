@@ -16,9 +16,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardwork import JobError
-from shardwork.connectors import formats as records
-from shardwork.connectors.formats import Fields, jsonl
-from shardwork.connectors.formats import base as piece
+from shardwork.connectors import formats
+from shardwork.connectors.formats import Fields, base, jsonl
 from shardwork.connectors.stores import Stores
 from tests.support import harness
 from tests.support.harness import echo_job, errors, numbered, put, rows, run
@@ -31,11 +30,11 @@ def read_in_pieces(name, data, rows_each, span):
     stores = Stores()
     with tempfile.TemporaryDirectory() as folder:
         file = stores.stat(f"file://{put(Path(folder, name), data)}")
-        rest, pieces = piece.Piece.whole(file, records.format_of(name, True)), []
+        rest, splits = base.Split.whole(file, formats.format_of(name, True)), []
         while rest:
-            pieces += records.cut(stores, rest, rows_each, span, most=2)
-            rest = pieces[-1].rest
-        return [record for part in pieces for record in records.read(stores, part, Fields())]
+            splits += formats.cut(stores, rest, rows_each, span, most=2)
+            rest = splits[-1].rest
+        return [record for part in splits for record in formats.read(stores, part, Fields())]
 
 
 def seen(base):
@@ -205,7 +204,7 @@ def test_a_list_keeps_parquet_types(tmp_path):
     ids=["array", "latin-1", "deep", "very deep", "huge"],
 )
 def test_a_bad_line_costs_one_row(tmp_path, monkeypatch, line, cause, words):
-    monkeypatch.setattr(piece, "MAX_RECORD_BYTES", 100_000)
+    monkeypatch.setattr(base, "MAX_RECORD_BYTES", 100_000)
     put(tmp_path / "in/a.jsonl", b'{"id": "a"}\n' + line + b'\n{"id": "b"}\n')
     run(echo_job(tmp_path))
     assert seen(tmp_path).keys() == {"a", "b"}

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardwork.connectors.endpoints.calls import Fault, wait_asked
+from shardwork.connectors.endpoints.calls import CallError, wait_asked
 from shardwork.connectors.ratelimit.coordinator import Quota
 from tests.support.simulation import Server, backfill, bucket, throttle, windows
 
@@ -24,7 +24,7 @@ def whole(server, rows, *arguments, **options):
 
 def sometimes(share, kind):
     crowded = kind == "throttled"
-    return lambda *call: Fault(kind, "", 0, crowded) if random.random() < share else None
+    return lambda *call: CallError(kind, "", 0, crowded) if random.random() < share else None
 
 
 @settings(max_examples=15)
@@ -103,7 +103,7 @@ def test_the_budget_is_spent_exactly(budget, workers):
 @pytest.mark.parametrize("kind", ["unavailable", "throttled", "model_error", "bad_response"])
 def test_an_outage_costs_no_row_and_few_calls(kind):
     crowded = kind in ("unavailable", "throttled")
-    server = Server(lambda now, row, s: Fault(kind, "", 0, crowded) if 5 < now < 300 else None)
+    server = Server(lambda now, row, s: CallError(kind, "", 0, crowded) if 5 < now < 300 else None)
     whole(server, 3000, Quota(100))
     assert sum(5 < at < 300 for at, _, _ in server.calls) < 400
     assert server.goodput(315) > 90
@@ -111,13 +111,15 @@ def test_an_outage_costs_no_row_and_few_calls(kind):
 
 @pytest.mark.parametrize(("rate", "seconds"), [(1, 40), (10, 5), (100, 0.5)])
 def test_a_short_spell_of_maintenance_pages_costs_no_row(rate, seconds):
-    server = Server(lambda now, *call: Fault("bad_response", "") if 5 < now < 5 + seconds else None)
+    server = Server(
+        lambda now, *call: CallError("bad_response", "") if 5 < now < 5 + seconds else None
+    )
     whole(server, round(rate * (seconds + 8)), Quota(rate))
 
 
 def test_rows_that_always_draw_a_503_do_not_slow_the_others():
     server = Server(
-        lambda now, row, s: Fault("unavailable", "", 0, True) if row % 50 == 7 else None
+        lambda now, row, s: CallError("unavailable", "", 0, True) if row % 50 == 7 else None
     )
     outcomes, stop = backfill(server, 1500, Quota(100))
     assert (Counter(outcomes.values()), stop) == ({None: 1470, "unavailable": 30}, None)
@@ -129,8 +131,8 @@ def test_a_very_low_quota_is_no_outage():
 
 
 def test_an_outage_that_lasts_leaves_its_rows_pending():
-    server = Server(lambda now, row, s: Fault("unavailable", "down") if now > 2 else None)
-    outcomes, stop = backfill(server, 1000, Quota(100), patience=60)
+    server = Server(lambda now, row, s: CallError("unavailable", "down") if now > 2 else None)
+    outcomes, stop = backfill(server, 1000, Quota(100), outage_timeout=60)
     assert set(outcomes.values()) == {None}
     assert "kept failing for 60 s" in stop
     assert 62 < server.calls[-1][0] < 70
@@ -146,7 +148,7 @@ def test_random_faults_cost_no_row(kind):
 )
 @pytest.mark.parametrize("bad", [range(5, 6), range(199, 200), range(100, 160)])
 def test_rows_at_fault_land_wherever_they_are(kind, tries, bad):
-    server = Server(lambda now, row, s: Fault(kind, "") if row in bad else None)
+    server = Server(lambda now, row, s: CallError(kind, "") if row in bad else None)
     outcomes, stop = backfill(server, 200, Quota(100), workers=1)
     assert (outcomes, stop) == ({row: kind if row in bad else None for row in range(200)}, None)
     counts = Counter(row for _, row, _ in server.calls)
@@ -154,7 +156,9 @@ def test_rows_at_fault_land_wherever_they_are(kind, tries, bad):
 
 
 def test_quick_refusals_do_not_stop_a_job_whose_answers_are_slow():
-    server = Server(lambda now, row, s: Fault("rejected", "") if row % 8 else None, lambda s: 30)
+    server = Server(
+        lambda now, row, s: CallError("rejected", "") if row % 8 else None, lambda s: 30
+    )
     outcomes, stop = backfill(server, 200, Quota(slots=64))
     assert (len(outcomes), stop) == (200, None)
 

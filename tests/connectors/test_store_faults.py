@@ -10,15 +10,14 @@ import pytest
 
 from shardwork import JobError, Stopped
 from shardwork.connectors import media, stores
-from shardwork.connectors.stores import outage as witnesses
-from shardwork.connectors.stores import ranged
+from shardwork.connectors.stores import outage, ranged
 from tests.support import harness
 from tests.support.harness import changed, echo_job, jsonl, listener_job, numbered, run, wav
 
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    for module in (stores, witnesses):
+    for module in (stores, outage):
         monkeypatch.setattr(module, "backoff", lambda tries: 0.01)
 
 

@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 
 from shardwork import TooManyFailures
 from shardwork.jobs.cli import app
-from shardwork.jobs.commands import status as inspection
+from shardwork.jobs.commands import status
 from shardwork.jobs.output import lease
 from tests.support import batch_services, endpoints, servers
 from tests.support.harness import changed, files, rows, run
@@ -146,7 +146,7 @@ def test_it_is_finished_and_retried_with_no_row_run_again(restore, name):
     Path("calls.log").write_text("")
     Path("fixed").touch()
     if name == "from_prepared":
-        case["job"] = inspection.job_to_retry("out", []).model_dump()
+        case["job"] = status.job_to_retry("out", []).model_dump()
     succeeded = {id: row for id, row in finished.items() if not row["error"]}
     assert retry(case["job"]).processed == case["retried"]["processed"]
     assert comparable(list(rows("out").values())) == stored_rows(case, "retried")
@@ -159,7 +159,7 @@ def test_it_is_finished_and_retried_with_no_row_run_again(restore, name):
 def test_it_is_retried_from_its_stored_settings_alone(restore, name):
     case = restore(name)
     Path("fixed").touch()
-    summary = retry(inspection.job_to_retry("out", []).model_dump())
+    summary = retry(status.job_to_retry("out", []).model_dump())
     assert summary.processed == case["status"]["failed"] > 0
     assert "model_error" not in summary.causes
 

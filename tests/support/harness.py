@@ -16,9 +16,9 @@ import pyarrow.parquet as pq
 import soundfile
 import yaml
 
-from shardwork.connectors.ratelimit.coordinator import Governor
+from shardwork.connectors.ratelimit.coordinator import RateCoordinator
 from shardwork.jobs.config.load import build_job, with_setting
-from shardwork.jobs.driver.dispatch import Options
+from shardwork.jobs.driver.dispatch import RunOptions
 from shardwork.jobs.driver.run import execute
 from shardwork.jobs.executors.sizing import Node
 from shardwork.jobs.worker.worker import ModelStage, encode_stage
@@ -27,7 +27,7 @@ TINY = "openai/whisper-tiny"
 SHARDWORK = [sys.executable, "-m", "shardwork"]
 
 
-class InProcessEngine:
+class InProcessExecutor:
     """The real stages with no Ray between them, for tests in which no process dies."""
 
     can_grow = False
@@ -35,26 +35,26 @@ class InProcessEngine:
     starts = 0
 
     def __init__(self):
-        InProcessEngine.starts += 1
+        InProcessExecutor.starts += 1
 
     def nodes(self):
         return [Node(cpus=2)]
 
-    def run(self, work, orders, pool):
-        work = pickle.loads(pickle.dumps(work))
-        governor = Governor(work.quota)
+    def run(self, context, work_items, pool):
+        context = pickle.loads(pickle.dumps(context))
+        governor = RateCoordinator(context.quota)
 
         async def link(report):
             return governor.grant(report, time.monotonic())
 
-        with closing(ModelStage(work, lambda key, notes: [], pool, "only", link)) as stage:
-            for order in orders:
-                yield stage(encode_stage(work, lambda key, notes: [], order))
+        with closing(ModelStage(context, lambda key, notes: [], pool, "only", link)) as stage:
+            for work in work_items:
+                yield stage(encode_stage(context, lambda key, notes: [], work))
 
 
 def run(job, **options):
     return execute(
-        build_job(job), Options(**options), start=lambda _: nullcontext(InProcessEngine())
+        build_job(job), RunOptions(**options), start=lambda _: nullcontext(InProcessExecutor())
     )
 
 

@@ -6,11 +6,11 @@ import selectors
 from collections import Counter
 from dataclasses import dataclass, field
 
-from shardwork.connectors.endpoints.calls import Call, Fault
+from shardwork.connectors.endpoints.calls import Call, CallError
 from shardwork.connectors.errors import FatalError
-from shardwork.connectors.ratelimit.coordinator import Governor, Quota
-from shardwork.connectors.ratelimit.limiter import Gate
-from shardwork.connectors.ratelimit.retrying_client import Caller, Exchange
+from shardwork.connectors.ratelimit.coordinator import Quota, RateCoordinator
+from shardwork.connectors.ratelimit.limiter import RateLimiter
+from shardwork.connectors.ratelimit.retrying_client import Exchange, RetryingClient
 
 
 class _Skipping(selectors.DefaultSelector):
@@ -33,7 +33,7 @@ def simulate(work):
 
 
 def throttle(wait=0):
-    return Fault("throttled", "429", wait, crowded=True)
+    return CallError("throttled", "429", wait, crowded=True)
 
 
 def bucket(rate, burst, wait=0):
@@ -108,14 +108,14 @@ class Server:
         return worst
 
 
-def backfill(server, rows, quota=None, workers=3, dies_at=None, patience=600, timeout=300):
+def backfill(server, rows, quota=None, workers=3, dies_at=None, outage_timeout=600, timeout=300):
     """Gives each row's cause, None for a success, and the message that the run stopped with.
 
     The first worker falls silent at `dies_at`, and the rows that it held are left out.
     """
 
     async def run():
-        loop, governor = asyncio.get_running_loop(), Governor(quota or Quota())
+        loop, governor = asyncio.get_running_loop(), RateCoordinator(quota or Quota())
         todo, outcomes, stops = iter(range(rows)), {}, set()
 
         async def link(report):
@@ -130,9 +130,12 @@ def backfill(server, rows, quota=None, workers=3, dies_at=None, patience=600, ti
         async def worker(number):
             await asyncio.sleep(0.37 * number)
             before = asyncio.all_tasks()
-            gate = Gate(link)
+            gate = RateLimiter(link)
             (reporter,) = asyncio.all_tasks() - before
-            caller, ahead = Caller(server, gate, timeout, patience, nothing), asyncio.Semaphore(32)
+            caller, ahead = (
+                RetryingClient(server, gate, timeout, outage_timeout, nothing),
+                asyncio.Semaphore(32),
+            )
 
             async def ask(row):
                 held = [True]
@@ -141,7 +144,7 @@ def backfill(server, rows, quota=None, workers=3, dies_at=None, patience=600, ti
                     sent = lambda: held and held.pop() and ahead.release()  # noqa: E731
                     assert await caller.ask(exchange, sent) == row
                     outcomes[row] = None
-                except Fault as fault:
+                except CallError as fault:
                     outcomes[row] = fault.kind
                     gate.refused(str(fault))
                 except FatalError:

@@ -9,11 +9,11 @@ from mypy import api
 
 PLANTED = """
 from shardwork.inference.backends.torch import TorchBackend
-from shardwork.jobs.messages import Work
+from shardwork.jobs.messages import RunContext
 
-def mistakes(work: Work, backend: TorchBackend) -> None:
-    work.backend.check(1)  # jobs -> inference
-    work.output.stores.read(2)  # jobs -> connectors
+def mistakes(context: RunContext, backend: TorchBackend) -> None:
+    context.backend.check(1)  # jobs -> inference
+    context.output.stores.read(2)  # jobs -> connectors
     backend.stores.read(3)  # inference -> connectors
 """
 

@@ -12,7 +12,7 @@ from shardwork.connectors.heartbeat import beat
 from shardwork.inference.media.audio.recording import RATE
 from shardwork.inference.models.devices import require_finite
 from shardwork.inference.models.kernels import use_onednn
-from shardwork.inference.models.speech.recognizer import Heard, Window, Word
+from shardwork.inference.models.speech.recognizer import Hypothesis, Window, Word
 
 # In these, only the convolutions at the front are changed by padding under a mask.
 _MASKABLE = {"hubert", "unispeech", "unispeech-sat", "wav2vec2", "wavlm"}
@@ -70,8 +70,8 @@ class CtcRecognizer:
         self._together = self._network.can_batch and model.device.type != "cpu"
 
     @torch.inference_mode()
-    def __call__(self, batch: Sequence[Window]) -> list[Heard]:
-        heard = [Heard("", window.voice.given) for window in batch]
+    def __call__(self, batch: Sequence[Window]) -> list[Hypothesis]:
+        heard = [Hypothesis("", window.voice.given) for window in batch]
         rows = [row for row, window in enumerate(batch) if len(window.samples) >= _SHORTEST]
         for some in [rows] if self._together and rows else [[row] for row in rows]:
             logits = self._network([self._normalised(batch[row]) for row in some])
@@ -84,7 +84,7 @@ class CtcRecognizer:
         clip: Tensor = given.input_values[0]
         return clip
 
-    def _read(self, logits: Tensor, window: Window) -> Heard:
+    def _read(self, logits: Tensor, window: Window) -> Hypothesis:
         log_odds, tokens = require_finite(logits.float()).log_softmax(-1).max(-1)
         words = None
         if self._spells_words:
@@ -94,7 +94,7 @@ class CtcRecognizer:
         else:
             text = self._tokenizer.decode(tokens.tolist())
         confidence = float(log_odds[tokens != self._tokenizer.pad_token_id].mean().exp())
-        return Heard(text.strip(), window.voice.given, confidence=confidence, words=words)
+        return Hypothesis(text.strip(), window.voice.given, confidence=confidence, words=words)
 
 
 def _word(found: dict[str, Any], frame: float) -> Word:

@@ -19,7 +19,7 @@ class Asked(NamedTuple):
     prompt: str | None = None
 
 
-class Voice:
+class LanguageTracker:
     """The language of one track, window by window.
 
     A ring tone or music at the start must not decide it, or what follows would be translated. So
@@ -41,7 +41,7 @@ class Voice:
 
 class Window(NamedTuple):
     samples: Samples
-    voice: Voice
+    voice: LanguageTracker
     offset: int = 0
     """Its first sample, among those of its track that are heard."""
 
@@ -53,7 +53,7 @@ class Word(NamedTuple):
     """With the space before it, if it has one."""
 
 
-class Heard(NamedTuple):
+class Hypothesis(NamedTuple):
     text: str
     language: str | None
     sure: bool = True
@@ -69,4 +69,4 @@ class Recognizer(Protocol):
     window: int
     """The most samples in one window."""
 
-    def __call__(self, batch: Sequence[Window]) -> list[Heard]: ...
+    def __call__(self, batch: Sequence[Window]) -> list[Hypothesis]: ...

@@ -10,7 +10,13 @@ import torch
 from shardwork.connectors.errors import SetupError, describe
 from shardwork.connectors.heartbeat import beat
 from shardwork.inference.media.audio.recording import RATE
-from shardwork.inference.models.speech.recognizer import Asked, Heard, Voice, Window, Word
+from shardwork.inference.models.speech.recognizer import (
+    Asked,
+    Hypothesis,
+    LanguageTracker,
+    Window,
+    Word,
+)
 from shardwork.inference.models.speech.repeats import loop_from
 from shardwork.inference.models.whisper.checkpoint import Checkpoint
 
@@ -37,21 +43,21 @@ class StockRecognizer:
         if generate:
             self._try_arguments()
 
-    def __call__(self, batch: Sequence[Window]) -> list[Heard]:
+    def __call__(self, batch: Sequence[Window]) -> list[Hypothesis]:
         # One at a time, since padding changes what some architectures hear.
         return [self._hear(window) for window in batch]
 
     def _try_arguments(self) -> None:
         """Only a call shows whether `generate` takes them, and no row should pay for that."""
         try:
-            self._hear(Window(np.zeros(RATE, np.float32), Voice(None)))
+            self._hear(Window(np.zeros(RATE, np.float32), LanguageTracker(None)))
         except (ValueError, TypeError, AttributeError) as error:
             raise SetupError(f"backend.generate: {describe(error)}") from error
 
-    def _hear(self, window: Window) -> Heard:
+    def _hear(self, window: Window) -> Hypothesis:
         beat()
         if len(window.samples) < _SHORTEST:
-            return Heard("", window.voice.given)
+            return Hypothesis("", window.voice.given)
         rate = self._pipeline.feature_extractor.sampling_rate
         samples = window.samples if rate == RATE else soxr.resample(window.samples, RATE, rate)
         language, generate = window.voice.given, dict(self._generate)
@@ -69,7 +75,7 @@ class StockRecognizer:
         pieces = [word.text for word in words] if words else [f" {word}" for word in text.split()]
         if (cut := loop_from(pieces)) is not None:
             text, words = "".join(pieces[:cut]).strip(), words and words[:cut]
-        return Heard(text, language, derailed=cut is not None, words=words)
+        return Hypothesis(text, language, derailed=cut is not None, words=words)
 
     def _language(self, window: Window, whisper: Checkpoint) -> str:
         if code := window.voice.given or whisper.tuned_language:

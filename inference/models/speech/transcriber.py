@@ -8,7 +8,13 @@ from shardwork.inference.media.audio.chunking import halves, is_silent, windows
 from shardwork.inference.media.audio.excerpt import Excerpt
 from shardwork.inference.media.audio.recording import RATE, Recording, Track
 from shardwork.inference.models.devices import Batches
-from shardwork.inference.models.speech.recognizer import Asked, Heard, Recognizer, Voice, Window
+from shardwork.inference.models.speech.recognizer import (
+    Asked,
+    Hypothesis,
+    LanguageTracker,
+    Recognizer,
+    Window,
+)
 from shardwork.inference.models.speech.transcript import Passage, Transcript, columns
 
 # A window that derails the model is heard again in halves, down to about half of this.
@@ -37,7 +43,7 @@ class Transcriber:
             pending
             for row, language in zip(rows, languages, strict=True)
             for transcript in row
-            for pending in self._windows(transcript, Voice(language))
+            for pending in self._windows(transcript, LanguageTracker(language))
         )
         while batch := list(islice(audible, self.batch_size)):
             for (window, transcript), heard in self._hear(batch):
@@ -53,14 +59,14 @@ class Transcriber:
             return Excerpt.whole(length)
         return Excerpt.around(track.speech, length)
 
-    def _windows(self, transcript: Transcript, voice: Voice) -> Iterator[_Pending]:
+    def _windows(self, transcript: Transcript, voice: LanguageTracker) -> Iterator[_Pending]:
         offset, blocks = 0, transcript.excerpt.of(transcript.track.blocks())
         for samples in windows(blocks, self._recognizer.window):
             if not is_silent(samples):
                 yield _Pending(Window(samples, voice, offset), transcript)
             offset += len(samples)
 
-    def _hear(self, batch: Sequence[_Pending]) -> Iterator[tuple[_Pending, Heard]]:
+    def _hear(self, batch: Sequence[_Pending]) -> Iterator[tuple[_Pending, Hypothesis]]:
         answers = self._batches.map(self._recognizer, [pending.window for pending in batch])
         for pending, heard in zip(batch, answers, strict=True):
             if heard.derailed and len(pending.window.samples) >= _SHORTEST_TO_SPLIT:
@@ -74,4 +80,7 @@ def _halved(pending: _Pending, language: str | None) -> list[_Pending]:
     samples, _, offset = pending.window
     first, second = halves(samples)
     parts = [(first, offset), (second, offset + len(first))]
-    return [_Pending(Window(half, Voice(language), at), pending.transcript) for half, at in parts]
+    return [
+        _Pending(Window(half, LanguageTracker(language), at), pending.transcript)
+        for half, at in parts
+    ]

@@ -8,7 +8,12 @@ from typing import Any, NamedTuple
 
 from shardwork.inference.media.audio.excerpt import Excerpt
 from shardwork.inference.media.audio.recording import RATE, Track
-from shardwork.inference.models.speech.recognizer import WRITTEN_WITHOUT_SPACES, Asked, Heard, Word
+from shardwork.inference.models.speech.recognizer import (
+    WRITTEN_WITHOUT_SPACES,
+    Asked,
+    Hypothesis,
+    Word,
+)
 from shardwork.inference.models.speech.segments import grouped, placed
 
 
@@ -17,7 +22,7 @@ class Passage(NamedTuple):
 
     offset: int
     length: int
-    heard: Heard
+    heard: Hypothesis
 
 
 @dataclass
@@ -86,7 +91,7 @@ def _language(passages: Sequence[Passage]) -> str | None:
     return lengths.most_common(1)[0][0] if lengths else None
 
 
-def _confidence(said: Sequence[Heard]) -> float | None:
+def _confidence(said: Sequence[Hypothesis]) -> float | None:
     """The windows' mean, by the length of their text."""
     rated = [(heard.confidence, len(heard.text)) for heard in said if heard.confidence is not None]
     total = sum(length for _, length in rated)

@@ -10,7 +10,7 @@ from shardwork.inference.models.devices import require_finite
 from shardwork.inference.models.speech.recognizer import (
     WRITTEN_WITHOUT_SPACES,
     Asked,
-    Heard,
+    Hypothesis,
     Window,
     Word,
 )
@@ -65,7 +65,7 @@ class WhisperRecognizer:
         return cls(Checkpoint.read(files), Weights.read(weight_files(files), device, dtype), asked)
 
     @torch.inference_mode()
-    def __call__(self, batch: Sequence[Window]) -> list[Heard]:
+    def __call__(self, batch: Sequence[Window]) -> list[Hypothesis]:
         for window in batch:
             self._checkpoint.require_language(window.voice.given)
         longest = _LONGEST_TO_THIN * self.window if self._asked.fast else -1
@@ -77,7 +77,7 @@ class WhisperRecognizer:
                 heard[row] = better
         return heard
 
-    def _hear(self, batch: Sequence[Window], thin: Sequence[bool]) -> list[Heard]:
+    def _hear(self, batch: Sequence[Window], thin: Sequence[bool]) -> list[Hypothesis]:
         audio = self._encode([window.samples for window in batch], thin)
         # Decoding overwrites finished rows, and timing needs them afterwards.
         rows = self._decoder.start(audio.copy() if self._asked.timed else audio)
@@ -99,7 +99,9 @@ class WhisperRecognizer:
                 spaced = self._asked.translate or languages[row] not in WRITTEN_WITHOUT_SPACES
                 words = self._words(audio.row(row), batch[row], openings[row], tokens, spaced)
             derailed = not draft.ended
-            heard.append(Heard(text, languages[row], sure[row], derailed, draft.confidence, words))
+            heard.append(
+                Hypothesis(text, languages[row], sure[row], derailed, draft.confidence, words)
+            )
         return heard
 
     def _encode(self, windows: Sequence[Samples], thin: Sequence[bool]) -> Audio:
@@ -144,5 +146,5 @@ class WhisperRecognizer:
         return torch.tensor(tokens, dtype=torch.long, device=self._device)
 
 
-def _doubtful(heard: Heard) -> bool:
+def _doubtful(heard: Hypothesis) -> bool:
     return heard.derailed or not heard.text or (heard.confidence or 0) < _LEAST_CONFIDENCE

@@ -16,12 +16,12 @@ from pydantic import BaseModel
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import FatalError, SetupError
-from shardwork.connectors.threads import overlapped
+from shardwork.connectors.threads import thread_map
 from shardwork.jobs.commands.buckets import repeated
 from shardwork.jobs.commands.export import formats, subtitles
 from shardwork.jobs.commands.review.pages import destination
 from shardwork.jobs.commands.scoring.coco import Annotations
-from shardwork.jobs.output.reader import UNIT, Landed
+from shardwork.jobs.output.reader import UNIT, OutputReader
 
 Format = Literal["parquet", "jsonl", "csv", "srt", "vtt", "coco"]
 
@@ -42,7 +42,10 @@ class Exported(BaseModel):
 def export(
     location: str, to: str, format: Format | None, reference: str | None, overwrite: bool
 ) -> Exported:
-    landed, extension = Landed(location), uris.name(uris.public(to)).rpartition(".")[2].lower()
+    landed, extension = (
+        OutputReader(location),
+        uris.name(uris.redact(to)).rpartition(".")[2].lower(),
+    )
     chosen = format or ("coco" if extension == "json" else extension)
     if chosen not in get_args(Format):
         raise SetupError(f"Give --format: one of {', '.join(get_args(Format))}.")
@@ -62,7 +65,7 @@ def export(
 
 class _Export:
     def __init__(
-        self, landed: Landed, to: str, format: str, extension: str, overwrite: bool
+        self, landed: OutputReader, to: str, format: str, extension: str, overwrite: bool
     ) -> None:
         self._landed, self._format = landed, format
         self._stores, self._uri = destination(to, landed)
@@ -75,11 +78,13 @@ class _Export:
         if exists and self._is_folder:
             raise SetupError(f"{to} is a file, and --format {format} writes a folder.")
         if (exists or (self._is_folder and self._had_files)) and not overwrite:
-            raise SetupError(f"{uris.shown(self._uri)} exists. Choose another, or use --overwrite.")
+            raise SetupError(
+                f"{uris.display(self._uri)} exists. Choose another, or use --overwrite."
+            )
         if overwrite:
             self._refuse_harm()
         self.result = Exported(
-            destination=uris.shown(self._uri), format=format, warnings=landed.caveat
+            destination=uris.display(self._uri), format=format, warnings=landed.caveat
         )
 
     def write_text(self, annotations: Annotations | None) -> None:
@@ -132,7 +137,7 @@ class _Export:
                         name = subtitles.file_name(row, clashes, self._format)
                         yield f"{self._uri}/{name}", subtitles.subtitles(row, self._format).encode()
 
-        result.files = sum(1 for _ in overlapped(lambda file: self._stores.write(*file), files()))
+        result.files = sum(1 for _ in thread_map(lambda file: self._stores.write(*file), files()))
         result.left_out = {"failed row": seen["failed"]} if seen["failed"] else {}
         if seen["untimed"]:
             result.warnings.append(
@@ -153,7 +158,7 @@ class _Export:
 
     def _refuse_harm(self) -> None:
         """Even --overwrite replaces no input, and puts nothing among an output's parts."""
-        shown, plan = uris.shown(self._uri), self._landed.snapshot.plan
+        shown, plan = uris.display(self._uri), self._landed.state.plan
         if self._is_folder and uris.holds(self._uri, self._landed.output.uri):
             raise SetupError(f"{shown} holds the output. Choose a folder of its own.")
         place = (
@@ -162,9 +167,9 @@ class _Export:
             else self._uri + "\n"
         )
         if any(
-            (piece.uri + "\n").startswith(place)
+            (split.uri + "\n").startswith(place)
             for unit in plan.rows
-            for piece in plan.pieces(unit)
+            for split in plan.splits(unit)
         ):
             raise SetupError(f"{shown} has the job's own input. Choose another place.")
 

@@ -5,77 +5,77 @@ from collections import Counter
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import StoreError
-from shardwork.connectors.formats import Piece
+from shardwork.connectors.formats import Split
 from shardwork.connectors.formats.compression import is_compressed
 from shardwork.connectors.listing import Listing
 from shardwork.connectors.stores import Entry
 from shardwork.jobs.config.job import Job
-from shardwork.jobs.messages import Order
-from shardwork.jobs.output import row_keys as sources
-from shardwork.jobs.output.state import Output, Snapshot
-from shardwork.jobs.planning import discovery as corpus
-from shardwork.jobs.planning.diff import Survey
-from shardwork.jobs.planning.pending import pending_order
+from shardwork.jobs.messages import WorkItem
+from shardwork.jobs.output import row_keys
+from shardwork.jobs.output.state import Output, OutputState
+from shardwork.jobs.planning import discovery
+from shardwork.jobs.planning.diff import ListingDiff
+from shardwork.jobs.planning.pending import pending_work
 from shardwork.jobs.planning.units import UnitSize
-from shardwork.jobs.worker.read import piece_rows
+from shardwork.jobs.worker.read import split_rows
 
 _UNITS_KEPT = 256
 _RECORD_UNITS_READ = 16
 
 
 class Census:
-    def __init__(self, job: Job, output: Output, before: Snapshot, listing: Listing) -> None:
+    def __init__(self, job: Job, output: Output, before: OutputState, listing: Listing) -> None:
         """Lists until it has found new files, or the end."""
         self._job, self._stores, self._before, self._listing = job, output.stores, before, listing
         self._output = output
-        self._survey, self._draw = Survey(output, before), random.Random(0)
+        self._survey, self._draw = ListingDiff(output, before), random.Random(0)
         self.files = self.bytes = 0
         self.formats = Counter[str]()
         """These three are of the whole corpus. The others are of what is left."""
         self.rows = self.units = self.bytes_left = 0
-        self.kept: list[list[Piece]] = []
+        self.kept: list[list[Split]] = []
         """A uniform sample of the units."""
         self.warnings: list[str] = []
         self.new = self._more()
         while not (self.new or listing.ended):
             self.new = self._more()
-        self._begun: dict[Piece, str] = {}
+        self._begun: dict[Split, str] = {}
         self._note_pending()
 
     @property
-    def some_pieces(self) -> list[Piece]:
+    def some_splits(self) -> list[Split]:
         """Empty if nothing is left."""
-        return corpus.as_pieces(self._job, self.new[:8]) or [unit[0] for unit in self.kept[:8]]
+        return discovery.as_splits(self._job, self.new[:8]) or [unit[0] for unit in self.kept[:8]]
 
     def count(self, size: UnitSize) -> None:
         """Cuts the rest into units as a run would, and stores none."""
         while True:
-            ended, files = self._listing.ended, corpus.as_pieces(self._job, self.new)
-            for pieces in corpus.cut_units(self._stores, self._job, files, size, taper=ended):
-                self._note(pieces, sum(piece.rows for piece in pieces))
+            ended, files = self._listing.ended, discovery.as_splits(self._job, self.new)
+            for splits in discovery.plan_units(self._stores, self._job, files, size, taper=ended):
+                self._note(splits, sum(split.rows for split in splits))
             if ended:
                 return
             self.new = self._more()
             self._note_pending()
 
-    def sample(self, rows: int, orders: int) -> list[Order]:
+    def sample(self, rows: int, work_items: int) -> list[WorkItem]:
         """So many rows, from all sizes of file, dealt into so many orders."""
         units = self.kept
         if self._job.reads_records:
             units = self._draw.sample(units, min(len(units), _RECORD_UNITS_READ))
-        pieces = sorted(
-            (piece for unit in units for piece in unit), key=lambda p: (p.size, p.uri, p.start)
+        splits = sorted(
+            (split for unit in units for split in unit), key=lambda p: (p.size, p.uri, p.start)
         )
         if self._job.reads_records:
-            pieces = sorted(
-                self._draw.sample(pieces, min(len(pieces), max(rows, _RECORD_UNITS_READ))),
+            splits = sorted(
+                self._draw.sample(splits, min(len(splits), max(rows, _RECORD_UNITS_READ))),
                 key=lambda p: (p.uri, p.start),
             )
-        begun = {self._begun[piece] for piece in pieces if piece in self._begun}
+        begun = {self._begun[split] for split in splits if split in self._begun}
         parts = (self._output.read_part(unit, ["source"])["source"] for unit in begun)
         landed = {source for part in parts for source in part.to_pylist()}
         every = [
-            (piece, one) for piece in pieces for one in self._sources(piece) if one not in landed
+            (split, one) for split in splits for one in self._sources(split) if one not in landed
         ]
         count = min(rows, len(every))
         # One from each of as many equal stretches.
@@ -83,29 +83,31 @@ class Census:
             every[self._draw.randrange(n * len(every) // count, (n + 1) * len(every) // count)]
             for n in range(count)
         ]
-        dealt = [chosen[start::orders] for start in range(min(orders, count))]
+        dealt = [chosen[start::work_items] for start in range(min(work_items, count))]
         return [
-            Order(
+            WorkItem(
                 f"sample-{n}",
                 list(dict.fromkeys(p for p, _ in some)),
                 len(some),
                 redo=frozenset(s for _, s in some),
-                closes=False,
+                is_complete=False,
             )
             for n, some in enumerate(dealt)
         ]
 
-    def _sources(self, piece: Piece) -> list[str]:
+    def _sources(self, split: Split) -> list[str]:
         try:
-            return [row.source for row in piece_rows(self._stores.hasty(3), self._job, piece)]
+            return [
+                row.source for row in split_rows(self._stores.with_attempts(3), self._job, split)
+            ]
         except StoreError:
-            return [sources.of_piece(piece)]
+            return [row_keys.of_split(split)]
 
     def _more(self) -> list[Entry]:
         files = self._listing.batch()
         self.files, self.bytes = self.files + len(files), self.bytes + sum(f.size for f in files)
         self.formats.update(_format(file.uri) for file in files)
-        new, given = self._survey.sift(files), self._job.input
+        new, given = self._survey.new_files(files), self._job.input
         if not self._listing.ended:
             return new
         self._changes = self._survey.conclude(self._listing.covers, given.on_change, given.prepared)
@@ -113,7 +115,7 @@ class Census:
         if blocked := self._changes.blocked:
             self.warnings.append(
                 f"A run would exit 1, since files changed after their rows landed, such as "
-                f"{uris.shown(blocked[0])}. See input.on_change."
+                f"{uris.display(blocked[0])}. See input.on_change."
             )
         return new + self._changes.new
 
@@ -123,21 +125,21 @@ class Census:
             return
         left_out, before = self._changes.left_out, self._before
         for unit in before.plan.rows:
-            if not before.is_done(unit) and (order := pending_order(before, unit, left_out)):
-                self._begun |= dict.fromkeys(order.pieces, unit) if order.has_part else {}
-                self._note(order.pieces, order.rows)
+            if not before.is_done(unit) and (work := pending_work(before, unit, left_out)):
+                self._begun |= dict.fromkeys(work.splits, unit) if work.has_part else {}
+                self._note(work.splits, work.rows)
         if uncut := [uri for uri in before.plan.uncut if uri not in left_out]:
-            self.warnings.append(f"The rest of {uris.shown(uncut[0])} is not counted.")
+            self.warnings.append(f"The rest of {uris.display(uncut[0])} is not counted.")
 
-    def _note(self, pieces: list[Piece], rows: int) -> None:
+    def _note(self, splits: list[Split], rows: int) -> None:
         self.rows, self.units = self.rows + rows, self.units + 1
         self.bytes_left += (
-            sum(piece.size for piece in pieces) * rows // max(sum(p.rows for p in pieces), 1)
+            sum(split.size for split in splits) * rows // max(sum(p.rows for p in splits), 1)
         )
         if len(self.kept) < _UNITS_KEPT:
-            self.kept.append(pieces)
+            self.kept.append(splits)
         elif (place := self._draw.randrange(self.units)) < _UNITS_KEPT:
-            self.kept[place] = pieces
+            self.kept[place] = splits
 
 
 def _format(uri: str) -> str:

@@ -19,18 +19,18 @@ from shardwork.jobs.commands.plan.trial import Trial, scratch_folder
 from shardwork.jobs.commands.review.cards import clipped, labels_of
 from shardwork.jobs.config.job import Job
 from shardwork.jobs.driver.preflight import check
-from shardwork.jobs.driver.run import StartEngine, output_of, start_ray
-from shardwork.jobs.executors.cluster import Crew
+from shardwork.jobs.driver.run import StartExecutor, output_of, start_ray
+from shardwork.jobs.executors.cluster import ClusterSetup
 from shardwork.jobs.executors.requirements import refuse_temporary
 from shardwork.jobs.executors.sizing import Pool
-from shardwork.jobs.messages import Work
+from shardwork.jobs.messages import RunContext
 from shardwork.jobs.monitoring.logs import Terminal
 from shardwork.jobs.monitoring.progress import Progress
-from shardwork.jobs.output.counts import Tally
-from shardwork.jobs.output.resume import Settled, anchored
+from shardwork.jobs.output.counts import RowCounts
+from shardwork.jobs.output.resume import ResolvedJob, anchored
 from shardwork.jobs.output.schema import answer_schema
-from shardwork.jobs.output.state import Snapshot
-from shardwork.jobs.planning import discovery as corpus
+from shardwork.jobs.output.state import OutputState
+from shardwork.jobs.planning import discovery
 from shardwork.jobs.planning.prepared_input import unit_size, with_prepared_input
 from shardwork.jobs.planning.units import UnitSize
 
@@ -50,7 +50,7 @@ _UNKNOWN_QUOTA = (
 _log = logging.getLogger(__name__)
 
 
-class Asked(NamedTuple):
+class EstimateOptions(NamedTuple):
     sample: int = 32
     price_per_hour: float | None = None
     price_per_request: float | None = None
@@ -81,7 +81,10 @@ class Estimate(BaseModel):
 
 
 def estimate(
-    job: Job, asked: Asked, terminal: Terminal | None = None, start: StartEngine = start_ray
+    job: Job,
+    asked: EstimateOptions,
+    terminal: Terminal | None = None,
+    start: StartExecutor = start_ray,
 ) -> Estimate:
     terminal = terminal or Terminal()
     with ExitStack() as stack:
@@ -90,77 +93,79 @@ def estimate(
 
 
 class _Estimating:
-    def __init__(self, job: Job, asked: Asked, progress: Progress) -> None:
+    def __init__(self, job: Job, asked: EstimateOptions, progress: Progress) -> None:
         self._began, self._asked, self._show = time.monotonic(), asked, progress.stage
         self._output = output = output_of(job)
         refuse_temporary(output.uri)
         self._show("Listing the input")
         job = with_prepared_input(output.stores, job)
-        self._listing = corpus.list_job(output.stores, job)
-        output.refuse_strangers()
-        snapshot = output.load()
-        self._before = snapshot if snapshot.parts else Snapshot()
-        self._settled = Settled(job, self._before.state, self._listing.folders)
-        self._settled.refuse_differences(asked.allow_change)
-        self._job = self._settled.job
+        self._listing = discovery.list_job(output.stores, job)
+        output.check_no_foreign_files()
+        state = output.load()
+        self._before = state if state.parts else OutputState()
+        self._resolved = ResolvedJob(job, self._before.stored_job, self._listing.folders)
+        self._resolved.refuse_differences(asked.allow_change)
+        self._job = self._resolved.job
         self._skew = 1.0
         """How much larger the corpus's recordings are than the sample's."""
         self._census = Census(self._job, output, self._before, self._listing)
 
-    def carry_out(self, stack: ExitStack, terminal: Terminal, start: StartEngine) -> Estimate:
+    def carry_out(self, stack: ExitStack, terminal: Terminal, start: StartExecutor) -> Estimate:
         census, stores = self._census, self._output.stores
-        if not (pieces := census.some_pieces):
+        if not (splits := census.some_splits):
             return self._counted([])
         self._show("Checking the job")
         folder = stack.enter_context(scratch_folder(self._output))
-        findings = check(stores, self._settled, census.new)
+        findings = check(stores, self._resolved, census.new)
         job = self._job.model_copy(update={"backend": findings.backend or self._job.backend})
-        crew, pool = None, None
+        cluster, pool = None, None
         if not job.managed:
             self._show("Starting Ray")
-            crew = Crew(stack.enter_context(start(terminal)), job, findings.memory)
-            pool = crew.gather(stores, f"{folder}/trial", pieces, self._show)
+            cluster = ClusterSetup(stack.enter_context(start(terminal)), job, findings.memory)
+            pool = cluster.gather(stores, f"{folder}/trial", splits, self._show)
 
         self._show("Counting the rows")
         # A run does this while its workers run.
         paused = time.monotonic()
         census.count(
-            unit_size(stores, job, pool, pieces) if pool else UnitSize.choose(job, 1, False)
+            unit_size(stores, job, pool, splits) if pool else UnitSize.choose(job, 1, False)
         )
-        pool = crew.pool(census.units) if crew else None
-        orders = census.sample(self._asked.sample, pool.present if pool and not job.endpoint else 1)
+        pool = cluster.pool(census.units) if cluster else None
+        work_items = census.sample(
+            self._asked.sample, pool.present if pool and not job.endpoint else 1
+        )
         self._began += time.monotonic() - paused
         result = self._counted(list(findings.warnings))
-        if not orders:
+        if not work_items:
             return result
 
-        state, rows = findings.state, sum(order.rows for order in orders)
+        stored_job, rows = findings.stored_job, sum(work.rows for work in work_items)
         if job.task == "transcribe" and not job.reads_records:
-            tried = sum(piece.size for order in orders for piece in order.pieces)
+            tried = sum(split.size for work in work_items for split in work.splits)
             self._skew = (
                 census.bytes_left * rows / max(tried * census.rows, 1) if rows < census.rows else 1
             )
         trial = Trial(
-            Work(
+            RunContext(
                 job=self._for_trial(job, rows),
                 output=self._output,
-                schema=state.columns,
-                commit=state.commit,
+                schema=stored_job.columns,
+                commit=stored_job.commit,
                 folder=os.getcwd(),
                 staging=folder,
                 claim=f"{folder}/trial",
-                witnesses=[unit[0] for unit in census.kept[:8]] + pieces,
-                proven=True,
-                needs=crew.needs if crew else None,
+                witnesses=[unit[0] for unit in census.kept[:8]] + splits,
+                has_success=True,
+                needs=cluster.needs if cluster else None,
             )
         )
         self._show("Trying the sample")
-        if crew and pool:
-            trial.run(crew.engine, pool, orders, [] if job.endpoint else census.kept)
-            self._add_rows(result, trial, answer_schema(job, state.columns).names)
+        if cluster and pool:
+            trial.run(cluster.executor, pool, work_items, [] if job.endpoint else census.kept)
+            self._add_rows(result, trial, answer_schema(job, stored_job.columns).names)
             self._add_time(result, trial, pool)
         else:
-            requests = trial.validate(orders)
+            requests = trial.validate(work_items)
             self._add_rows(result, trial, [])
             result.requests = self._for_all(requests, result)
             result.warnings.append(
@@ -194,23 +199,23 @@ class _Estimating:
             bytes=census.bytes,
             formats=dict(census.formats.most_common(20)),
             passed_over=dict(self._listing.passed_over),
-            landed=self._before.tally.rows,
+            landed=self._before.counts.rows,
             rows=census.rows,
             warnings=warnings + census.warnings,
         )
 
     def _add_rows(self, result: Estimate, trial: Trial, answers: list[str]) -> None:
         table = pa.concat_tables(trial.tables)
-        tally, result.warnings = Tally.of(table), result.warnings + trial.warnings
-        result.sampled, result.examples = tally.rows, tally.examples
-        result.rows = max(result.rows, tally.rows)
-        result.failed = forecast.failures(tally.failed, tally.rows, result.rows)
+        counts, result.warnings = RowCounts.of(table), result.warnings + trial.warnings
+        result.sampled, result.examples = counts.rows, counts.examples
+        result.rows = max(result.rows, counts.rows)
+        result.failed = forecast.failures(counts.failed, counts.rows, result.rows)
         result.failures = {
-            c: forecast.failures(n, tally.rows, result.rows) for c, n in tally.causes.items()
+            c: forecast.failures(n, counts.rows, result.rows) for c, n in counts.causes.items()
         }
-        if tally.failure_rate > self._job.limits.max_failure_rate:
+        if counts.failure_rate > self._job.limits.max_failure_rate:
             result.warnings.append(
-                f"{tally.failure_rate:.0%} of the sample failed, which is above "
+                f"{counts.failure_rate:.0%} of the sample failed, which is above "
                 f"limits.max_failure_rate ({self._job.limits.max_failure_rate:g})."
             )
         shown = {"transcribe": ["text"], "detect": ["detections"]}.get(self._job.task, answers)
@@ -221,7 +226,7 @@ class _Estimating:
                 row["detections"] = labels_of(row["detections"])
             result.results.append({name: clipped(row[name], 200) for name in ("id", *shown)})
         if self._job.task == "transcribe" and (seconds := pc.sum(table["duration"]).as_py()):
-            result.audio_hours = seconds / tally.rows * result.rows * self._skew / 3600
+            result.audio_hours = seconds / counts.rows * result.rows * self._skew / 3600
 
     def _add_time(self, result: Estimate, trial: Trial, pool: Pool) -> None:
         if endpoint := self._job.endpoint:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from pydantic import BaseModel
 
-from shardwork.connectors.ratelimit.coordinator import MOST_SLOTS, Usage
+from shardwork.connectors.ratelimit.coordinator import MAX_WORKER_CONCURRENCY, Usage
 from shardwork.jobs.executors.sizing import Pool
-from shardwork.jobs.messages import Receipt
+from shardwork.jobs.messages import UnitResult
 
 # What a machine's speed drifts by, whatever the sample's size.
 _DRIFT = 0.15
@@ -51,7 +51,7 @@ def failures(seen: int, sampled: int, rows: int) -> Range:
     return Range(low=low, expected=expected, high=high)
 
 
-def local_pace(receipts: Sequence[Receipt], pool: Pool) -> Pace:
+def local_pace(receipts: Sequence[UnitResult], pool: Pool) -> Pace:
     rows = sum(receipt.processed.rows for receipt in receipts)
     at_worker = sum(one.timing.busy for one in receipts) / pool.present
     encoding = sum(one.encoding for one in receipts) / max(pool.spare_cpus, pool.present)
@@ -60,7 +60,7 @@ def local_pace(receipts: Sequence[Receipt], pool: Pool) -> Pace:
 
 
 def endpoint_pace(
-    receipts: Sequence[Receipt], usage: Usage, ceilings: tuple[float, float, bool], pool: Pool
+    receipts: Sequence[UnitResult], usage: Usage, ceilings: tuple[float, float, bool], pool: Pool
 ) -> Pace:
     rate, slots, search = ceilings
     rows, answered = (
@@ -69,7 +69,10 @@ def endpoint_pace(
     )
     calls = [
         (rate, "backend.rate"),
-        (min(slots, MOST_SLOTS * pool.present) / max(usage.latency, 1e-6), "the calls in flight"),
+        (
+            min(slots, MAX_WORKER_CONCURRENCY * pool.present) / max(usage.latency, 1e-6),
+            "the calls in flight",
+        ),
     ]
     # With no ceiling to go by, or below the one given, only what was seen can be promised.
     if search or usage.throttled:

@@ -5,7 +5,7 @@ from datetime import timedelta
 
 from rich.filesize import decimal
 
-from shardwork.connectors.listing import describe_passed_over
+from shardwork.connectors.listing import describe_skipped
 from shardwork.connectors.text import counted
 from shardwork.jobs.commands.plan.estimate import Estimate
 from shardwork.jobs.commands.plan.forecast import Range
@@ -15,7 +15,7 @@ def of_estimate(found: Estimate) -> Iterator[str]:
     formats = ", ".join(f"{count:,} {name}" for name, count in found.formats.items())
     yield f"Corpus:    {counted(found.files, 'file')}, {decimal(found.bytes)} ({formats})"
     if found.passed_over:
-        yield f"           Passed over: {describe_passed_over(found.passed_over)}"
+        yield f"           Passed over: {describe_skipped(found.passed_over)}"
     hours = found.audio_hours
     audio = f", with about {hours:,.{2 if hours < 10 else 0}f} hours of audio" if hours else ""
     landed = f" ({found.landed:,} have landed)" * bool(found.landed)

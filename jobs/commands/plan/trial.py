@@ -11,11 +11,11 @@ import pyarrow as pa
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import FatalError, StoreError
-from shardwork.connectors.formats import Piece
+from shardwork.connectors.formats import Split
 from shardwork.connectors.parts import read_part
 from shardwork.connectors.ratelimit.coordinator import Usage
 from shardwork.jobs.executors.sizing import Pool
-from shardwork.jobs.messages import Engine, Halt, Order, Receipt, Work, unpacked
+from shardwork.jobs.messages import Abort, Executor, RunContext, UnitResult, WorkItem, unpacked
 from shardwork.jobs.output.lease import clear_folder
 from shardwork.jobs.output.state import RUNS, Output
 from shardwork.jobs.worker.preprocess import encode
@@ -41,44 +41,48 @@ def scratch_folder(output: Output) -> Iterator[str]:
         yield folder
     finally:
         with suppress(FatalError, StoreError):
-            clear_folder(stores.hasty(3), folder)
+            clear_folder(stores.with_attempts(3), folder)
             for empty in made:
                 stores.delete(empty)
 
 
 class Trial:
-    def __init__(self, work: Work) -> None:
-        self._work = work
+    def __init__(self, context: RunContext) -> None:
+        self._context = context
         self.tables: list[pa.Table] = []
-        self.timed: list[Receipt] = []
+        self.timed: list[UnitResult] = []
         """The receipts that tell the speed best."""
         self.usage, self.warnings = Usage(), list[str]()
         self.began = 0.0
         """When the first worker took its first row."""
 
     def run(
-        self, engine: Engine, pool: Pool, sample: Sequence[Order], units: Sequence[list[Piece]]
+        self,
+        executor: Executor,
+        pool: Pool,
+        sample: Sequence[WorkItem],
+        units: Sequence[list[Split]],
     ) -> None:
         """A sample that is too quick to time is followed by some of these whole `units`."""
-        receipts, sampled, work = list[Receipt](), threading.Event(), self._work
+        receipts, sampled, context = list[UnitResult](), threading.Event(), self._context
 
-        def busy(some: Sequence[Receipt]) -> float:
+        def busy(some: Sequence[UnitResult]) -> float:
             return sum(one.timing.busy for one in some) / pool.present
 
-        def orders() -> Iterator[Order]:
+        def work_items() -> Iterator[WorkItem]:
             yield from sample
             sampled.wait()
-            for number, pieces in enumerate(units if busy(receipts) < _ENOUGH_SECONDS / 3 else ()):
-                yield Order(f"unit-{number}", pieces, sum(piece.rows for piece in pieces))
+            for number, splits in enumerate(units if busy(receipts) < _ENOUGH_SECONDS / 3 else ()):
+                yield WorkItem(f"unit-{number}", splits, sum(split.rows for split in splits))
 
-        with closing(engine.run(work, orders() if units else sample, pool)) as results:
+        with closing(executor.run(context, work_items() if units else sample, pool)) as results:
             try:
                 for result in results:
                     self.usage = max(self.usage, result.usage)
-                    if receipt := result.salvaged if isinstance(result, Halt) else result:
+                    if receipt := result.salvaged if isinstance(result, Abort) else result:
                         self.began = self.began or time.monotonic() - receipt.timing.total
                         receipts.append(receipt)
-                    if isinstance(result, Halt):
+                    if isinstance(result, Abort):
                         self._halted(result, bool(receipts))
                         break
                     if len(receipts) >= len(sample):
@@ -88,24 +92,26 @@ class Trial:
             finally:
                 sampled.set()
         self.timed = receipts[len(sample) :] or receipts
-        self.tables = [read_part(work.output.stores, one.staged) for one in receipts[: len(sample)]]
+        self.tables = [
+            read_part(context.output.stores, one.staged) for one in receipts[: len(sample)]
+        ]
 
-    def validate(self, sample: Sequence[Order]) -> int:
+    def validate(self, sample: Sequence[WorkItem]) -> int:
         """For a batch service, which is sent nothing. Gives the requests that these rows make."""
         requests = 0
-        for order in sample:
-            table = encode(self._work, order, None).table
+        for work in sample:
+            table = encode(self._context, work, None).table
             uploads = [item and unpacked(item) for item in table["item"].to_pylist()]
             seconds = [(one.known or {}).get("duration") if one else None for one in uploads]
-            requests += sum(len(one.portions or [None]) for one in uploads if one)
+            requests += sum(len(one.chunks or [None]) for one in uploads if one)
             table = table.drop_columns(["item", "effort"])
             self.tables.append(table.append_column("duration", pa.array(seconds, pa.float64())))
         return requests
 
-    def _halted(self, halt: Halt, has_rows: bool) -> None:
-        budget = self._work.job.limits.max_requests
+    def _halted(self, halt: Abort, has_rows: bool) -> None:
+        budget = self._context.job.limits.max_requests
         if halt.changed_file:
-            raise FatalError(f"{uris.shown(halt.changed_file)} changed while it was read.")
+            raise FatalError(f"{uris.display(halt.changed_file)} changed while it was read.")
         if not (has_rows and budget and self.usage.requests >= budget):
             raise FatalError(halt.message)
         self.warnings.append(

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardwork.connectors.errors import RowError, describe
-from shardwork.connectors.media import Embedded, Media, fetch
-from shardwork.connectors.stores.outage import Witnesses
+from shardwork.connectors.media import EmbeddedMedia, Media, fetch
+from shardwork.connectors.stores.outage import OutageProbe
 from shardwork.inference.media.audio.recording import RATE
-from shardwork.inference.tasks.base import Request
-from shardwork.jobs.output import row_keys as sources
-from shardwork.jobs.output.reader import UNIT, Landed
+from shardwork.inference.tasks.base import RowInput
+from shardwork.jobs.output import row_keys
+from shardwork.jobs.output.reader import UNIT, OutputReader
 from shardwork.jobs.output.schema import kept_column
-from shardwork.jobs.worker.read import piece_rows
+from shardwork.jobs.worker.read import split_rows
 
 _CLIP_SECONDS = 30
 _PHOTO_PIXELS = 640
@@ -67,7 +67,7 @@ def labels_of(detections: Sequence[dict[str, Any]] | None) -> str:
     return clipped(", ".join(name + f" ({count})" * (count > 1) for name, count in counts), 300)
 
 
-def card(landed: Landed, row: dict[str, Any], with_media: bool) -> Card:
+def card(landed: OutputReader, row: dict[str, Any], with_media: bool) -> Card:
     """Besides its columns, a row may have a `note`, `stretches` of words and `truth` boxes."""
     made = Card(clipped(row["id"], 200), row.get("note", ""))
     if row.get("stretches"):
@@ -113,24 +113,24 @@ def _box(detection: dict[str, Any], row: dict[str, Any], kind: str) -> Box:
     return Box(left, top, round(right - left, 2), round(bottom - top, 2), label, kind)
 
 
-def _add_input(landed: Landed, row: dict[str, Any], made: Card) -> None:
-    stores, plan, job = landed.output.stores.hasty(2), landed.snapshot.plan, landed.job
-    pieces = plan.pieces(row[UNIT])
-    file = sources.file_finder(pieces)(row["source"])
-    piece = next(piece for piece in pieces if piece.uri == file)
+def _add_input(landed: OutputReader, row: dict[str, Any], made: Card) -> None:
+    stores, plan, job = landed.output.stores.with_attempts(2), landed.state.plan, landed.job
+    splits = plan.splits(row[UNIT])
+    file = row_keys.file_finder(splits)(row["source"])
+    split = next(split for split in splits if split.uri == file)
     # A retry reads a recording as it is then.
-    version = plan.version(piece) if piece.format == "media" else piece.version
-    if not (now := stores.stat(piece.uri)) or now.version != version:
+    version = plan.version(split) if split.format == "media" else split.version
+    if not (now := stores.stat(split.uri)) or now.version != version:
         raise RowError("missing", "The file has changed since, or is gone.")
-    found = next(one for one in piece_rows(stores, job, piece) if one.source == row["source"])
-    if not isinstance(request := found.request, Request):
+    found = next(one for one in split_rows(stores, job, split) if one.source == row["source"])
+    if not isinstance(request := found.request, RowInput):
         raise request
     media: Media | RowError
     if isinstance(found.media, str):
-        hasty = replace(landed.output.stores, patience=2)
-        media = fetch(hasty, Witnesses(hasty, list), found.media)
+        hasty = replace(landed.output.stores, outage_timeout=2)
+        media = fetch(hasty, OutageProbe(hasty, list), found.media)
     else:
-        media = Embedded(found.media or b"")
+        media = EmbeddedMedia(found.media or b"")
     if isinstance(media, RowError):
         raise media
     if landed.task == "detect":
@@ -140,7 +140,7 @@ def _add_input(landed: Landed, row: dict[str, Any], made: Card) -> None:
         made.aside = f"The first {_CLIP_SECONDS} s." * ((row["duration"] or 0) > _CLIP_SECONDS)
 
 
-def _clip(media: Media, request: Request) -> str | None:
+def _clip(media: Media, request: RowInput) -> str | None:
     import soundfile
 
     from shardwork.inference.media.audio.decoding import Slice, decode

@@ -25,7 +25,7 @@ from shardwork.jobs.commands.scoring.accuracy import (
 )
 from shardwork.jobs.commands.scoring.coco import Annotations, margin_of_change
 from shardwork.jobs.commands.scoring.wer import Ratio, Words
-from shardwork.jobs.output.reader import Landed
+from shardwork.jobs.output.reader import OutputReader
 
 _EXAMPLES = 5
 _WHOLE_ANSWERS = ("prediction", "raw_response")
@@ -74,7 +74,7 @@ class Comparison(BaseModel):
 def compare(
     first: str, second: str, reference: str | None, raw: bool, to: str | None, media: bool
 ) -> Comparison:
-    a, b = Landed(first), Landed(second)
+    a, b = OutputReader(first), OutputReader(second)
     if a.task != b.task:
         raise SetupError(f"{a.name} is of task: {a.task}, and {b.name} of task: {b.task}.")
     if empty := [landed.name for landed in (a, b) if not landed.summary.rows]:
@@ -91,7 +91,7 @@ def compare(
 
 
 class _Joining:
-    def __init__(self, a: Landed, b: Landed, reference: str | None, raw: bool) -> None:
+    def __init__(self, a: OutputReader, b: OutputReader, reference: str | None, raw: bool) -> None:
         self._a, self._b = a, b
         self._result = Comparison(a=_side(a), b=_side(b), warnings=a.caveat + b.caveat)
         self._compared = {"transcribe": ["text"], "detect": ["detections"]}.get(a.task) or [
@@ -119,7 +119,7 @@ class _Joining:
         self._errors, self._failed = (Ratio(), Ratio(), Ratio()), np.zeros(2, np.int64)
 
     def pairs(self) -> Iterator[pa.Table]:
-        def tables(landed: Landed) -> Iterator[pa.Table]:
+        def tables(landed: OutputReader) -> Iterator[pa.Table]:
             more = [self._reference[1]] if self._reference and self._reference[0] is landed else []
             return landed.tables([*self._columns, *more])
 
@@ -271,7 +271,7 @@ def _apart(old: object, new: object) -> dict[str, str]:
     }
 
 
-def _side(landed: Landed) -> Side:
+def _side(landed: OutputReader) -> Side:
     summary, speed = landed.summary, landed.output.speed()
     return Side(
         output=landed.name,

@@ -10,33 +10,35 @@ from shardwork.connectors.errors import SetupError, StoreError
 from shardwork.connectors.parts import JOB
 from shardwork.connectors.stores import Stores
 from shardwork.connectors.text import counted, storable
-from shardwork.jobs.output.reader import Landed
+from shardwork.jobs.output.reader import OutputReader
 from shardwork.jobs.output.state import Output
 
 REPORT = "report.html"
 
 
-def destination(name: str, *outputs: Landed) -> tuple[Stores, str]:
+def destination(name: str, *outputs: OutputReader) -> tuple[Stores, str]:
     """Where to write. A file among an output's parts would be read as one."""
     full = uris.absolute(name)
-    uri = uris.public(full)
-    stores = Stores().knowing(full)
+    uri = uris.redact(full)
+    stores = Stores().with_credentials(full)
     for landed in outputs:
         if uri == landed.output.own(REPORT):
             return stores, uri
         if uris.holds(landed.output.uri, uri):
-            raise SetupError(f"{uris.shown(uri)} is inside the output. Choose another place.")
+            raise SetupError(f"{uris.display(uri)} is inside the output. Choose another place.")
     for folder in (uri, uris.parent(uri)):
         with suppress(StoreError):
             if stores.stat(Output(stores, folder).own(JOB)):
-                raise SetupError(f"{uris.shown(folder)} is an output. Choose another place.")
+                raise SetupError(f"{uris.display(folder)} is an output. Choose another place.")
     return stores, uri
 
 
-def page_destination(name: str, *outputs: Landed) -> tuple[Stores, str]:
+def page_destination(name: str, *outputs: OutputReader) -> tuple[Stores, str]:
     stores, uri = destination(name, *outputs)
     if not uri.lower().endswith((".html", ".htm")) and stores.stat(uri):
-        raise SetupError(f"--to: {uris.shown(uri)} exists, and is not a page. Choose another name.")
+        raise SetupError(
+            f"--to: {uris.display(uri)} exists, and is not a page. Choose another name."
+        )
     return stores, uri
 
 
@@ -51,7 +53,7 @@ def write_page(template: str, place: tuple[Stores, str], **values: object) -> st
     pages.filters |= {"percent": percent, "counted": counted, "number": number}
     page = pages.get_template(template).render(now=datetime.now(UTC), **values)
     place[0].write(place[1], storable(page).encode())
-    return uris.shown(place[1])
+    return uris.display(place[1])
 
 
 def percent(share: float | None, form: str = ".1f") -> str:

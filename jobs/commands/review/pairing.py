@@ -46,11 +46,11 @@ class Pairing:
         if rows and pc.count_distinct(ids).as_py() < len(ids):
             self.repeats = True
             # A shorter offset is a smaller one.
-            order = pa.table(
+            work = pa.table(
                 {"id": ids, "size": pc.binary_length(rows["source"]), "at": rows["source"]}
             )
             places = pc.sort_indices(
-                order, [(name, "ascending") for name in order.column_names]
+                work, [(name, "ascending") for name in work.column_names]
             ).to_numpy()
             ids = ids.take(places)
             begins = np.concatenate([[True], pc.not_equal(ids[1:], ids[:-1]).to_numpy(False)])

@@ -14,7 +14,7 @@ from shardwork.jobs.commands.review.pages import REPORT, number, page_destinatio
 from shardwork.jobs.commands.review.sketches import Bar, Categories, Least, Numbers, floats
 from shardwork.jobs.commands.scoring import accuracy
 from shardwork.jobs.commands.scoring.accuracy import SHOWN_ROWS
-from shardwork.jobs.output.reader import Landed
+from shardwork.jobs.output.reader import OutputReader
 from shardwork.jobs.output.schema import COMMON, kept_column
 
 _EXAMPLES = 5
@@ -33,7 +33,7 @@ class Chart(NamedTuple):
 def report(
     location: str, to: str | None, reference: str | None, by: str | None, raw: bool, media: bool
 ) -> dict[str, Any]:
-    landed = Landed(location)
+    landed = OutputReader(location)
     place = page_destination(to or landed.output.own(REPORT), landed)
     scorer, survey = accuracy.scorer(landed, reference, by, raw), _Survey(landed)
     kept = list(map(kept_column, landed.kept)) if landed.task == "predict" else []
@@ -79,7 +79,7 @@ def report(
 
 
 class _Survey:
-    def __init__(self, landed: Landed) -> None:
+    def __init__(self, landed: OutputReader) -> None:
         self._landed, self._draw = landed, np.random.default_rng(0)
         self.rows, self.causes, self._times = 0, Counter[str](), Counter[int]()
         self.examples: dict[str, list[tuple[str, str]]] = defaultdict(list)

@@ -13,7 +13,7 @@ from shardwork.connectors.text import counted
 from shardwork.jobs.commands.review.sketches import Least
 from shardwork.jobs.commands.scoring.coco import Annotations, Detections, Evaluation
 from shardwork.jobs.commands.scoring.wer import Ratio, Words
-from shardwork.jobs.output.reader import Landed
+from shardwork.jobs.output.reader import OutputReader
 
 SHOWN_ROWS = 6
 
@@ -54,7 +54,7 @@ class Scorer(Protocol):
         """Also gives the worst rows."""
 
 
-def scorer(landed: Landed, reference: str | None, by: str | None, raw: bool) -> Scorer | None:
+def scorer(landed: OutputReader, reference: str | None, by: str | None, raw: bool) -> Scorer | None:
     if not reference:
         if by or raw:
             raise SetupError("--by and --raw need --reference.")
@@ -65,7 +65,7 @@ def scorer(landed: Landed, reference: str | None, by: str | None, raw: bool) -> 
     return _WordScorer(reference_column(landed, reference), group, Words(raw))
 
 
-def reference_column(landed: Landed, reference: str) -> str:
+def reference_column(landed: OutputReader, reference: str) -> str:
     if "text" not in landed.answers or landed.schema.field("text").type != pa.string():
         raise SetupError(
             "--reference scores transcripts and detections, and this output has neither."

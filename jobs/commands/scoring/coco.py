@@ -64,10 +64,10 @@ class _File(_Entry):
 
 class Annotations:
     def __init__(self, location: str) -> None:
-        full, self.name = uris.absolute(location), uris.public(location)
+        full, self.name = uris.absolute(location), uris.redact(location)
         try:
             stored = _File.model_validate(
-                json.loads(Stores().knowing(full).read(uris.public(full)))
+                json.loads(Stores().with_credentials(full).read(uris.redact(full)))
             )
         except StoreError as error:
             raise SetupError(f"--reference: for detections it is a COCO file. {error}") from error

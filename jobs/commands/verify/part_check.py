@@ -8,16 +8,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from shardwork.connectors import formats as records
+from shardwork.connectors import formats
 from shardwork.connectors.errors import FatalError, SetupError, StoreError
-from shardwork.connectors.formats import Piece
+from shardwork.connectors.formats import Split
 from shardwork.connectors.formats.base import BREAKS_OFF
 from shardwork.connectors.text import counted, storable
-from shardwork.connectors.threads import overlapped
+from shardwork.connectors.threads import thread_map
 from shardwork.jobs.monitoring.summary_text import some
-from shardwork.jobs.output import row_keys as sources
+from shardwork.jobs.output import row_keys
 from shardwork.jobs.output.resume import IDENTITY
-from shardwork.jobs.output.state import Output, Snapshot
+from shardwork.jobs.output.state import Output, OutputState
 
 Kind = Literal[
     "missing", "unreadable", "schema", "foreign", "rows", "stray", "unfinished", "corpus"
@@ -25,8 +25,8 @@ Kind = Literal[
 
 
 class Proof:
-    def __init__(self, output: Output, snapshot: Snapshot, columns: pa.Schema, quick: bool) -> None:
-        self._output, self._snapshot, self._quick = output, snapshot, quick
+    def __init__(self, output: Output, state: OutputState, columns: pa.Schema, quick: bool) -> None:
+        self._output, self._state, self._quick = output, state, quick
         self._schema = _as_stored(columns)
         self.skipped = False
         self.unread: set[str] = set()
@@ -56,44 +56,44 @@ class Proof:
 
     def wrong_rows(self, unit: str, part: pa.Table) -> str | None:
         """Units share no row, so each row is there once if each part has its own unit's."""
-        landed, pieces = part["source"].to_pylist(), self._snapshot.plan.pieces(unit)
+        landed, splits = part["source"].to_pylist(), self._state.plan.splits(unit)
         if None in landed or part["id"].null_count:
             return "has a row with no id or source."
         if len(found := set(landed)) < len(landed):
             return f"has a row twice: {Counter(landed).most_common(1)[0][0]}"
         breaks = pc.starts_with(part["error_message"], BREAKS_OFF)
         broken = set(part["source"].filter(breaks).to_pylist())
-        expected, unsure = set[str](), list[Piece]()
-        each = overlapped if len(pieces) > 1 and pieces[0].format != "media" else map
-        for piece, named in zip(
-            pieces, each(lambda p: self._sources(p, found, broken), pieces), strict=True
+        expected, unsure = set[str](), list[Split]()
+        each = thread_map if len(splits) > 1 and splits[0].format != "media" else map
+        for split, named in zip(
+            splits, each(lambda p: self._sources(p, found, broken), splits), strict=True
         ):
             expected.update(named or ())
-            unsure += [piece] * (named is None)
+            unsure += [split] * (named is None)
         if others := _beyond(found - expected, unsure):
             return f"has {counted(len(others), 'row')} of another unit, such as {min(others)}"
-        if (absent := expected - found) and unit not in self._snapshot.open:
+        if (absent := expected - found) and unit not in self._state.open:
             return f"lacks {counted(len(absent), 'row')}, such as {min(absent)}"
         return None
 
-    def _sources(self, piece: Piece, landed: set[str], broken: set[str]) -> list[str] | None:
+    def _sources(self, split: Split, landed: set[str], broken: set[str]) -> list[str] | None:
         """What a piece's rows must be. None where that needs it read, and it is not."""
-        if piece.format == "media" or sources.of_piece(piece) in landed:
-            return [sources.of_piece(piece)]
-        if piece.format == "parquet":
-            named = sources.of_records(piece, range(piece.start, piece.start + piece.rows))
+        if split.format == "media" or row_keys.of_split(split) in landed:
+            return [row_keys.of_split(split)]
+        if split.format == "parquet":
+            named = row_keys.of_records(split, range(split.start, split.start + split.rows))
             # A file that breaks off ends with a row that says so.
             last = max((at for at, source in enumerate(named) if source in landed), default=-1)
             return named[: last + 1] if named and named[last] in broken else named
         if self._quick:
             self.skipped = True
             return None
-        stores = self._output.stores.hasty(3)
+        stores = self._output.stores.with_attempts(3)
         try:
-            if (now := stores.stat(piece.uri)) and now.version == piece.version:
-                found = records.read(stores, piece, records.Fields(frozenset(["source"])))
-                named = sources.of_records(piece, [record.position for record in found])
-                if piece.format != "prepared":
+            if (now := stores.stat(split.uri)) and now.version == split.version:
+                found = formats.read(stores, split, formats.Fields(frozenset(["source"])))
+                named = row_keys.of_records(split, [record.position for record in found])
+                if split.format != "prepared":
                     return named
                 stored = (record.fields for record in found)
                 return [
@@ -102,15 +102,15 @@ class Proof:
                 ]
         except (StoreError, FatalError, SetupError):
             pass
-        self.unread.add(piece.uri)
+        self.unread.add(split.uri)
         return None
 
 
-def _beyond(extra: set[str], pieces: Sequence[Piece]) -> set[str]:
+def _beyond(extra: set[str], splits: Sequence[Split]) -> set[str]:
     """Those of some sources that lie in none of these pieces of text files."""
-    if any(piece.format == "prepared" for piece in pieces):
+    if any(split.format == "prepared" for split in splits):
         return set()
-    ranges = {storable(piece.uri): records.positions(piece) for piece in pieces}
+    ranges = {storable(split.uri): formats.positions(split) for split in splits}
     parts = ((source, *source.rpartition("#")) for source in extra)
     return {
         s for s, file, _, at in parts if not (at.isdecimal() and int(at) in ranges.get(file, ()))

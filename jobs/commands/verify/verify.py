@@ -11,18 +11,18 @@ from shardwork.connectors import uris
 from shardwork.connectors.errors import FatalError, SetupError, StoreError
 from shardwork.connectors.parts import STATE_FOLDER, SUCCESS, part_name, unit_of
 from shardwork.connectors.text import counted, storable
-from shardwork.connectors.threads import overlapped
+from shardwork.connectors.threads import thread_map
 from shardwork.jobs.commands.buckets import repeated
 from shardwork.jobs.commands.status import is_running, output_at
 from shardwork.jobs.commands.verify.part_check import Kind, Proof
 from shardwork.jobs.config.load import build_job
 from shardwork.jobs.monitoring.summary_text import some
-from shardwork.jobs.output.counts import Tally
+from shardwork.jobs.output.counts import RowCounts
 from shardwork.jobs.output.lease import Lease
-from shardwork.jobs.output.state import INTENT, OPEN, Output, Snapshot
+from shardwork.jobs.output.state import INTENT, OPEN, Output, OutputState
 from shardwork.jobs.output.writer import Writer
-from shardwork.jobs.planning import discovery as corpus
-from shardwork.jobs.planning.diff import Survey
+from shardwork.jobs.planning import discovery
+from shardwork.jobs.planning.diff import ListingDiff
 
 ASIDE = ".set-aside"
 
@@ -50,7 +50,7 @@ class Verdict(BaseModel):
 
 def verify(location: str, repair: bool, quick: bool) -> Verdict:
     output = output_at(location)
-    output.require_state()
+    output.require_job_file()
     with ExitStack() as stack:
         writer = Writer(output, stack.enter_context(Lease(output))) if repair else None
         if writer:
@@ -66,15 +66,20 @@ def verify(location: str, repair: bool, quick: bool) -> Verdict:
 class _Audit:
     def __init__(self, output: Output, quick: bool) -> None:
         self._output, self._quick = output, quick
-        self._state, self.verdict = output.require_state(), Verdict(output=uris.shown(output.uri))
+        self._stored_job, self.verdict = (
+            output.require_job_file(),
+            Verdict(output=uris.display(output.uri)),
+        )
         marked = output.stores.stat(output.success) is not None
         # As in `Output.load`, the parts come before the plan that a live run writes first.
         names = [name for name in output.names() if not name.startswith((".", f"{STATE_FOLDER}/"))]
-        self._snapshot = Snapshot(self._state, open=output.open_units(), plan=output.read_plan())
-        plan = self._snapshot.plan
+        self._state = OutputState(
+            self._stored_job, open=output.open_units(), plan=output.read_plan()
+        )
+        plan = self._state.plan
         for name in names:
             if (unit := unit_of(name)) in plan.rows and unit:
-                self._snapshot.parts[unit] = Tally()
+                self._state.parts[unit] = RowCounts()
             elif name != SUCCESS:
                 self._fault("stray", name, "belongs to no unit of the plan.")
         self._check_parts()
@@ -88,12 +93,12 @@ class _Audit:
         self.verdict.faults.append(Fault(kind=kind, file=name, message=text))
 
     def _check_parts(self) -> None:
-        plan, verdict = self._snapshot.plan, self.verdict
-        proof = Proof(self._output, self._snapshot, self._state.columns, self._quick)
+        plan, verdict = self._state.plan, self.verdict
+        proof = Proof(self._output, self._state, self._stored_job.columns, self._quick)
 
         def ids() -> Iterator[pa.Table]:
-            units = sorted(self._snapshot.parts)
-            for unit, part in zip(units, overlapped(proof.read, units, _PARTS_AHEAD), strict=True):
+            units = sorted(self._state.parts)
+            for unit, part in zip(units, thread_map(proof.read, units, _PARTS_AHEAD), strict=True):
                 if isinstance(part, tuple):
                     self._fault(part[0], part_name(unit), part[1])
                 elif problem := proof.wrong_rows(unit, part):
@@ -116,12 +121,12 @@ class _Audit:
         if proof.unread:
             verdict.warnings.append(
                 f"These record files cannot be read as they were, so a row of theirs could be "
-                f"absent unnoticed: {some(sorted(map(uris.shown, proof.unread)))}."
+                f"absent unnoticed: {some(sorted(map(uris.display, proof.unread)))}."
             )
 
     def _check_completeness(self, marked: bool) -> None:
-        snapshot, plan = self._snapshot, self._snapshot.plan
-        absent = [unit for unit in plan.rows if unit not in snapshot.parts]
+        state, plan = self._state, self._state.plan
+        absent = [unit for unit in plan.rows if unit not in state.parts]
         if marked or len(absent) <= 20:
             for unit in absent:
                 self._fault(
@@ -134,7 +139,7 @@ class _Audit:
             self._fault(
                 "unfinished", None, f"{counted(len(absent), 'part')} are still to come: {names}."
             )
-        for unit in sorted(snapshot.open & snapshot.parts.keys()):
+        for unit in sorted(state.open & state.parts.keys()):
             self._fault("unfinished", part_name(unit), "has only some of its rows so far.")
         if self._output.stores.stat(self._output.own(INTENT)):
             self._fault("unfinished", None, "A run stopped in the middle of a change.")
@@ -146,11 +151,11 @@ class _Audit:
     def _check_corpus(self) -> None:
         new, examples = 0, list[str]()
         try:
-            job = build_job({**self._state.nested_settings(), "output": self._output.uri})
-            listing = corpus.list_job(self._output.stores, job)
-            survey = Survey(self._output, self._snapshot)
+            job = build_job({**self._stored_job.nested_settings(), "output": self._output.uri})
+            listing = discovery.list_job(self._output.stores, job)
+            survey = ListingDiff(self._output, self._state)
             while not listing.ended:
-                files = survey.sift(listing.batch())
+                files = survey.new_files(listing.batch())
                 new, examples = new + len(files), (examples + [file.uri for file in files[:5]])[:5]
             changed, removed, outside = survey.differences(listing.covers)
         except (SetupError, FatalError, StoreError) as error:
@@ -162,16 +167,16 @@ class _Audit:
                 f"Not compared, being outside input.uri: the files of {counted(outside, 'unit')}."
             )
         if new:
-            such = ", ".join(map(uris.shown, examples))
+            such = ", ".join(map(uris.display, examples))
             self._fault(
                 "corpus", None, f"The corpus has {counted(new, 'new file')}, such as {such}."
             )
         for uri in changed:
             self._fault(
-                "corpus", None, f"{uris.shown(uri)} has changed. A run follows input.on_change."
+                "corpus", None, f"{uris.display(uri)} has changed. A run follows input.on_change."
             )
         if removed:
-            names = some(list(map(uris.shown, removed)))
+            names = some(list(map(uris.display, removed)))
             self.verdict.warnings.append(
                 f"Gone from the corpus, so rows of theirs cannot be redone: {names}."
             )

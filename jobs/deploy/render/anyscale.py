@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
-from shardwork.jobs.deploy import packaging as shipping
-from shardwork.jobs.deploy.render.cluster_spec import RETRIES, Fleet
+from shardwork.jobs.deploy import packaging
+from shardwork.jobs.deploy.render.cluster_spec import RETRIES, ClusterSpec
 
 _MACHINES = {"aws": ("m6i.xlarge", "m6i.2xlarge"), "gcp": ("n2-standard-4", "n2-standard-8")}
 # Job files and hidden files may hold secrets.
@@ -19,7 +19,7 @@ _READ_SECRET = {
 }
 
 
-def render(fleet: Fleet, destination: Path) -> str:
+def render(fleet: ClusterSpec, destination: Path) -> str:
     head, worker = _MACHINES[fleet.cloud]
     groups = [_workers(fleet, "cpu", worker, fleet.cpu_nodes())]
     if fleet.gpus:
@@ -41,7 +41,7 @@ def render(fleet: Fleet, destination: Path) -> str:
         "entrypoint": " && ".join(steps),
         "image_uri": fleet.image,
         "ray_version": fleet.ray_version,
-        **(_CODE_FROM_HERE if next(shipping.python_files(fleet.job), None) else {}),
+        **(_CODE_FROM_HERE if next(packaging.python_files(fleet.job), None) else {}),
         "max_retries": RETRIES,
         "compute_config": compute,
     }
@@ -51,7 +51,7 @@ def render(fleet: Fleet, destination: Path) -> str:
     return "\n".join([*lines, f"Next: anyscale job submit -f {shlex.quote(str(destination))}"])
 
 
-def _workers(fleet: Fleet, name: str, machine: str, nodes: tuple[int, int]) -> dict[str, Any]:
+def _workers(fleet: ClusterSpec, name: str, machine: str, nodes: tuple[int, int]) -> dict[str, Any]:
     return {
         "name": name,
         "instance_type": machine,
@@ -61,7 +61,7 @@ def _workers(fleet: Fleet, name: str, machine: str, nodes: tuple[int, int]) -> d
     }
 
 
-def _identity(fleet: Fleet) -> dict[str, Any]:
+def _identity(fleet: ClusterSpec) -> dict[str, Any]:
     if not (account := fleet.choices.service_account):
         return {}
     if fleet.cloud == "aws":

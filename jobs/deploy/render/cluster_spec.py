@@ -63,7 +63,7 @@ _GPUS: dict[Cloud, dict[str, Gpu]] = {
 }
 
 
-class Fleet:
+class ClusterSpec:
     def __init__(self, portable: Portable, choices: Choices) -> None:
         job, self.choices = portable.job, choices
         self.job, self.variables = job, portable.variables
@@ -71,7 +71,7 @@ class Fleet:
         self.cloud: Cloud = choices.cloud or ("gcp" if on_google else "aws")
         self.ray_version = metadata.version("ray")
         self.image = choices.image or f"shardwork:ray-{self.ray_version}"
-        output = uris.public(job.output)
+        output = uris.redact(job.output)
         # Two outputs often end alike, and one job must not replace the other's ConfigMap.
         name = f"shardwork-{uris.name(output)[:28]}-{zlib.crc32(ascii(output).encode()):08x}"
         self.name = re.sub("[^a-z0-9]+", "-", (choices.name or name).lower())[:_NAME_LENGTH].strip(
@@ -146,7 +146,7 @@ class Fleet:
         places = [self.job.output, *self.job.input.uri, getattr(self.job.backend, "model", "")]
         for place in places:
             if place.startswith(uris.LOCAL):
-                lines.append(f"Warning: every node must mount {uris.shown(place)}.")
+                lines.append(f"Warning: every node must mount {uris.display(place)}.")
         return "\n".join(lines)
 
     def _nodes(self, workers_a_node: int) -> tuple[int, int]:
@@ -154,10 +154,12 @@ class Fleet:
         if workers is None:
             return 1, self.choices.max_nodes or _MOST_NODES
         span = (workers, workers) if isinstance(workers, int) else workers
-        fewest, most = (math.ceil(count / workers_a_node) for count in span)
-        if fewest > (self.choices.max_nodes or fewest):
-            raise SetupError(f"--max-nodes is below the {fewest} that resources.workers needs.")
-        return fewest, min(most, self.choices.max_nodes or most)
+        min_workers, most = (math.ceil(count / workers_a_node) for count in span)
+        if min_workers > (self.choices.max_nodes or min_workers):
+            raise SetupError(
+                f"--max-nodes is below the {min_workers} that resources.workers needs."
+            )
+        return min_workers, min(most, self.choices.max_nodes or most)
 
 
 def merged(base: Any, patch: Any) -> Any:

@@ -16,7 +16,7 @@ import yaml
 from shardwork.connectors.errors import SetupError
 from shardwork.inference.cleaning import Cleaner
 from shardwork.jobs.config.job import Job
-from shardwork.jobs.deploy import packaging as shipping
+from shardwork.jobs.deploy import packaging
 from shardwork.jobs.deploy.job_export import by_reference, variables_in
 from shardwork.jobs.deploy.render import user_files
 from shardwork.jobs.deploy.serve import local_backend
@@ -49,7 +49,7 @@ def render(job: Job, destination: Path) -> str:
     with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".") as scratch:
         root = Path(scratch, "root")
         code = root if ours else root / "code"
-        shipping.copy_shardwork(code / "shardwork")
+        packaging.copy_shardwork(code / "shardwork")
         _copy_own(job, own, code)
         if job.backend.type == "torch":
             _copy_model(job, commit, root / "model")
@@ -107,7 +107,7 @@ def _copy_own(job: Job, files: dict[Path, Path], target: Path) -> None:
     for file, source in files.items():
         if file.parts[0] in ours[job.backend.type != "torch" :]:
             raise SetupError(f"{file} has a name that the container needs itself. Rename it.")
-        shipping.copy(source, target / file)
+        packaging.copy(source, target / file)
 
 
 def _copy_model(job: Job, commit: str | None, target: Path) -> None:

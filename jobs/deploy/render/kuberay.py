@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
-from shardwork.jobs.deploy import packaging as shipping
-from shardwork.jobs.deploy.render.cluster_spec import RETRIES, Fleet
+from shardwork.jobs.deploy import packaging
+from shardwork.jobs.deploy.render.cluster_spec import RETRIES, ClusterSpec
 
 _MOUNT = "/etc/shardwork"
 _SPOT_LABELS = {
@@ -17,7 +17,7 @@ _SPOT_LABELS = {
 }
 
 
-def render(fleet: Fleet, destination: Path) -> str:
+def render(fleet: ClusterSpec, destination: Path) -> str:
     namespace = {"namespace": fleet.choices.namespace} if fleet.choices.namespace else {}
     about = {"name": fleet.name, **namespace}
     data = {"job.yaml": yaml.safe_dump(fleet.settings, sort_keys=False)}
@@ -42,7 +42,7 @@ def render(fleet: Fleet, destination: Path) -> str:
     }
     manifest = {"apiVersion": "ray.io/v1", "kind": "RayJob", "metadata": about, "spec": spec}
     lines = [fleet.write(destination, manifest, job_file)]
-    if modules := sorted(shipping.named_modules(fleet.job)):
+    if modules := sorted(packaging.named_modules(fleet.job)):
         lines.append(f"The image must hold your code: {', '.join(modules)}.")
     if fleet.variables:
         values = " ".join(f'--from-literal={name}="${{{name}:?}}"' for name in fleet.variables)
@@ -51,7 +51,7 @@ def render(fleet: Fleet, destination: Path) -> str:
     return "\n".join([*lines, f"Next: kubectl apply -f {shlex.quote(str(destination))}"])
 
 
-def _head(fleet: Fleet) -> dict[str, Any]:
+def _head(fleet: ClusterSpec) -> dict[str, Any]:
     """The driver runs here, and it alone reads the job file and its secrets."""
     container = _container(fleet, "ray-head", {"cpu": "3", "memory": "12Gi"})
     container["volumeMounts"] = [{"name": "job", "mountPath": _MOUNT, "readOnly": True}]
@@ -64,18 +64,18 @@ def _head(fleet: Fleet) -> dict[str, Any]:
     return _pod(fleet, container, [_not_spot(fleet)], volumes=volumes)
 
 
-def _submitter(fleet: Fleet) -> dict[str, Any]:
+def _submitter(fleet: ClusterSpec) -> dict[str, Any]:
     """KubeRay fills in its command. The job fails if this pod is evicted too often."""
     container = _container(fleet, "ray-job-submitter", {"cpu": "500m", "memory": "1Gi"})
     return _pod(fleet, container, [_not_spot(fleet)], restartPolicy="Never")
 
 
-def _not_spot(fleet: Fleet) -> list[dict[str, Any]]:
+def _not_spot(fleet: ClusterSpec) -> list[dict[str, Any]]:
     return [_match(key, "NotIn", value) for key, value in _SPOT_LABELS[fleet.cloud].items()]
 
 
 def _workers(
-    fleet: Fleet, name: str, nodes: tuple[int, int], cpus: int, gpus: int
+    fleet: ClusterSpec, name: str, nodes: tuple[int, int], cpus: int, gpus: int
 ) -> dict[str, Any]:
     """A pod leaves its node a core and some memory for Kubernetes."""
     resources = {"cpu": str(cpus), "memory": f"{3 * fleet.cpus_a_node}Gi"}
@@ -100,13 +100,13 @@ def _workers(
     }
 
 
-def _container(fleet: Fleet, name: str, resources: dict[str, str]) -> dict[str, Any]:
+def _container(fleet: ClusterSpec, name: str, resources: dict[str, str]) -> dict[str, Any]:
     amounts = {"requests": resources, "limits": resources}
     return {"name": name, "image": fleet.image, "resources": amounts}
 
 
 def _pod(
-    fleet: Fleet, container: dict[str, Any], terms: list[list[dict[str, Any]]], **more: Any
+    fleet: ClusterSpec, container: dict[str, Any], terms: list[list[dict[str, Any]]], **more: Any
 ) -> dict[str, Any]:
     """A node must meet all the conditions of one of the `terms`."""
     spec = {"serviceAccountName": fleet.choices.service_account, "containers": [container], **more}

@@ -38,7 +38,7 @@ def _source(given: str, reads_records: bool) -> str:
     uri = uris.absolute(given)
     is_file = re.search(r"[.*]", uris.name(uris.split(uri)[1])) and not given.endswith("/")
     if uris.scheme(uri) != "gs" or (is_file and not re.search(r"(?i)(\*|json|jsonl)$", uri)):
-        raise SetupError(f"input: a pipeline reads plain JSONL in gs://, not {uris.shown(uri)}.")
+        raise SetupError(f"input: a pipeline reads plain JSONL in gs://, not {uris.display(uri)}.")
     if not (is_file or reads_records):
         raise SetupError("input: a pipeline reads JSONL instances, and not media. Name the files.")
     return uri if is_file else f"{uri}/*.jsonl"

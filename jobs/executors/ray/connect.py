@@ -13,7 +13,7 @@ from ray._private import ray_constants
 from ray._private.node import Node
 
 from shardwork.connectors.errors import FatalError, SetupError, describe
-from shardwork.jobs.executors.ray.executor import RayEngine
+from shardwork.jobs.executors.ray.executor import RayExecutor
 from shardwork.jobs.monitoring.logs import Terminal
 
 _PRIVATE_ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -63,11 +63,11 @@ _connection = _Connection()
 
 
 @contextmanager
-def ray_engine(terminal: Terminal) -> Iterator[RayEngine]:
+def ray_executor(terminal: Terminal) -> Iterator[RayExecutor]:
     with _connection.use(terminal) as private:
         # A Ray that this very process started has one node, and no autoscaler.
         node = ray._private.worker._global_node
-        yield RayEngine(private, can_grow=not (node and node.head))
+        yield RayExecutor(private, can_grow=not (node and node.head))
 
 
 def _start_private(undo: ExitStack, terminal: Terminal) -> None:

@@ -10,8 +10,8 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from shardwork.connectors.ratelimit.coordinator import Governor, Grant, Quota, Report
-from shardwork.jobs.worker.watchdog import Death, read_notes
+from shardwork.connectors.ratelimit.coordinator import Grant, Quota, RateCoordinator, Report
+from shardwork.jobs.worker.watchdog import CrashRecord, read_notes
 
 
 class _Attempt(NamedTuple):
@@ -21,9 +21,9 @@ class _Attempt(NamedTuple):
 
 class _Ledger:
     def __init__(self, quota: Quota) -> None:
-        self._governor = Governor(quota)
+        self._governor = RateCoordinator(quota)
         self._latest: dict[str, _Attempt] = {}
-        self._deaths: dict[str, list[Death]] = defaultdict(list)
+        self._deaths: dict[str, list[CrashRecord]] = defaultdict(list)
         self._notices: list[str] = []
         self._tasks: dict[int, bytes] = {}
         self._count, self._ended = 0, False
@@ -32,7 +32,7 @@ class _Ledger:
         earlier, self._latest[key] = self._latest.get(key), attempt
         return earlier
 
-    def record(self, key: str, death: Death | None) -> list[Death]:
+    def record(self, key: str, death: CrashRecord | None) -> list[CrashRecord]:
         self._deaths[key] += [death] if death else []
         return self._deaths[key]
 
@@ -61,7 +61,7 @@ class _Ledger:
         return [self._tasks.get(number) for number in range(start, self._count)], self._ended
 
 
-class Tracker:
+class Coordinator:
     """A handle that can be sent to workers. The actor lives on the driver's node, and with it."""
 
     def __init__(self, quota: Quota) -> None:
@@ -75,13 +75,13 @@ class Tracker:
             enable_task_events=False,
         ).remote(quota)
 
-    def history(self, key: str, notes: str) -> Sequence[Death]:
+    def history(self, key: str, notes: str) -> Sequence[CrashRecord]:
         here = ray.get_runtime_context().get_node_id()
         earlier: Any = ray.get(self._ledger.begin.remote(key, _Attempt(here, notes)))
         if earlier is None:
             return []
         death = read_notes(earlier.notes) if earlier.node == here else _fetch_notes(earlier)
-        deaths: list[Death] = ray.get(self._ledger.record.remote(key, death))
+        deaths: list[CrashRecord] = ray.get(self._ledger.record.remote(key, death))
         return deaths
 
     def begun(self) -> list[str]:
@@ -126,12 +126,12 @@ class _Forwarder(logging.Handler):
         self._ledger.post.remote(record.getMessage())
 
 
-def _fetch_notes(attempt: _Attempt) -> Death | None:
+def _fetch_notes(attempt: _Attempt) -> CrashRecord | None:
     """A node that is gone leaves no notes, and so no row is blamed for its loss."""
     task: Any = ray.remote(read_notes)
     try:
         reading = task.options(num_cpus=0, scheduling_strategy=on_node(attempt.node), max_retries=0)
-        death: Death | None = ray.get(reading.remote(attempt.notes), timeout=60)
+        death: CrashRecord | None = ray.get(reading.remote(attempt.notes), timeout=60)
     except RayError:
         return None
     return death

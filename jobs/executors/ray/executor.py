@@ -19,11 +19,11 @@ from ray.data.block import BlockMetadata
 
 from shardwork.connectors.errors import FatalError, SetupError, describe
 from shardwork.jobs.executors.ray import nodes
-from shardwork.jobs.executors.ray.coordinator import Tracker
+from shardwork.jobs.executors.ray.coordinator import Coordinator
 from shardwork.jobs.executors.ray.metrics import Metrics
-from shardwork.jobs.executors.ray.work_queue import Feed, stream
+from shardwork.jobs.executors.ray.work_queue import WorkQueue, stream
 from shardwork.jobs.executors.sizing import Pool
-from shardwork.jobs.messages import Halt, Order, Outcomes, Receipt, Work
+from shardwork.jobs.messages import Abort, Outcomes, RunContext, UnitResult, WorkItem
 from shardwork.jobs.worker.worker import RUNNING, ModelStage, encode_stage
 
 # One that runs, and one that waits at the worker.
@@ -35,7 +35,7 @@ _ENCODERS_FOR_A_WORKER = 8
 _log = logging.getLogger(__name__)
 
 
-class RayEngine:
+class RayExecutor:
     wait_for_room = staticmethod(nodes.wait_for_room)
     probe = staticmethod(nodes.probe)
     nodes = staticmethod(nodes.nodes)
@@ -44,41 +44,41 @@ class RayEngine:
         self.private, self.can_grow = private, can_grow
         self.starved = 0.0
 
-    def run(self, work: Work, orders: Iterable[Order], pool: Pool) -> Outcomes:
-        job = work.job
+    def run(self, context: RunContext, work_items: Iterable[WorkItem], pool: Pool) -> Outcomes:
+        job = context.job
         at_a_worker = _UNITS_AT_ONCE if job.endpoint else _TASKS_AT_A_WORKER
-        encoders = _encoders(work, pool)
+        encoders = _encoders(context, pool)
 
         def ahead() -> int:
             if not (workers := pool.room_on(nodes.nodes())):
                 _log.warning("Waiting for the cluster to grow. No node can hold a worker now.")
-            workers = max(workers, pool.fewest)
+            workers = max(workers, pool.min_workers)
             encoding = workers * _ENCODERS_FOR_A_WORKER if _elastic(pool, encoders) else encoders
             return workers * (at_a_worker + 1) + encoding
 
         # A unit of media may be quick only because its files are missing, and shards are large.
         bundle = not (job.endpoint or job.resources.unit_rows or job.has_media)
         with (
-            closing(Tracker(work.quota)) as tracker,
-            closing(Feed(tracker, orders, ahead, bundle)) as feed,
+            closing(Coordinator(context.quota)) as coordinator,
+            closing(WorkQueue(coordinator, work_items, ahead, bundle)) as feed,
         ):
             try:
-                dataset = _dataset(work, pool, tracker, encoders, at_a_worker)
-                with closing(self._results(work, dataset, feed)) as results:
-                    yield from _drained(results, tracker)
+                dataset = _dataset(context, pool, coordinator, encoders, at_a_worker)
+                with closing(self._results(context, dataset, feed)) as results:
+                    yield from _drained(results, coordinator)
             except Exception as error:
                 logging.getLogger("ray").exception("The pipeline failed.")
                 last_line = describe(error).strip().splitlines()[-1]
-                raise FatalError(work.message(f"Ray could not go on: {last_line}")) from error
+                raise FatalError(context.message(f"Ray could not go on: {last_line}")) from error
         if feed.error:
             raise feed.error
 
-    def _results(self, work: Work, dataset: Dataset, feed: Feed) -> Outcomes:
-        metrics = None if self.private else Metrics(work.output.uri)
+    def _results(self, context: RunContext, dataset: Dataset, feed: WorkQueue) -> Outcomes:
+        metrics = None if self.private else Metrics(context.output.uri)
         batches = dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
         with closing(cast(Generator[pa.Table, None, None], iter(batches))) as tables:
             for number, results in (task for table in tables for task in _unpack(table)):
-                receipts = [result for result in results if isinstance(result, Receipt)]
+                receipts = [result for result in results if isinstance(result, UnitResult)]
                 seconds = sum(one.timing.busy for one in receipts)
                 if feed.finished(number, seconds + sum(one.encoding for one in receipts)):
                     self.starved = feed.starved
@@ -87,15 +87,17 @@ class RayEngine:
                     yield from results
 
 
-def _encoders(work: Work, pool: Pool) -> int:
+def _encoders(context: RunContext, pool: Pool) -> int:
     """How many tasks encode at once. With none, each worker encodes its own rows."""
-    job = work.job
+    job = context.job
     if job.endpoint or job.managed:
-        return min(pool.most, max(pool.spare_cpus, 1))
+        return min(pool.max_workers, max(pool.spare_cpus, 1))
     # A speech model is far slower than decoding, and each encoding process costs seconds to start.
     enough = math.ceil(pool.present / 4) if job.backend.type == "torch" else pool.present
-    if pool.spare_cpus >= enough and (pool.gpus or not (pool.grows or pool.present < pool.most)):
-        return min(pool.spare_cpus, _ENCODERS_FOR_A_WORKER * pool.most)
+    if pool.spare_cpus >= enough and (
+        pool.gpus or not (pool.grows or pool.present < pool.max_workers)
+    ):
+        return min(pool.spare_cpus, _ENCODERS_FOR_A_WORKER * pool.max_workers)
     # On a CPU, another process would only take turns with the model on the same core.
     return (
         max(min(enough, math.ceil(sum(node.cpus for node in nodes.nodes()))), 1) if pool.gpus else 0
@@ -107,41 +109,43 @@ def _elastic(pool: Pool, encoders: int) -> bool:
     return pool.shared and bool(pool.gpus) and pool.spare_cpus >= encoders
 
 
-def _dataset(work: Work, pool: Pool, tracker: Tracker, encoders: int, at_a_worker: int) -> Dataset:
+def _dataset(
+    context: RunContext, pool: Pool, coordinator: Coordinator, encoders: int, at_a_worker: int
+) -> Dataset:
     driver, placement = nodes.here(), nodes.off_idle_head() or None
     tasks: Dataset = ray.data.read_datasource(
-        _Orders(tracker),
+        _Orders(coordinator),
         override_num_blocks=1,
         num_cpus=0,
         label_selector={"ray.io/node-id": driver},
     )
-    context = tasks.context
-    context.enable_progress_bars = False
-    context.target_max_block_size = 1
+    settings = tasks.context
+    settings.enable_progress_bars = False
+    settings.target_max_block_size = 1
     # Hung rows are caught one by one, and a healthy unit may take any time.
-    context.execution_no_progress_timeout_s = -1
-    context.max_consecutive_actor_init_deaths = 3 * pool.most
+    settings.execution_no_progress_timeout_s = -1
+    settings.max_consecutive_actor_init_deaths = 3 * pool.max_workers
     rows: dict[str, Any] = {"batch_size": 1, "batch_format": "pyarrow", "label_selector": placement}
     if encoders:
         tasks = tasks.map_batches(
-            partial(_encode, work, tracker, driver),
+            partial(_encode, context, coordinator, driver),
             num_cpus=int(pool.spare_cpus >= encoders),
             compute=TaskPoolStrategy(size=None if _elastic(pool, encoders) else encoders),
             **rows,
         )
     overlap: dict[str, Any] = {"max_tasks_in_flight_per_actor": at_a_worker}
-    if work.job.endpoint:
+    if context.job.endpoint:
         overlap |= {"max_concurrent_calls_per_actor": at_a_worker}
         overlap |= {"enable_true_multi_threading": True}
     receipts: Dataset = tasks.map_batches(
         _Worker,
-        fn_constructor_args=(work, pool, tracker, driver),
+        fn_constructor_args=(context, pool, coordinator, driver),
         num_cpus=pool.cpus,
         num_gpus=pool.gpus,
         compute=ActorPoolStrategy(
-            min_size=pool.fewest,
-            max_size=None if pool.grows else pool.most,
-            initial_size=max(pool.present, pool.fewest),
+            min_size=pool.min_workers,
+            max_size=None if pool.grows else pool.max_workers,
+            initial_size=max(pool.present, pool.min_workers),
             **overlap,
         ),
         **rows,
@@ -149,59 +153,69 @@ def _dataset(work: Work, pool: Pool, tracker: Tracker, encoders: int, at_a_worke
     return receipts
 
 
-def _drained(results: Iterator[Receipt | Halt], tracker: Tracker) -> Iterator[Receipt | Halt]:
+def _drained(
+    results: Iterator[UnitResult | Abort], coordinator: Coordinator
+) -> Iterator[UnitResult | Abort]:
     """When all workers stop, the answers that they hold are collected before the halt is given."""
     ended: set[str | None] = set()
     for halt in results:
         ended.add(halt.unit)
-        if isinstance(halt, Halt) and halt.unit:
+        if isinstance(halt, Abort) and halt.unit:
             break
         yield halt
     else:
         return
-    owed = {key.removeprefix(RUNNING) for key in tracker.begun() if key.startswith(RUNNING)} - ended
+    owed = {
+        key.removeprefix(RUNNING) for key in coordinator.begun() if key.startswith(RUNNING)
+    } - ended
     usage = halt.usage
     while owed and (result := next(results, None)):
         usage = max(usage, result.usage)
         owed -= {result.unit}
-        if isinstance(result, Halt) and not (result.unit or result.changed_file):
+        if isinstance(result, Abort) and not (result.unit or result.changed_file):
             break
-        if receipt := result.salvaged if isinstance(result, Halt) else result:
+        if receipt := result.salvaged if isinstance(result, Abort) else result:
             yield receipt
     yield halt._replace(usage=usage)
 
 
 class _Orders(Datasource):
-    def __init__(self, tracker: Tracker) -> None:
+    def __init__(self, coordinator: Coordinator) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._tracker = tracker
+        self._coordinator = coordinator
 
     def estimate_inmemory_data_size(self) -> None:
         return None
 
     def get_read_tasks(self, parallelism: int, *args: Any, **kwargs: Any) -> list[ReadTask]:
         about = BlockMetadata(num_rows=None, size_bytes=None, input_files=None, exec_stats=None)
-        return [ReadTask(partial(_read, self._tracker), about)]
+        return [ReadTask(partial(_read, self._coordinator), about)]
 
 
-def _read(tracker: Tracker) -> Iterator[pa.Table]:
-    return map(_row, stream(tracker))
+def _read(coordinator: Coordinator) -> Iterator[pa.Table]:
+    return map(_row, stream(coordinator))
 
 
-def _encode(work: Work, tracker: Tracker, driver: str, batch: pa.Table) -> pa.Table:
-    tracker.forward_warnings()
-    ((number, orders),) = _unpack(batch)
-    if halt := _unfit(work, driver):
+def _encode(
+    context: RunContext, coordinator: Coordinator, driver: str, batch: pa.Table
+) -> pa.Table:
+    coordinator.forward_warnings()
+    ((number, work_items),) = _unpack(batch)
+    if halt := _unfit(context, driver):
         return _pack((number, [halt]))
-    return _pack((number, [encode_stage(work, tracker.history, order) for order in orders]))
+    return _pack(
+        (number, [encode_stage(context, coordinator.history, work) for work in work_items])
+    )
 
 
 class _Worker:
-    def __init__(self, work: Work, pool: Pool, tracker: Tracker, driver: str) -> None:
-        tracker.forward_warnings()
+    def __init__(
+        self, context: RunContext, pool: Pool, coordinator: Coordinator, driver: str
+    ) -> None:
+        coordinator.forward_warnings()
         actor = ray.get_runtime_context().get_actor_id() or ""
-        self._unfit = _unfit(work, driver)
-        self._stage = ModelStage(work, tracker.history, pool, actor[:8], tracker.link)
+        self._unfit = _unfit(context, driver)
+        self._stage = ModelStage(context, coordinator.history, pool, actor[:8], coordinator.link)
         # A unit makes many small objects, and each collection would go over the model's too.
         gc.freeze()
         gc.set_threshold(50_000)
@@ -211,14 +225,14 @@ class _Worker:
         return _pack((number, [self._unfit or self._stage(unit) for unit in units]))
 
 
-def _unfit(work: Work, driver: str) -> Halt | None:
+def _unfit(context: RunContext, driver: str) -> Abort | None:
     """A node that joined late has not been probed, and would take unseen files for missing."""
-    if work.needs and nodes.here() != driver and work.claim not in _fit_for:
+    if context.needs and nodes.here() != driver and context.claim not in _fit_for:
         try:
-            work.needs.check_files()
+            context.needs.check_files()
         except SetupError as error:
-            return Halt(f"On a node that joined the cluster: {error}")
-        _fit_for.add(work.claim)
+            return Abort(f"On a node that joined the cluster: {error}")
+        _fit_for.add(context.claim)
     return None
 
 

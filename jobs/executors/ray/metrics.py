@@ -6,7 +6,7 @@ from collections import deque
 from ray.util.metrics import Counter, Gauge
 
 from shardwork.connectors import uris
-from shardwork.jobs.messages import Receipt
+from shardwork.jobs.messages import UnitResult
 from shardwork.jobs.monitoring.timing import Timing
 
 _WINDOW_SECONDS = 60
@@ -14,7 +14,7 @@ _WINDOW_SECONDS = 60
 
 class Metrics:
     def __init__(self, output: str) -> None:
-        self._tags = {"output": uris.shown(output)}
+        self._tags = {"output": uris.display(output)}
         keys = ("output",)
         self._rows = Counter("shardwork_rows", "Rows done, with those that failed.", keys)
         self._failed = Counter("shardwork_failures", "Rows that failed.", (*keys, "cause"))
@@ -23,11 +23,11 @@ class Metrics:
         self._spent, self._requests = Timing(), 0
         self._recent = deque([(time.monotonic(), self._spent, 0)])
 
-    def record(self, receipts: list[Receipt]) -> None:
+    def record(self, receipts: list[UnitResult]) -> None:
         for receipt in receipts:
             self._record(receipt)
 
-    def _record(self, receipt: Receipt) -> None:
+    def _record(self, receipt: UnitResult) -> None:
         if receipt.processed.rows:
             self._rows.inc(receipt.processed.rows, self._tags)
         for cause, count in receipt.processed.causes.items():

@@ -11,8 +11,8 @@ from ray.util.placement_group import placement_group, remove_placement_group
 
 from shardwork.connectors.errors import FatalError, SetupError
 from shardwork.jobs.executors.ray.coordinator import on_node
-from shardwork.jobs.executors.requirements import Needs
-from shardwork.jobs.executors.sizing import Node, Shortfall
+from shardwork.jobs.executors.requirements import NodeRequirements
+from shardwork.jobs.executors.sizing import InsufficientResources, Node
 
 _MOST_PROBED = 8
 _PROBE_SECONDS = 300
@@ -35,14 +35,14 @@ def off_idle_head() -> dict[str, str]:
     return {"ray.io/node-id": f"!{here()}"} if idle else {}
 
 
-def wait_for_room(short: Callable[[], Shortfall | None], patience: float) -> None:
+def wait_for_room(short: Callable[[], InsufficientResources | None], outage_timeout: float) -> None:
     """Until `short` finds nothing missing. A pending placement group tells the autoscaler what."""
-    deadline, asked, group = time.monotonic() + patience, None, None
+    deadline, asked, group = time.monotonic() + outage_timeout, None, None
     try:
         while shortfall := short():
             if time.monotonic() > deadline:
                 raise FatalError(
-                    f"The cluster did not grow in {patience:g} s (limits.cluster_timeout). "
+                    f"The cluster did not grow in {outage_timeout:g} s (limits.cluster_timeout). "
                     f"{shortfall}"
                 )
             if shortfall.bundles != asked:
@@ -56,7 +56,7 @@ def wait_for_room(short: Callable[[], Shortfall | None], patience: float) -> Non
             remove_placement_group(group)
 
 
-def probe(needs: Needs) -> None:
+def probe(needs: NodeRequirements) -> None:
     """Raises SetupError if another node cannot run the job. One of each shape is tried first."""
     others = [n for n in ray.nodes() if n["Alive"] and n["NodeID"] != here() and _works(n)]
     shapes = {_node(found)[:2]: found for found in others}
@@ -81,7 +81,7 @@ def probe(needs: Needs) -> None:
             raise SetupError(f"On the node {found['NodeManagerHostname']}: {problem}")
 
 
-def _problem(needs: Needs) -> str | None:
+def _problem(needs: NodeRequirements) -> str | None:
     try:
         needs.check_files()
         needs.check_packages()

@@ -14,8 +14,8 @@ from itertools import islice
 
 from ray.exceptions import RayError
 
-from shardwork.jobs.executors.ray.coordinator import Tracker
-from shardwork.jobs.messages import Order
+from shardwork.jobs.executors.ray.coordinator import Coordinator
+from shardwork.jobs.messages import WorkItem
 from shardwork.jobs.worker.worker import attempt_keys
 
 # A task costs Ray about 30 ms, so units that are quicker than this share one.
@@ -26,16 +26,20 @@ _POLL_SECONDS = 0.1
 _log = logging.getLogger(__name__)
 
 
-class Feed:
+class WorkQueue:
     """Tasks are numbered, so that a read task or a tracker that restarts gives the same again."""
 
     def __init__(
-        self, tracker: Tracker, orders: Iterable[Order], ahead: Callable[[], int], bundle: bool
+        self,
+        coordinator: Coordinator,
+        work_items: Iterable[WorkItem],
+        ahead: Callable[[], int],
+        bundle: bool,
     ) -> None:
         """`ahead` tells how many tasks may be unfinished, as the cluster is now."""
-        self._tracker, self._orders, self._ahead, self._bundle = (
-            tracker,
-            iter(orders),
+        self._coordinator, self._work_items, self._ahead, self._bundle = (
+            coordinator,
+            iter(work_items),
             ahead,
             bundle,
         )
@@ -75,11 +79,11 @@ class Feed:
     def _fill(self) -> None:
         try:
             while self._wait_for_room():
-                began, orders = time.monotonic(), list(islice(self._orders, self._size))
+                began, work_items = time.monotonic(), list(islice(self._work_items, self._size))
                 self._starved += time.monotonic() - began
-                if not orders:
+                if not work_items:
                     break
-                task = [order.unit for order in orders], pickle.dumps((self._count, orders))
+                task = [work.unit for work in work_items], pickle.dumps((self._count, work_items))
                 with self._changed:
                     self._open[self._count] = task
                     self._count += 1
@@ -108,7 +112,7 @@ class Feed:
                 landed, self._landed = self._landed, []
             with suppress(RayError):
                 forget = [key for unit in landed for key in attempt_keys(unit)]
-                has, warnings = self._tracker.offer(has, tasks, count, told_of_end, forget)
+                has, warnings = self._coordinator.offer(has, tasks, count, told_of_end, forget)
                 for warning in warnings:
                     _log.warning("%s", warning)
                 if time.monotonic() - looked > 2:
@@ -119,11 +123,11 @@ class Feed:
             time.sleep(_POLL_SECONDS)
 
 
-def stream(tracker: Tracker) -> Iterator[bytes]:
+def stream(coordinator: Coordinator) -> Iterator[bytes]:
     """In the read task: each task's pickled number and orders, from the first on."""
     number, ended = 0, False
     while not ended:
-        tasks, ended = tracker.take(number)
+        tasks, ended = coordinator.take(number)
         for task in tasks:
             yield task or pickle.dumps((number, []))
             number += 1

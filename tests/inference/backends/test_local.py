@@ -7,7 +7,7 @@ import pytest
 
 from shardwork import Stopped
 from shardwork.inference.columns import exact_array
-from shardwork.jobs.worker import local_runner as infer
+from shardwork.jobs.worker import local_runner
 from tests.support.harness import echo_job, errors, numbered, put, rows, run
 
 
@@ -24,7 +24,7 @@ from tests.support.harness import echo_job, errors, numbered, put, rows, run
     ],
 )
 def test_neighbours_are_unharmed(tmp_path, monkeypatch, action, cause, words):
-    monkeypatch.setattr(infer, "backoff", lambda tries: 0)
+    monkeypatch.setattr(local_runner, "backoff", lambda tries: 0)
     put(tmp_path / "in/a.jsonl", numbered(40, **{action: [0, 17]}))
     run(echo_job(tmp_path, resources__unit_rows=40))
     landed = rows(tmp_path / "out")
@@ -42,7 +42,7 @@ def test_too_few_answers_are_never_matched_to_rows(tmp_path):
 
 
 def test_a_model_with_no_memory_for_any_row_leaves_them_pending(tmp_path, monkeypatch):
-    monkeypatch.setattr(infer, "backoff", lambda tries: 0)
+    monkeypatch.setattr(local_runner, "backoff", lambda tries: 0)
     put(tmp_path / "in/a.jsonl", numbered(8, oom=range(8)))
     with pytest.raises(Stopped, match="out of memory on every row"):
         run(echo_job(tmp_path, limits={}))

@@ -13,7 +13,7 @@ import pytest
 import soundfile
 
 from shardwork import Stopped
-from shardwork.connectors.media import Embedded
+from shardwork.connectors.media import EmbeddedMedia
 from shardwork.inference.media.audio.decoding import Slice, decode
 from tests.inference.endpoints.test_requests import photo
 from tests.support import model_servers
@@ -138,7 +138,7 @@ def test_rows_that_fail_alike_stay_pending_across_workers(tmp_path, sagemaker):
 def test_transformers_serve_hears_all_of_a_long_recording(tmp_path, http):
     """That server drops what follows the first 30 s."""
     said = references(ROOT / "demo/manifest.jsonl", "audio")
-    clips = [Embedded((ROOT / "demo" / name).read_bytes()) for name in said]
+    clips = [EmbeddedMedia((ROOT / "demo" / name).read_bytes()) for name in said]
     gap = np.zeros(24000, np.float32)
     sound = np.concatenate([block for clip in clips for block in (*decode(clip, Slice(), 60), gap)])
     assert len(sound) > 45 * 16000

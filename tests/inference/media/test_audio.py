@@ -13,16 +13,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardwork.connectors.errors import RowError
-from shardwork.connectors.media import Embedded
+from shardwork.connectors.media import EmbeddedMedia
 from shardwork.inference.media.audio.chunking import windows
 from shardwork.inference.media.audio.decoding import Slice, decode
-from shardwork.inference.tasks.base import Request, Transcribe
+from shardwork.inference.tasks.base import RowInput, Transcribe
 from tests.support.harness import errors, listener_job, put, rows, run, wav
 from tests.support.servers import WebServer
 
 
 def decoded(data, max_seconds=86400):
-    return np.concatenate([np.empty(0), *decode(Embedded(data), Slice(), max_seconds)])
+    return np.concatenate([np.empty(0), *decode(EmbeddedMedia(data), Slice(), max_seconds)])
 
 
 def cause(data, **options):
@@ -124,8 +124,8 @@ def test_audio_past_the_limit_is_too_large(tmp_path):
 
 
 def test_long_audio_travels_undecoded():
-    media = Embedded(wav(700, level=0, rate=8000, format="FLAC"))
-    recording, _ = Transcribe(86400).encode(Request({}), media, room=1 << 30)
+    media = EmbeddedMedia(wav(700, level=0, rate=8000, format="FLAC"))
+    recording, _ = Transcribe(86400).encode(RowInput({}), media, room=1 << 30)
     (track,) = recording.tracks
     assert callable(track.source)
     sizes = [len(block) for block in track.blocks()]

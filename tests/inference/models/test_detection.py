@@ -15,7 +15,7 @@ from PIL import Image
 
 from benchmarks.scores import mean_ap
 from shardwork import JobError
-from shardwork.connectors.media import Embedded
+from shardwork.connectors.media import EmbeddedMedia
 from shardwork.connectors.stores import Stores
 from shardwork.inference.backends.torch import TorchBackend
 from shardwork.inference.media.images.picture import Picture
@@ -25,7 +25,7 @@ from shardwork.inference.models.detection.tiles import Found, merged, tiles
 from shardwork.inference.models.devices import Batches
 from shardwork.inference.models.files import StoredFiles
 from shardwork.inference.settings import MediaLimits, TorchSettings
-from shardwork.inference.tasks.base import Request
+from shardwork.inference.tasks.base import RowInput
 from shardwork.jobs.config.load import build_job
 from tests.support.harness import TINY, cli, errors, put, rows, run
 
@@ -117,7 +117,9 @@ def test_fast_mode_finds_the_same_cows_in_a_large_photo(data, tmp_path):
     task = TorchBackend(TorchSettings(model=DETR, mode="fast"), "detect", Stores()).task(
         MediaLimits(), None
     )
-    picture, _ = task.encode(Request({}), Embedded((tmp_path / "large.jpg").read_bytes()), 1 << 30)
+    picture, _ = task.encode(
+        RowInput({}), EmbeddedMedia((tmp_path / "large.jpg").read_bytes()), 1 << 30
+    )
     assert [view.pixels.shape for view in picture.views()] == [(600, 899, 3)]
 
 

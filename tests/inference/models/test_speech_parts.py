@@ -12,7 +12,7 @@ from silero_vad import load_silero_vad
 from shardwork.inference.media.audio.excerpt import Excerpt
 from shardwork.inference.media.audio.silero import Silero
 from shardwork.inference.media.audio.vad import SpeechDetector
-from shardwork.inference.models.speech.recognizer import Asked, Heard, Voice, Word
+from shardwork.inference.models.speech.recognizer import Asked, Hypothesis, LanguageTracker, Word
 from shardwork.inference.models.speech.repeats import loop_from
 from shardwork.inference.models.speech.segments import grouped, placed
 from shardwork.inference.models.speech.transcript import Passage, Transcript, columns
@@ -122,12 +122,12 @@ def test_a_word_on_a_seam_does_not_span_the_silence():
 
 
 def test_a_window_heard_again_takes_no_later_windows_language():
-    voice, windows = Voice(None), [(0, "en", False), (1, "de", True), (2, "nl", False)]
+    voice, windows = LanguageTracker(None), [(0, "en", False), (1, "de", True), (2, "nl", False)]
     for _ in range(2):
         assert [voice.choose(*window) for window in windows] == ["en", "de", "de"]
 
 
 def test_only_unspaced_text_is_joined_without_spaces():
     texts = ["\u4f60", "\u597d", "thank you", "very much"]
-    transcript = Transcript(None, None, [Passage(0, 1, Heard(text, "zh")) for text in texts])
+    transcript = Transcript(None, None, [Passage(0, 1, Hypothesis(text, "zh")) for text in texts])
     assert columns([transcript], None, Asked())["text"] == "\u4f60\u597d thank you very much"

@@ -9,7 +9,7 @@ import pytest
 import torch
 from transformers import WhisperConfig, WhisperFeatureExtractor, WhisperForConditionalGeneration
 
-from shardwork.inference.models.speech.recognizer import Asked, Voice, Window
+from shardwork.inference.models.speech.recognizer import Asked, LanguageTracker, Window
 from shardwork.inference.models.whisper.checkpoint import Checkpoint
 from shardwork.inference.models.whisper.features import LogMel
 from shardwork.inference.models.whisper.greedy import Banned, Draft, greedy
@@ -116,7 +116,7 @@ def test_the_loop_is_plain_greedy_decoding(device, multilingual):
         Asked(),
     )
     heard = recognizer(
-        [Window(samples, Voice("de" if multilingual else None)) for samples in audio]
+        [Window(samples, LanguageTracker("de" if multilingual else None)) for samples in audio]
     )
 
     prompt = [TOKENS[f"<|{n}|>"] for n in ("startoftranscript", "de", "transcribe", "notimestamps")]

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from shardwork.connectors.errors import FatalError, SetupError
 from shardwork.jobs.commands.export import export as exporting
 from shardwork.jobs.commands.export import subtitles
-from shardwork.jobs.output import reader as landed
+from shardwork.jobs.output import reader
 from tests.support.harness import cli, rows
 from tests.support.outputs import detections, transcripts
 
@@ -61,7 +61,7 @@ def test_no_cell_is_a_formula(output, tmp_path):
 
 def test_parquet_is_compacted_and_leaves_no_older_file(output, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(landed, "_ROWS_AT_ONCE", 4)
+        patch.setattr(reader, "_ROWS_AT_ONCE", 4)
         patch.setattr(exporting, "FILE_BYTES", 1)
         patch.setattr(exporting, "_GROUP_BYTES", 1)
         assert export(output, tmp_path / "few", "parquet").files == 3

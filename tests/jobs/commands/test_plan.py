@@ -8,16 +8,16 @@ import pytest
 from shardwork.connectors.errors import FatalError, SetupError
 from shardwork.connectors.ratelimit.coordinator import Usage
 from shardwork.jobs.commands.plan import forecast
-from shardwork.jobs.commands.plan.estimate import Asked, estimate
+from shardwork.jobs.commands.plan.estimate import EstimateOptions, estimate
 from shardwork.jobs.commands.plan.text import of_estimate
 from shardwork.jobs.config.load import build_job
 from shardwork.jobs.executors.sizing import Pool
-from shardwork.jobs.messages import Receipt
+from shardwork.jobs.messages import UnitResult
 from shardwork.jobs.monitoring.timing import Timing
-from shardwork.jobs.output.counts import Tally
+from shardwork.jobs.output.counts import RowCounts
 from tests.support.endpoints import Reply
 from tests.support.harness import (
-    InProcessEngine,
+    InProcessExecutor,
     changed,
     cli,
     echo_job,
@@ -32,7 +32,9 @@ from tests.support.harness import (
 
 
 def plan(job, **asked):
-    return estimate(build_job(job), Asked(**asked), start=lambda _: nullcontext(InProcessEngine()))
+    return estimate(
+        build_job(job), EstimateOptions(**asked), start=lambda _: nullcontext(InProcessExecutor())
+    )
 
 
 def test_a_corpus_of_recordings_before_during_and_after(tmp_path):
@@ -57,8 +59,8 @@ def test_a_corpus_of_recordings_before_during_and_after(tmp_path):
     with pytest.raises(SetupError, match="other settings"):
         plan(changed(job, backend__version="2"))
     run(job)
-    starts = InProcessEngine.starts
-    assert (plan(job).rows, InProcessEngine.starts) == (0, starts)
+    starts = InProcessExecutor.starts
+    assert (plan(job).rows, InProcessExecutor.starts) == (0, starts)
 
 
 def test_an_endpoint_gets_the_calls_that_were_announced(tmp_path, http, capsys):
@@ -114,7 +116,7 @@ def test_an_output_that_cannot_be_written_and_a_model_that_cannot_load(tmp_path,
 )
 def test_the_pace_of_an_endpoint(ceilings, throttled, rows_a_second):
     """32 rows in 16 calls of half a second, which took 2 s in all."""
-    receipt = Receipt("", "", True, Tally(32), Tally(32), timing=Timing(answering=2))
+    receipt = UnitResult("", "", True, RowCounts(32), RowCounts(32), timing=Timing(answering=2))
     usage = Usage(16 + throttled, throttled, latency=0.5)
     pace = forecast.endpoint_pace([receipt], usage, ceilings, Pool(1, 1, 0, 0, 0))
     assert pace.rows_a_second == rows_a_second

@@ -11,7 +11,7 @@ from shardwork.connectors.errors import SetupError
 from shardwork.jobs.commands.status import job_to_retry, status
 from tests.support import harness, models
 from tests.support.harness import (
-    InProcessEngine,
+    InProcessExecutor,
     changed,
     echo_job,
     errors,
@@ -45,12 +45,12 @@ def parts(out):
 
 def test_with_nothing_to_do_no_engine_starts_and_no_part_is_read(job, out, monkeypatch):
     run(job)
-    starts, before = InProcessEngine.starts, parts(out)
+    starts, before = InProcessExecutor.starts, parts(out)
     monkeypatch.setattr("shardwork.jobs.output.state.read_part", None)
     monkeypatch.delattr(models, "Echo")
     summary = run(job)
     assert (summary.rows, summary.processed, summary.complete) == (14, 0, True)
-    assert (InProcessEngine.starts, parts(out)) == (starts, before)
+    assert (InProcessExecutor.starts, parts(out)) == (starts, before)
 
 
 def test_only_new_files_are_run_and_the_uri_may_move_within_the_root(job, tmp_path, out):

@@ -8,20 +8,20 @@ from hypothesis import strategies as st
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError
-from shardwork.connectors.formats import Piece
+from shardwork.connectors.formats import Split
 from shardwork.jobs.config.job import Resources
 from shardwork.jobs.config.load import build_job
 from shardwork.jobs.executors.ray.executor import _elastic, _encoders
 from shardwork.jobs.executors.sizing import Node, choose_pool
-from shardwork.jobs.output.counts import Tally
-from shardwork.jobs.planning.units import UnitSize, cut_media
-from shardwork.jobs.worker.watchdog import Death, hopeless, judge
+from shardwork.jobs.output.counts import RowCounts
+from shardwork.jobs.planning.units import UnitSize, group_media
+from shardwork.jobs.worker.watchdog import CrashRecord, all_rows_crash, plan_retry
 
 SEGFAULT, TIMEOUT, KILL = "Fatal Python error: Segmentation fault", "Timeout (0:05:00)!", ""
 
 
 @pytest.mark.parametrize(
-    ("deaths", "condemned", "suspects"),
+    ("deaths", "poison_rows", "suspects"),
     [
         ([([1, 2], SEGFAULT)], {}, {1, 2}),
         ([([1, 2], SEGFAULT), ([2], SEGFAULT)], {2: "worker_crash"}, {1}),
@@ -32,16 +32,16 @@ SEGFAULT, TIMEOUT, KILL = "Fatal Python error: Segmentation fault", "Timeout (0:
         ([([], KILL)], {}, set()),
     ],
 )
-def test_blame(deaths, condemned, suspects):
-    verdict = judge([Death(rows, 0, trace) for rows, trace in deaths], 300)
-    assert {row: error.cause for row, error in verdict.condemned.items()} == condemned
+def test_blame(deaths, poison_rows, suspects):
+    verdict = plan_retry([CrashRecord(rows, 0, trace) for rows, trace in deaths], 300)
+    assert {row: error.cause for row, error in verdict.poison_rows.items()} == poison_rows
     assert verdict.suspects == suspects
 
 
 def test_a_model_that_never_answers_is_hopeless():
-    deaths = [Death([row], 0, SEGFAULT) for row in range(8)] * 2
-    assert hopeless(deaths, judge(deaths, 300))
-    assert not hopeless([*deaths, Death([9], 1, SEGFAULT)], judge(deaths, 300))
+    deaths = [CrashRecord([row], 0, SEGFAULT) for row in range(8)] * 2
+    assert all_rows_crash(deaths, plan_retry(deaths, 300))
+    assert not all_rows_crash([*deaths, CrashRecord([9], 1, SEGFAULT)], plan_retry(deaths, 300))
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_a_model_that_never_answers_is_hopeless():
 )
 def test_pools(nodes, wanted, memory, expected):
     pool = choose_pool(nodes, Resources(**wanted), memory, private=True)
-    assert (pool.fewest, pool.most, pool.cpus, pool.gpus) == expected
+    assert (pool.min_workers, pool.max_workers, pool.cpus, pool.gpus) == expected
 
 
 @pytest.mark.parametrize(
@@ -86,15 +86,15 @@ def test_pools_that_can_never_fit(nodes, wanted):
     taper=st.booleans(),
 )
 def test_units_hold_each_file_once_within_their_bounds(sizes, workers, taper):
-    files = [Piece(str(index), size, "", "media", 1) for index, size in enumerate(sizes)]
-    units = list(cut_media(files, UnitSize(2, 16, 2000, workers), taper))
-    assert [piece.uri for unit in units for piece in unit] == [file.uri for file in files]
+    files = [Split(str(index), size, "", "media", 1) for index, size in enumerate(sizes)]
+    units = list(group_media(files, UnitSize(2, 16, 2000, workers), taper))
+    assert [split.uri for unit in units for split in unit] == [file.uri for file in files]
     assert all(0 < len(unit) <= 16 for unit in units)
-    assert all(len(unit) == 1 or sum(piece.size for piece in unit) <= 2000 for unit in units)
+    assert all(len(unit) == 1 or sum(split.size for split in unit) <= 2000 for unit in units)
 
 
 def test_archived_rows_are_outside_the_failure_rate():
-    tally = Tally(1000, {"archived": 900, "corrupt": 5})
+    tally = RowCounts(1000, {"archived": 900, "corrupt": 5})
     assert tally.failure_rate == 0.05
     assert not tally.calls_for_a_stop(0.01)
 
@@ -108,7 +108,7 @@ def test_archived_rows_are_outside_the_failure_rate():
     ],
 )
 def test_secrets_leave_a_url_and_come_back(private, public):
-    assert uris.public(private) == public
+    assert uris.redact(private) == public
     assert uris.with_secrets(public, [private]) == private
     assert uris.with_secrets("sftp://ann@other/a.wav", [private]) == "sftp://ann@other/a.wav"
 

@@ -8,34 +8,34 @@ from ray.cluster_utils import Cluster
 from ray.exceptions import WorkerCrashedError
 
 from shardwork.connectors.ratelimit.coordinator import Quota
-from shardwork.jobs.executors.ray.coordinator import Tracker
+from shardwork.jobs.executors.ray.coordinator import Coordinator
 from shardwork.jobs.worker.watchdog import attempt
 
 
 @pytest.mark.slow
 def test_a_crash_is_known_on_other_nodes_and_a_lost_node_blames_no_row():
     @ray.remote(max_retries=0, num_cpus=0)
-    def work(tracker, crash):
-        with attempt(tracker.history, "unit", 60) as guard, guard.holding([7]):
+    def context(coordinator, crash):
+        with attempt(coordinator.history, "unit", 60) as watchdog, watchdog.holding([7]):
             if crash:
                 ctypes.string_at(0)
-            return [death.rows for death in guard.deaths]
+            return [death.rows for death in watchdog.deaths]
 
-    here, there = (work.options(resources={name: 1}) for name in ("here", "there"))
+    here, there = (context.options(resources={name: 1}) for name in ("here", "there"))
     cluster = Cluster()
     try:
         cluster.add_node(resources={"here": 1}, include_dashboard=False)
         other = cluster.add_node(resources={"there": 1})
         ray.init(cluster.address)
-        tracker = Tracker(Quota())
+        coordinator = Coordinator(Quota())
         with pytest.raises(WorkerCrashedError):
-            ray.get(there.remote(tracker, crash=True))
-        assert ray.get(here.remote(tracker, crash=False)) == [[7]]
+            ray.get(there.remote(coordinator, crash=True))
+        assert ray.get(here.remote(coordinator, crash=False)) == [[7]]
 
         with pytest.raises(WorkerCrashedError):
-            ray.get(there.remote(tracker, crash=True))
+            ray.get(there.remote(coordinator, crash=True))
         cluster.remove_node(other)
-        assert ray.get(here.remote(tracker, crash=False)) == [[7]]
+        assert ray.get(here.remote(coordinator, crash=False)) == [[7]]
     finally:
         ray.shutdown()
         cluster.shutdown()

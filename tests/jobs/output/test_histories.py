@@ -62,7 +62,7 @@ def run_and_die(job, kind, limit, writes, after_each):
     with pytest.MonkeyPatch.context() as patch, suppress(Crash, ShardworkError):
         patch.setattr(Stores, "_change", dying)
         # One at a time, so that each change can be looked at.
-        patch.setattr("shardwork.jobs.output.writer.overlapped", map)
+        patch.setattr("shardwork.jobs.output.writer.thread_map", map)
         run(job, **options)
 
 

@@ -13,18 +13,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shardwork import Stopped
-from shardwork.connectors import formats as records
-from shardwork.connectors import listing
+from shardwork.connectors import formats, listing
 from shardwork.connectors.errors import FatalError
 from shardwork.connectors.formats import compression
-from shardwork.connectors.stores import Stores, local
-from shardwork.connectors.stores import walk as walking
+from shardwork.connectors.stores import Stores, local, walk
 from shardwork.jobs.commands.status import status
 from shardwork.jobs.monitoring.timing import Timing
-from shardwork.jobs.planning import planner
-from shardwork.jobs.planning import units as cutting
+from shardwork.jobs.planning import planner, units
 from shardwork.jobs.planning.fingerprints import Fingerprints, Seen
-from shardwork.jobs.worker import preprocess as encode
+from shardwork.jobs.worker import preprocess
 from tests.support.harness import (
     changed,
     echo_job,
@@ -46,7 +43,7 @@ def in_small_steps(monkeypatch):
     monkeypatch.setattr(listing, "BATCH_FILES", 3)
     monkeypatch.setattr(planner, "SEGMENT_PIECES", 3)
     monkeypatch.setattr(planner, "_START_SECONDS", 0)
-    monkeypatch.setattr(cutting, "_SAMPLE_PIECES", 2)
+    monkeypatch.setattr(units, "_SAMPLE_PIECES", 2)
 
 
 @pytest.fixture
@@ -129,10 +126,10 @@ def huge(name, count):
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.csv", "a.parquet"])
 def test_a_file_that_was_half_cut_is_cut_on(tmp_path, in_small_steps, monkeypatch, name):
     put(tmp_path / "in" / name, huge(name, 30_000))
-    job, cut = echo_job(tmp_path, resources__unit_rows=1000), records.cut
+    job, cut = echo_job(tmp_path, resources__unit_rows=1000), formats.cut
     with monkeypatch.context() as patch:
         patch.setattr(
-            records,
+            formats,
             "cut",
             lambda s, rest, *a: (refuse if rest.first_row > 5000 or rest.start > 3e5 else cut)(
                 s, rest, *a
@@ -168,8 +165,8 @@ def test_a_worker_passes_over_a_file_once_however_many_units_it_has(tmp_path, mo
 def test_many_small_record_files_are_not_opened_by_the_driver(tmp_path, monkeypatch):
     for number in range(300):
         put(tmp_path / f"in/{number}.jsonl", numbered(number % 3, f"{number}-"))
-    opened, cut = [], records.cut
-    monkeypatch.setattr(records, "cut", lambda *arguments: opened.append(1) or cut(*arguments))
+    opened, cut = [], formats.cut
+    monkeypatch.setattr(formats, "cut", lambda *arguments: opened.append(1) or cut(*arguments))
     assert (run(echo_job(tmp_path)).rows, len(opened)) == (300, 1)
 
 
@@ -186,7 +183,7 @@ def test_large_folders_are_listed_apart_and_each_file_comes_once(request, monkey
     def cut_short(stores, prefix, token=None, shallow=False):
         asked.append(prefix)
         found = page(stores, prefix, token, shallow)
-        splits = not shallow and walking._splits_well(prefix, found) and "/in/" in prefix
+        splits = not shallow and walk._splits_well(prefix, found) and "/in/" in prefix
         return found._replace(token="more") if splits else found
 
     monkeypatch.setattr(Stores, "page", cut_short)
@@ -257,7 +254,7 @@ def test_sound_lines_give_what_any_line_does(lines, keep, id, packed):
         for _ in range(2):
             run(job, overwrite=True)
             landed.append(pq.read_table(f"{folder}/out").drop_columns("processed_at"))
-            patch.setattr(encode, "encode_sound", lambda work, order: None)
+            patch.setattr(preprocess, "encode_sound", lambda work, order: None)
         assert landed[0] == landed[1]
 
 

@@ -12,7 +12,7 @@ import soundfile
 
 from shardwork import JobError
 from shardwork.connectors import media
-from shardwork.jobs.worker import preprocess as encode
+from shardwork.jobs.worker import preprocess
 from tests.support.harness import (
     changed,
     echo_job,
@@ -85,7 +85,7 @@ def test_slices(tmp_path, monkeypatch, extension, ahead):
 
 
 def test_media_past_the_shard_budget_gives_the_same_rows(tmp_path, monkeypatch):
-    monkeypatch.setattr(encode, "SHARD_BYTES", 10_000)
+    monkeypatch.setattr(preprocess, "SHARD_BYTES", 10_000)
     for name in "abc":
         put(tmp_path / f"in/{name}.wav", wav(0.1, rate=44100))
     put(tmp_path / "in/m.jsonl", jsonl({"id": name, "audio": f"{name}.wav"} for name in "abc"))
