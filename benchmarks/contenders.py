@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks.corpora import Clip
 from benchmarks.race import Model
-from shardwork.connectors.stores import Stores
+from shardwork.connectors.stores.client import Stores
 from shardwork.inference.backends.torch import TorchBackend
 from shardwork.inference.media.audio.recording import RATE, Recording, Track
 from shardwork.inference.media.images.picture import Photo, Picture

@@ -10,12 +10,12 @@ from typing import NamedTuple
 from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError, StoreError
 from shardwork.connectors.parts import JOB, STATE_FOLDER, SUCCESS, is_output_file
-from shardwork.connectors.stores import Entry, Page, Stores
+from shardwork.connectors.stores.client import Stores
+from shardwork.connectors.stores.driver import Entry, Page
 from shardwork.connectors.stores.walk import walk
 from shardwork.connectors.text import counted
 from shardwork.connectors.threads import thread_map
 
-BATCH_FILES = 25_000
 _BATCH_SECONDS = 5
 
 _WILDCARD = re.compile(r"\*\*/|\*\*|\*|\?|\[!?\]?[^\]/]*\]")
@@ -45,6 +45,7 @@ class Listing:
     ) -> None:
         """`kind` says what is wanted, for the error. `output` is the job's own."""
         self._names, self._wanted, self._kind = names, wanted, kind
+        self._batch_files = stores.tuning.listing_batch_files
         self._matches = list(thread_map(partial(_look_up, stores), names))
         self.folders = [match.folder for match in self._matches]
         """For each name given, the deepest folder that holds all it can match."""
@@ -80,7 +81,7 @@ class Listing:
         due = time.monotonic() + _BATCH_SECONDS
         for origin, entries in self._pages:
             files += self._sifted(origin, entries)
-            if not self._unmatched and (len(files) >= BATCH_FILES or time.monotonic() > due):
+            if not self._unmatched and (len(files) >= self._batch_files or time.monotonic() > due):
                 return sorted(files)
         for origin, reasons in self._unmatched.items():
             aside = f" Passed over: {describe_skipped(reasons)}." if reasons else ""

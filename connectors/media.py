@@ -7,7 +7,8 @@ from typing import BinaryIO
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import RowError, SetupError, StoreError
-from shardwork.connectors.stores import Stores, ranged
+from shardwork.connectors.stores import ranged
+from shardwork.connectors.stores.client import Stores
 from shardwork.connectors.stores.outage import OutageProbe
 
 _HEAD_BYTES = 16 << 20

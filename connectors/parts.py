@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import FatalError
-from shardwork.connectors.stores import Stores
+from shardwork.connectors.stores.client import Stores
 
 STATE_FOLDER = "_shardwork"
 JOB = "job.json"

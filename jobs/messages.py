@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import pyarrow as pa
 
-from shardwork.connectors.formats import Split
+from shardwork.connectors.formats.base import Split
 from shardwork.connectors.formats.jsonl import parse_line
 from shardwork.connectors.ratelimit.coordinator import Quota, Usage
 from shardwork.connectors.secrets import find, scrub

@@ -15,7 +15,8 @@ from shardwork.connectors.cloud_batch.service import Found, Status, Submission, 
 from shardwork.connectors.endpoints.calls import excerpt
 from shardwork.connectors.endpoints.sagemaker import TRANSIENT_ERRORS, aws_client, no_credentials
 from shardwork.connectors.errors import FatalError, RowError, SetupError, describe
-from shardwork.connectors.stores import Entry, Stores
+from shardwork.connectors.stores.client import Stores
+from shardwork.connectors.stores.driver import Entry
 from shardwork.connectors.threads import thread_map
 
 _NOT_THE_ROWS = re.compile(r"InternalServerError|Capacity|\bping\b|insufficient", re.IGNORECASE)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 from shardwork.connectors.errors import RowError
-from shardwork.connectors.stores import Stores
+from shardwork.connectors.stores.client import Stores
 
 KEY = "shardwork_key"
 

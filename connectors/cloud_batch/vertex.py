@@ -15,7 +15,7 @@ from shardwork.connectors.cloud_batch.service import KEY, Found, Status, Submiss
 from shardwork.connectors.endpoints.calls import excerpt
 from shardwork.connectors.endpoints.vertex import credentials_for
 from shardwork.connectors.errors import FatalError, RowError, describe
-from shardwork.connectors.stores import Stores
+from shardwork.connectors.stores.client import Stores
 
 LABEL = "shardwork-job"
 CALL_SECONDS = 45

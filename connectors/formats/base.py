@@ -1,16 +1,19 @@
-"""What the record readers share: a piece of a file, a record, and the limits on one."""
+"""The interface of an input format, and what passes through it: splits and records."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any, Literal, NamedTuple
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import pyarrow as pa
 
 from shardwork.connectors.errors import RowError
-from shardwork.connectors.stores import Entry
+from shardwork.connectors.stores.client import Stores
+from shardwork.connectors.stores.driver import Entry
 
 MAX_RECORD_BYTES = 64 << 20
 MAX_NESTING = 200
 BREAKS_OFF = "The file cannot be read from here on"
-
-Format = Literal["media", "jsonl", "csv", "tsv", "parquet", "prepared"]
 
 
 class Split(NamedTuple):
@@ -19,7 +22,8 @@ class Split(NamedTuple):
     uri: str
     size: int
     version: str
-    format: Format
+    format: str
+    """The name of its `InputFormat`."""
     rows: int
     """How many rows it holds. An estimate where it was cut without being read."""
     start: int = 0
@@ -28,7 +32,7 @@ class Split(NamedTuple):
     first_row: int = 0
 
     @classmethod
-    def whole(cls, file: Entry, format: Format, rows: int = 1) -> "Split":
+    def whole(cls, file: Entry, format: str, rows: int = 1) -> "Split":
         return cls(file.uri, file.size, file.version, format, rows)
 
     @property
@@ -54,6 +58,71 @@ class Fields(NamedTuple):
     """The fields that are needed, where reading the others has a cost. None for all."""
     label: str | None = None
     """The field that names the row."""
+
+
+class ValidLines(NamedTuple):
+    """All the records of a split in which none is invalid, as parallel lists."""
+
+    positions: list[int]
+    lines: list[bytes]
+    """Each record as JSON."""
+    records: list[dict[str, Any]]
+
+
+class InputFormat(ABC):
+    """How one kind of file is recognised, split and read. All that the engine knows of it.
+
+    A new format needs `name`, `label`, `extensions` and `read`. A record that is invalid is given
+    as an error in its place, and only a failing store raises.
+    """
+
+    name: str
+    """Stored in the plan."""
+    label: str = ""
+    """Its name in messages."""
+    extensions: frozenset[str] = frozenset()
+
+    is_one_row = False
+    """The whole file is one row, so that row can be read again after the file has changed."""
+    has_own_keys = False
+    """Its rows bring their own `source` and `id`, which do not name this file."""
+    has_schema = False
+    """The file declares the names and types of its fields."""
+
+    def matches(self, uri: str, named: bool) -> bool:
+        """Whether a file has this format. `named` if the user gave its name or its extension."""
+        return uri.rpartition(".")[2].lower() in self.extensions
+
+    @abstractmethod
+    def read(self, stores: Stores, split: Split, fields: Fields) -> Generator[Record, None, None]:
+        """The records of a split, in order."""
+
+    def split(
+        self, stores: Stores, rest: Split, max_rows: int, max_bytes: int
+    ) -> Generator[Split, None, None]:
+        """Divide the rest of a file into splits of about this size. By default it stays whole.
+
+        The splits hold each record once, and only the last has no end.
+        """
+        yield rest._replace(rows=sum(1 for _ in self.read(stores, rest, Fields())))
+
+    def read_valid(self, stores: Stores, split: Split) -> ValidLines | None:
+        """A faster `read`, where the format has one. None if any record needs a closer look."""
+        return None
+
+    def schema(self, stores: Stores, file: Entry) -> pa.Schema:
+        """The fields that the file declares. Empty if it declares none, or is damaged."""
+        return pa.schema([])
+
+    def positions(self, split: Split) -> range:
+        """The range in which the positions of a split's records lie."""
+        # A file that is cut short has one more record than was counted: the error.
+        end = sys.maxsize if split.end is None else split.first_row + split.rows
+        return range(split.first_row, end)
+
+    def exact_positions(self, split: Split) -> range | None:
+        """The position of every record of a split, if that is known without reading it."""
+        return None
 
 
 def too_large() -> RowError:

@@ -11,7 +11,8 @@ from typing import Any, BinaryIO
 
 from shardwork.connectors.formats.base import Split
 from shardwork.connectors.formats.cursors import chunks_from
-from shardwork.connectors.stores import Stores, ranged
+from shardwork.connectors.stores import ranged
+from shardwork.connectors.stores.client import Stores
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -25,6 +26,12 @@ DAMAGE = (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError)
 
 def is_compressed(uri: str) -> bool:
     return uri.lower().endswith(_GZIP + _ZSTD)
+
+
+def extension(uri: str) -> str:
+    """A file's extension in lower case, before any that says how it is compressed."""
+    name = uri.rpartition(".")[0] if is_compressed(uri) else uri
+    return name.rpartition(".")[2].lower()
 
 
 @contextmanager

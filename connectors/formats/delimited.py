@@ -11,8 +11,8 @@ from typing import Any, BinaryIO
 
 from shardwork.connectors.errors import RowError
 from shardwork.connectors.formats import base, compression
-from shardwork.connectors.formats.base import Fields, Record, Split
-from shardwork.connectors.stores import Stores
+from shardwork.connectors.formats.base import Fields, InputFormat, Record, Split
+from shardwork.connectors.stores.client import Stores
 
 _QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
 
@@ -69,29 +69,45 @@ class _Lines:
         self._text.detach()
 
 
-def cut(stores: Stores, rest: Split, rows: int, span: int) -> Generator[Split, None, None]:
-    def starts() -> Generator[int, None, None]:
-        with suppress(*compression.DAMAGE), closing(_rows_of(stores, rest, True)) as found:
-            yield from (offset for offset, _ in islice(found, 0 if rest.start else 1, None))
+class Delimited(InputFormat):
+    """A text table. A record's position is its row number, from 0."""
 
-    with closing(starts()) as offsets:
-        yield from base.split_at_rows(rest, offsets, rows, span)
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.label = name.upper()
+        self.extensions = frozenset({name})
+
+    def matches(self, uri: str, named: bool) -> bool:
+        return compression.extension(uri) in self.extensions
+
+    def split(
+        self, stores: Stores, rest: Split, max_rows: int, max_bytes: int
+    ) -> Generator[Split, None, None]:
+        def starts() -> Generator[int, None, None]:
+            with suppress(*compression.DAMAGE), closing(_rows_of(stores, rest, True)) as found:
+                yield from (offset for offset, _ in islice(found, 0 if rest.start else 1, None))
+
+        with closing(starts()) as offsets:
+            yield from base.split_at_rows(rest, offsets, max_rows, max_bytes)
+
+    def read(self, stores: Stores, split: Split, fields: Fields) -> Generator[Record, None, None]:
+        row, header = split.first_row, None
+        try:
+            if split.start:
+                with closing(_rows_of(stores, split._replace(start=0, end=None), False)) as found:
+                    _, header = next(found, (0, []))
+            with closing(_rows_of(stores, split, bool(split.end))) as found:
+                if header is None:
+                    _, header = next(found, (0, []))
+                for _, cells in found:
+                    yield Record(row, _named(header, cells))
+                    row += 1
+        except compression.DAMAGE as error:
+            yield base.broken_off(row, error)
 
 
-def read(stores: Stores, part: Split, wanted: Fields) -> Generator[Record, None, None]:
-    row, header = part.first_row, None
-    try:
-        if part.start:
-            with closing(_rows_of(stores, part._replace(start=0, end=None), False)) as found:
-                _, header = next(found, (0, []))
-        with closing(_rows_of(stores, part, bool(part.end))) as found:
-            if header is None:
-                _, header = next(found, (0, []))
-            for _, cells in found:
-                yield Record(row, _named(header, cells))
-                row += 1
-    except compression.DAMAGE as error:
-        yield base.broken_off(row, error)
+CSV = Delimited("csv")
+TSV = Delimited("tsv")
 
 
 def _rows_of(stores: Stores, part: Split, keep: bool) -> Generator[tuple[int, Cells], None, None]:

@@ -9,63 +9,94 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardwork.connectors.errors import RowError
-from shardwork.connectors.formats import base
-from shardwork.connectors.formats.base import Fields, Record, Split
+from shardwork.connectors.formats import base, compression
+from shardwork.connectors.formats.base import Fields, InputFormat, Record, Split
 from shardwork.connectors.formats.cursors import chunks_from
-from shardwork.connectors.stores import Entry, Stores
+from shardwork.connectors.stores.client import Stores
+from shardwork.connectors.stores.driver import Entry
 
 _DAMAGE = (pa.ArrowException, OSError, ValueError)
 _BATCH_BYTES = 8 << 20
 
 
-def schema(stores: Stores, file: Entry) -> pa.Schema:
-    """The file's columns; none if it is damaged."""
-    try:
-        return _metadata(stores, file).schema.to_arrow_schema()
-    except _DAMAGE:
-        return pa.schema([])
+class Parquet(InputFormat):
+    """A Parquet file. A record's position is its row number, from 0."""
+
+    name = "parquet"
+    label = "Parquet"
+    extensions = frozenset({"parquet", "pq"})
+    has_schema = True
+
+    def matches(self, uri: str, named: bool) -> bool:
+        return compression.extension(uri) in self.extensions
+
+    def schema(self, stores: Stores, file: Entry) -> pa.Schema:
+        """The file's columns; none if it is damaged."""
+        try:
+            return _metadata(stores, file).schema.to_arrow_schema()
+        except _DAMAGE:
+            return pa.schema([])
+
+    def split(
+        self, stores: Stores, rest: Split, max_rows: int, max_bytes: int
+    ) -> Generator[Split, None, None]:
+        """A piece takes whole row groups where it can, since a group is read from its start."""
+        try:
+            metadata = _metadata(stores, Entry(*rest[:3]))
+        except _DAMAGE:
+            yield rest
+            return
+        total, start, first, size = metadata.num_rows, rest.start, 0, 0
+
+        def up_to(end: int) -> Split:
+            stop = end if end < total else None
+            return rest._replace(start=start, end=stop, first_row=start, rows=end - start)
+
+        for group in map(metadata.row_group, range(metadata.num_row_groups)):
+            last, size = first + group.num_rows, size + group.total_byte_size
+            if start < first < last and (last - start > max_rows or size > max_bytes):
+                yield up_to(first)
+                start = first
+            if start >= first:
+                size = group.total_byte_size
+                step = max(min(max_rows, max_bytes * group.num_rows // max(size, 1)), 1)
+                while last - start > step:
+                    yield up_to(start + step)
+                    start += step
+            first = last
+        yield up_to(total)
+
+    def read(self, stores: Stores, split: Split, fields: Fields) -> Generator[Record, None, None]:
+        row = split.start
+        if not split.size:
+            return
+        try:
+            with closing(_batches(stores, split, fields)) as batches:
+                for batch in batches:
+                    for record in _to_python(batch):
+                        yield Record(row, record)
+                        row += 1
+        except _DAMAGE as error:
+            yield base.broken_off(row, error)
+
+    def exact_positions(self, split: Split) -> range | None:
+        return range(split.start, split.start + split.rows)
 
 
-def cut(stores: Stores, rest: Split, rows: int, span: int) -> Generator[Split, None, None]:
-    """A piece takes whole row groups where it can, since a group is read from its start."""
-    try:
-        metadata = _metadata(stores, Entry(*rest[:3]))
-    except _DAMAGE:
-        yield rest
-        return
-    total, start, first, size = metadata.num_rows, rest.start, 0, 0
+class PreparedPart(Parquet):
+    """A part that `prepare` wrote. Its output's state identifies it, and no extension does."""
 
-    def up_to(end: int) -> Split:
-        stop = end if end < total else None
-        return rest._replace(start=start, end=stop, first_row=start, rows=end - start)
+    name = "prepared"
+    label = ""
+    extensions = frozenset()
+    has_own_keys = True
 
-    for group in map(metadata.row_group, range(metadata.num_row_groups)):
-        last, size = first + group.num_rows, size + group.total_byte_size
-        if start < first < last and (last - start > rows or size > span):
-            yield up_to(first)
-            start = first
-        if start >= first:
-            size = group.total_byte_size
-            step = max(min(rows, span * group.num_rows // max(size, 1)), 1)
-            while last - start > step:
-                yield up_to(start + step)
-                start += step
-        first = last
-    yield up_to(total)
+    def exact_positions(self, split: Split) -> None:
+        return None
 
 
-def read(stores: Stores, part: Split, wanted: Fields) -> Generator[Record, None, None]:
-    row = part.start
-    if not part.size:
-        return
-    try:
-        with closing(_batches(stores, part, wanted)) as batches:
-            for batch in batches:
-                for fields in _to_python(batch):
-                    yield Record(row, fields)
-                    row += 1
-    except _DAMAGE as error:
-        yield base.broken_off(row, error)
+PARQUET = Parquet()
+PREPARED = PreparedPart()
 
 
 @lru_cache(maxsize=2)

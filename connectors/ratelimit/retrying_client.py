@@ -12,7 +12,7 @@ from shardwork.connectors.endpoints.calls import Call, CallError, Client
 from shardwork.connectors.errors import FatalError
 from shardwork.connectors.ratelimit.coordinator import Stop
 from shardwork.connectors.ratelimit.limiter import Permit, RateLimiter
-from shardwork.connectors.stores import backoff
+from shardwork.connectors.retry import backoff
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -46,9 +46,11 @@ class RetryingClient:
         outage_timeout: float,
         find_good: Callable[[], Awaitable[Exchange[object] | None]],
         lands_all: bool = False,
+        delay: Callable[[int], float] = backoff,
     ) -> None:
         """`find_good` gives a call that has succeeded elsewhere, if one has."""
         self._lands_all = lands_all
+        self._delay = delay
         self._client, self._limiter, self._find_good = client, limiter, find_good
         self._timeout, self._outage_timeout = timeout, outage_timeout
         self._clock = asyncio.get_running_loop().time
@@ -69,7 +71,7 @@ class RetryingClient:
             except CallError as fault:
                 tries += 1
                 if fault.kind == "throttled":
-                    await asyncio.sleep(backoff(tries - 1))
+                    await asyncio.sleep(self._delay(tries - 1))
                 elif fault.fatal:
                     await self._stop_unless_alone(fault.fatal)
                     raise
@@ -118,7 +120,7 @@ class RetryingClient:
     async def _counts(self, fault: CallError, tries: int, rows: int) -> bool:
         """Waits for the call's next try, and says whether other calls got through meanwhile."""
         since = self._faulted
-        await asyncio.sleep(backoff(tries))
+        await asyncio.sleep(self._delay(tries))
         suspect = tries > 1 or fault.kind == "timeout"
         if not suspect or await self._watch(since) or await self._try_good():
             return self._good_sent >= since

@@ -7,7 +7,7 @@ from typing import Literal, TypeVar
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import FatalError, SetupError, StoreError
-from shardwork.connectors.stores import Outage, Stores, backoff
+from shardwork.connectors.stores.client import Stores
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ class OutageProbe:
 
     def read(self, uri: str, read: Callable[[Stores], T]) -> T:
         """Call `read`. Raises StoreError if the object is at fault, and FatalError if all are."""
-        outage, rounds = Outage(self._stores.outage_timeout), 0
+        outage, rounds = self._stores.retry(), 0
         while True:
             try:
                 result = read(self._stores.with_credentials(uri).with_attempts(_TRIES_PER_ROUND))
@@ -39,7 +39,9 @@ class OutageProbe:
                     rounds += 1
                     if rounds >= _ROUNDS[error.cause]:
                         raise
-                    time.sleep(backoff(3 * rounds) if error.cause == "unavailable" else 0)
+                    time.sleep(
+                        self._stores.backoff(3 * rounds) if error.cause == "unavailable" else 0
+                    )
                 elif error.cause == "denied" and others == "refused":
                     message = f"Access is denied, and no other input can be read either. {error}"
                     raise FatalError(message) from error

@@ -6,7 +6,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 from shardwork.connectors import uris
-from shardwork.connectors.stores import Entry, Page, Stores
+from shardwork.connectors.stores.client import Stores
+from shardwork.connectors.stores.driver import Entry, Page
 from shardwork.connectors.threads import IN_FLIGHT
 
 # A page that spans more folders than this shows that a request for each would be mostly empty.

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError, needs_extra
-from shardwork.connectors.stores import Stores
+from shardwork.connectors.stores.client import Stores
 from shardwork.inference.backends.base import BackendCheck, Model
 from shardwork.inference.media.images.picture import Photo, View
 from shardwork.inference.models.devices import keep_freed_memory

@@ -12,7 +12,8 @@ from huggingface_hub import errors, hf_hub_download, is_offline_mode, snapshot_d
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import FatalError, SetupError, StoreError, describe
-from shardwork.connectors.stores import Entry, Stores
+from shardwork.connectors.stores.client import Stores
+from shardwork.connectors.stores.driver import Entry
 
 _WEIGHTS = (".safetensors", ".bin")
 OTHER_FRAMEWORKS = (".h5", ".msgpack", ".nemo", ".onnx", ".ot")

@@ -18,7 +18,7 @@ from shardwork.connectors.endpoints.calls import Call
 from shardwork.connectors.errors import RowError
 from shardwork.connectors.media import StoredMedia
 from shardwork.connectors.parts import read_part, write_part
-from shardwork.connectors.stores import Stores
+from shardwork.connectors.stores.client import Stores
 from shardwork.connectors.threads import thread_map
 from shardwork.inference.endpoints.requests import Chunk, RequestEncoder, RowRequest
 from shardwork.inference.tasks.base import RowInput

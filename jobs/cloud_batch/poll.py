@@ -16,10 +16,6 @@ from shardwork.jobs.cloud_batch.state import Batch, BatchState
 
 T = TypeVar("T")
 
-SETTLE_SECONDS = 60.0
-"""After this long, a request to create a job is taken to have failed or to show in listings."""
-FIRST_POLL_SECONDS = 1.0
-
 _LONGEST_POLL_SECONDS = 30
 _CREATE_TRIES = 4
 
@@ -83,7 +79,7 @@ class JobPoller:
                 if tries == _CREATE_TRIES:
                     raise FatalError(f"The job cannot be submitted. {error}") from error
                 _log.warning("Submitting failed, or its reply was lost. %s", error)
-                time.sleep(FIRST_POLL_SECONDS * 2**tries)
+                time.sleep(self._ledger.stores.tuning.cloud_poll_seconds * 2**tries)
             except FatalError:
                 batch.rounds.pop()
                 self._ledger.save(batch)
@@ -97,12 +93,14 @@ class JobPoller:
     def _look_for(self, submission: Submission) -> str | None:
         """Where a second job would be accepted, a request still on its way is waited for."""
         self._show(f"Looking for the cloud job {submission.name}")
-        deadline = time.monotonic() + (0 if self._service.idempotent else SETTLE_SECONDS)
+        deadline = time.monotonic() + (
+            0 if self._service.idempotent else self._ledger.stores.tuning.cloud_settle_seconds
+        )
         while True:
             last = time.monotonic() >= deadline
             if (job := self._patiently(lambda: self._service.find(submission))) or last:
                 return job
-            time.sleep(2 * FIRST_POLL_SECONDS)
+            time.sleep(2 * self._ledger.stores.tuning.cloud_poll_seconds)
 
     def _wait(self, job: str, submission: Submission) -> Status:
         began, total = time.monotonic(), sum(map(len, submission.inputs.values()))
@@ -110,7 +108,12 @@ class JobPoller:
             minutes, done = (time.monotonic() - began) / 60, status.answered
             counts = f"{done:,}/{total:,} requests" if done else f"{total:,} requests"
             self._show(f"{submission.name}: {status.state}, {counts}, {minutes:.0f} min")
-            time.sleep(min(FIRST_POLL_SECONDS + 6 * minutes, _LONGEST_POLL_SECONDS))
+            time.sleep(
+                min(
+                    self._ledger.stores.tuning.cloud_poll_seconds + 6 * minutes,
+                    _LONGEST_POLL_SECONDS,
+                )
+            )
         return status
 
     def _patiently(self, call: Callable[[], T]) -> T:
@@ -124,4 +127,9 @@ class JobPoller:
                         f"The service kept failing for {self._outage_timeout:g} s. {error}"
                     ) from None
                 _log.warning("Waiting up to %g s for the service. %s", self._outage_timeout, error)
-                time.sleep(min(FIRST_POLL_SECONDS + failing / 4, _LONGEST_POLL_SECONDS))
+                time.sleep(
+                    min(
+                        self._ledger.stores.tuning.cloud_poll_seconds + failing / 4,
+                        _LONGEST_POLL_SECONDS,
+                    )
+                )

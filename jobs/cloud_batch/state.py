@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from shardwork.connectors import uris
 from shardwork.connectors.cloud_batch.service import Status, Submission
 from shardwork.connectors.errors import FatalError
-from shardwork.connectors.stores import Stores
+from shardwork.connectors.stores.client import Stores
 from shardwork.connectors.threads import thread_map
 from shardwork.jobs.output.state import BATCH, Output
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError
 from shardwork.connectors.parts import JOB
-from shardwork.connectors.stores import Stores
+from shardwork.connectors.stores.client import Stores
 from shardwork.jobs.config.job import Job
 from shardwork.jobs.config.load import build_job, read_job
 from shardwork.jobs.output.lease import claims, is_dead

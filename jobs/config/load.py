@@ -13,7 +13,7 @@ from pydantic_core import ErrorDetails
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError, StoreError
-from shardwork.connectors.stores import Stores
+from shardwork.connectors.stores.client import Stores
 from shardwork.inference.backends.remote import Rate
 from shardwork.inference.endpoints.config import Column, RequestSettings
 from shardwork.jobs.config.job import AnyBackend, Container, Input, Job, Limits, Resources

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from shardwork.connectors import secrets, uris
 from shardwork.connectors.errors import FatalError, SetupError, describe, needs_extra
-from shardwork.connectors.stores import Stores
+from shardwork.connectors.stores.client import Stores
 from shardwork.inference.backends.base import LocalBackend
 from shardwork.inference.cleaning import Cleaner
 from shardwork.inference.serving.requests import Dialect

@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from shardwork.connectors import formats, uris
+from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError, StoreError
-from shardwork.connectors.formats import Fields, Split
-from shardwork.connectors.stores import Entry, Stores
+from shardwork.connectors.formats.base import Fields, Split
+from shardwork.connectors.formats.registry import read_records
+from shardwork.connectors.stores.client import Stores
+from shardwork.connectors.stores.driver import Entry
 from shardwork.inference.backends.remote import RemoteSettings
 from shardwork.inference.cleaning import Cleaner
 from shardwork.inference.endpoints.config import fields_read
@@ -109,7 +111,7 @@ def _check_fields(stores: Stores, job: Job, files: Sequence[Entry], first_run: b
 
 
 def _field_names(stores: Stores, file: Entry) -> Iterator[str]:
-    format = discovery.format_of(file)
+    format = discovery.record_format(file)
     with suppress(StoreError):
         length = min(file.size, 64) if file.uri.lower().endswith(".json") else 0
         if length and stores.read(file.uri, 0, length).lstrip(BOM_UTF8).lstrip()[:1] == b"[":
@@ -118,8 +120,8 @@ def _field_names(stores: Stores, file: Entry) -> Iterator[str]:
                 "line, for example with: jq -c '.[]'"
             )
         # Every record of a table has the same fields.
-        count = 1 if format == "parquet" else _SAMPLE_RECORDS
-        for record in formats.read(stores, Split.whole(file, format), Fields(), count):
+        count = 1 if format.has_schema else _SAMPLE_RECORDS
+        for record in read_records(stores, Split.whole(file, format.name), Fields(), count):
             yield from record.fields if isinstance(record.fields, dict) else ()
 
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError
 from shardwork.connectors.listing import Listing
-from shardwork.connectors.stores import Stores
+from shardwork.connectors.stores.client import Stores
 from shardwork.jobs.cloud_batch.executor import Batches
 from shardwork.jobs.cloud_batch.state import Batch
 from shardwork.jobs.config.job import Job
@@ -48,11 +48,12 @@ def start_ray(terminal: Terminal) -> AbstractContextManager[Executor]:
     return ray_executor(terminal)
 
 
-def output_of(job: Job) -> Output:
+def output_of(job: Job, stores: Stores) -> Output:
     """With stores that know the secrets of the job's URLs."""
     places = [*job.input.uri, job.output, getattr(job.backend, "model", "")]
     private = tuple(place for place in places if uris.secrets(place))
-    return Output(Stores(job.limits.outage_timeout, private), uris.redact(job.output))
+    stores = replace(stores, outage_timeout=job.limits.outage_timeout, private=private)
+    return Output(stores, uris.redact(job.output))
 
 
 def execute(
@@ -60,10 +61,11 @@ def execute(
     options: RunOptions,
     terminal: Terminal | None = None,
     start: StartExecutor = start_ray,
+    stores: Stores | None = None,
 ) -> Summary:
     """Returns the summary, or raises the ShardworkError for the exit status."""
     try:
-        run = _Run(anchored(job), options, terminal or Terminal(), start)
+        run = _Run(anchored(job), options, terminal or Terminal(), start, stores or Stores())
     except EXPECTED as error:
         raise public_error(error) from None
     try:
@@ -81,10 +83,15 @@ def execute(
 
 class _Run:
     def __init__(
-        self, job: Job, options: RunOptions, terminal: Terminal, start: StartExecutor
+        self,
+        job: Job,
+        options: RunOptions,
+        terminal: Terminal,
+        start: StartExecutor,
+        stores: Stores,
     ) -> None:
         self._job, self._options, self._terminal, self._start = job, options, terminal, start
-        self._output = output_of(job)
+        self._output = output_of(job, stores)
         self._stores = self._output.stores
         self._began, self._folder = time.monotonic(), os.getcwd()
         self._progress = Progress(terminal.stream)

@@ -4,8 +4,8 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 
-from shardwork.connectors.formats import Split
-from shardwork.connectors.stores import Stores
+from shardwork.connectors.formats.base import Split
+from shardwork.connectors.stores.client import Stores
 from shardwork.jobs.config.job import Job
 from shardwork.jobs.executors.requirements import NodeRequirements
 from shardwork.jobs.executors.sizing import (

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError, StoreError, needs_extra
-from shardwork.connectors.formats import Split
-from shardwork.connectors.stores import Entry, Stores, require_driver
+from shardwork.connectors.formats.base import Split
+from shardwork.connectors.stores.client import Stores, require_driver
+from shardwork.connectors.stores.driver import Entry
 from shardwork.inference.cleaning import Cleaner
 from shardwork.inference.user_code import imported
 from shardwork.jobs.config.job import Job

@@ -18,13 +18,8 @@ from typing import Self
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import FatalError, StoreError
-from shardwork.connectors.stores import Outage, Stores
+from shardwork.connectors.stores.client import Stores
 from shardwork.jobs.output.state import RUNS, Output
-
-RENEW_SECONDS = 2.0
-TRUST_SECONDS = 2 * RENEW_SECONDS
-"""How long after a renewal began its owner may still start a change."""
-SILENCE_SECONDS = 15.0
 
 LOST = "Another run has taken over this output."
 
@@ -35,6 +30,9 @@ class Lease:
     def __init__(self, output: Output) -> None:
         self._output = output
         self._stores = output.stores
+        self._tuning = output.stores.tuning
+        self._trust_seconds = 2 * self._tuning.lease_renew_seconds
+        """How long after a renewal began its owner may still start a change."""
         self._run = uuid.uuid4().hex
         self.folder = output.own(RUNS + self._run)
         """Where this run's workers stage their parts. A successor deletes it."""
@@ -59,7 +57,7 @@ class Lease:
     def __exit__(self, *error: object) -> None:
         self._role = "leaving"
         self._released.set()
-        self._renewer.join(RENEW_SECONDS)
+        self._renewer.join(self._tuning.lease_renew_seconds)
         # If the store is down, the claim falls silent and the next run clears it.
         hasty = self._stores.with_attempts(3)
         with contextlib.suppress(FatalError, StoreError):
@@ -70,15 +68,20 @@ class Lease:
 
     def check(self) -> None:
         """Raise unless this run may change the output now."""
-        # The wall clock, since the monotonic one stands still while a laptop sleeps.
-        outage, renewals = Outage(self._stores.outage_timeout), 0
         if self._role == "leaving":
             raise FatalError("The run has ended.")
-        while not 0 <= time.time() - self._renewed < TRUST_SECONDS:
-            if renewals:
-                outage.wait(StoreError("unavailable", "It is too slow to keep the output's lease."))
+        if not self._is_trusted():
+            self._stores.retry().run(self._renew_in_time)
+
+    def _is_trusted(self) -> bool:
+        # The wall clock, since the monotonic one stands still while a laptop sleeps.
+        return 0 <= time.time() - self._renewed < self._trust_seconds
+
+    def _renew_in_time(self) -> None:
+        if not self._is_trusted():
             self._renew()
-            renewals += 1
+        if not self._is_trusted():
+            raise StoreError("unavailable", "It is too slow to keep the output's lease.")
 
     def _renew(self) -> None:
         began = time.time()
@@ -89,7 +92,7 @@ class Lease:
         self._renewed = began
 
     def _keep_renewing(self) -> None:
-        while not self._released.wait(RENEW_SECONDS):
+        while not self._released.wait(self._tuning.lease_renew_seconds):
             # The run meets the same error in `check`, before it changes anything.
             with contextlib.suppress(FatalError, StoreError):
                 self._renew()
@@ -114,10 +117,10 @@ class Lease:
                             f"{owner['host']}). Wait for it, or stop it."
                         )
                     watched[run] = (beat, time.monotonic())
-                elif time.monotonic() - since > SILENCE_SECONDS:
+                elif time.monotonic() - since > self._tuning.lease_silence_seconds:
                     clear_folder(self._stores, folder)
-                    time.sleep(TRUST_SECONDS)
-            time.sleep(RENEW_SECONDS / 10)
+                    time.sleep(self._trust_seconds)
+            time.sleep(self._tuning.lease_renew_seconds / 10)
         self._sweep()
 
     def _sweep(self) -> None:

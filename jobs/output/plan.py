@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import BinaryIO
 
-from shardwork.connectors.formats import Split
+from shardwork.connectors.formats.base import Split
 
 Units = dict[str, list[Split]]
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable
 
-from shardwork.connectors.formats import Split
+from shardwork.connectors.formats.base import Split
+from shardwork.connectors.formats.registry import format_of
 from shardwork.connectors.text import storable
 
 
@@ -21,8 +22,10 @@ def file_finder(splits: Iterable[Split]) -> Callable[[str], str | None]:
     """A function that tells which of these pieces' files a source belongs to, if any."""
     splits = list(splits)
     # A prepared row keeps the source that it was first read from. Its unit has only its part.
-    if splits and splits[0].format == "prepared":
+    if splits and format_of(splits[0]).has_own_keys:
         return lambda source: splits[0].uri
     whole = {storable(split.uri): split.uri for split in splits}
-    with_records = {storable(split.uri): split.uri for split in splits if split.format != "media"}
+    with_records = {
+        storable(split.uri): split.uri for split in splits if not format_of(split).is_one_row
+    }
     return lambda source: whole.get(source) or with_records.get(source.rpartition("#")[0])

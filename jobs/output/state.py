@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import FatalError, SetupError, StoreError, describe
-from shardwork.connectors.formats import Split
+from shardwork.connectors.formats.base import Split
 from shardwork.connectors.parts import (
     JOB,
     STATE_FOLDER,
@@ -22,7 +22,8 @@ from shardwork.connectors.parts import (
     read_part,
     unit_of,
 )
-from shardwork.connectors.stores import Entry, Stores
+from shardwork.connectors.stores.client import Stores
+from shardwork.connectors.stores.driver import Entry
 from shardwork.connectors.threads import thread_map
 from shardwork.jobs.output import row_keys
 from shardwork.jobs.output.counts import COUNTED_COLUMNS, RowCounts

@@ -10,7 +10,7 @@ from dataclasses import replace
 import pyarrow as pa
 
 from shardwork.connectors.errors import FatalError
-from shardwork.connectors.formats import Split
+from shardwork.connectors.formats.base import Split
 from shardwork.connectors.parts import JOB, part_name, write_part
 from shardwork.connectors.threads import thread_map
 from shardwork.jobs.messages import UnitResult

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from shardwork.connectors.formats import Split
-from shardwork.connectors.stores import Entry
+from shardwork.connectors.formats.base import Split
+from shardwork.connectors.formats.registry import format_of
+from shardwork.connectors.stores.driver import Entry
 from shardwork.jobs.output.state import Output, OutputState
 from shardwork.jobs.planning.fingerprints import Fingerprints, Seen
 
@@ -63,7 +64,8 @@ class ListingDiff:
                     continue
                 if unfinished := not done or split.uri in plan.uncut:
                     waiting.add(split.uri)
-                    half_read.update([split.uri] * (split.format != "media"))
+                    if not format_of(split).is_one_row:
+                        half_read.add(split.uri)
                 if seen == Seen.NOT_YET and (prepared or covers(split.uri)):
                     gone[split.uri] = None
                 elif seen == Seen.NOT_YET and unfinished:
@@ -109,6 +111,6 @@ class ListingDiff:
                     if not split.start:
                         yield split.uri, split.version
                 # The rest of a record file can be read only from the version that was cut.
-                elif split.format != "media" and not self._state.is_done(unit):
+                elif not format_of(split).is_one_row and not self._state.is_done(unit):
                     accepted[split.uri] = split.version
         yield from accepted.items()

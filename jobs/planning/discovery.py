@@ -7,11 +7,15 @@ from functools import partial
 
 import pyarrow as pa
 
-from shardwork.connectors import formats, uris
+from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError, StoreError
-from shardwork.connectors.formats import Format, Split, parquet
+from shardwork.connectors.formats.base import InputFormat, Split
+from shardwork.connectors.formats.media_file import MEDIA_FILE
+from shardwork.connectors.formats.parquet import PREPARED
+from shardwork.connectors.formats.registry import FORMATS, detect_format, split_file
 from shardwork.connectors.listing import Listing
-from shardwork.connectors.stores import Entry, Stores
+from shardwork.connectors.stores.client import Stores
+from shardwork.connectors.stores.driver import Entry
 from shardwork.connectors.stores.outage import OutageProbe
 from shardwork.connectors.threads import thread_map
 from shardwork.inference.media.audio import formats as audio
@@ -30,8 +34,9 @@ def list_job(stores: Stores, job: Job) -> Listing:
     if staging and any(uris.holds(place, staging) for place in (output, *folders)):
         raise SetupError(f"backend.staging: {staging} is inside the input or the output.")
     if job.reads_records:
-        kind = "JSONL, CSV, TSV or Parquet file"
-        return Listing(stores, names, lambda *file: bool(formats.format_of(*file)), kind, output)
+        *labels, last = (format.label for format in FORMATS.values() if format.label)
+        kind = f"{', '.join(labels)} or {last} file"
+        return Listing(stores, names, lambda *file: bool(detect_format(*file)), kind, output)
     medium, known = ("image", images) if job.task == "detect" else ("audio", audio)
     kind = f"{medium} file (a manifest needs input.media)"
     return Listing(stores, names, partial(_is_media, known.EXTENSIONS), kind, output)
@@ -39,10 +44,10 @@ def list_job(stores: Stores, job: Job) -> Listing:
 
 def as_splits(job: Job, files: Sequence[Entry]) -> list[Split]:
     if not job.reads_records:
-        return [Split(*file, "media", 1) for file in files]
-    return [
-        Split.whole(file, "prepared" if job.input.prepared else format_of(file)) for file in files
-    ]
+        return [Split(*file, MEDIA_FILE.name, 1) for file in files]
+    if job.input.prepared:
+        return [Split.whole(file, PREPARED.name) for file in files]
+    return [Split.whole(file, record_format(file).name) for file in files]
 
 
 def plan_units(
@@ -55,7 +60,7 @@ def plan_units(
     def cut(rest: Split, rows: int, most: int) -> list[Split]:
         try:
             return witnesses.read(
-                rest.uri, lambda hasty: formats.cut(hasty, rest, rows, size.max_bytes, most)
+                rest.uri, lambda hasty: split_file(hasty, rest, rows, size.max_bytes, most)
             )
         except StoreError as error:
             # If this fault passed, one worker would be left with all the rest of a large file.
@@ -64,7 +69,7 @@ def plan_units(
             # Whoever reads the piece meets the fault again, and lands it as a row.
             return [rest]
 
-    return split_records(files, size, taper, cut)
+    return split_records(files, size, taper, cut, stores.tuning.sample_splits)
 
 
 def kept_types(stores: Stores, job: Job, files: Sequence[Entry]) -> dict[str, pa.DataType]:
@@ -75,11 +80,11 @@ def kept_types(stores: Stores, job: Job, files: Sequence[Entry]) -> dict[str, pa
 
     def columns(file: Entry) -> pa.Schema:
         with suppress(StoreError):
-            return witnesses.read(file.uri, lambda hasty: parquet.schema(hasty, file))
+            return witnesses.read(file.uri, lambda hasty: record_format(file).schema(hasty, file))
         return pa.schema([])
 
     found: dict[str, set[pa.DataType]] = defaultdict(set)
-    for schema in thread_map(columns, [file for file in files if format_of(file) == "parquet"]):
+    for schema in thread_map(columns, [file for file in files if record_format(file).has_schema]):
         for column in schema:
             type = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
             name = column.name.removeprefix(kept_column("")) if job.input.prepared else column.name
@@ -96,11 +101,11 @@ def kept_types(stores: Stores, job: Job, files: Sequence[Entry]) -> dict[str, pa
 def _is_media(extensions: frozenset[str], uri: str, named: bool) -> bool:
     """A file that the user named is tried whatever its extension, unless it is a manifest."""
     if named:
-        return formats.format_of(uri, named) is None
+        return detect_format(uri, named) is None
     return uri.rpartition(".")[2].lower() in extensions
 
 
-def format_of(file: Entry) -> Format:
-    format = formats.format_of(file.uri, named=True)
+def record_format(file: Entry) -> InputFormat:
+    format = detect_format(file.uri, named=True)
     assert format
     return format

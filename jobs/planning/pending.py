@@ -6,8 +6,9 @@ from functools import partial
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import StoreError
-from shardwork.connectors.formats import Split
-from shardwork.connectors.stores import Entry
+from shardwork.connectors.formats.base import Split
+from shardwork.connectors.formats.registry import format_of
+from shardwork.connectors.stores.driver import Entry
 from shardwork.connectors.threads import thread_map
 from shardwork.jobs.messages import RunContext, WorkItem
 from shardwork.jobs.output import row_keys
@@ -77,7 +78,7 @@ def _retry_orders(
     splits = {split.uri: split for some in holding.values() for split in some}
     versions = thread_map(partial(_version, output), splits)
     for split, now in zip(splits.values(), versions, strict=True):
-        if split.format == "media":
+        if format_of(split).is_one_row:
             if now and now != plan.version(split):
                 changes.accepted[split.uri] = now
         elif now is None:

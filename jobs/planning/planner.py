@@ -9,9 +9,10 @@ from dataclasses import replace
 from queue import SimpleQueue
 from typing import NamedTuple
 
-from shardwork.connectors.formats import Split
+from shardwork.connectors.formats.base import Split
+from shardwork.connectors.formats.registry import format_of
 from shardwork.connectors.listing import Listing
-from shardwork.connectors.stores import Entry
+from shardwork.connectors.stores.driver import Entry
 from shardwork.jobs.config.job import Job
 from shardwork.jobs.messages import WorkItem
 from shardwork.jobs.output.state import Output, OutputState
@@ -21,10 +22,8 @@ from shardwork.jobs.planning.diff import Changes, ListingDiff
 from shardwork.jobs.planning.pending import pending_work
 from shardwork.jobs.planning.units import UnitSize
 
-SEGMENT_PIECES = 25_000
 _SEGMENT_SECONDS = 5
 _LAST_WRITE_SECONDS = 5
-_START_SECONDS = 20
 
 _log = logging.getLogger(__name__)
 
@@ -118,8 +117,8 @@ class Planner:
         """Prepared parts replace each other, and a kept column must fit every Parquet file."""
         given = self._job.input
         typed = isinstance(given.keep, list) and given.keep and not self._state.stored_job
-        formats = (split.format for split in discovery.as_splits(self._job, self.new[:8]))
-        return given.prepared or bool(typed and "parquet" in formats)
+        formats = (format_of(split) for split in discovery.as_splits(self._job, self.new[:8]))
+        return given.prepared or bool(typed and any(format.has_schema for format in formats))
 
     def _confirmed(self) -> bool:
         """Whether the next unit of an earlier run can start before the listing ends."""
@@ -146,7 +145,9 @@ class Planner:
             units: list[list[Split]] = []
             count, due = 0, time.monotonic() + _SEGMENT_SECONDS
             for unit in discovery.plan_units(self._stores, self._job, splits, size, taper=ended):
-                if units and (count >= SEGMENT_PIECES or time.monotonic() > due):
+                if units and (
+                    count >= self._stores.tuning.segment_splits or time.monotonic() > due
+                ):
                     yield _Step(units, changes, last=False)
                     units, changes, count, due = [], None, 0, time.monotonic() + _SEGMENT_SECONDS
                 units.append(unit)
@@ -171,7 +172,7 @@ class Planner:
 
     def _go_on(self, writer: Writer) -> None:
         # While the workers have enough to start on, listing would only slow their start.
-        self._wanted.wait(_START_SECONDS)
+        self._wanted.wait(self._stores.tuning.listing_pause_seconds)
         try:
             for step in self._steps:
                 with self._storing:

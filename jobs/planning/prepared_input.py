@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError, StoreError
-from shardwork.connectors.formats import Split
+from shardwork.connectors.formats.base import Split
 from shardwork.connectors.parts import MEDIA, SUCCESS, unit_of
-from shardwork.connectors.stores import Stores
+from shardwork.connectors.stores.client import Stores
 from shardwork.connectors.threads import thread_map
 from shardwork.inference.settings import has_media
 from shardwork.jobs.config.job import Job

@@ -3,15 +3,15 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from shardwork.connectors.formats import Split
+from shardwork.connectors.formats.base import Split
 from shardwork.connectors.formats.compression import is_compressed
+from shardwork.connectors.formats.registry import format_of
 from shardwork.connectors.threads import thread_map
 from shardwork.jobs.config.job import Job
 
 _UNITS_PER_WORKER = 4
 _CALLING_SECONDS = 10
 _RECORD_FILES_PER_UNIT = 256
-_SAMPLE_PIECES = 32
 _MOST_PIECES_AT_ONCE = 512
 _FILES_WORTH_OPENING = 256
 
@@ -89,12 +89,12 @@ def group_media(files: Sequence[Split], size: UnitSize, taper: bool) -> Iterator
 
 
 def split_records(
-    files: Sequence[Split], size: UnitSize, taper: bool, cut: Cut
+    files: Sequence[Split], size: UnitSize, taper: bool, cut: Cut, sample_splits: int
 ) -> Iterator[list[Split]]:
     """Large files are split as they are read, and small ones share a unit."""
     # The largest file tells how many rows the corpus has for its bytes.
     largest = max(files, key=lambda file: file.size)
-    sample = cut(largest, size.max_rows, _SAMPLE_PIECES)
+    sample = cut(largest, size.max_rows, sample_splits)
     # A file that cannot be read counts as one row.
     is_whole = not largest.start and sample[-1].end is None
     can_guess = is_whole and len(files) > _FILES_WORTH_OPENING
@@ -121,7 +121,7 @@ def split_records(
     shared_rows = shared_bytes = 0
     for splits in thread_map(first_splits, files):
         first = splits[0]
-        alone = first.start or first.end is not None or first.format == "prepared"
+        alone = first.start or first.end is not None or format_of(first).has_own_keys
         if shared and (
             alone
             or len(shared) == _RECORD_FILES_PER_UNIT

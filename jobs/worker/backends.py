@@ -1,6 +1,6 @@
 """Finds a job's backend. Each is imported only when it is used."""
 
-from shardwork.connectors.stores import Stores
+from shardwork.connectors.stores.client import Stores
 from shardwork.inference.backends.base import Backend
 from shardwork.inference.backends.cloud_batch_settings import CloudBatchSettings
 from shardwork.inference.settings import PrepareSettings, PythonSettings, TorchSettings

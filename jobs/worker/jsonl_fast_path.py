@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import StoreError
-from shardwork.connectors.formats import jsonl
+from shardwork.connectors.formats.registry import format_of
 from shardwork.connectors.text import storable
 from shardwork.inference.columns import UNCONVERTIBLE
 from shardwork.jobs.messages import RunContext, Shard, WorkItem
@@ -21,11 +21,11 @@ from shardwork.jobs.output.schema import kept_array, kept_column
 def encode_sound(context: RunContext, work: WorkItem) -> Shard | None:
     job, (split, *others) = context.job, work.splits
     plain = job.backend.type == "python" and not job.has_media
-    if others or split.format != "jsonl" or work.has_part or work.redo or work.take or not plain:
+    if others or work.has_part or work.redo or work.take or not plain:
         return None
     stores = context.output.stores.with_attempts(3)
     try:
-        found, now = jsonl.read_sound(stores, split), stores.stat(split.uri)
+        found, now = format_of(split).read_valid(stores, split), stores.stat(split.uri)
     except StoreError:
         return None
     if not (found and now and now.version == split.version):

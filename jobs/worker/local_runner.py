@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardwork.connectors.errors import Cause, FatalError, RowError, describe
-from shardwork.connectors.stores import backoff
+from shardwork.connectors.retry import backoff
 from shardwork.inference.backends.base import LocalBackend, Model, answered
 from shardwork.inference.models.devices import gpu_is_broken, is_out_of_memory
 from shardwork.inference.tasks.base import Answer

@@ -20,18 +20,15 @@ from shardwork.jobs.worker.jsonl_fast_path import encode_sound
 from shardwork.jobs.worker.read import Row, media_uris, rows_to_run
 from shardwork.jobs.worker.watchdog import Watchdog
 
-SHARD_BYTES = 256 << 20
-"""Past this, items refer to their media, and the model's worker reads it."""
-
 
 def encode(context: RunContext, work: WorkItem, watchdog: Watchdog | None) -> Shard:
-    if shard := encode_sound(context, work):
+    if context.output.stores.tuning.jsonl_fast_path and (shard := encode_sound(context, work)):
         return shard
     rows = rows_to_run(context, work)
     if work.take is not None and work.take < len(rows):
         rows, work = rows[: work.take], replace(work, is_complete=False)
     kept = _kept_columns(context, rows)
-    task, room = context.task, SHARD_BYTES
+    task, room = context.task, context.output.stores.tuning.shard_bytes
     items: list[bytes | None] = [None] * len(rows)
     efforts = [0] * len(rows)
     for index, error in watchdog.verdict.poison_rows.items() if watchdog else ():

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from itertools import repeat
 from typing import Any
 
-from shardwork.connectors import formats, uris
+from shardwork.connectors import uris
 from shardwork.connectors.errors import FatalError, RowError, SetupError, StoreError
-from shardwork.connectors.formats import Fields, Record, Split
+from shardwork.connectors.formats.base import Fields, Record, Split
+from shardwork.connectors.formats.registry import format_of, read_records
 from shardwork.connectors.parts import MEDIA
-from shardwork.connectors.stores import Entry, Stores
+from shardwork.connectors.stores.client import Stores
+from shardwork.connectors.stores.driver import Entry
 from shardwork.connectors.stores.outage import OutageProbe
 from shardwork.connectors.text import storable
 from shardwork.connectors.threads import thread_map
@@ -55,17 +57,18 @@ def rows_to_run(context: RunContext, work: WorkItem) -> list[Row]:
 
 
 def split_rows(stores: Stores, job: Job, split: Split, most: int | None = None) -> list[Row]:
-    if split.format == "media":
+    format = format_of(split)
+    if format.is_one_row:
         return [_whole(job.input, split, RowInput({}))]
-    found = formats.read(stores, split, wanted_fields(job), most)
-    if split.format == "prepared":
+    found = read_records(stores, split, wanted_fields(job), most)
+    if format.has_own_keys:
         return [_prepared(job.input, split, record) for record in found]
     return _rows(job, split, found)
 
 
 def media_uris(stores: Stores, job: Job, split: Split, most: int = 2) -> list[str]:
     """A few of the objects that a piece's rows point at."""
-    if split.format == "prepared":
+    if format_of(split).has_own_keys:
         return [split.uri]
     try:
         found = split_rows(stores.with_attempts(3), job, split, most)

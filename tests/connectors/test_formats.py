@@ -17,8 +17,9 @@ from hypothesis import strategies as st
 
 from shardwork import JobError
 from shardwork.connectors import formats
-from shardwork.connectors.formats import Fields, base, jsonl
-from shardwork.connectors.stores import Stores
+from shardwork.connectors.formats import base, jsonl
+from shardwork.connectors.formats.base import Fields
+from shardwork.connectors.stores.client import Stores
 from tests.support import harness
 from tests.support.harness import echo_job, errors, numbered, put, rows, run
 

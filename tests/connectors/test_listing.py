@@ -5,7 +5,7 @@ import os
 import pytest
 
 from shardwork import JobError
-from shardwork.connectors.stores import Stores
+from shardwork.connectors.stores.client import Stores
 from tests.support.harness import (
     changed,
     echo_job,

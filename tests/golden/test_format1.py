@@ -18,9 +18,8 @@ from typer.testing import CliRunner
 from shardwork import TooManyFailures
 from shardwork.jobs.cli import app
 from shardwork.jobs.commands import status
-from shardwork.jobs.output import lease
 from tests.support import batch_services, endpoints, servers
-from tests.support.harness import changed, files, rows, run
+from tests.support.harness import changed, files, rows, run, tuned
 
 GOLDEN = Path(__file__).parent / "format1"
 CASES = sorted(path.parent.name for path in GOLDEN.glob("*/case.json"))
@@ -28,11 +27,9 @@ CASES = sorted(path.parent.name for path in GOLDEN.glob("*/case.json"))
 OVERWRITTEN = "killed_overwriting"
 
 
-@pytest.fixture(autouse=True)
-def quick_takeover(monkeypatch):
-    monkeypatch.setattr(lease, "SILENCE_SECONDS", 0.3)
-    monkeypatch.setattr(lease, "TRUST_SECONDS", 0.3)
-    monkeypatch.setattr(lease, "RENEW_SECONDS", 0.1)
+def quick_takeover():
+    """A killed run's lease is still there."""
+    return tuned(lease_silence_seconds=0.3, lease_renew_seconds=0.15)
 
 
 @pytest.fixture
@@ -130,7 +127,7 @@ def test_it_is_finished_and_retried_with_no_row_run_again(restore, name):
     kept = {id: row for id, row in rows("out").items() if name != OVERWRITTEN}
     kept = {row["id"]: kept[row["id"]] for row in case["resumed"]["rows"] if row["id"] in kept}
 
-    summary = run(case["job"])
+    summary = run(case["job"], quick_takeover())
     finished = rows("out")
     assert (summary.complete, summary.processed) == (True, case["resumed"]["processed"])
     assert comparable(list(finished.values())) == stored_rows(case, "resumed")

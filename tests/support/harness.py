@@ -17,6 +17,8 @@ import soundfile
 import yaml
 
 from shardwork.connectors.ratelimit.coordinator import RateCoordinator
+from shardwork.connectors.stores.client import Stores, connect_driver
+from shardwork.connectors.tuning import Tuning
 from shardwork.jobs.config.load import build_job, with_setting
 from shardwork.jobs.driver.dispatch import RunOptions
 from shardwork.jobs.driver.run import execute
@@ -52,10 +54,20 @@ class InProcessExecutor:
                 yield stage(encode_stage(context, lambda key, notes: [], work))
 
 
-def run(job, **options):
+def run(job, stores=None, executor=None, **options):
+    """Runs a job in this process. `stores` brings the test's own tuning and drivers."""
     return execute(
-        build_job(job), RunOptions(**options), start=lambda _: nullcontext(InProcessExecutor())
+        build_job(job),
+        RunOptions(**options),
+        start=lambda _: nullcontext(executor or InProcessExecutor()),
+        stores=stores or tuned(),
     )
+
+
+def tuned(connect=connect_driver, **tuning):
+    """Stores with the given tunables, and with short polls of cloud jobs."""
+    short = {"cloud_poll_seconds": 0.05, "cloud_settle_seconds": 1}
+    return Stores(tuning=Tuning(**short | tuning), connect=connect)
 
 
 def changed(job, **settings):

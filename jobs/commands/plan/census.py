@@ -5,10 +5,10 @@ from collections import Counter
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import StoreError
-from shardwork.connectors.formats import Split
+from shardwork.connectors.formats.base import Split
 from shardwork.connectors.formats.compression import is_compressed
 from shardwork.connectors.listing import Listing
-from shardwork.connectors.stores import Entry
+from shardwork.connectors.stores.driver import Entry
 from shardwork.jobs.config.job import Job
 from shardwork.jobs.messages import WorkItem
 from shardwork.jobs.output import row_keys

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import BaseModel
 
+from shardwork.connectors.stores.client import Stores
 from shardwork.connectors.text import counted
 from shardwork.jobs.commands.plan import forecast
 from shardwork.jobs.commands.plan.census import Census
@@ -95,7 +96,7 @@ def estimate(
 class _Estimating:
     def __init__(self, job: Job, asked: EstimateOptions, progress: Progress) -> None:
         self._began, self._asked, self._show = time.monotonic(), asked, progress.stage
-        self._output = output = output_of(job)
+        self._output = output = output_of(job, Stores())
         refuse_temporary(output.uri)
         self._show("Listing the input")
         job = with_prepared_input(output.stores, job)

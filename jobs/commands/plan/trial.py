@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import FatalError, StoreError
-from shardwork.connectors.formats import Split
+from shardwork.connectors.formats.base import Split
 from shardwork.connectors.parts import read_part
 from shardwork.connectors.ratelimit.coordinator import Usage
 from shardwork.jobs.executors.sizing import Pool

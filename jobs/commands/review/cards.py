@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardwork.connectors.errors import RowError, describe
+from shardwork.connectors.formats.registry import format_of
 from shardwork.connectors.media import EmbeddedMedia, Media, fetch
 from shardwork.connectors.stores.outage import OutageProbe
 from shardwork.inference.media.audio.recording import RATE
@@ -119,7 +120,7 @@ def _add_input(landed: OutputReader, row: dict[str, Any], made: Card) -> None:
     file = row_keys.file_finder(splits)(row["source"])
     split = next(split for split in splits if split.uri == file)
     # A retry reads a recording as it is then.
-    version = plan.version(split) if split.format == "media" else split.version
+    version = plan.version(split) if format_of(split).is_one_row else split.version
     if not (now := stores.stat(split.uri)) or now.version != version:
         raise RowError("missing", "The file has changed since, or is gone.")
     found = next(one for one in split_rows(stores, job, split) if one.source == row["source"])

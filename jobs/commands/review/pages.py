@@ -8,7 +8,7 @@ import jinja2
 from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError, StoreError
 from shardwork.connectors.parts import JOB
-from shardwork.connectors.stores import Stores
+from shardwork.connectors.stores.client import Stores
 from shardwork.connectors.text import counted, storable
 from shardwork.jobs.output.reader import OutputReader
 from shardwork.jobs.output.state import Output

@@ -15,7 +15,7 @@ from pydantic import BaseModel, ValidationError
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError, StoreError, describe
-from shardwork.connectors.stores import Stores
+from shardwork.connectors.stores.client import Stores
 
 Detections = Sequence[dict[str, Any]] | None
 

@@ -8,10 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from shardwork.connectors import formats
 from shardwork.connectors.errors import FatalError, SetupError, StoreError
-from shardwork.connectors.formats import Split
-from shardwork.connectors.formats.base import BREAKS_OFF
+from shardwork.connectors.formats.base import BREAKS_OFF, Fields, Split
+from shardwork.connectors.formats.registry import format_of, read_records
 from shardwork.connectors.text import counted, storable
 from shardwork.connectors.threads import thread_map
 from shardwork.jobs.monitoring.summary_text import some
@@ -64,7 +63,7 @@ class Proof:
         breaks = pc.starts_with(part["error_message"], BREAKS_OFF)
         broken = set(part["source"].filter(breaks).to_pylist())
         expected, unsure = set[str](), list[Split]()
-        each = thread_map if len(splits) > 1 and splits[0].format != "media" else map
+        each = thread_map if len(splits) > 1 and not format_of(splits[0]).is_one_row else map
         for split, named in zip(
             splits, each(lambda p: self._sources(p, found, broken), splits), strict=True
         ):
@@ -78,10 +77,11 @@ class Proof:
 
     def _sources(self, split: Split, landed: set[str], broken: set[str]) -> list[str] | None:
         """What a piece's rows must be. None where that needs it read, and it is not."""
-        if split.format == "media" or row_keys.of_split(split) in landed:
+        format = format_of(split)
+        if format.is_one_row or row_keys.of_split(split) in landed:
             return [row_keys.of_split(split)]
-        if split.format == "parquet":
-            named = row_keys.of_records(split, range(split.start, split.start + split.rows))
+        if (positions := format.exact_positions(split)) is not None:
+            named = row_keys.of_records(split, positions)
             # A file that breaks off ends with a row that says so.
             last = max((at for at, source in enumerate(named) if source in landed), default=-1)
             return named[: last + 1] if named and named[last] in broken else named
@@ -91,9 +91,9 @@ class Proof:
         stores = self._output.stores.with_attempts(3)
         try:
             if (now := stores.stat(split.uri)) and now.version == split.version:
-                found = formats.read(stores, split, formats.Fields(frozenset(["source"])))
+                found = read_records(stores, split, Fields(frozenset(["source"])))
                 named = row_keys.of_records(split, [record.position for record in found])
-                if split.format != "prepared":
+                if not format.has_own_keys:
                     return named
                 stored = (record.fields for record in found)
                 return [
@@ -108,9 +108,9 @@ class Proof:
 
 def _beyond(extra: set[str], splits: Sequence[Split]) -> set[str]:
     """Those of some sources that lie in none of these pieces of text files."""
-    if any(split.format == "prepared" for split in splits):
+    if any(format_of(split).has_own_keys for split in splits):
         return set()
-    ranges = {storable(split.uri): formats.positions(split) for split in splits}
+    ranges = {storable(split.uri): format_of(split).positions(split) for split in splits}
     parts = ((source, *source.rpartition("#")) for source in extra)
     return {
         s for s, file, _, at in parts if not (at.isdecimal() and int(at) in ranges.get(file, ()))

@@ -16,7 +16,7 @@ from PIL import Image
 from benchmarks.scores import mean_ap
 from shardwork import JobError
 from shardwork.connectors.media import EmbeddedMedia
-from shardwork.connectors.stores import Stores
+from shardwork.connectors.stores.client import Stores
 from shardwork.inference.backends.torch import TorchBackend
 from shardwork.inference.media.images.picture import Picture
 from shardwork.inference.models.detection import detector, loading

@@ -29,12 +29,6 @@ from tests.support.harness import (
 )
 
 
-@pytest.fixture(autouse=True)
-def quick_polls(monkeypatch):
-    monkeypatch.setattr("shardwork.jobs.cloud_batch.poll.FIRST_POLL_SECONDS", 0.05)
-    monkeypatch.setattr("shardwork.jobs.cloud_batch.poll.SETTLE_SECONDS", 1)
-
-
 @pytest.fixture(params=["transform", "prediction"])
 def service(request):
     return request.getfixturevalue(request.param)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError
-from shardwork.connectors.formats import Split
+from shardwork.connectors.formats.base import Split
 from shardwork.jobs.config.job import Resources
 from shardwork.jobs.config.load import build_job
 from shardwork.jobs.executors.ray.executor import _elastic, _encoders

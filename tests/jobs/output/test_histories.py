@@ -13,7 +13,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from shardwork import ShardworkError
-from shardwork.connectors.stores import Stores
+from shardwork.connectors.stores.client import Stores
 from tests.support.harness import (
     changed,
     echo_job,

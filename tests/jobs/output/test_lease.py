@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from shardwork.connectors.errors import FatalError
-from shardwork.connectors.stores import Stores
+from shardwork.connectors.stores.client import Stores
 from shardwork.jobs.output import lease
 from shardwork.jobs.output.lease import Lease
 from shardwork.jobs.output.state import Output

@@ -16,7 +16,8 @@ from shardwork import Stopped
 from shardwork.connectors import formats, listing
 from shardwork.connectors.errors import FatalError
 from shardwork.connectors.formats import compression
-from shardwork.connectors.stores import Stores, local, walk
+from shardwork.connectors.stores import local, walk
+from shardwork.connectors.stores.client import Stores
 from shardwork.jobs.commands.status import status
 from shardwork.jobs.monitoring.timing import Timing
 from shardwork.jobs.planning import planner, units

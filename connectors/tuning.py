@@ -1,0 +1,40 @@
+"""The waits and buffer sizes that suit real stores and corpora."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """Constants that change timing and memory, and no result. Tests pass smaller ones.
+
+    They are not job settings. `Stores` carries them to every process of a run.
+    """
+
+    backoff_scale: float = 1.0
+    """Multiplies each wait before a retry."""
+
+    lease_renew_seconds: float = 2.0
+    lease_silence_seconds: float = 15.0
+    """A lease that has not been renewed for this long is taken over."""
+
+    cloud_poll_seconds: float = 1.0
+    """The first interval at which a cloud job is polled."""
+    cloud_settle_seconds: float = 60.0
+    """After this long, a request to create a cloud job has failed or shows in listings."""
+
+    listing_batch_files: int = 25_000
+    listing_pause_seconds: float = 20.0
+    """The longest that a listing pauses to let the first workers start."""
+    segment_splits: int = 25_000
+    """The most splits in one segment of the plan."""
+    sample_splits: int = 32
+    """How many splits of the largest record file are read to estimate the size of a row."""
+
+    range_bytes: int = 2 << 20
+    """What one request fetches of a large object."""
+    media_head_bytes: int = 16 << 20
+    """What the first request fetches of a media file."""
+    shard_bytes: int = 256 << 20
+    """Past this, a shard's items refer to their media, and the model's worker reads it."""
+    jsonl_fast_path: bool = True
+    """Whether valid JSON Lines are preprocessed a column at a time."""
