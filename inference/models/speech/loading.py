@@ -106,7 +106,7 @@ def load(
     else:
         from transformers import pipeline
 
-        from shardwork.inference.models.speech.stock import StockRecognizer
+        from shardwork.inference.models.speech.pipeline import StockRecognizer
 
         stock = pipeline(
             "automatic-speech-recognition",
