@@ -1,4 +1,4 @@
-"""Times our Whisper beside `generate` on random weights, on a GPU if there is one.
+"""A benchmark of our Whisper against `generate` on random weights, on a GPU if there is one.
 
 It needs only torch and transformers. Each clip is given a fixed number of tokens, as many as
 speech of its length has, and `generate` runs each batch to its longest.
@@ -17,10 +17,10 @@ from transformers import WhisperConfig, WhisperFeatureExtractor, WhisperForCondi
 
 from shardwork.inference.media.audio.recording import RATE, Samples
 from shardwork.inference.models.whisper.features import LogMel
-from shardwork.inference.models.whisper.greedy import Banned, Draft, greedy
-from shardwork.inference.models.whisper.network import Decoder, Encoder
-from shardwork.inference.models.whisper.padding_subsample import thinned
-from shardwork.inference.models.whisper.weights import Weights
+from shardwork.inference.models.whisper.greedy import SuppressedTokens, TokenSequence, greedy_decode
+from shardwork.inference.models.whisper.network import WhisperDecoder, WhisperEncoder
+from shardwork.inference.models.whisper.padding_subsample import subsampled_layout
+from shardwork.inference.models.whisper.weights import WhisperWeights
 
 # Width, encoder layers and decoder layers.
 SIZES = {
@@ -29,22 +29,24 @@ SIZES = {
     "turbo": (1280, 32, 4),
     "large": (1280, 32, 32),
 }
-END, OPENING = 50257, [50258, 50259, 50359, 50363]
+END = 50257
+START_SEQUENCE = [50258, 50259, 50359, 50363]
 # Every special token, so that neither side stops early.
-BANNED = list(range(END, 51865))
+SUPPRESSED = list(range(END, 51865))
 
 Run = Callable[[Sequence[Samples]], list[list[int]]]
 
 
-class FixedDraft(Draft):
-    """Random weights repeat themselves at once, which must not end the row."""
+class FixedLengthSequence(TokenSequence):
+    """A sequence without loop detection, since random weights repeat themselves at once."""
 
-    def add(self, token: int, log_odds: float) -> None:
+    def add(self, token: int, log_prob: float) -> None:
         self.tokens.append(token)
-        self.open = len(self.tokens) < self._room
+        self.finished = len(self.tokens) >= self._max_tokens
 
 
-def length(clip: Samples) -> int:
+def token_count(clip: Samples) -> int:
+    """Return the typical number of tokens in speech of the clip's length."""
     return round(3.2 * len(clip) / RATE) + 1
 
 
@@ -59,36 +61,41 @@ def random_whisper(size: str) -> Any:
     return WhisperForConditionalGeneration(config).eval().half()
 
 
-def stock(model: Any) -> Run:
-    extractor, device = WhisperFeatureExtractor(), model.device
+def generate_runner(model: Any) -> Run:
+    extractor = WhisperFeatureExtractor()
+    device = model.device
 
     def run(clips: Sequence[Samples]) -> list[list[int]]:
-        given = extractor(list(clips), sampling_rate=RATE, return_tensors="pt", device=str(device))
+        inputs = extractor(list(clips), sampling_rate=RATE, return_tensors="pt", device=str(device))
         tokens = model.generate(
-            given.input_features.to(device, model.dtype),
-            decoder_input_ids=torch.tensor([OPENING] * len(clips), device=device),
-            max_new_tokens=max(map(length, clips)),
-            suppress_tokens=BANNED,
+            inputs.input_features.to(device, model.dtype),
+            decoder_input_ids=torch.tensor([START_SEQUENCE] * len(clips), device=device),
+            max_new_tokens=max(map(token_count, clips)),
+            suppress_tokens=SUPPRESSED,
             begin_suppress_tokens=[END],
         )
-        return [row[: length(clip)] for row, clip in zip(tokens.tolist(), clips, strict=True)]
+        return [row[: token_count(clip)] for row, clip in zip(tokens.tolist(), clips, strict=True)]
 
     return run
 
 
-def ours(model: Any) -> Callable[[bool, Sequence[Samples]], list[list[int]]]:
-    device, config = model.device, model.config.to_dict()
-    weights = Weights(model.state_dict(), device, model.dtype)
+def our_runner(model: Any) -> Callable[..., list[list[int]]]:
+    device = model.device
+    config = model.config.to_dict()
+    weights = WhisperWeights(model.state_dict(), device, model.dtype)
     features = LogMel(80, 3000, device)
-    encoder, decoder = Encoder(weights, config), Decoder(weights, config)
-    banned = Banned(torch.tensor(BANNED, device=device), torch.tensor([END], device=device))
+    encoder, decoder = WhisperEncoder(weights, config), WhisperDecoder(weights, config)
+    suppressed = SuppressedTokens(
+        torch.tensor(SUPPRESSED, device=device), torch.tensor([END], device=device)
+    )
 
-    def run(fast: bool, clips: Sequence[Samples]) -> list[list[int]]:
-        layouts = [thinned(len(clip), 1500) for clip in clips] if fast else []
-        drafts = [FixedDraft(END, length(clip)) for clip in clips]
-        opening = torch.tensor([OPENING] * len(clips), device=device)
-        greedy(decoder, decoder.start(encoder(features(clips), layouts)), opening, banned, drafts)
-        return [draft.tokens for draft in drafts]
+    def run(clips: Sequence[Samples], *, fast: bool) -> list[list[int]]:
+        layouts = [subsampled_layout(len(clip), 1500) for clip in clips] if fast else []
+        sequences = [FixedLengthSequence(END, token_count(clip)) for clip in clips]
+        prefix = torch.tensor([START_SEQUENCE] * len(clips), device=device)
+        state = decoder.start(encoder(features(clips), layouts))
+        greedy_decode(decoder, state, prefix, suppressed, sequences)
+        return [sequence.tokens for sequence in sequences]
 
     return run
 
@@ -105,27 +112,34 @@ def main() -> None:
     options = parser.parse_args()
 
     gpu = torch.cuda.is_available()
-    model = random_whisper(options.size).to(*(["cuda"] if gpu else ["cpu", torch.float32]))
+    model = random_whisper(options.size)
+    model = model.cuda() if gpu else model.float()
     random = np.random.default_rng(0)
     seconds = np.sort(random.gamma(3, 2.5, options.clips).clip(1, 24))
     clips = [random.normal(0, 0.1, int(s * RATE)).astype(np.float32) for s in seconds]
-    batches = [clips[at : at + options.batch] for at in range(0, len(clips), options.batch)]
-    own = ours(model)
-    runs = {"generate": stock(model), "exact": partial(own, False), "fast": partial(own, True)}
+    batches = [
+        clips[first : first + options.batch] for first in range(0, len(clips), options.batch)
+    ]
+    ours = our_runner(model)
+    runs = {
+        "generate": generate_runner(model),
+        "exact": partial(ours, fast=False),
+        "fast": partial(ours, fast=True),
+    }
     times: dict[str, list[float]] = {name: [] for name in runs}
-    said = {}
+    outputs = {}
     # The first round warms up. Each run ends by reading its tokens, so the device is idle after it.
     for _ in range(options.rounds + 1):
         for name, run in runs.items():
-            began = time.perf_counter()
-            said[name] = [tokens for batch in batches for tokens in run(batch)]
-            times[name].append(time.perf_counter() - began)
+            start = time.perf_counter()
+            outputs[name] = [tokens for batch in batches for tokens in run(batch)]
+            times[name].append(time.perf_counter() - start)
     print(
         f"whisper-{options.size}, {model.dtype}, {torch.cuda.get_device_name() if gpu else 'CPU'}"
     )
     medians = {name: statistics.median(laps[1:]) for name, laps in times.items()}
     for name, median in medians.items():
-        same = sum(a == b for a, b in zip(said[name], said["generate"], strict=True))
+        same = sum(a == b for a, b in zip(outputs[name], outputs["generate"], strict=True))
         ratio = medians["generate"] / median
         print(f"{name:9}{median:8.2f} s {ratio:5.2f}x  {same} of {len(clips)} rows as generate")
 

@@ -1,8 +1,8 @@
-"""Language codes as the output spells them."""
+"""Normalisation of language tags and names to the ISO 639 codes in the output."""
 
 import re
 
-# The languages that Whisper knows, by the names that servers built on it answer with.
+# Whisper's languages, with the English names that Whisper-based servers return.
 _NAMES = """
     af:afrikaans am:amharic ar:arabic as:assamese az:azerbaijani ba:bashkir be:belarusian
     bg:bulgarian bn:bengali bo:tibetan br:breton bs:bosnian ca:catalan cs:czech cy:welsh
@@ -22,16 +22,16 @@ _CODES = {name.replace("_", " "): code for code, name in re.findall(r"(\w+):(\w+
 
 
 def iso_code(tag: str) -> str:
-    """The lower-case ISO 639 code in a tag such as `de`, `EN` or `pt-BR`."""
+    """Return the lower-case ISO 639 code in a tag such as `de`, `EN` or `pt-BR`."""
     if not (match := re.fullmatch(r"([A-Za-z]{2,3})(?:[-_]\w+)*", tag.strip())):
         raise ValueError(f"{tag[:40]!r} is not an ISO 639 language code, such as en or pt-BR")
     code = match[1].lower()
-    # Whisper spells Javanese its own way.
+    # Whisper uses a non-standard code for Javanese.
     return "jv" if code == "jw" else code
 
 
 def code_or_name(language: object) -> str:
-    """The code for a tag, or for an English name such as `german`."""
+    """Return the ISO 639 code for a tag, or for an English name such as `german`."""
     if not isinstance(language, str):
         raise ValueError("The language is not a string.")
     return _CODES.get(language.strip().lower()) or iso_code(language)

@@ -1,4 +1,4 @@
-"""A worker's memory and device: reusing it, running out of it, overflow, and a broken GPU."""
+"""Memory and device handling: out-of-memory errors, overflow, malloc tuning and GPU faults."""
 
 import ctypes
 import platform
@@ -11,31 +11,34 @@ if TYPE_CHECKING:
 
 NOT_FINITE = "the model's output is not finite; try backend.dtype: float32"
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_KEPT_BYTES = 512 << 20
+# Parameters of glibc's mallopt.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_MALLOC_THRESHOLD_BYTES = 512 << 20
 
-_Given = TypeVar("_Given")
-_Got = TypeVar("_Got")
+_Input = TypeVar("_Input")
+_Output = TypeVar("_Output")
 
 
-class Batches:
-    """Calls a model in batches, which stay half as large each time it runs out of memory."""
+class AdaptiveBatcher:
+    """A batch runner that halves its batch size, for good, on each out-of-memory error."""
 
     def __init__(self, size: int) -> None:
         self.size = size
 
     def map(
-        self, model: Callable[[Sequence[_Given]], list[_Got]], items: Sequence[_Given]
-    ) -> list[_Got]:
-        answers: list[_Got] = []
-        while batch := items[len(answers) : len(answers) + self.size]:
+        self, model: Callable[[Sequence[_Input]], list[_Output]], items: Sequence[_Input]
+    ) -> list[_Output]:
+        """Call `model` on the items in batches, and return its outputs in order."""
+        outputs: list[_Output] = []
+        while batch := items[len(outputs) : len(outputs) + self.size]:
             try:
-                answers += model(batch)
+                outputs += model(batch)
             except Exception as error:
                 if len(batch) == 1 or not is_out_of_memory(error):
                     raise
                 self.size = len(batch) // 2
-        return answers
+        return outputs
 
 
 def keep_freed_memory() -> None:
@@ -46,22 +49,29 @@ def keep_freed_memory() -> None:
     """
     if platform.libc_ver()[0] == "glibc":
         for parameter in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
-            ctypes.CDLL(None).mallopt(parameter, _KEPT_BYTES)
+            ctypes.CDLL(None).mallopt(parameter, _MALLOC_THRESHOLD_BYTES)
 
 
 def require_finite(values: "Tensor") -> "Tensor":
+    """Return `values`, or raise FloatingPointError if any is NaN or infinite."""
     if not values.isfinite().all():
         raise FloatingPointError(NOT_FINITE)
     return values
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Return whether host or GPU memory ran out, without importing torch."""
+    if isinstance(error, MemoryError):
+        return True
     torch = sys.modules.get("torch")
-    return isinstance(error, (MemoryError, torch.OutOfMemoryError) if torch else MemoryError)
+    return torch is not None and isinstance(error, torch.OutOfMemoryError)
 
 
 def gpu_is_broken() -> bool:
-    """After a device-side assert every CUDA call fails, until the process ends."""
+    """Return whether this process's CUDA context is unusable.
+
+    After a device-side assert every CUDA call fails, until the process ends.
+    """
     torch = sys.modules.get("torch")
     if torch is None or not torch.cuda.is_initialized():
         return False

@@ -1,6 +1,6 @@
-"""Sends a model's float32 layers on an x86 CPU to oneDNN, which computes the same values faster.
+"""oneDNN kernels for float32 layers on an x86 CPU, which compute the same values faster.
 
-Left alone, torch gives linear layers, and on one thread 1 x 1 convolutions too, to its BLAS.
+By default, torch sends linear layers, and on one thread 1 x 1 convolutions too, to its BLAS.
 """
 
 from functools import partial
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 
-def on_x86(weight: Tensor) -> bool:
+def is_x86_float32(weight: Tensor) -> bool:
     return (
         weight.device.type == "cpu"
         and weight.dtype == torch.float32
@@ -18,10 +18,13 @@ def on_x86(weight: Tensor) -> bool:
 
 
 def use_onednn(model: nn.Module) -> None:
-    for layer in model.modules() if torch.backends.mkldnn.is_available() else ():
-        if type(layer) is nn.Linear and on_x86(layer.weight):
+    """Switch the model's eligible linear layers and 1 x 1 convolutions to oneDNN, in place."""
+    if not torch.backends.mkldnn.is_available():
+        return
+    for layer in model.modules():
+        if type(layer) is nn.Linear and is_x86_float32(layer.weight):
             layer.forward = partial(_linear, layer)  # type: ignore[method-assign]
-        elif type(layer) is nn.Conv2d and on_x86(layer.weight) and _is_pointwise(layer):
+        elif type(layer) is nn.Conv2d and is_x86_float32(layer.weight) and _is_pointwise(layer):
             layer.forward = partial(_pointwise, layer)  # type: ignore[method-assign]
 
 

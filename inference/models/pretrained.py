@@ -1,4 +1,4 @@
-"""Loads a transformers model, and refuses one that would run on made-up weights."""
+"""Loading of transformers models, with a check that no weight is left at a random value."""
 
 from pathlib import Path
 from typing import Any
@@ -8,17 +8,19 @@ import torch
 from shardwork.connectors.errors import SetupError
 
 # Only training reads these, and many checkpoints leave them out.
-_FOR_TRAINING = ("masked_spec_embed", "num_batches_tracked")
+_TRAINING_ONLY = ("masked_spec_embed", "num_batches_tracked")
 
 
-def pretrained(
+def load_pretrained(
     auto_class: Any, folder: Path, device: torch.device, dtype: torch.dtype, **options: Any
 ) -> Any:
+    """Load a model for inference. Raise SetupError if its checkpoint lacks any weights."""
     options.setdefault("trust_remote_code", False)
     model, report = auto_class.from_pretrained(
         folder, dtype=dtype, output_loading_info=True, **options
     )
-    if missing := sorted(key for key in report["missing_keys"] if not key.endswith(_FOR_TRAINING)):
+    missing = sorted(key for key in report["missing_keys"] if not key.endswith(_TRAINING_ONLY))
+    if missing:
         raise SetupError(
             f"backend.model: the weights lack {len(missing)} tensor(s) of {type(model).__name__}, "
             f"such as {missing[0]}. Use a model that was fine-tuned for this task."

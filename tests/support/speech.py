@@ -1,11 +1,29 @@
-"""What the tests of speech models share."""
+"""Support for the tests of speech models.
+
+A real model is loaded once per process. `transcribe` calls it directly, for tests of what the
+model does. `job_row` runs a whole job, which loads the model again.
+"""
 
 import json
+from functools import cache
 
 import jiwer
+import numpy as np
 import soundfile
+import torch
+import transformers
 from transformers.models.whisper.english_normalizer import BasicTextNormalizer
 
+from shardwork.inference.media.audio.recording import Recording, Track
+from shardwork.inference.media.audio.vad import SpeechDetector
+from shardwork.inference.models.files import HubFiles
+from shardwork.inference.models.speech.loading import decode_options
+from shardwork.inference.models.speech.transcriber import Transcriber
+from shardwork.inference.models.whisper.checkpoint import WhisperCheckpoint, weight_files
+from shardwork.inference.models.whisper.network import WhisperDecoder, WhisperEncoder
+from shardwork.inference.models.whisper.recognizer import WhisperRecognizer
+from shardwork.inference.models.whisper.weights import WhisperWeights
+from shardwork.jobs.config.load import build_job
 from tests.support.harness import TINY, changed, listener_job, rows, run
 from tests.support.loopback import ROOT
 
@@ -19,8 +37,8 @@ def whisper_job(base, corpus, **settings):
     return changed(listener_job(base, input=corpus, backend={"model": TINY}), **settings)
 
 
-def heard(base, sound, **backend):
-    """The row of one recording: a file, or samples at 16 kHz."""
+def job_row(base, sound, **backend):
+    """Run a job on one recording, a file or samples at 16 kHz, and return its row."""
     if hasattr(sound, "shape"):
         soundfile.write(base / "sound.flac", sound, 16000)
         sound = base / "sound.flac"
@@ -28,6 +46,87 @@ def heard(base, sound, **backend):
     (row,) = rows(base / "out").values()
     assert not row["error"], row["error_message"]
     return row
+
+
+def backend_settings(task, **backend):
+    return build_job({"task": task, "input": "in", "output": "out", "backend": backend}).backend
+
+
+@cache
+def tiny_whisper():
+    """Return the checkpoint, encoder and decoder of the real whisper-tiny."""
+    files = HubFiles(TINY, None)
+    files.pin()
+    checkpoint = WhisperCheckpoint.read(files.file)
+    weights = WhisperWeights.read(weight_files(files.file), torch.device("cpu"), torch.float32)
+    config = checkpoint.config
+    return checkpoint, WhisperEncoder(weights, config), WhisperDecoder(weights, config)
+
+
+class RecordingEncoder:
+    """The encoder of whisper-tiny, which records how many positions each call encodes."""
+
+    device = torch.device("cpu")
+
+    def __init__(self):
+        self.positions = []
+
+    def __call__(self, features, layouts):
+        _, encoder, _ = tiny_whisper()
+        audio = encoder(features, layouts)
+        self.positions.append(audio.states.shape[1])
+        return audio
+
+
+def recording(sound, *, vad=True):
+    """Return the model's input for a 16 kHz file or for samples."""
+    samples = sound.astype(np.float32) if hasattr(sound, "shape") else samples_of(sound)
+    speech = None
+    if vad:
+        detector = SpeechDetector()
+        detector.add(samples)
+        speech = detector.finish()
+    return Recording(len(samples), None, [Track(samples, speech=speech)])
+
+
+def transcribe_all(sounds, *, encoder=None, decoder=None, **backend):
+    """Return whisper-tiny's columns for each sound, under the given backend settings."""
+    settings = backend_settings("transcribe", model=TINY, **backend)
+    options = decode_options(settings)
+    checkpoint, real_encoder, real_decoder = tiny_whisper()
+    whisper = WhisperRecognizer(
+        checkpoint, encoder or real_encoder, decoder or real_decoder, options
+    )
+    transcriber = Transcriber(whisper, settings.batch_size or 16, options)
+    return transcriber([recording(sound, vad=settings.speech_detection) for sound in sounds])
+
+
+def transcribe(sound, **arguments):
+    (row,) = transcribe_all([sound], **arguments)
+    return row
+
+
+@cache
+def _reference_whisper():
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(TINY)
+    return model, transformers.WhisperProcessor.from_pretrained(TINY)
+
+
+def generated(clips, prompt=None, **options):
+    """Return the text that transformers' own `generate` gives for each clip's samples."""
+    model, processor = _reference_whisper()
+    features = processor(clips, sampling_rate=16000, return_tensors="pt").input_features
+    if prompt:
+        options["prompt_ids"] = processor.get_prompt_ids(prompt, return_tensors="pt")
+    tokens = model.generate(features, **options)
+    return [text.strip() for text in processor.batch_decode(tokens, skip_special_tokens=True)]
+
+
+def short_clips(data, count):
+    """Return English clips of evenly spread lengths, from the shortest to about 8 seconds."""
+    clips = sorted((data / "speech").glob("*.flac"), key=lambda clip: soundfile.info(clip).frames)
+    short = [clip for clip in clips if soundfile.info(clip).duration < 8]
+    return [short[index] for index in np.linspace(0, len(short) - 1, count, dtype=int)]
 
 
 def samples_of(path):

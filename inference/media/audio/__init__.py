@@ -1,1 +1,1 @@
-"""Audio: decoding to 16 kHz mono, and cutting at pauses."""
+"""Audio processing: decoding to 16 kHz mono, voice activity detection and chunking."""

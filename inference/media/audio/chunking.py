@@ -1,4 +1,4 @@
-"""Cuts audio of any length into windows that a model can take, at its quietest moments."""
+"""Chunking: splits audio of any length at pauses, into windows that fit a model's input."""
 
 from collections.abc import Iterable, Iterator
 
@@ -8,49 +8,54 @@ from shardwork.inference.media.audio.recording import RATE, Samples
 
 _FRAME = RATE // 100
 _PAUSE_FRAMES = 30
-_DEEP_ENOUGH = 0.003
-# A window costs Whisper the same however short it is, so a later pause may be this much louder.
-_DECIBELS_A_SECOND = 1.0
-# No cut leaves less than this behind, since a model makes up words for a sliver.
-_SHORTEST_REST = 2 * RATE
+_ENERGY_FLOOR = 0.003
+# A window costs Whisper the same however short it is, so a later pause is preferred even
+# if it is this much louder.
+_DECIBELS_PER_SECOND = 1.0
+# No split leaves a shorter remainder, since models hallucinate on very short audio.
+_MIN_REMAINDER = 2 * RATE
 # About -72 dBFS: a few steps of 16-bit audio, or the idle pattern of a telephone line.
-_SILENT_SWING = 5e-4
+_SILENCE_PEAK_TO_PEAK = 5e-4
 
 
-def windows(blocks: Iterable[Samples], longest: int) -> Iterator[Samples]:
-    """Windows of at most `longest` samples that together are the audio, however it is blocked."""
-    held = np.empty(0, np.float32)
+def windows(blocks: Iterable[Samples], max_samples: int) -> Iterator[Samples]:
+    """Split the audio into consecutive windows of at most `max_samples`.
+
+    The result does not depend on the sizes of the incoming blocks.
+    """
+    buffer = np.empty(0, np.float32)
     for block in blocks:
-        held = np.concatenate([held, block]) if len(held) else block
-        while len(held) >= longest + _SHORTEST_REST:
-            cut = _quietest(held[:longest])
-            yield held[:cut]
-            held = held[cut:]
-    if len(held) > longest:
-        cut = _quietest(held[:-_SHORTEST_REST])
-        yield held[:cut]
-        held = held[cut:]
-    if len(held):
-        yield held
+        buffer = np.concatenate([buffer, block]) if len(buffer) else block
+        while len(buffer) >= max_samples + _MIN_REMAINDER:
+            split_at = _split_point(buffer[:max_samples])
+            yield buffer[:split_at]
+            buffer = buffer[split_at:]
+    if len(buffer) > max_samples:
+        split_at = _split_point(buffer[:-_MIN_REMAINDER])
+        yield buffer[:split_at]
+        buffer = buffer[split_at:]
+    if len(buffer):
+        yield buffer
 
 
-def halves(window: Samples) -> tuple[Samples, Samples]:
-    """The window cut in two, at a pause near its middle."""
-    cut = _quietest(window[: 2 * len(window) // 3])
-    return window[:cut], window[cut:]
+def split_in_half(window: Samples) -> tuple[Samples, Samples]:
+    """Split the window in two, at a pause near its middle."""
+    split_at = _split_point(window[: 2 * len(window) // 3])
+    return window[:split_at], window[split_at:]
 
 
 def is_silent(window: Samples) -> bool:
-    return bool(np.ptp(window) < _SILENT_SWING)
+    """Return whether the window is digital silence, with or without a DC offset."""
+    return bool(np.ptp(window) < _SILENCE_PEAK_TO_PEAK)
 
 
-def _quietest(window: Samples) -> int:
-    """The middle of the quietest 0.3 s in the second half, leaning towards the later ones."""
-    first = len(window) // 2 // _FRAME
-    frames = window[first * _FRAME : len(window) // _FRAME * _FRAME].reshape(-1, _FRAME)
+def _split_point(window: Samples) -> int:
+    """Return the middle of the quietest 0.3 s in the second half, preferring later pauses."""
+    first_frame = len(window) // 2 // _FRAME
+    frames = window[first_frame * _FRAME : len(window) // _FRAME * _FRAME].reshape(-1, _FRAME)
     energy = np.convolve(frames.var(axis=1), np.ones(_PAUSE_FRAMES), "valid")
-    # Once a pause is deep enough, a deeper one is no better.
-    decibels = 10 * np.log10(energy + _DEEP_ENOUGH * energy.mean() + 1e-20)
-    lateness = np.arange(len(energy)) * _FRAME / RATE
-    best = int((decibels - _DECIBELS_A_SECOND * lateness).argmin())
-    return (first + best + _PAUSE_FRAMES // 2) * _FRAME
+    # The floor makes all pauses that are quiet enough score the same.
+    decibels = 10 * np.log10(energy + _ENERGY_FLOOR * energy.mean() + 1e-20)
+    seconds = np.arange(len(energy)) * _FRAME / RATE
+    best = int((decibels - _DECIBELS_PER_SECOND * seconds).argmin())
+    return (first_frame + best + _PAUSE_FRAMES // 2) * _FRAME

@@ -1,4 +1,4 @@
-"""Turns a media file, or a slice of it, into 16 kHz blocks of one track in bounded memory."""
+"""Streaming audio decoding: a media file, or a slice of it, to 16 kHz mono blocks."""
 
 from collections.abc import Iterable, Iterator
 from itertools import groupby
@@ -10,74 +10,82 @@ import soxr
 from shardwork.connectors.errors import RowError
 from shardwork.connectors.heartbeat import beat
 from shardwork.connectors.media import Media
-from shardwork.inference.media.audio.containers import Block, Track, open_track
+from shardwork.inference.media.audio.containers import AudioBlock, SourceAudio, open_audio
 from shardwork.inference.media.audio.recording import RATE, Samples
 
-_RATES = range(1_000, 768_001)
+_VALID_RATES = range(1_000, 768_001)
 
 
 class Slice(NamedTuple):
+    """A time range of a recording, in seconds. Without a duration, it runs to the end."""
+
     offset: float = 0.0
     duration: float | None = None
 
 
 def decode(
-    media: Media, part: Slice, max_seconds: float, channel: int | None = None
+    media: Media, time_slice: Slice, max_seconds: float, channel: int | None = None
 ) -> Iterator[Samples]:
-    """One channel, or the mix of them all."""
-    with media.open() as file, open_track(file, part.offset) as track:
-        yield from _resampled(_checked(track, part, max_seconds), channel)
+    """Yield 16 kHz blocks of one channel, or of the mix of all channels, in bounded memory."""
+    with media.open() as file, open_audio(file, time_slice.offset) as source:
+        yield from _resample(_validated_blocks(source, time_slice, max_seconds), channel)
 
 
-def count_channels(media: Media, part: Slice, max_seconds: float) -> int:
-    """The most that the slice has at any moment, since a stream may change its layout."""
-    with media.open() as file, open_track(file, part.offset) as track:
-        return max((b.frames.shape[1] for b in _checked(track, part, max_seconds)), default=1)
+def count_channels(media: Media, time_slice: Slice, max_seconds: float) -> int:
+    """Return the slice's highest channel count, since a stream may change its layout."""
+    with media.open() as file, open_audio(file, time_slice.offset) as source:
+        blocks = _validated_blocks(source, time_slice, max_seconds)
+        return max((block.frames.shape[1] for block in blocks), default=1)
 
 
 def container_of(media: Media) -> str:
-    with media.open() as file, open_track(file, 0) as track:
-        return track.container
+    """Return the name of the file's container format, detected from its content."""
+    with media.open() as file, open_audio(file, 0) as source:
+        return source.container
 
 
-def _checked(track: Track, part: Slice, max_seconds: float) -> Iterator[Block]:
-    """The slice's blocks, or the reason why the row has none."""
-    wanted = float("inf") if part.duration is None else part.duration
-    promised = None if track.promised is None else track.promised - part.offset
+def _validated_blocks(
+    source: SourceAudio, time_slice: Slice, max_seconds: float
+) -> Iterator[AudioBlock]:
+    """Yield the slice's blocks. Raise RowError if the audio is too long, invalid or truncated."""
+    requested = float("inf") if time_slice.duration is None else time_slice.duration
+    declared = source.declared_seconds
+    remaining = None if declared is None else declared - time_slice.offset
     too_large = RowError(
         "too_large", f"The audio is longer than limits.max_audio_seconds ({max_seconds:g})."
     )
-    if promised and min(promised, wanted) > max_seconds:
+    if remaining and min(remaining, requested) > max_seconds:
         raise too_large
     seconds = 0.0
-    for frames, rate in track.blocks:
+    for frames, rate in source.blocks:
         beat()
-        if rate not in _RATES:
+        if rate not in _VALID_RATES:
             raise RowError("corrupt", f"The header gives a sample rate of {rate} Hz.")
-        last = seconds + len(frames) / rate >= wanted
-        if last:
-            frames = frames[: round((wanted - seconds) * rate)]
+        is_last = seconds + len(frames) / rate >= requested
+        if is_last:
+            frames = frames[: round((requested - seconds) * rate)]
         seconds += len(frames) / rate
         if seconds > max_seconds + 1 / RATE:
             raise too_large
-        yield Block(frames, rate)
-        if last:
+        yield AudioBlock(frames, rate)
+        if is_last:
             return
     # Codec padding makes small differences normal.
-    if promised and min(promised, wanted) - seconds > max(0.35, 0.02 * seconds):
+    if remaining and min(remaining, requested) - seconds > max(0.35, 0.02 * seconds):
         raise RowError(
             "corrupt",
-            f"The audio ends after {part.offset + seconds:.1f} s, but its header promises "
-            f"{track.promised:.1f} s. Was the copy interrupted?",
+            f"The audio ends after {time_slice.offset + seconds:.1f} s, but its header declares "
+            f"{declared:.1f} s. Was the copy interrupted?",
         )
-    if part.offset and not seconds:
-        raise RowError("invalid_record", f"The offset, {part.offset:g} s, is past the audio's end.")
+    if time_slice.offset and not seconds:
+        message = f"The offset, {time_slice.offset:g} s, is past the audio's end."
+        raise RowError("invalid_record", message)
 
 
-def _resampled(blocks: Iterable[Block], channel: int | None) -> Iterator[Samples]:
-    for rate, run in groupby(blocks, lambda block: block.rate):
-        chosen = slice(None) if channel is None else slice(channel, channel + 1)
-        mono = (_mixed(block.frames[:, chosen]) for block in run)
+def _resample(blocks: Iterable[AudioBlock], channel: int | None) -> Iterator[Samples]:
+    for rate, same_rate in groupby(blocks, lambda block: block.rate):
+        columns = slice(None) if channel is None else slice(channel, channel + 1)
+        mono = (_downmix(block.frames[:, columns]) for block in same_rate)
         if rate == RATE:
             yield from mono
             continue
@@ -86,12 +94,12 @@ def _resampled(blocks: Iterable[Block], channel: int | None) -> Iterator[Samples
         yield resampler.resample_chunk(np.empty(0, np.float32), last=True)
 
 
-def _mixed(frames: Samples) -> Samples:
-    """The mean of the channels, after turning over any that are wired in opposite phase."""
+def _downmix(frames: Samples) -> Samples:
+    """Average the channels, after inverting any that are in opposite phase."""
     if not np.isfinite(frames).all():
         frames = np.nan_to_num(frames, posinf=1.0, neginf=-1.0)
     if frames.shape[1] <= 1:
-        # With no column, the stream lacks the chosen channel for now.
+        # With no column, this block lacks the chosen channel, and the sum is silence.
         return np.asarray(frames.sum(axis=1))
     products = frames.T @ frames
     level = np.sqrt(products.diagonal())

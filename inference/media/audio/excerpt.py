@@ -1,4 +1,4 @@
-"""A track with its long silences taken out, and the way back to the track's own times."""
+"""Silence removal, with the mapping from the remaining samples back to the original track."""
 
 from collections.abc import Iterable, Iterator
 
@@ -7,45 +7,52 @@ import numpy as np
 from shardwork.inference.media.audio.recording import RATE, Samples, Spans
 
 _MARGIN = RATE // 2
-_SHORTEST_CUT = RATE
+_MIN_REMOVED_SAMPLES = RATE
 
 
 class Excerpt:
+    """The spans of a track that are sent to the model, treated as one continuous signal."""
+
     def __init__(self, kept: Spans) -> None:
         self._kept = kept
         self._starts = np.concatenate([[0], np.diff(kept).ravel().cumsum()])
 
     @classmethod
     def whole(cls, length: int) -> "Excerpt":
+        """Keep all of a track of `length` samples."""
         return cls(np.array([[0, length]]))
 
     @classmethod
-    def around(cls, speech: Spans, length: int) -> "Excerpt":
-        """The speech with a margin, and any pause that is too short to be worth a seam."""
+    def around_speech(cls, speech: Spans, length: int) -> "Excerpt":
+        """Keep the speech with a margin, and any pause that is too short to be worth removing."""
         if not len(speech):
             return cls(speech)
         widened = speech + np.array([-_MARGIN, _MARGIN])
-        cuts = np.concatenate([[0], widened.ravel(), [length]]).reshape(-1, 2)
-        cuts = cuts[cuts[:, 1] - cuts[:, 0] >= _SHORTEST_CUT]
-        kept = np.concatenate([[0], cuts.ravel(), [length]]).reshape(-1, 2)
+        removed = np.concatenate([[0], widened.ravel(), [length]]).reshape(-1, 2)
+        removed = removed[removed[:, 1] - removed[:, 0] >= _MIN_REMOVED_SAMPLES]
+        kept = np.concatenate([[0], removed.ravel(), [length]]).reshape(-1, 2)
         return cls(kept[kept[:, 0] < kept[:, 1]])
 
-    def of(self, blocks: Iterable[Samples]) -> Iterator[Samples]:
-        """Reads no further than the last speech."""
-        rest, block, at = iter(blocks), np.empty(0, np.float32), 0
+    def extract(self, blocks: Iterable[Samples]) -> Iterator[Samples]:
+        """Yield the kept samples from a track's blocks, reading no further than the last span."""
+        remaining = iter(blocks)
+        block = np.empty(0, np.float32)
+        block_start = 0
         for start, end in self._kept.tolist():
             while True:
-                if start < at + len(block):
-                    yield block[max(start - at, 0) : end - at]
-                if end <= at + len(block):
+                block_end = block_start + len(block)
+                if start < block_end:
+                    yield block[max(start - block_start, 0) : end - block_start]
+                if end <= block_end:
                     break
-                at += len(block)
-                if (following := next(rest, None)) is None:
+                next_block = next(remaining, None)
+                if next_block is None:
                     return
-                block = following
+                block = next_block
+                block_start = block_end
 
-    def place(self, sample: int) -> int:
-        """Where in the track one of the excerpt's samples is."""
+    def to_track_position(self, sample: int) -> int:
+        """Convert a sample index in the excerpt to its index in the track."""
         span = min(int(self._starts.searchsorted(sample, "right")), len(self._kept)) - 1
         start, end = self._kept[span]
         return int(min(start + sample - self._starts[span], end))

@@ -1,4 +1,4 @@
-"""The audio formats that are read. This module imports no decoder, so the driver can use it."""
+"""The supported audio formats. This module imports no decoder, so the driver can use it."""
 
 EXTENSIONS = frozenset(
     {"aif", "aifc", "aiff", "au", "caf", "rf64", "sph", "w64", "wav", "wave"}
@@ -7,13 +7,13 @@ EXTENSIONS = frozenset(
     | {"mka", "oga", "ogg", "opus", "spx", "weba"}
     | {"3gp", "avi", "mkv", "mov", "mp4", "webm"}
 )
-"""What counts as audio in a folder. How a file is decoded depends only on its content."""
+"""The extensions that select audio files in a folder. Decoding goes by content alone."""
 
 FFMPEG_CONTAINERS = (
     "aac,ac3,aiff,amr,ape,asf,au,avi,caf,eac3,flac,matroska,mov,mp3,mpegts,"
     "nistsphere,ogg,w64,wav,wv"
 )
-"""Only those that hold their own audio. A playlist (hls, concat, dash) would open other files."""
+"""The containers that FFmpeg may open. A playlist (hls, concat, dash) would open other files."""
 
 MEDIA_TYPES = {
     **dict.fromkeys(("wav", "wavex"), ("audio/wav", "wav")),
@@ -31,4 +31,4 @@ MEDIA_TYPES = {
     "au": ("audio/basic", "au"),
     "caf": ("audio/x-caf", "caf"),
 }
-"""With an extension, by container. One that has no well-known type is sent to endpoints as WAV."""
+"""The MIME type and extension of each container. Any other is sent to endpoints as WAV."""

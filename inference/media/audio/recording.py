@@ -1,4 +1,4 @@
-"""A recording as backends see it: 16 kHz tracks, block by block."""
+"""The audio types that backends receive: a recording and its 16 kHz tracks."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -10,18 +10,18 @@ RATE = 16_000
 
 Samples = NDArray[np.float32]
 Spans = NDArray[np.int64]
-"""One row for each stretch of a track, in order: its first sample, and the one after its last."""
+"""Half-open sample ranges of a track, in order, as one (start, end) row each."""
 
 
 @dataclass(frozen=True, slots=True)
 class Track:
-    """One channel, or the mix of them all."""
+    """One channel of a recording, or the mix of all its channels."""
 
     source: Samples | Callable[[], Iterable[Samples]]
-    """The samples or, where they are too many to carry, a way to decode them again."""
+    """The samples or, if they are too large for a shard, a function that decodes them again."""
     channel: int | None = None
     speech: Spans | None = None
-    """Where speech was detected, if it was looked for."""
+    """The speech that voice activity detection found, or None if it did not run."""
 
     def blocks(self) -> Iterable[Samples]:
         return self.source() if callable(self.source) else [self.source]
@@ -29,6 +29,8 @@ class Track:
 
 @dataclass(frozen=True, slots=True)
 class Recording:
+    """One row's decoded audio."""
+
     length: int
     """In samples."""
     language: str | None
@@ -39,11 +41,12 @@ class Recording:
         return self.length / RATE
 
     def samples(self) -> Samples:
-        """All of a recording that has a single track."""
+        """Return all samples of a single-track recording."""
         (track,) = self.tracks
         if not callable(track.source):
             return track.source
-        samples, filled = np.zeros(self.length, np.float32), 0
+        samples = np.zeros(self.length, np.float32)
+        filled = 0
         for block in track.source():
             samples[filled : filled + len(block)] = block
             filled += len(block)

@@ -1,4 +1,4 @@
-"""Silero's speech detector, run with numpy on the weights that its package ships.
+"""The Silero VAD network, implemented in numpy on the weights that its package ships.
 
 The package's own entry points import torch or ONNX Runtime. The first costs every reading process
 seconds to start, and the second sends usage reports.
@@ -14,14 +14,14 @@ from safetensors.numpy import load_file
 from shardwork.inference.media.audio.recording import Samples
 
 FRAME = 512
-"""The samples that one probability is about."""
+"""The number of samples per speech probability."""
 
 _CONTEXT = 64
 _WIDTH = 128
 
 
-class Silero:
-    """Listens to one track, from its start."""
+class SileroVad:
+    """A stateful voice activity model. Use one per track, and feed it from the start."""
 
     def __init__(self) -> None:
         self._weights = _weights()
@@ -30,17 +30,17 @@ class Silero:
         self._cell = np.zeros(_WIDTH, np.float32)
 
     def __call__(self, samples: Samples) -> Samples:
-        """The probability of speech in each frame. Only the last call may end in part of one."""
-        whole = np.concatenate([self._context, samples, np.zeros(-len(samples) % FRAME, "f4")])
-        self._context = whole[-_CONTEXT:]
-        hidden = self._remember(
-            self._features(sliding_window_view(whole, _CONTEXT + FRAME)[::FRAME])
-        )
+        """Return each frame's speech probability. Only the last call may end in a partial frame."""
+        signal = np.concatenate([self._context, samples, np.zeros(-len(samples) % FRAME, "f4")])
+        self._context = signal[-_CONTEXT:]
+        frames = sliding_window_view(signal, _CONTEXT + FRAME)[::FRAME]
+        hidden = self._lstm(self._features(frames))
         weights = self._weights
-        odds = np.maximum(hidden, 0) @ weights["final_conv.weight"].ravel()
-        return _sigmoid(odds + weights["final_conv.bias"])
+        logits = np.maximum(hidden, 0) @ weights["final_conv.weight"].ravel()
+        return _sigmoid(logits + weights["final_conv.bias"])
 
     def _features(self, frames: Samples) -> Samples:
+        """Return one feature vector per frame: an STFT followed by four convolutions."""
         weights = self._weights
         padded = np.pad(frames, ((0, 0), (0, _CONTEXT)), "reflect")
         spans = sliding_window_view(padded, 256, axis=1)[:, ::128].reshape(-1, 256)
@@ -53,17 +53,18 @@ class Silero:
             x = np.maximum(x + weights[f"{name}.bias"], 0).reshape(len(frames), -1, len(kernel))
         return x[:, 0]
 
-    def _remember(self, features: Samples) -> Samples:
-        """The LSTM's output after each frame."""
+    def _lstm(self, features: Samples) -> Samples:
+        """Advance the LSTM over the frames, and return its output after each."""
         weights = self._weights
         inputs = features @ weights["lstm_cell.weight_ih"].T
         inputs += weights["lstm_cell.bias_ih"] + weights["lstm_cell.bias_hh"]
-        recurrent, outputs = weights["lstm_cell.weight_hh"], np.empty_like(features)
-        for index, given in enumerate(inputs):
-            gates = (given + recurrent @ self._hidden).reshape(4, _WIDTH)
-            admit, keep, _, show = _sigmoid(gates)
-            self._cell = keep * self._cell + admit * np.tanh(gates[2])
-            outputs[index] = self._hidden = show * np.tanh(self._cell)
+        recurrent = weights["lstm_cell.weight_hh"]
+        outputs = np.empty_like(features)
+        for index, frame_input in enumerate(inputs):
+            gates = (frame_input + recurrent @ self._hidden).reshape(4, _WIDTH)
+            input_gate, forget_gate, _, output_gate = _sigmoid(gates)
+            self._cell = forget_gate * self._cell + input_gate * np.tanh(gates[2])
+            outputs[index] = self._hidden = output_gate * np.tanh(self._cell)
         return outputs
 
 

@@ -1,1 +1,1 @@
-"""Images: decoding to upright RGB."""
+"""Image processing: decoding to upright RGB."""

@@ -1,14 +1,14 @@
-"""The image formats that are read. This module imports no decoder, so the driver can use it."""
+"""The supported image formats. This module imports no decoder, so the driver can use it."""
 
 EXTENSIONS = frozenset(
     {"jfif", "jpe", "jpeg", "jpg", "mpo", "png", "webp"}
     | {"avif", "heic", "heif", "hif"}
     | {"bmp", "gif", "jp2", "pgm", "ppm", "tif", "tiff"}
 )
-"""What counts as an image in a folder. How a file is decoded depends only on its content."""
+"""The extensions that select image files in a folder. Decoding goes by content alone."""
 
 PILLOW_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "BMP", "GIF", "JPEG2000", "PPM", "TIFF")
-"""Only those that Pillow decodes itself. For PostScript it would start another program."""
+"""The formats that Pillow may open. For PostScript it would start another program."""
 
 MEDIA_TYPES = {
     **dict.fromkeys(("JPEG", "MPO"), ("image/jpeg", "jpg")),
@@ -19,4 +19,4 @@ MEDIA_TYPES = {
     "PPM": ("image/x-portable-anymap", "ppm"),
     "TIFF": ("image/tiff", "tiff"),
 }
-"""With an extension, by Pillow's name for the format."""
+"""The MIME type and extension of each format, by Pillow's name for it."""

@@ -1,4 +1,4 @@
-"""A picture as backends see it: one or more views of it, in RGB."""
+"""The image types that backends receive: a picture and its RGB views."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ Box = tuple[float, float, float, float]
 
 
 class Photo(NamedTuple):
-    """A decoded file. Its pixels may be fewer than its size says."""
+    """A decoded image file. `pixels` may be downscaled from the full `width` and `height`."""
 
     width: int
     height: int
@@ -23,26 +23,32 @@ class Photo(NamedTuple):
 
 
 class View(NamedTuple):
+    """One input for a model: the whole picture or a tile of it, possibly resized."""
+
     pixels: Pixels
     region: Box
-    """What the pixels show. They may be of any size."""
+    """The area of the picture that the pixels show, whatever their resolution."""
 
 
 Framing = Callable[[Photo], Iterable[View]]
+"""A function that makes a model's input views from a decoded image."""
 
 
 def as_it_is(photo: Photo) -> list[View]:
+    """Return the whole image, unchanged, as the only view."""
     return [View(photo.pixels, (0, 0, photo.width, photo.height))]
 
 
 @dataclass(frozen=True, slots=True)
 class Picture:
+    """One row's image: its full size and its views."""
+
     width: int
     height: int
     source: Sequence[View] | Callable[[], Iterable[View]]
-    """The views or, where they are too large to carry, a way to make them again."""
+    """The views or, if they are too large for a shard, a function that makes them again."""
     threshold: float | None = None
-    """In place of the model's own, for this picture."""
+    """A minimum detection score that overrides the backend's, for this picture."""
 
     def views(self) -> Iterable[View]:
         return self.source() if callable(self.source) else self.source

@@ -1,4 +1,4 @@
-"""Swaps a checkpoint's timm ResNet for transformers' own, since timm needs torchvision."""
+"""Conversion of a checkpoint's timm ResNet to transformers' own, since timm needs torchvision."""
 
 import json
 from pathlib import Path
@@ -15,19 +15,23 @@ _DEPTHS = {
 }
 
 
-def read_config(folder: Path, trusted: bool) -> Any:
+def read_config(folder: Path, *, trust_remote_code: bool) -> Any:
+    """Read a model's config without looking up its backbone on the hub."""
     saved = json.loads((folder / "config.json").read_bytes())
     options = saved.get("backbone_kwargs")
     if "auto_map" in saved or saved.get("backbone") not in _DEPTHS or not options:
-        return AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
+        return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     # Late releases of transformers 4 saved this form, and 5 asks the hub what the name means.
     timm = {"model_type": "timm_backbone", "backbone": saved.pop("backbone"), **options}
     saved |= {"backbone_kwargs": None, "backbone_config": timm}
     return AutoConfig.for_model(**saved)
 
 
-def without_timm(config: Any) -> dict[str, str]:
-    """Changes the config, and gives the renamings that its weights then need, as patterns."""
+def replace_timm_backbone(config: Any) -> dict[str, str]:
+    """Replace a timm ResNet in `config`, in place, and return the `key_mapping` for its weights.
+
+    The mapping is empty if the backbone is of any other kind.
+    """
     timm = getattr(config, "backbone_config", None)
     if getattr(timm, "model_type", None) != "timm_backbone":
         return {}
@@ -35,22 +39,27 @@ def without_timm(config: Any) -> dict[str, str]:
     name = timm.backbone.partition(".")[0]
     if name not in _DEPTHS or getattr(timm, "output_stride", None) not in (None, 32):
         return {}
-    basic = name in ("resnet18", "resnet34")
+    is_basic = name in ("resnet18", "resnet34")
     config.backbone_config = AutoConfig.for_model(
         "resnet",
         depths=_DEPTHS[name],
-        layer_type="basic" if basic else "bottleneck",
-        hidden_sizes=[(64 if basic else 256) << stage for stage in range(4)],
+        layer_type="basic" if is_basic else "bottleneck",
+        hidden_sizes=[(64 if is_basic else 256) << stage for stage in range(4)],
         out_indices=list(timm.out_indices),
     )
-    renamed = {r"\.model\.conv1\.": ".model.embedder.embedder.convolution."}
-    renamed[r"\.model\.bn1\."] = ".model.embedder.embedder.normalization."
-    parts = {"downsample.0": "shortcut.convolution", "downsample.1": "shortcut.normalization"}
+    return _resnet_key_mapping()
+
+
+def _resnet_key_mapping() -> dict[str, str]:
+    """Map timm's ResNet parameter names, as regular expressions, to those of transformers."""
+    key_mapping = {r"\.model\.conv1\.": ".model.embedder.embedder.convolution."}
+    key_mapping[r"\.model\.bn1\."] = ".model.embedder.embedder.normalization."
+    sublayers = {"downsample.0": "shortcut.convolution", "downsample.1": "shortcut.normalization"}
     for index in range(3):
-        parts[f"conv{index + 1}"] = f"layer.{index}.convolution"
-        parts[f"bn{index + 1}"] = f"layer.{index}.normalization"
+        sublayers[f"conv{index + 1}"] = f"layer.{index}.convolution"
+        sublayers[f"bn{index + 1}"] = f"layer.{index}.normalization"
     for stage in range(4):
-        for old, new in parts.items():
+        for old, new in sublayers.items():
             pattern = rf"\.model\.layer{stage + 1}\.(\d+)\.{old}\."
-            renamed[pattern] = rf".model.encoder.stages.{stage}.layers.\1.{new}."
-    return renamed
+            key_mapping[pattern] = rf".model.encoder.stages.{stage}.layers.\1.{new}."
+    return key_mapping

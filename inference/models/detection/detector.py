@@ -1,4 +1,4 @@
-"""Finds the objects in pictures. Only views of one size share a batch, so none is padded."""
+"""The object detector: batches views, runs the network and builds the `detections` column."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,66 +9,95 @@ from typing import Any
 import torch
 
 from shardwork.inference.media.images.picture import Picture, View
-from shardwork.inference.models.detection.network import DetectionNetwork, Scaling
-from shardwork.inference.models.detection.tiles import Found, merged
-from shardwork.inference.models.devices import Batches
+from shardwork.inference.models.detection.network import DetectionNetwork, PixelScaling
+from shardwork.inference.models.detection.tiles import ViewDetection, merge_detections
+from shardwork.inference.models.devices import AdaptiveBatcher
 
 
 class Detector:
-    def __init__(self, model: Any, processor: Any, threshold: float, batch_size: int) -> None:
+    """A loaded detection model. Only views of one size share a batch, so none is padded.
+
+    `batched` says whether views go through the network together. By default they do only on a
+    GPU: on a CPU, one picture saturates the core and fits the caches better.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        processor: Any,
+        threshold: float,
+        batch_size: int,
+        *,
+        batched: bool | None = None,
+    ) -> None:
         self.batch_size = batch_size
-        self._network = DetectionNetwork(model, _scaling(processor))
-        self._processor, self._threshold = processor, threshold
+        self._network = DetectionNetwork(model, _pixel_scaling(processor))
+        self._processor = processor
+        self._threshold = threshold
         self._labels = model.config.id2label
-        # On a CPU one picture fills the core, and fits the caches better.
-        self._batches = Batches(1 if model.device.type == "cpu" else batch_size)
+        if batched is None:
+            batched = model.device.type != "cpu"
+        self._batcher = AdaptiveBatcher(batch_size if batched else 1)
 
     def __call__(self, items: Sequence[Picture]) -> list[dict[str, Any]]:
-        found: list[list[Found]] = [[] for _ in items]
-        least = [self._threshold if item.threshold is None else item.threshold for item in items]
-        look = partial(self._look, min(least, default=0))
+        """Return the output columns for each picture."""
+        detections: list[list[ViewDetection]] = [[] for _ in items]
+        thresholds = [
+            self._threshold if item.threshold is None else item.threshold for item in items
+        ]
+        detect = partial(self._detect, min(thresholds, default=0))
         views = ((row, view) for row, item in enumerate(items) for view in item.views())
-        while some := list(islice(views, self.batch_size)):
+        while batch := list(islice(views, self.batch_size)):
             by_size: dict[tuple[int, ...], list[tuple[int, View]]] = defaultdict(list)
-            for row, view in some:
+            for row, view in batch:
                 by_size[view.pixels.shape].append((row, view))
-            for alike in by_size.values():
-                answers = self._batches.map(look, [view for _, view in alike])
-                for (row, _), answer in zip(alike, answers, strict=True):
-                    found[row] += [one for one in answer if one.score > least[row]]
-        return [{"detections": _detections(*pair)} for pair in zip(found, items, strict=True)]
+            for same_size in by_size.values():
+                results = self._batcher.map(detect, [view for _, view in same_size])
+                for (row, _), result in zip(same_size, results, strict=True):
+                    detections[row] += [found for found in result if found.score > thresholds[row]]
+        return [
+            {"detections": _to_column(found, picture)}
+            for found, picture in zip(detections, items, strict=True)
+        ]
 
-    def _look(self, threshold: float, views: Sequence[View]) -> list[list[Found]]:
+    def _detect(self, threshold: float, views: Sequence[View]) -> list[list[ViewDetection]]:
+        """Return each view's detections, with boxes in the coordinates of its picture."""
         output = self._network([view.pixels for view in views])
         regions = torch.tensor([view.region for view in views], dtype=torch.float32)
         sizes = (regions[:, 2:] - regions[:, :2]).flip(1)
         results = self._processor.post_process_object_detection(output, threshold, sizes)
-        answers = []
+        detections = []
         for view, region, result in zip(views, regions, results, strict=True):
-            first, last = region[:2].repeat(2), region[2:].repeat(2)
-            boxes = (result["boxes"] + first).clamp(first, last).tolist()
+            top_left = region[:2].repeat(2)
+            bottom_right = region[2:].repeat(2)
+            boxes = (result["boxes"] + top_left).clamp(top_left, bottom_right).tolist()
             labels = [self._labels[label] for label in result["labels"].tolist()]
-            every = zip(labels, result["scores"].tolist(), map(tuple, boxes), strict=True)
-            answers.append([Found(*one, view.region) for one in every])
-        return answers
+            fields = zip(labels, result["scores"].tolist(), map(tuple, boxes), strict=True)
+            detections.append(
+                [ViewDetection(label, score, box, view.region) for label, score, box in fields]
+            )
+        return detections
 
 
-def _detections(found: Sequence[Found], picture: Picture) -> list[dict[str, Any]]:
-    """The surest first, and all inside the picture."""
+def _to_column(detections: Sequence[ViewDetection], picture: Picture) -> list[dict[str, Any]]:
+    """Merge the detections of a picture's views, clip them to it, and sort by descending score."""
     limits = (picture.width, picture.height) * 2
-    detections = []
-    for one in sorted(merged(found, picture.width, picture.height), key=lambda one: -one.score):
-        box = [round(min(at, most), 2) for at, most in zip(one.box, limits, strict=True)]
+    merged = merge_detections(detections, picture.width, picture.height)
+    column = []
+    for detection in sorted(merged, key=lambda detection: -detection.score):
+        box = [
+            round(min(edge, limit), 2) for edge, limit in zip(detection.box, limits, strict=True)
+        ]
         if box[0] < box[2] and box[1] < box[3]:
-            detections.append({"label": one.label, "score": one.score, "box": box})
-    return detections
+            column.append({"label": detection.label, "score": detection.score, "box": box})
+    return column
 
 
-def _scaling(processor: Any) -> Scaling:
+def _pixel_scaling(processor: Any) -> PixelScaling:
     size = getattr(processor, "pad_size", None) if processor.do_pad else None
-    return Scaling(
-        processor.rescale_factor if processor.do_rescale else 1.0,
-        processor.image_mean if processor.do_normalize else 0.0,
-        processor.image_std if processor.do_normalize else 1.0,
-        (size["height"], size["width"]) if size else None,
+    return PixelScaling(
+        factor=processor.rescale_factor if processor.do_rescale else 1.0,
+        mean=processor.image_mean if processor.do_normalize else 0.0,
+        std=processor.image_std if processor.do_normalize else 1.0,
+        padded_size=(size["height"], size["width"]) if size else None,
     )

@@ -1,4 +1,4 @@
-"""Makes the views of a photo that a detection model is shown, at the size that it takes."""
+"""Detection preprocessing: resizes a photo, and its tiles, to the model's input size."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,21 +12,24 @@ from shardwork.inference.models.detection.tiles import tiles
 
 _FAST_SCALE = 0.75
 
-# A thinner strip would be resized to nothing, so it is widened with white.
-_THINNEST = 1 / 20
+# A thinner strip would be resized to nothing, so it is padded with white.
+_MIN_ASPECT_RATIO = 1 / 20
 
 
 class Framer:
-    def __init__(self, processor: Any, fast: bool, tile: int | None) -> None:
-        self._processor, self._tile = processor, tile
+    """A callable that yields a photo's views: the whole image, then any tiles."""
+
+    def __init__(self, processor: Any, *, fast: bool, tile: int | None) -> None:
+        self._processor = processor
+        self._tile = tile
         self._size = {name: side for name, side in dict(processor.size).items() if side}
         # A model with a fixed height and width may have them built in.
         if fast and "shortest_edge" in self._size:
             self._size = {name: round(side * _FAST_SCALE) for name, side in self._size.items()}
         self.least_side = min(self._size.values()) if fast and not tile else None
-        """How far a JPEG may be scaled down while it is decoded."""
+        """The minimum side to which a JPEG may be downscaled while it is decoded."""
         self.sample = self._view(np.full((48, 64, 3), 128, np.uint8), 0, 0, 64, 48)
-        """Making it shows at once whether the processor can work."""
+        """A blank view. Making it here exposes a broken processor before any row is read."""
 
     def __call__(self, photo: Photo) -> Iterator[View]:
         regions = tiles(photo.width, photo.height, self._tile) if self._tile else []
@@ -37,19 +40,19 @@ class Framer:
     def _view(self, pixels: Pixels, left: int, top: int, right: int, bottom: int) -> View:
         beat()
         shape = np.array(pixels.shape[:2])
-        # The long side of a very thin strip is thinned first, to keep the white part small.
-        if shape.min() < _THINNEST * shape.max():
+        # Subsample the long side of a very thin strip first, to keep the padding small.
+        if shape.min() < _MIN_ASPECT_RATIO * shape.max():
             pixels = np.ascontiguousarray(pixels[:: shape[0] // 4096 + 1, :: shape[1] // 4096 + 1])
-        had = np.array(pixels.shape[:2])
-        wide = np.maximum(had, round(_THINNEST * had.max()))
-        if (wide > had).any():
-            lacking = [(0, int(more)) for more in (*(wide - had), 0)]
-            pixels = np.pad(pixels, lacking, constant_values=255)
-        down, across = (wide / had).tolist()
-        region = (left, top, left + (right - left) * across, top + (bottom - top) * down)
-        return View(self._resized(pixels), region)
+        size = np.array(pixels.shape[:2])
+        padded_size = np.maximum(size, round(_MIN_ASPECT_RATIO * size.max()))
+        if (padded_size > size).any():
+            padding = [(0, int(amount)) for amount in (*(padded_size - size), 0)]
+            pixels = np.pad(pixels, padding, constant_values=255)
+        y_scale, x_scale = (padded_size / size).tolist()
+        region = (left, top, left + (right - left) * x_scale, top + (bottom - top) * y_scale)
+        return View(self._resize(pixels), region)
 
-    def _resized(self, pixels: Pixels) -> Pixels:
+    def _resize(self, pixels: Pixels) -> Pixels:
         try:
             resized = self._processor(
                 pixels,

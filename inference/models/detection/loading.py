@@ -1,4 +1,4 @@
-"""Checks that a model detects objects, and loads it and its image processor."""
+"""Validation and loading of object detection models and their image processors."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +19,7 @@ _GPU_BATCH = 32
 
 
 def check(settings: TorchSettings, files: ModelFiles, config: dict[str, Any]) -> None:
+    """Raise SetupError unless the model detects objects and its image processor works."""
     names = [*(config.get("architectures") or []), *config.get("auto_map", ())]
     if names and not any(name.endswith("ForObjectDetection") for name in names):
         raise SetupError(
@@ -34,34 +35,45 @@ def check(settings: TorchSettings, files: ModelFiles, config: dict[str, Any]) ->
 
 
 def framer(settings: TorchSettings, files: ModelFiles) -> "Framer":
+    """Build the preprocessor that turns photos into views for this model."""
     from shardwork.inference.models.detection.framing import Framer
 
     try:
-        return Framer(processor(settings, files), settings.mode == "fast", settings.tile)
+        return Framer(processor(settings, files), fast=settings.mode == "fast", tile=settings.tile)
     except (ImportError, OSError, ValueError, RowError) as error:
         reason = " ".join(str(error).split())
         raise SetupError(f"backend.model: its image processor does not work. {reason}") from error
 
 
 def processor(settings: TorchSettings, files: ModelFiles) -> Any:
+    """Load the model's image processor, without downloading its weights."""
     from transformers import AutoImageProcessor
 
-    folder, trusted = files.folder(weights=False), settings.trust_remote_code
-    return AutoImageProcessor.from_pretrained(folder, trust_remote_code=trusted)
+    folder = files.folder(weights=False)
+    return AutoImageProcessor.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
 
 
 def model(
     settings: TorchSettings, files: ModelFiles, device: "torch.device", dtype: "torch.dtype"
 ) -> Any:
+    """Load the transformers model."""
     from transformers import AutoModelForObjectDetection
 
-    from shardwork.inference.models.detection.backbones import read_config, without_timm
-    from shardwork.inference.models.pretrained import pretrained
+    from shardwork.inference.models.detection.backbones import read_config, replace_timm_backbone
+    from shardwork.inference.models.pretrained import load_pretrained
 
-    folder, trusted = files.folder(), settings.trust_remote_code
-    config = read_config(folder, trusted)
-    options = {"key_mapping": without_timm(config) or None, "trust_remote_code": trusted}
-    return pretrained(AutoModelForObjectDetection, folder, device, dtype, config=config, **options)
+    folder = files.folder()
+    config = read_config(folder, trust_remote_code=settings.trust_remote_code)
+    key_mapping = replace_timm_backbone(config)
+    return load_pretrained(
+        AutoModelForObjectDetection,
+        folder,
+        device,
+        dtype,
+        config=config,
+        key_mapping=key_mapping or None,
+        trust_remote_code=settings.trust_remote_code,
+    )
 
 
 def load(
@@ -71,6 +83,7 @@ def load(
     device: "torch.device",
     dtype: "torch.dtype",
 ) -> "Detector":
+    """Load a detector. With `dtype: auto`, fall back to float32 if half precision fails."""
     import torch
 
     from shardwork.inference.models.detection.detector import Detector

@@ -1,1 +1,1 @@
-"""Speech recognition with any local model: windows in, timed text out."""
+"""Speech recognition with local models: chunking, batching and assembling transcripts."""

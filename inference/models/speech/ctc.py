@@ -1,4 +1,4 @@
-"""The wav2vec2 family, with text that does not depend on a window's neighbours in the batch."""
+"""CTC models of the wav2vec2 family, batched so that padding does not change a transcript."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,40 +14,45 @@ from shardwork.inference.models.devices import require_finite
 from shardwork.inference.models.kernels import use_onednn
 from shardwork.inference.models.speech.recognizer import Hypothesis, Window, Word
 
-# In these, only the convolutions at the front are changed by padding under a mask.
+# In these architectures, masked padding affects only the convolutional front end.
 _MASKABLE = {"hubert", "unispeech", "unispeech-sat", "wav2vec2", "wavlm"}
 # The convolutions need 400 samples, and no word is as short as this.
-_SHORTEST = RATE // 20
+_MIN_SAMPLES = RATE // 20
 
 
-class _ClipByClip(nn.Module):
-    """The convolutional front end, kept from the padding that its normalisation would count."""
+class _UnpaddedFrontEnd(nn.Module):
+    """A convolutional front end that runs clip by clip, so its normalisation ignores padding."""
 
-    def __init__(self, front: nn.Module) -> None:
+    def __init__(self, front_end: nn.Module) -> None:
         super().__init__()
-        self.front = front
+        self.front_end = front_end
         self.lengths: Sequence[int] = ()
 
     def forward(self, batch: Tensor) -> Tensor:
         clips = [row[None, :length] for row, length in zip(batch, self.lengths, strict=True)]
-        return pad_sequence([self.front(clip)[0].T for clip in clips], batch_first=True).mT
+        return pad_sequence([self.front_end(clip)[0].T for clip in clips], batch_first=True).mT
 
 
 class CtcNetwork:
-    """Gives each clip the logits that it would get alone."""
+    """A CTC model that gives each clip of a batch the logits that it would get alone."""
 
     def __init__(self, model: Any) -> None:
-        self._model, config = model, model.config
-        odd = getattr(config, "add_adapter", False) or getattr(config, "conv_pos_batch_norm", False)
-        self.can_batch = config.model_type in _MASKABLE and not odd
-        self._front = _ClipByClip(model.base_model.feature_extractor)
-        model.base_model.feature_extractor = self._front
+        self._model = model
+        config = model.config
+        self.can_batch = (
+            config.model_type in _MASKABLE
+            and not getattr(config, "add_adapter", False)
+            and not getattr(config, "conv_pos_batch_norm", False)
+        )
+        self._front_end = _UnpaddedFrontEnd(model.base_model.feature_extractor)
+        model.base_model.feature_extractor = self._front_end
         use_onednn(model)
 
     def __call__(self, clips: Sequence[Tensor]) -> list[Tensor]:
         beat()
-        model, lengths = self._model, torch.tensor([len(clip) for clip in clips])
-        self._front.lengths = lengths.tolist()
+        model = self._model
+        lengths = torch.tensor([len(clip) for clip in clips])
+        self._front_end.lengths = lengths.tolist()
         batch = pad_sequence(list(clips), batch_first=True).to(model.device, model.dtype)
         if len(clips) == 1:
             return list(model(batch).logits)
@@ -58,44 +63,62 @@ class CtcNetwork:
 
 
 class CtcRecognizer:
+    """A recognizer that decodes a CTC model's logits greedily.
+
+    `batched` says whether windows go through the network together, where its architecture allows.
+    By default they do only on a GPU: on a CPU, one clip saturates the core, and a batch only adds
+    padding.
+    """
+
     window = 30 * RATE
 
-    def __init__(self, model: Any, extractor: Any, tokenizer: Any) -> None:
+    def __init__(
+        self, model: Any, extractor: Any, tokenizer: Any, *, batched: bool | None = None
+    ) -> None:
         self._network = CtcNetwork(model)
         self._extractor = extractor
         self._tokenizer: Any = tokenizer
-        # Others give phonemes.
-        self._spells_words = isinstance(tokenizer, Wav2Vec2CTCTokenizer)
-        # On a CPU one clip fills the core, and a batch only adds padding.
-        self._together = self._network.can_batch and model.device.type != "cpu"
+        # Other tokenizers produce phonemes.
+        self._has_word_offsets = isinstance(tokenizer, Wav2Vec2CTCTokenizer)
+        if batched is None:
+            batched = model.device.type != "cpu"
+        self._batched = batched and self._network.can_batch
 
     @torch.inference_mode()
     def __call__(self, batch: Sequence[Window]) -> list[Hypothesis]:
-        heard = [Hypothesis("", window.voice.given) for window in batch]
-        rows = [row for row, window in enumerate(batch) if len(window.samples) >= _SHORTEST]
-        for some in [rows] if self._together and rows else [[row] for row in rows]:
-            logits = self._network([self._normalised(batch[row]) for row in some])
-            for row, frames in zip(some, logits, strict=True):
-                heard[row] = self._read(frames, batch[row])
-        return heard
+        hypotheses = [Hypothesis("", window.tracker.requested) for window in batch]
+        rows = [row for row, window in enumerate(batch) if len(window.samples) >= _MIN_SAMPLES]
+        groups = [rows] if self._batched and rows else [[row] for row in rows]
+        for group in groups:
+            logits = self._network([self._normalised(batch[row]) for row in group])
+            for row, frames in zip(group, logits, strict=True):
+                hypotheses[row] = self._decode(frames, batch[row])
+        return hypotheses
 
     def _normalised(self, window: Window) -> Tensor:
-        given = self._extractor(window.samples, sampling_rate=RATE, return_tensors="pt")
-        clip: Tensor = given.input_values[0]
+        features = self._extractor(window.samples, sampling_rate=RATE, return_tensors="pt")
+        clip: Tensor = features.input_values[0]
         return clip
 
-    def _read(self, logits: Tensor, window: Window) -> Hypothesis:
-        log_odds, tokens = require_finite(logits.float()).log_softmax(-1).max(-1)
+    def _decode(self, logits: Tensor, window: Window) -> Hypothesis:
+        log_probs, tokens = require_finite(logits.float()).log_softmax(-1).max(-1)
         words = None
-        if self._spells_words:
-            frame = len(window.samples) / RATE / len(tokens)
-            reading = self._tokenizer.decode(tokens.tolist(), output_word_offsets=True)
-            text, words = reading.text, [_word(word, frame) for word in reading.word_offsets]
+        if self._has_word_offsets:
+            frame_seconds = len(window.samples) / RATE / len(tokens)
+            decoded = self._tokenizer.decode(tokens.tolist(), output_word_offsets=True)
+            text = decoded.text
+            words = [_word(word, frame_seconds) for word in decoded.word_offsets]
         else:
             text = self._tokenizer.decode(tokens.tolist())
-        confidence = float(log_odds[tokens != self._tokenizer.pad_token_id].mean().exp())
-        return Hypothesis(text.strip(), window.voice.given, confidence=confidence, words=words)
+        confidence = float(log_probs[tokens != self._tokenizer.pad_token_id].mean().exp())
+        return Hypothesis(
+            text.strip(), window.tracker.requested, confidence=confidence, words=words
+        )
 
 
-def _word(found: dict[str, Any], frame: float) -> Word:
-    return Word(found["start_offset"] * frame, found["end_offset"] * frame, f" {found['word']}")
+def _word(offsets: dict[str, Any], frame_seconds: float) -> Word:
+    return Word(
+        offsets["start_offset"] * frame_seconds,
+        offsets["end_offset"] * frame_seconds,
+        f" {offsets['word']}",
+    )

@@ -1,4 +1,4 @@
-"""What every speech model is given, and what it answers."""
+"""The interface between the transcriber and a speech model: windows in, hypotheses out."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -8,65 +8,77 @@ from shardwork.inference.media.audio.recording import Samples
 WRITTEN_WITHOUT_SPACES = frozenset({"bo", "ja", "km", "lo", "my", "th", "yue", "zh"})
 
 
-class Asked(NamedTuple):
-    """What a job asks of a speech model."""
+class DecodeOptions(NamedTuple):
+    """The job's settings that affect how speech is decoded."""
 
     fast: bool = False
     language: str | None = None
-    timed: bool = False
+    timestamps: bool = False
     words: bool = False
     translate: bool = False
     prompt: str | None = None
 
 
 class LanguageTracker:
-    """The language of one track, window by window.
+    """The language of one track, chosen window by window.
 
-    A ring tone or music at the start must not decide it, or what follows would be translated. So
-    each window may have its own, and an unsure one keeps the last that was sure.
+    A ring tone or music at the start must not decide the language, or the speech after it would
+    be translated. So each window may have its own, and a window with an uncertain detection
+    inherits the last confident one.
     """
 
-    def __init__(self, given: str | None) -> None:
-        self.given = given
-        self._sure: dict[int, str] = {}
+    def __init__(self, requested: str | None) -> None:
+        self.requested = requested
+        """The language that the job or the row names. It overrides detection."""
+        self._confident: dict[int, str] = {}
 
-    def choose(self, offset: int, likeliest: str, sure: bool) -> str:
-        """A window may be heard again, and then too only earlier ones count."""
-        self._sure.pop(offset, None)
-        if sure:
-            self._sure[offset] = likeliest
-        last = max((earlier for earlier in self._sure if earlier <= offset), default=offset)
-        return self.given or self._sure.get(last, likeliest)
+    def choose(self, offset: int, detected: str, *, confident: bool) -> str:
+        """Record the detection for the window at `offset`, and return the language to decode in.
+
+        Later windows never count, even when this one is being decoded again.
+        """
+        self._confident.pop(offset, None)
+        if confident:
+            self._confident[offset] = detected
+        last = max((earlier for earlier in self._confident if earlier <= offset), default=offset)
+        return self.requested or self._confident.get(last, detected)
 
 
 class Window(NamedTuple):
+    """A chunk of a track that fits the model's input."""
+
     samples: Samples
-    voice: LanguageTracker
+    tracker: LanguageTracker
     offset: int = 0
-    """Its first sample, among those of its track that are heard."""
+    """The index of its first sample in the track's excerpt."""
 
 
 class Word(NamedTuple):
+    """A word with its start and end in seconds."""
+
     start: float
     end: float
     text: str
-    """With the space before it, if it has one."""
+    """Includes the leading space, if there is one."""
 
 
 class Hypothesis(NamedTuple):
+    """A model's transcript of one window."""
+
     text: str
     language: str | None
-    sure: bool = True
-    """Of the language."""
-    derailed: bool = False
-    """The model ran out of room, or was stopped in a loop."""
+    language_confident: bool = True
+    looped: bool = False
+    """Whether decoding was stopped by a repetition loop or the token limit."""
     confidence: float | None = None
     words: Sequence[Word] | None = None
-    """In seconds from the window's start, where times are asked for and the model has them."""
+    """Word times from the window's start, if they are requested and the model provides them."""
 
 
 class Recognizer(Protocol):
+    """A loaded speech model that returns one hypothesis per window."""
+
     window: int
-    """The most samples in one window."""
+    """The maximum number of samples in a window."""
 
     def __call__(self, batch: Sequence[Window]) -> list[Hypothesis]: ...

@@ -1,38 +1,41 @@
-"""Notices, token by token, when a model starts to repeat itself."""
+"""Detection of repetition loops in a model's output, token by token."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 
 # People do repeat a word or a phrase, but seldom this often and at this length.
-_LOOP_ROUNDS = 4
-_LOOP_TOKENS = 32
+_MIN_LOOP_REPEATS = 4
+_MIN_LOOP_TOKENS = 32
 
 
-class Repeats:
+class RepetitionDetector:
+    """An incremental detector of repeated token sequences."""
+
     def __init__(self) -> None:
-        self.longest = 0
-        """The longest run of tokens that has come twice."""
-        self.loop_from: int | None = None
-        """Where the second round starts, once the tokens end in a loop."""
+        self.longest_repeat = 0
+        """The length of the longest token sequence that has occurred twice."""
+        self.loop_start: int | None = None
+        """The index at which a loop's second repetition starts, once a loop is found."""
         self._count = 0
-        self._places: dict[Hashable, list[int]] = defaultdict(list)
+        self._positions: dict[Hashable, list[int]] = defaultdict(list)
         self._runs: dict[int, int] = {}
 
     def add(self, token: Hashable) -> None:
-        # For each distance, how many of the last tokens equal those that far before them.
-        periods = (self._count - place for place in reversed(self._places[token]))
+        # For each period, count the latest tokens that equal the token one period earlier.
+        periods = (self._count - position for position in reversed(self._positions[token]))
         self._runs = {period: self._runs.get(period, 0) + 1 for period in periods}
-        self._places[token].append(self._count)
+        self._positions[token].append(self._count)
         self._count += 1
         for period, run in self._runs.items():
-            self.longest = max(self.longest, run)
-            if self.loop_from is None and period + run >= max(_LOOP_ROUNDS * period, _LOOP_TOKENS):
-                self.loop_from = self._count - run
+            self.longest_repeat = max(self.longest_repeat, run)
+            min_length = max(_MIN_LOOP_REPEATS * period, _MIN_LOOP_TOKENS)
+            if self.loop_start is None and period + run >= min_length:
+                self.loop_start = self._count - run
 
 
-def loop_from(tokens: Iterable[Hashable]) -> int | None:
-    """Where the first loop's second round starts, if there is a loop."""
-    repeats = Repeats()
+def find_loop_start(tokens: Iterable[Hashable]) -> int | None:
+    """Return the index at which the first loop's second repetition starts, or None."""
+    detector = RepetitionDetector()
     for token in tokens:
-        repeats.add(token)
-    return repeats.loop_from
+        detector.add(token)
+    return detector.loop_start

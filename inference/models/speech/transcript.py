@@ -1,4 +1,4 @@
-"""Joins what was heard in a recording's windows into the columns of its row."""
+"""Transcript assembly: joins the hypotheses of a recording's windows into its output columns."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -10,89 +10,112 @@ from shardwork.inference.media.audio.excerpt import Excerpt
 from shardwork.inference.media.audio.recording import RATE, Track
 from shardwork.inference.models.speech.recognizer import (
     WRITTEN_WITHOUT_SPACES,
-    Asked,
+    DecodeOptions,
     Hypothesis,
     Word,
 )
-from shardwork.inference.models.speech.segments import grouped, placed
+from shardwork.inference.models.speech.segments import group_into_segments, to_track_time
 
 
 class Passage(NamedTuple):
-    """One window's words, with its first sample in the excerpt and its length."""
+    """One window's hypothesis, with the window's offset in the excerpt and length in samples."""
 
     offset: int
     length: int
-    heard: Hypothesis
+    hypothesis: Hypothesis
 
 
 @dataclass
 class Transcript:
+    """The passages that have been decoded from one track."""
+
     track: Track
     excerpt: Excerpt
     passages: list[Passage] = field(default_factory=list)
 
-    def segments(self, with_words: bool) -> Iterator[dict[str, Any]]:
-        for offset, length, heard in self.passages:
-            if heard.words:
-                words = [placed(w, offset, self.excerpt, self.track.speech) for w in heard.words]
+    def segments(self, *, with_words: bool) -> Iterator[dict[str, Any]]:
+        """Yield the track's entries for the `segments` column."""
+        for offset, length, hypothesis in self.passages:
+            if hypothesis.words:
+                words = [
+                    to_track_time(word, offset, self.excerpt, self.track.speech)
+                    for word in hypothesis.words
+                ]
             else:
-                # A model that gives no times has one segment to a window.
-                words = [placed(Word(0, length / RATE, heard.text), offset, self.excerpt, None)]
-            for group in grouped(words):
-                listed = [{**word._asdict(), "text": word.text.strip()} for word in group]
+                # Without word times, the whole window becomes one segment.
+                whole_window = Word(0, length / RATE, hypothesis.text)
+                words = [to_track_time(whole_window, offset, self.excerpt, None)]
+            for group in group_into_segments(words):
+                word_records = [{**word._asdict(), "text": word.text.strip()} for word in group]
                 yield {
                     "start": group[0].start,
                     "end": group[-1].end,
                     "text": "".join(word.text for word in group).strip(),
                     "channel": self.track.channel,
-                    "words": listed if with_words and heard.words else None,
+                    "words": word_records if with_words and hypothesis.words else None,
                 }
 
 
-def columns(transcripts: Sequence[Transcript], given: str | None, asked: Asked) -> dict[str, Any]:
-    """`given` is the language that the job or the row named."""
+def transcript_columns(
+    transcripts: Sequence[Transcript], requested: str | None, options: DecodeOptions
+) -> dict[str, Any]:
+    """Return a row's columns from its tracks. `requested` is the job's or the row's language."""
     passages = [passage for transcript in transcripts for passage in transcript.passages]
-    texts, segments = None, None
-    if asked.timed:
-        segments = [segment for one in transcripts for segment in one.segments(asked.words)]
+    texts = None
+    segments = None
+    if options.timestamps:
+        segments = [
+            segment
+            for transcript in transcripts
+            for segment in transcript.segments(with_words=options.words)
+        ]
         segments.sort(key=lambda segment: segment["start"])
         if len(transcripts) > 1:
             texts = [segment["text"] for segment in segments]
-    return {**together(passages, given, texts), "segments": segments}
+    return {**together(passages, requested, texts), "segments": segments}
 
 
 def together(
-    passages: Sequence[Passage], given: str | None, texts: Sequence[str] | None = None
+    passages: Sequence[Passage], requested: str | None, texts: Sequence[str] | None = None
 ) -> dict[str, Any]:
-    """`texts` are the passages' words in another order."""
-    language = _language(passages) or given
-    texts = [passage.heard.text for passage in passages] if texts is None else texts
+    """Merge passages into the `text`, `language` and `confidence` columns.
+
+    `texts` replaces the passages' own texts, to interleave the segments of several channels.
+    """
+    language = _dominant_language(passages) or requested
+    if texts is None:
+        texts = [passage.hypothesis.text for passage in passages]
     return {
-        "text": _joined(texts, language in WRITTEN_WITHOUT_SPACES),
+        "text": _join_texts(texts, unspaced=language in WRITTEN_WITHOUT_SPACES),
         "language": language,
-        "confidence": _confidence([passage.heard for passage in passages]),
+        "confidence": _mean_confidence([passage.hypothesis for passage in passages]),
     }
 
 
-def _joined(texts: Sequence[str], unspaced: bool) -> str:
-    """Even in a language without spaces, words in Latin letters need them."""
-    pieces = list(texts[:1])
+def _join_texts(texts: Sequence[str], *, unspaced: bool) -> str:
+    """Join texts with spaces. In an unspaced language, only words in Latin letters get them."""
+    joined = list(texts[:1])
     for before, text in pairwise(texts):
         touching = unspaced and not (before[-1:].isascii() or text[:1].isascii())
-        pieces.append(text if touching else f" {text}")
-    return "".join(pieces)
+        joined.append(text if touching else f" {text}")
+    return "".join(joined)
 
 
-def _language(passages: Sequence[Passage]) -> str | None:
-    """The one heard longest, among the windows that were sure if any were."""
+def _dominant_language(passages: Sequence[Passage]) -> str | None:
+    """Return the language with the most audio, among the confident windows if there are any."""
     lengths = Counter[str | None]()
-    for passage in [passage for passage in passages if passage.heard.sure] or passages:
-        lengths[passage.heard.language] += passage.length
+    confident = [passage for passage in passages if passage.hypothesis.language_confident]
+    for passage in confident or passages:
+        lengths[passage.hypothesis.language] += passage.length
     return lengths.most_common(1)[0][0] if lengths else None
 
 
-def _confidence(said: Sequence[Hypothesis]) -> float | None:
-    """The windows' mean, by the length of their text."""
-    rated = [(heard.confidence, len(heard.text)) for heard in said if heard.confidence is not None]
-    total = sum(length for _, length in rated)
-    return sum(confidence * length for confidence, length in rated) / total if total else None
+def _mean_confidence(hypotheses: Sequence[Hypothesis]) -> float | None:
+    """Return the windows' mean confidence, weighted by the length of their text."""
+    weighted = [
+        (hypothesis.confidence, len(hypothesis.text))
+        for hypothesis in hypotheses
+        if hypothesis.confidence is not None
+    ]
+    total = sum(length for _, length in weighted)
+    return sum(confidence * length for confidence, length in weighted) / total if total else None

@@ -1,1 +1,1 @@
-"""Whisper on plain torch. Nothing here needs Ray, Arrow or an audio decoder."""
+"""Whisper inference in plain torch. Nothing here needs Ray, Arrow or an audio decoder."""

@@ -1,4 +1,4 @@
-"""Word times, from where the decoder's alignment heads attend as it reads a transcript back."""
+"""Word timestamps, by dynamic time warping over the decoder's cross-attention."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -11,32 +11,36 @@ from shardwork.inference.media.audio.recording import RATE
 from shardwork.inference.models.speech.recognizer import Word
 from shardwork.inference.models.whisper.features import POSITION
 
-_SMOOTHING = 7
+_MEDIAN_FILTER_WIDTH = 7
 
-Spell = Callable[[Iterable[int]], str]
+Detokenizer = Callable[[Iterable[int]], str]
 
 
 def token_starts(scores: Tensor) -> list[float]:
-    """Seconds, from attention scores of (heads, tokens, positions)."""
+    """Return each token's start in seconds, from attention scores (heads, tokens, positions)."""
     attention = scores.float().softmax(-1)
-    spread = attention.std(1, correction=0, keepdim=True).clamp(min=1e-12)
-    standard = (attention - attention.mean(1, keepdim=True)) / spread
-    padded = F.pad(standard, (_SMOOTHING // 2,) * 2, mode="replicate")
-    smooth = padded.unfold(-1, _SMOOTHING, 1).median(-1).values.mean(0)
-    return [start * POSITION / RATE for start in warp(smooth.double().cpu().numpy())]
+    std = attention.std(1, correction=0, keepdim=True).clamp(min=1e-12)
+    normalised = (attention - attention.mean(1, keepdim=True)) / std
+    padded = F.pad(normalised, (_MEDIAN_FILTER_WIDTH // 2,) * 2, mode="replicate")
+    smooth = padded.unfold(-1, _MEDIAN_FILTER_WIDTH, 1).median(-1).values.mean(0)
+    return [start * POSITION / RATE for start in dynamic_time_warp(smooth.double().cpu().numpy())]
 
 
-def warp(gain: NDArray[np.float64]) -> list[int]:
-    """Where the best path from corner to corner enters each row, moving only right and down."""
+def dynamic_time_warp(gain: NDArray[np.float64]) -> list[int]:
+    """Return the column at which the best monotonic corner-to-corner path enters each row."""
     sums = gain.cumsum(1)
     arriving = np.full(gain.shape[1], -np.inf)
     arriving[0] = 0
-    entries, totals = [], []
+    # Per row: the gain of entering at each column, and the best total on reaching each column.
+    entries = []
+    totals = []
     for row, running in zip(gain, sums, strict=True):
         entries.append(arriving - running + row)
         totals.append(np.maximum.accumulate(entries[-1]) + running)
         arriving = np.maximum(totals[-1], np.concatenate([[-np.inf], totals[-1][:-1]]))
-    starts, column = [], gain.shape[1] - 1
+    # Backtrack from the last corner.
+    starts = []
+    column = gain.shape[1] - 1
     for index in reversed(range(len(gain))):
         column = int(entries[index][: column + 1].argmax())
         starts.append(column)
@@ -46,31 +50,37 @@ def warp(gain: NDArray[np.float64]) -> list[int]:
 
 
 def timed_words(
-    tokens: Sequence[int], starts: Sequence[float], spell: Spell, spaced: bool
+    tokens: Sequence[int], starts: Sequence[float], detokenize: Detokenizer, *, spaced: bool
 ) -> list[Word]:
-    """`starts` has one more entry than `tokens`: the end of the last."""
+    """Group tokens into words with times, attaching punctuation to the adjacent word.
+
+    `starts` has one more entry than `tokens`: the end of the last. `spaced` says whether the
+    language puts spaces between words.
+    """
     words: list[Word] = []
-    for first, last, text in _whole_characters(tokens, spell):
-        piece = Word(starts[first], starts[last], text)
-        spoken = any(map(str.isalnum, text))
+    for first, last, text in _character_groups(tokens, detokenize):
+        fragment = Word(starts[first], starts[last], text)
+        has_letters = any(map(str.isalnum, text))
         if not words:
-            words.append(piece)
-        elif spoken and not any(map(str.isalnum, words[-1].text)):
-            words[-1] = piece._replace(text=words[-1].text + text)
-        elif text.startswith(" ") or (spoken and not spaced and not text.isascii()):
-            words.append(piece)
+            words.append(fragment)
+        elif has_letters and not any(map(str.isalnum, words[-1].text)):
+            words[-1] = fragment._replace(text=words[-1].text + text)
+        elif text.startswith(" ") or (has_letters and not spaced and not text.isascii()):
+            words.append(fragment)
         else:
-            # Punctuation takes up the pause after a word, and is no part of its time.
-            end = piece.end if spoken else words[-1].end
+            # Punctuation is aligned to the pause after a word, so it does not extend the word.
+            end = fragment.end if has_letters else words[-1].end
             words[-1] = Word(words[-1].start, end, words[-1].text + text)
     return [word for word in words if word.text.strip()]
 
 
-def _whole_characters(tokens: Sequence[int], spell: Spell) -> Iterator[tuple[int, int, str]]:
-    """The shortest runs of tokens that split no character, as a token is only bytes."""
+def _character_groups(
+    tokens: Sequence[int], detokenize: Detokenizer
+) -> Iterator[tuple[int, int, str]]:
+    """Yield the shortest runs of tokens that split no UTF-8 character, with their text."""
     first = 0
     for last in range(1, len(tokens) + 1):
-        text = spell(tokens[first:last])
+        text = detokenize(tokens[first:last])
         if not text.endswith("\ufffd") or last == len(tokens):
             yield first, last, text
             first = last

@@ -1,4 +1,4 @@
-"""Whisper's log-mel features, computed on the model's device and only where there is sound."""
+"""Whisper's log-mel features, computed on the model's device and without most of the padding."""
 
 import math
 from collections.abc import Sequence
@@ -10,20 +10,22 @@ from shardwork.inference.media.audio.recording import RATE, Samples
 
 HOP = 160
 POSITION = 2 * HOP
-"""The samples in one position of the encoder."""
+"""The number of samples per encoder position."""
 _FFT = 400
-# Enough frames of pure padding for the two convolutions to settle on their constant.
+# Enough frames of pure padding for the two convolutions to reach their constant output.
 _MARGIN_FRAMES = 12
 
 
 class LogMel:
+    """A log-mel spectrogram extractor that matches the one in transformers."""
+
     def __init__(self, bands: int, frames: int, device: torch.device) -> None:
         self._frames = frames
         self._filters = _mel_filters(bands).to(device)
         self._hann = torch.hann_window(_FFT, device=device)
 
     def __call__(self, windows: Sequence[Samples]) -> Tensor:
-        """The first frames of each window's features. All later ones equal the last one given."""
+        """Return the leading frames of each window. All omitted frames equal the last one."""
         needed = max(map(len, windows)) // HOP + _MARGIN_FRAMES
         padded = torch.zeros(len(windows), min(needed + needed % 2, self._frames) * HOP)
         for row, samples in zip(padded.numpy(), windows, strict=True):
@@ -37,7 +39,7 @@ class LogMel:
 
 
 def _mel_filters(bands: int) -> Tensor:
-    """Triangles of equal area on Slaney's mel scale: linear to 1 kHz, then logarithmic."""
+    """Return equal-area triangular filters on Slaney's mel scale (linear to 1 kHz, then log)."""
     log_step = math.log(6.4) / 27
     mels = torch.linspace(0, 15 + math.log(RATE / 2000) / log_step, bands + 2, dtype=torch.float64)
     edges = torch.where(mels < 15, mels * 200 / 3, 1000 * torch.exp((mels - 15) * log_step))

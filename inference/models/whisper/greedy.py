@@ -1,4 +1,4 @@
-"""The decoding loop. Tokens stay on the device, and the host reads them only now and then."""
+"""Greedy decoding. Tokens stay on the device, and the host reads them only every few steps."""
 
 import math
 from collections.abc import Sequence
@@ -8,73 +8,89 @@ import torch
 from torch import Tensor
 
 from shardwork.inference.models.devices import NOT_FINITE
-from shardwork.inference.models.speech.repeats import Repeats
-from shardwork.inference.models.whisper.network import Decoder, Rows
+from shardwork.inference.models.speech.repeats import RepetitionDetector
+from shardwork.inference.models.whisper.network import DecoderState, WhisperDecoder
 
-# Reading a token makes the host wait for the GPU. Between reads, finished rows run on in vain.
+# Reading a token makes the host wait for the GPU. Between reads, finished rows waste compute.
 _GPU_STEPS_PER_READ = 8
 
 
-class Banned(NamedTuple):
+class SuppressedTokens(NamedTuple):
+    """The token ids that decoding may not choose."""
+
     always: Tensor
-    at_first: Tensor
+    at_start: Tensor
 
 
-class Draft:
-    """One row's tokens so far."""
+class TokenSequence:
+    """The tokens decoded so far for one row, and the rules that stop it."""
 
-    def __init__(self, end: int, room: int, longest_repeat: float = math.inf) -> None:
+    def __init__(self, end_token: int, max_tokens: int, max_repeat: float = math.inf) -> None:
         self.tokens: list[int] = []
-        self.open = True
-        self.ended = False
-        """Whether the model itself chose to stop."""
-        self._end, self._room, self._longest_repeat = end, room, longest_repeat
-        self._log_odds: list[float] = []
-        self._repeats = Repeats()
+        self.finished = False
+        self.reached_end = False
+        """Whether the model emitted the end token, as opposed to being stopped."""
+        self._end_token = end_token
+        self._max_tokens = max_tokens
+        self._max_repeat = max_repeat
+        self._log_probs: list[float] = []
+        self._repetition = RepetitionDetector()
 
     @property
     def confidence(self) -> float:
         """The geometric mean of the chosen tokens' probabilities."""
-        return math.exp(sum(self._log_odds) / len(self._log_odds))
+        return math.exp(sum(self._log_probs) / len(self._log_probs))
 
-    def add(self, token: int, log_odds: float) -> None:
-        if math.isnan(log_odds):
+    def add(self, token: int, log_prob: float) -> None:
+        """Append a token. A loop is truncated to its first repetition, and ends the sequence."""
+        if math.isnan(log_prob):
             raise FloatingPointError(NOT_FINITE)
-        self._log_odds.append(log_odds)
-        if token == self._end:
-            self.open, self.ended = False, True
+        self._log_probs.append(log_prob)
+        if token == self._end_token:
+            self.finished = True
+            self.reached_end = True
             return
         self.tokens.append(token)
-        self._repeats.add(token)
-        if (cut := self._repeats.loop_from) is not None:
-            del self.tokens[cut:], self._log_odds[cut:]
-            self.open = False
-        elif len(self.tokens) >= self._room or self._repeats.longest > self._longest_repeat:
-            self.open = False
+        self._repetition.add(token)
+        loop_start = self._repetition.loop_start
+        if loop_start is not None:
+            del self.tokens[loop_start:]
+            del self._log_probs[loop_start:]
+            self.finished = True
+        elif (
+            len(self.tokens) >= self._max_tokens
+            or self._repetition.longest_repeat > self._max_repeat
+        ):
+            self.finished = True
 
 
-def greedy(
-    decoder: Decoder,
-    rows: Rows,
-    opening: Tensor,
-    banned: Banned,
-    drafts: Sequence[Draft],
+def greedy_decode(
+    decoder: WhisperDecoder,
+    state: DecoderState,
+    prefix: Tensor,
+    suppressed: SuppressedTokens,
+    sequences: Sequence[TokenSequence],
     steps_per_read: int | None = None,
 ) -> None:
-    """Feed the rows their `opening` tokens, and go on until every draft is closed."""
-    steps = steps_per_read or (1 if opening.device.type == "cpu" else _GPU_STEPS_PER_READ)
-    live, tokens, barred = list(drafts), opening, torch.cat(banned)
-    while live:
-        chosen: list[Tensor] = []
-        while len(chosen) < steps and rows.position < decoder.longest:
-            logits = decoder.logits(decoder.feed(rows, tokens)).index_fill_(1, barred, -torch.inf)
-            log_odds, tokens = logits.log_softmax(-1).max(-1, keepdim=True)
-            chosen.append(torch.cat([tokens.float(), log_odds], dim=1))
-            barred = banned.always
-        for draft, news in zip(live, torch.stack(chosen, dim=1).tolist(), strict=True):
-            for token, odds in news:
-                if draft.open:
-                    draft.add(int(token), odds)
-        if closed := [row for row, draft in enumerate(live) if not draft.open]:
-            order = rows.drop(closed)
-            live, tokens = [live[row] for row in order], tokens[order]
+    """Feed each row its `prefix` tokens, then extend `sequences` until all are finished."""
+    if not steps_per_read:
+        steps_per_read = 1 if prefix.device.type == "cpu" else _GPU_STEPS_PER_READ
+    active = list(sequences)
+    tokens = prefix
+    masked = torch.cat([suppressed.always, suppressed.at_start])
+    while active:
+        steps: list[Tensor] = []
+        while len(steps) < steps_per_read and state.position < decoder.max_positions:
+            logits = decoder.logits(decoder.feed(state, tokens)).index_fill_(1, masked, -torch.inf)
+            log_probs, tokens = logits.log_softmax(-1).max(-1, keepdim=True)
+            steps.append(torch.cat([tokens.float(), log_probs], dim=1))
+            masked = suppressed.always
+        for sequence, new_tokens in zip(active, torch.stack(steps, dim=1).tolist(), strict=True):
+            for token, log_prob in new_tokens:
+                if not sequence.finished:
+                    sequence.add(int(token), log_prob)
+        finished = [row for row, sequence in enumerate(active) if sequence.finished]
+        if finished:
+            order = state.drop(finished)
+            active = [active[row] for row in order]
+            tokens = tokens[order]

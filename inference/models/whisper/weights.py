@@ -1,4 +1,4 @@
-"""Hands out a checkpoint's tensors as layers, on the fastest kernel that keeps their values."""
+"""Whisper's weights, turned into layers on the fastest kernel that keeps their values."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -10,12 +10,14 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from shardwork.connectors.errors import SetupError
-from shardwork.inference.models.kernels import on_x86
+from shardwork.inference.models.kernels import is_x86_float32
 
 Layer = Callable[[Tensor], Tensor]
 
 
-class Weights:
+class WhisperWeights:
+    """A checkpoint's tensors by name, converted to the target device and dtype on access."""
+
     def __init__(
         self, tensors: dict[str, Tensor], device: torch.device, dtype: torch.dtype
     ) -> None:
@@ -24,11 +26,15 @@ class Weights:
         self.dtype = dtype
 
     @classmethod
-    def read(cls, paths: Iterable[Path], device: torch.device, dtype: torch.dtype) -> "Weights":
+    def read(
+        cls, paths: Iterable[Path], device: torch.device, dtype: torch.dtype
+    ) -> "WhisperWeights":
         tensors: dict[str, Tensor] = {}
         for path in paths:
-            safe = path.suffix == ".safetensors"
-            tensors |= load_file(path) if safe else torch.load(path, "cpu", weights_only=True)
+            if path.suffix == ".safetensors":
+                tensors |= load_file(path)
+            else:
+                tensors |= torch.load(path, "cpu", weights_only=True)
         return cls(tensors, device, dtype)
 
     def __contains__(self, name: str) -> bool:
@@ -37,15 +43,16 @@ class Weights:
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._tensors or not self._tensors[name].is_floating_point():
             raise SetupError(f"backend.model: the weights have no floating-point {name}.")
-        # A copy, so that the mapped file is let go once all layers are built.
+        # A copy, so that the memory-mapped file is released once all layers are built.
         return self._tensors[name].to(self.device, self.dtype, copy=True)
 
     def norm(self, name: str) -> Layer:
+        """Build the named layer norm."""
         weight, bias = self[f"{name}.weight"], self[f"{name}.bias"]
         return partial(F.layer_norm, normalized_shape=weight.shape, weight=weight, bias=bias)
 
     def linear(self, *names: str) -> Layer:
-        """One layer that gives the outputs of all the named ones side by side."""
+        """Build one fused linear layer, whose output concatenates those of the named layers."""
         weights = [self[f"{name}.weight"] for name in names]
         biases = [
             self[f"{name}.bias"] if f"{name}.bias" in self else weight.new_zeros(len(weight))
@@ -59,9 +66,9 @@ class Weights:
 
 
 def _packs_without_loss(weight: Tensor) -> bool:
-    """Whether FBGEMM can store the matrix as float16 and still compute the float32 product.
+    """Return whether FBGEMM can store the matrix as float16 and compute the same product.
 
-    OpenAI trained Whisper in float16, so nothing is rounded. Decoding is bound by reading
-    weights, and this halves them.
+    OpenAI trained Whisper in float16, so nothing is rounded. Decoding is bound by memory
+    bandwidth, and packing halves the bytes to read.
     """
-    return on_x86(weight) and torch.equal(weight.half().float(), weight)
+    return is_x86_float32(weight) and torch.equal(weight.half().float(), weight)

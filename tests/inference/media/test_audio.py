@@ -1,4 +1,4 @@
-"""Decoding, its limits, and cutting at pauses."""
+"""Decoding, its limits, and chunking at pauses."""
 
 import io
 import json
@@ -45,13 +45,13 @@ def test_every_awkward_file_has_its_length_or_its_cause(data, tmp_path):
     lines = (data / "formats/expected.jsonl").read_text().splitlines()
     expected = {row["file"]: row for row in map(json.loads, lines) if row["kind"] == "audio"}
     run(listener_job(tmp_path, input=str(data / "formats")))
-    landed = rows(tmp_path / "out")
-    assert landed.keys() == expected.keys()
+    written = rows(tmp_path / "out")
+    assert written.keys() == expected.keys()
     assert errors(tmp_path / "out") == {n: "corrupt" for n in expected if not expected[n]["valid"]}
     for name, row in expected.items():
         if row["valid"]:
-            assert landed[name]["duration"] == pytest.approx(row["seconds"], abs=0.1), name
-            assert landed[name]["samples"] == round(landed[name]["duration"] * 16000)
+            assert written[name]["duration"] == pytest.approx(row["seconds"], abs=0.1), name
+            assert written[name]["samples"] == round(written[name]["duration"] * 16000)
 
 
 @pytest.mark.parametrize("format", ["WAV", "RF64", "AIFF", "NIST", "FLAC", "MP3"])
@@ -155,13 +155,15 @@ def test_a_playlist_opens_no_other_file_or_url(tmp_path, monkeypatch):
 @given(length=st.integers(0, 100 * 16000), block=st.integers(8000, 50 * 16000))
 def test_windows_are_the_audio_however_it_is_blocked(length, block):
     audio = np.random.default_rng(length).normal(size=length).astype(np.float32)
-    cut = list(windows((audio[i : i + block] for i in range(0, length, block)), 480_000))
-    assert np.array_equal(np.concatenate([audio[:0], *cut]), audio)
-    assert [len(window) for window in cut] == [len(window) for window in windows([audio], 480_000)]
-    assert all(min(length, 32_000) <= len(window) <= 480_000 for window in cut)
+    chunks = list(windows((audio[i : i + block] for i in range(0, length, block)), 480_000))
+    assert np.array_equal(np.concatenate([audio[:0], *chunks]), audio)
+    assert [len(window) for window in chunks] == [
+        len(window) for window in windows([audio], 480_000)
+    ]
+    assert all(min(length, 32_000) <= len(window) <= 480_000 for window in chunks)
 
 
-def test_the_cut_falls_in_the_pause():
+def test_the_split_falls_in_the_pause():
     audio = np.random.default_rng(0).normal(size=45 * 16000).astype(np.float32)
     audio[22 * 16000 : 22 * 16000 + 8000] *= 0.01
     assert 22.1 < len(next(windows([audio], 480_000))) / 16000 < 22.4

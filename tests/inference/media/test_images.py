@@ -50,15 +50,15 @@ def test_every_awkward_file_has_its_size_or_its_cause(data, tmp_path):
     lines = (data / "formats/expected.jsonl").read_text().splitlines()
     expected = {row["file"]: row for row in map(json.loads, lines) if row["kind"] == "image"}
     run(looker_job(tmp_path, input=str(data / "formats")))
-    landed = rows(tmp_path / "out")
-    assert landed.keys() == expected.keys()
+    written = rows(tmp_path / "out")
+    assert written.keys() == expected.keys()
     assert errors(tmp_path / "out") == {n: "corrupt" for n in expected if not expected[n]["valid"]}
     for name, row in expected.items():
         if row["valid"]:
             size = [row["height"], row["width"]]
-            assert [landed[name]["height"], landed[name]["width"]] == size, name
-            assert landed[name]["shape"] == [*size, 3], name
-    scene = [row["mean"] for name, row in landed.items() if name.startswith("images-scene")]
+            assert [written[name]["height"], written[name]["width"]] == size, name
+            assert written[name]["shape"] == [*size, 3], name
+    scene = [row["mean"] for name, row in written.items() if name.startswith("images-scene")]
     assert max(scene) - min(scene) < 20
 
 
@@ -134,11 +134,11 @@ def test_a_class_gives_boxes_for_the_images_in_a_manifest(tmp_path):
     pq.write_table(pa.table({"id": ["dark", "blank"], "image": images}), tmp_path / "m.parquet")
     job = looker_job(tmp_path, input={"uri": f"{tmp_path}/m.parquet", "media": "image", "id": "id"})
     run(job)
-    landed = rows(tmp_path / "out")
-    assert landed["dark"]["detections"] == [
+    written = rows(tmp_path / "out")
+    assert written["dark"]["detections"] == [
         {"label": "dark", "score": None, "box": [5, 10, 15, 20]}
     ]
-    assert landed["blank"]["detections"] == []
+    assert written["blank"]["detections"] == []
 
     for options in ({"corners": 3}, {"key": "bbox"}):
         run({**job, "backend": {**job["backend"], "options": options}}, overwrite=True)

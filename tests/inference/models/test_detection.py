@@ -17,17 +17,15 @@ from benchmarks.scores import mean_ap
 from shardwork import JobError
 from shardwork.connectors.media import EmbeddedMedia
 from shardwork.connectors.stores.client import Stores
-from shardwork.inference.backends.torch import TorchBackend
-from shardwork.inference.media.images.picture import Picture
-from shardwork.inference.models.detection import detector, loading
-from shardwork.inference.models.detection.network import DetectionNetwork
-from shardwork.inference.models.detection.tiles import Found, merged, tiles
-from shardwork.inference.models.devices import Batches
-from shardwork.inference.models.files import StoredFiles
-from shardwork.inference.settings import MediaLimits, TorchSettings
-from shardwork.inference.tasks.base import RowInput
+from shardwork.inference.media.images.decoding import decode
+from shardwork.inference.media.images.picture import Photo, Picture
+from shardwork.inference.models.detection import loading
+from shardwork.inference.models.detection.detector import Detector
+from shardwork.inference.models.detection.tiles import ViewDetection, merge_detections, tiles
+from shardwork.inference.models.files import HubFiles, StoredFiles
 from shardwork.jobs.config.load import build_job
 from tests.support.harness import TINY, cli, errors, put, rows, run
+from tests.support.speech import backend_settings
 
 DETR = "facebook/detr-resnet-50"
 COWS = [[105.84, 250.01, 283.13, 384.79], [325.46, 309.99, 395.23, 352.86]]
@@ -80,32 +78,37 @@ def test_the_command_finds_cows_with_the_default_model(data, tmp_path):
 
 
 def test_every_encoding_of_a_scene_gives_its_cows(data, tmp_path, quick_detr):
-    landed = detected(tmp_path, data / "formats/images-scene", model=quick_detr, threshold=0.9)
-    assert len(landed) == 14
-    for name, row in landed.items():
+    # test_images.py shows that the other EXIF orientations decode to the same pixels, and the
+    # next test has the gray ones.
+    scenes = (data / "formats/images-scene").iterdir()
+    corpus = [path for path in scenes if not path.name.startswith(("exif", "gray"))]
+    corpus.append(data / "formats/images-scene/exif-6.jpg")
+    written = detected(tmp_path, corpus, model=quick_detr, threshold=0.9)
+    assert len(written) == 5
+    for name, row in written.items():
         assert (row["width"], row["height"]) == (640, 427)
-        # In gray at half size, the model is unsure of the far one.
-        cows = COWS[:1] if name.startswith("gray") else COWS
-        np.testing.assert_allclose(boxes(row, "cow")[: len(cows)], cows, atol=10, err_msg=name)
+        np.testing.assert_allclose(boxes(row, "cow")[:2], COWS, atol=10, err_msg=name)
 
 
 def test_deep_gray_gives_the_cows_of_plain_gray(data, tmp_path):
-    landed = detected(tmp_path, data / "formats/images-scene/gray*")
-    gray, deep = (boxes(landed[name], "cow") for name in ("gray.jpg", "gray16.png"))
+    written = detected(tmp_path, data / "formats/images-scene/gray*")
+    gray, deep = (boxes(written[name], "cow") for name in ("gray.jpg", "gray16.png"))
     np.testing.assert_allclose(gray, COWS, atol=10)
     np.testing.assert_allclose(gray, deep, atol=3)
 
 
-def test_boxes_do_not_depend_on_odd_neighbours(data, tmp_path, quick_detr):
+def test_boxes_do_not_depend_on_odd_neighbours(data, tmp_path):
+    backend = {"model": save_small(tmp_path), "threshold": 0}
     photo = data / "formats/images-scene/exif-1.jpg"
-    alone = detected(tmp_path, photo, model=quick_detr)[photo.name]
+    alone = detected(tmp_path, photo, **backend)[photo.name]
+    assert alone["detections"]
     sizes = {"strip.png": (1000, 1), "thread.png": (2, 60_000), "tall.png": (300, 900)}
     for name, size in sizes.items():
         Image.new("RGB", size, "red").save(tmp_path / name)
     corpus = [photo, *(tmp_path / name for name in sizes), data / "formats/images/s0?n3p01.png"]
-    landed = detected(tmp_path, corpus, model=quick_detr, batch_size=8)
-    assert landed.pop(photo.name)["detections"] == alone["detections"]
-    found = {name: (row["width"], row["height"]) for name, row in landed.items()}
+    written = detected(tmp_path, corpus, batch_size=8, **backend)
+    assert written.pop(photo.name)["detections"] == alone["detections"]
+    found = {name: (row["width"], row["height"]) for name, row in written.items()}
     assert found == {**sizes, "s01n3p01.png": (1, 1), "s03n3p01.png": (3, 3)}
 
 
@@ -114,13 +117,11 @@ def test_fast_mode_finds_the_same_cows_in_a_large_photo(data, tmp_path):
     photo.resize((2560, 1708)).save(tmp_path / "large.jpg")
     row = detected(tmp_path, tmp_path / "large.jpg", mode="fast", threshold=0.9)["large.jpg"]
     np.testing.assert_allclose(np.array(boxes(row, "cow")) / 4, COWS, atol=10)
-    task = TorchBackend(TorchSettings(model=DETR, mode="fast"), "detect", Stores()).task(
-        MediaLimits(), None
-    )
-    picture, _ = task.encode(
-        RowInput({}), EmbeddedMedia((tmp_path / "large.jpg").read_bytes()), 1 << 30
-    )
-    assert [view.pixels.shape for view in picture.views()] == [(600, 899, 3)]
+    settings = backend_settings("detect", model=DETR, mode="fast")
+    framer = loading.framer(settings, HubFiles(DETR, None))
+    small = decode(EmbeddedMedia((tmp_path / "large.jpg").read_bytes()), 1 << 27, framer.least_side)
+    assert small.pixels.shape == (854, 1280, 3)
+    assert [view.pixels.shape for view in framer(small)] == [(600, 899, 3)]
 
 
 @pytest.mark.slow
@@ -137,8 +138,8 @@ def test_tiles_find_more_objects_than_one_pass_can(data, tmp_path):
 
 @pytest.mark.slow
 def test_detr_keeps_its_accuracy_on_coco(data, tmp_path):
-    landed = detected(tmp_path, data / "detection/images", mode="fast", threshold=0.05)
-    found = {name: row["detections"] for name, row in landed.items()}
+    written = detected(tmp_path, data / "detection/images", mode="fast", threshold=0.05)
+    found = {name: row["detections"] for name, row in written.items()}
     assert mean_ap(data / "detection/annotations.json", found) > 40
 
 
@@ -167,29 +168,34 @@ def blotches(width, height):
     return Image.fromarray(colours).resize((width, height))
 
 
-def test_batches_as_on_a_gpu_change_no_box(tmp_path, monkeypatch):
-    (tmp_path / "in").mkdir()
-    for size in [(200, 100), (400, 200), (100, 300), (150, 150)]:
-        blotches(*size).save(tmp_path / f"in/{size}.png")
-    backend = {"model": save_small(tmp_path), "threshold": 0, "tile": 250, "batch_size": 8}
-    alone, sizes = detected(tmp_path, tmp_path / "in", **backend), []
-    call = DetectionNetwork.__call__
+def test_batches_as_on_a_gpu_change_no_box(tmp_path):
+    settings = backend_settings("detect", model=save_small(tmp_path), tile=250)
+    files = StoredFiles(Stores(), f"file://{tmp_path}/model")
+    framer, processor = loading.framer(settings, files), loading.processor(settings, files)
+    pictures = [
+        Picture(*size, list(framer(Photo(*size, np.array(blotches(*size))))))
+        for size in [(200, 100), (400, 200), (100, 300), (150, 150)]
+    ]
 
-    def counting(self, views):
-        sizes.append(len(views))
-        return call(self, views)
+    def detect(**options):
+        model, sizes = loading.model(settings, files, torch.device("cpu"), torch.float32), []
+        model.register_forward_hook(lambda _, inputs, output: sizes.append(len(output.logits)))
+        results = Detector(model, processor, threshold=0, batch_size=8, **options)(pictures)
+        return [sorted(one["box"] for one in row["detections"]) for row in results], max(sizes)
 
-    monkeypatch.setattr(detector, "Batches", lambda _: Batches(8))
-    monkeypatch.setattr(DetectionNetwork, "__call__", counting)
-    for name, row in detected(tmp_path, tmp_path / "in", **backend).items():
-        ours, theirs = (sorted(one["box"] for one in r["detections"]) for r in (row, alone[name]))
+    alone, largest_batch = detect()
+    assert largest_batch == 1
+    together, largest_batch = detect(batched=True)
+    assert largest_batch > 1
+    for ours, theirs in zip(together, alone, strict=True):
+        assert ours
         np.testing.assert_allclose(ours, theirs, atol=0.05)
-    assert max(sizes) > 1
 
 
 def test_a_model_that_fails_in_half_precision_is_loaded_in_full(tmp_path):
-    settings = TorchSettings(model=save_small(tmp_path, "dab-detr", "ConditionalDetr"), threshold=0)
-    files = StoredFiles(Stores(), f"file://{settings.model}")
+    folder = save_small(tmp_path, "dab-detr", "ConditionalDetr")
+    settings = backend_settings("detect", model=folder, threshold=0)
+    files = StoredFiles(Stores(), f"file://{folder}")
     loaded = loading.load(settings, files, {}, torch.device("cpu"), torch.float16)
     assert loaded([Picture(64, 48, [loading.framer(settings, files).sample])])[0]["detections"]
 
@@ -249,8 +255,8 @@ def test_objects_seen_in_pieces_are_each_one_box(across, down, shift):
     for region in tiles(1000, 600, 400):
         for box in np.clip(truth, region[:2] * 2, region[2:] * 2).tolist():
             if box[0] < box[2] and box[1] < box[3]:
-                found.append(Found("tin", 0.9, tuple(box), region))
-    assert sorted(one.box for one in merged(found, 1000, 600)) == sorted(truth)
+                found.append(ViewDetection("tin", 0.9, tuple(box), region))
+    assert sorted(one.box for one in merge_detections(found, 1000, 600)) == sorted(truth)
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ import pytest
 import torch
 import transformers
 
-from shardwork.inference.models.detection.network import DetectionNetwork, Scaling
-from shardwork.inference.models.devices import Batches
+from shardwork.inference.models.detection.network import DetectionNetwork, PixelScaling
+from shardwork.inference.models.devices import AdaptiveBatcher
 from shardwork.inference.models.speech.ctc import CtcNetwork
 
 CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -59,7 +59,9 @@ def test_a_streamlined_detr_gives_the_same_boxes(device, dtype, tolerance):
     for buffer in model.buffers():
         buffer.uniform_(0.5, 1.5)
     views = list(np.random.default_rng(0).integers(256, size=(3, 96, 128, 3), dtype=np.uint8))
-    network = DetectionNetwork(copy.deepcopy(model).to(device, dtype), Scaling(1 / 255, 0.5, 0.25))
+    network = DetectionNetwork(
+        copy.deepcopy(model).to(device, dtype), PixelScaling(1 / 255, 0.5, 0.25)
+    )
     output = network(views)
     for row, view in enumerate(views):
         alone = model((torch.from_numpy(view).permute(2, 0, 1)[None] / 255 - 0.5) / 0.25)
@@ -75,4 +77,4 @@ def test_a_batch_that_does_not_fit_the_gpu_is_halved():
     def model(items):
         return [len(torch.empty(len(items), share, dtype=torch.uint8, device="cuda"))] * len(items)
 
-    assert Batches(8).map(model, range(8)) == [2] * 8
+    assert AdaptiveBatcher(8).map(model, range(8)) == [2] * 8

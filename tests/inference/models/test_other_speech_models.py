@@ -1,5 +1,6 @@
 """wav2vec2 with its real weights, and another architecture with random ones."""
 
+import copy
 import difflib
 import json
 
@@ -11,41 +12,78 @@ import transformers
 
 from shardwork import JobError, ShardworkError
 from shardwork.inference.models.speech.ctc import CtcRecognizer
-from tests.support.harness import TINY, errors, put, rows, run
-from tests.support.speech import CLIP, WAV2VEC2, heard, references, samples_of, wer, whisper_job
+from shardwork.inference.models.speech.recognizer import DecodeOptions
+from shardwork.inference.models.speech.transcriber import Transcriber
+from tests.support.harness import errors, put, rows, run
+from tests.support.speech import (
+    CLIP,
+    SAID,
+    WAV2VEC2,
+    job_row,
+    recording,
+    samples_of,
+    short_clips,
+    transcribe,
+    wer,
+    whisper_job,
+)
 
 
-def test_wav2vec2_gives_a_clip_the_text_that_it_has_alone(data, tmp_path, monkeypatch):
-    # As on a GPU, the two are padded into one batch.
-    batching = property(lambda _: True, lambda *_: None)
-    monkeypatch.setattr(CtcRecognizer, "_together", batching, raising=False)
-    by_length = sorted((data / "speech").glob("*.flac"), key=lambda p: soundfile.info(p).frames)
-    clips = [by_length[0], by_length[-1]]
-    run(whisper_job(tmp_path, clips, backend__model=WAV2VEC2, resources__unit_rows=2))
-    alone = transformers.pipeline("automatic-speech-recognition", WAV2VEC2)
-    for clip in clips:
-        row = rows(tmp_path / "out")[clip.name]
-        assert row["text"] == alone(samples_of(clip))["text"]
+@pytest.fixture(scope="module")
+def reference():
+    return transformers.pipeline("automatic-speech-recognition", WAV2VEC2)
+
+
+@pytest.fixture(scope="module")
+def transcribe_batch(reference):
+    """Runs wav2vec2 in padded batches, as on a GPU. Returns the rows and the batch sizes."""
+    model, sizes = copy.deepcopy(reference.model), []
+    model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    ctc = CtcRecognizer(model, reference.feature_extractor, reference.tokenizer, batched=True)
+
+    def call(sounds):
+        sizes.clear()
+        recordings = [recording(sound, vad=False) for sound in sounds]
+        return Transcriber(ctc, 16, DecodeOptions())(recordings), list(sizes)
+
+    return call
+
+
+def test_wav2vec2_gives_a_clip_the_text_that_it_has_alone(data, reference, transcribe_batch):
+    clips = short_clips(data, 2)
+    results, batch_sizes = transcribe_batch(clips)
+    assert batch_sizes == [2]
+    for clip, row in zip(clips, results, strict=True):
+        assert row["text"] == reference(samples_of(clip))["text"]
         assert (row["language"], row["confidence"] > 0.8) == (None, True)
 
 
-def test_a_sliver_gives_no_text_and_spares_its_batch(data, tmp_path):
-    name = "121-123859-0002.flac"
-    soundfile.write(tmp_path / name, samples_of(data / "speech-extra" / name)[:480_032], 16000)
-    corpus = [data / "formats/audio/f64-extensible-10ms.wav", tmp_path / name]
-    backend = {"model": WAV2VEC2, "speech_detection": False}
+def test_very_short_audio_gives_no_text_and_spares_its_batch(transcribe_batch):
+    speech = samples_of(CLIP)
+    (too_short, whole), batch_sizes = transcribe_batch([speech[8000:8160], speech])
+    assert batch_sizes == [1]
+    assert too_short["text"] == ""
+    assert wer(SAID, whole["text"]) < 0.2
+
+
+def test_a_job_takes_audio_of_10_ms_and_of_just_over_one_window(data, tmp_path):
+    save_small(transformers.Wav2Vec2ForCTC, tmp_path / "model")
+    transformers.AutoTokenizer.from_pretrained(WAV2VEC2).save_pretrained(tmp_path / "model")
+    soundfile.write(tmp_path / "long.flac", np.resize(samples_of(CLIP), 480_032), 16000)
+    corpus = [data / "formats/audio/f64-extensible-10ms.wav", tmp_path / "long.flac"]
+    backend = {"model": str(tmp_path / "model"), "speech_detection": False}
     run(whisper_job(tmp_path, corpus, backend=backend, resources__unit_rows=2))
     assert not errors(tmp_path / "out")
-    sliver, text = sorted(row["text"] for row in rows(tmp_path / "out").values())
-    assert sliver == ""
-    assert wer(references(data / "speech-extra/manifest.jsonl", "audio")[name]["text"], text) < 0.2
+    too_short, long = sorted(row["text"] for row in rows(tmp_path / "out").values())
+    assert too_short == "" != long
 
 
 def test_two_models_agree_on_when_words_are_said(data, tmp_path):
     clip = data / "speech/1688-142285-0000.flac"
+    ctc = job_row(tmp_path, clip, model=WAV2VEC2, timestamps="words")
+    whisper = transcribe(clip, timestamps="words")
     timed = [
-        [word for segment in row["segments"] for word in segment["words"]]
-        for row in (heard(tmp_path, clip, model=m, timestamps="words") for m in (WAV2VEC2, TINY))
+        [word for segment in row["segments"] for word in segment["words"]] for row in (ctc, whisper)
     ]
     spelled = [[word["text"].lower().strip(".,?!") for word in words] for words in timed]
     apart = [
@@ -66,7 +104,7 @@ def test_another_architecture_runs_through_its_pipeline(tmp_path):
     for part in (transformers.Wav2Vec2BertForCTC(config), tokenizer, extractor):
         part.save_pretrained(folder)
     expected = transformers.pipeline("automatic-speech-recognition", folder)(samples_of(CLIP))
-    row = heard(tmp_path, CLIP, model=folder, timestamps="words")
+    row = job_row(tmp_path, CLIP, model=folder, timestamps="words")
     assert row["text"] == expected["text"].strip() != ""
     assert row["segments"][-1]["words"][-1]["end"] <= row["duration"]
 
@@ -86,7 +124,7 @@ def test_a_model_may_write_phonemes(tmp_path):
     vocabulary = put(tmp_path / "v.json", json.dumps({name: i for i, name in enumerate(names)}))
     tokenizer = transformers.Wav2Vec2PhonemeCTCTokenizer(str(vocabulary), do_phonemize=False)
     tokenizer.save_pretrained(tmp_path / "model")
-    row = heard(tmp_path, CLIP, model=str(tmp_path / "model"), timestamps=True)
+    row = job_row(tmp_path, CLIP, model=str(tmp_path / "model"), timestamps=True)
     assert "\u0283" in row["text"].split()
     assert [segment["text"] for segment in row["segments"]] == [row["text"]]
 

@@ -10,13 +10,18 @@ from hypothesis import strategies as st
 from silero_vad import load_silero_vad
 
 from shardwork.inference.media.audio.excerpt import Excerpt
-from shardwork.inference.media.audio.silero import Silero
+from shardwork.inference.media.audio.silero import SileroVad
 from shardwork.inference.media.audio.vad import SpeechDetector
-from shardwork.inference.models.speech.recognizer import Asked, Hypothesis, LanguageTracker, Word
-from shardwork.inference.models.speech.repeats import loop_from
-from shardwork.inference.models.speech.segments import grouped, placed
-from shardwork.inference.models.speech.transcript import Passage, Transcript, columns
-from shardwork.inference.models.whisper.alignment import timed_words, warp
+from shardwork.inference.models.speech.recognizer import (
+    DecodeOptions,
+    Hypothesis,
+    LanguageTracker,
+    Word,
+)
+from shardwork.inference.models.speech.repeats import find_loop_start
+from shardwork.inference.models.speech.segments import group_into_segments, to_track_time
+from shardwork.inference.models.speech.transcript import Passage, Transcript, transcript_columns
+from shardwork.inference.models.whisper.alignment import dynamic_time_warp, timed_words
 from tests.support.speech import CLIP, samples_of
 
 
@@ -28,10 +33,10 @@ def detected(samples, block=1 << 30):
 
 
 def test_silero_in_numpy_equals_its_makers_model():
-    speech, ours = samples_of(CLIP), Silero()
+    speech, ours = samples_of(CLIP), SileroVad()
     expected = load_silero_vad().audio_forward(torch.from_numpy(speech)[None], 16000)[0]
-    odds = np.concatenate([ours(speech[:10_240]), ours(speech[10_240:])])
-    np.testing.assert_allclose(odds, expected, atol=1e-3)
+    probabilities = np.concatenate([ours(speech[:10_240]), ours(speech[10_240:])])
+    np.testing.assert_allclose(probabilities, expected, atol=1e-3)
 
 
 @pytest.mark.parametrize("gain", [1, 0.003])
@@ -49,13 +54,13 @@ def test_speech_is_found_where_it_is_however_faint_or_blocked(gain, noise):
 def test_an_excerpt_keeps_all_speech_and_knows_where_it_was(tenths, block):
     speech = 1600 * np.array(sorted(tenths)[: len(tenths) // 2 * 2], np.int64).reshape(-1, 2)
     track, size = np.arange(960_000, dtype=np.float32), 997 * block
-    excerpt = Excerpt.around(speech, len(track))
-    kept = np.concatenate([[], *excerpt.of(np.split(track, range(size, len(track), size)))])
+    excerpt = Excerpt.around_speech(speech, len(track))
+    kept = np.concatenate([[], *excerpt.extract(np.split(track, range(size, len(track), size)))])
     assert (np.diff(kept) > 0).all()
     for start, end in speech:
         assert np.diff(kept.searchsorted([start, end])) == end - start
     assert len(kept) <= np.diff(speech).sum() + 32_000 * (len(speech) + bool(len(speech)))
-    assert all(excerpt.place(at) == kept[at] for at in range(0, len(kept), 7919))
+    assert all(excerpt.to_track_position(at) == kept[at] for at in range(0, len(kept), 7919))
 
 
 @pytest.mark.parametrize(
@@ -67,16 +72,16 @@ def test_an_excerpt_keeps_all_speech_and_knows_where_it_was(tenths, block):
         ("thank you all. " * 3, None),
     ],
 )
-def test_a_loop_is_cut_to_its_first_round(tokens, kept):
-    cut = loop_from(tokens)
-    assert (cut and tokens[:cut]) == kept
+def test_a_loop_is_truncated_to_its_first_repetition(tokens, kept):
+    end = find_loop_start(tokens)
+    assert (end and tokens[:end]) == kept
 
 
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=12))
 def test_warping_finds_where_each_token_starts(lengths):
     owner = np.repeat(np.arange(len(lengths)), lengths)
     gain = np.where(owner == np.arange(len(lengths))[:, None], 1.0, -1.0)
-    assert warp(gain) == np.cumsum([0, *lengths[:-1]]).tolist()
+    assert dynamic_time_warp(gain) == np.cumsum([0, *lengths[:-1]]).tolist()
 
 
 @pytest.mark.parametrize(
@@ -95,17 +100,20 @@ def test_warping_finds_where_each_token_starts(lengths):
     ],
 )
 def test_words_split_no_character_and_carry_their_punctuation(pieces, spaced, expected):
-    def spell(tokens):
+    def detokenize(tokens):
         return b"".join(pieces[token] for token in tokens).decode(errors="replace")
 
-    assert timed_words(range(len(pieces)), range(len(pieces) + 1), spell, spaced) == expected
+    assert (
+        timed_words(range(len(pieces)), range(len(pieces) + 1), detokenize, spaced=spaced)
+        == expected
+    )
 
 
 def test_segments_end_at_sentences_and_pauses_and_stay_short():
     texts = [" Ask", " Mr.", " Gray.", " Then", " wait", *[" on"] * 60]
     starts = [0, 0.5, 1, 1.5, 2, *np.arange(60) / 2 + 4]
     words = [Word(start, start + 0.5, text) for start, text in zip(starts, texts, strict=True)]
-    groups = list(grouped(words))
+    groups = list(group_into_segments(words))
     assert [word for group in groups for word in group] == words
     assert [len(group) for group in groups[:2]] == [3, 2]
     assert all(4 < group[-1].end - group[0].start <= 12 for group in groups[2:])
@@ -114,20 +122,25 @@ def test_segments_end_at_sentences_and_pauses_and_stay_short():
 
 def test_a_word_on_a_seam_does_not_span_the_silence():
     speech = 16000 * np.array([[0, 2], [600, 602]])
-    excerpt = Excerpt.around(speech, 602 * 16000)
-    assert placed(Word(2.3, 2.8, "a"), 0, excerpt, speech)[:2] == (2.3, 2.8)
-    assert placed(Word(1.9, 3.5, "a"), 0, excerpt, speech)[:2] == pytest.approx(
+    excerpt = Excerpt.around_speech(speech, 602 * 16000)
+    assert to_track_time(Word(2.3, 2.8, "a"), 0, excerpt, speech)[:2] == (2.3, 2.8)
+    assert to_track_time(Word(1.9, 3.5, "a"), 0, excerpt, speech)[:2] == pytest.approx(
         (600, 600.5), abs=0.1
     )
 
 
-def test_a_window_heard_again_takes_no_later_windows_language():
-    voice, windows = LanguageTracker(None), [(0, "en", False), (1, "de", True), (2, "nl", False)]
+def test_a_window_decoded_again_takes_no_later_windows_language():
+    tracker = LanguageTracker(None)
+    windows = [(0, "en", False), (1, "de", True), (2, "nl", False)]
     for _ in range(2):
-        assert [voice.choose(*window) for window in windows] == ["en", "de", "de"]
+        chosen = [tracker.choose(offset, code, confident=flag) for offset, code, flag in windows]
+        assert chosen == ["en", "de", "de"]
 
 
 def test_only_unspaced_text_is_joined_without_spaces():
     texts = ["\u4f60", "\u597d", "thank you", "very much"]
     transcript = Transcript(None, None, [Passage(0, 1, Hypothesis(text, "zh")) for text in texts])
-    assert columns([transcript], None, Asked())["text"] == "\u4f60\u597d thank you very much"
+    assert (
+        transcript_columns([transcript], None, DecodeOptions())["text"]
+        == "\u4f60\u597d thank you very much"
+    )

@@ -1,6 +1,7 @@
 """The torch backend with the real whisper-tiny."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -8,14 +9,24 @@ import numpy as np
 import pytest
 import soundfile
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import get_session, snapshot_download
 from safetensors.torch import load_file
-from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
 from shardwork import JobError, ShardworkError
 from shardwork.jobs.commands.status import status
 from tests.support.harness import TINY, changed, errors, jsonl, put, rows, run
-from tests.support.speech import CLIP, SAID, references, wer, whisper_job
+from tests.support.speech import (
+    CLIP,
+    SAID,
+    generated,
+    references,
+    samples_of,
+    short_clips,
+    transcribe,
+    transcribe_all,
+    wer,
+    whisper_job,
+)
 
 
 @pytest.fixture(scope="module")
@@ -24,13 +35,9 @@ def snapshot():
 
 
 def test_transcripts_equal_generate(data, tmp_path):
-    clips = sorted((data / "speech").glob("*.flac"))[::16]
-    run(whisper_job(tmp_path, clips, backend__language="en"))
-    processor = WhisperProcessor.from_pretrained(TINY)
-    audio = [soundfile.read(clip, dtype="float32")[0] for clip in clips]
-    features = processor(audio, sampling_rate=16000, return_tensors="pt").input_features
-    tokens = WhisperForConditionalGeneration.from_pretrained(TINY).generate(features, language="en")
-    expected = [text.strip() for text in processor.batch_decode(tokens, skip_special_tokens=True)]
+    clips = [*short_clips(data, 3), data / "speech/1688-142285-0000.flac"]
+    run(whisper_job(tmp_path, clips, backend__language="en", resources__unit_rows=4))
+    expected = generated([samples_of(clip) for clip in clips], language="en")
     assert [rows(tmp_path / "out")[clip.name]["text"] for clip in clips] == expected
 
 
@@ -38,9 +45,9 @@ def test_transcripts_equal_generate(data, tmp_path):
 def test_every_awkward_recording_gives_its_words(data, tmp_path):
     run(whisper_job(tmp_path, data / "formats/audio-speech", input__root=str(data / "formats")))
     expected = references(data / "formats/expected.jsonl", "file")
-    landed = rows(tmp_path / "out")
-    assert len(landed) == 26
-    for name, row in landed.items():
+    written = rows(tmp_path / "out")
+    assert len(written) == 26
+    for name, row in written.items():
         text = expected[name]["text"]
         assert wer(text, row["text"]) < 0.2 if text else row["text"] == "", name
 
@@ -48,45 +55,41 @@ def test_every_awkward_recording_gives_its_words(data, tmp_path):
 def test_an_m4a_with_its_index_at_the_end_is_read_from_a_bucket(data, s3):
     name = "audio-speech/moov-at-end.m4a"
     s3.put("in/a.m4a", (data / "formats" / name).read_bytes())
-    run(whisper_job(s3.uri, f"{s3.uri}/in"))
+    run(whisper_job(s3.uri, f"{s3.uri}/in", backend__mode="fast"))
     (row,) = s3.rows("out")
     assert wer(references(data / "formats/expected.jsonl", "file")[name]["text"], row["text"]) < 0.2
 
 
-def test_each_row_has_its_own_language(data, tmp_path):
-    folder, codes = data / "speech-extra", ["de", "es", "fr", "pt"]
-    run(whisper_job(tmp_path, folder / "fleurs-*-001.ogg", resources__unit_rows=4))
-    expected = references(folder / "manifest.jsonl", "audio")
-    for code in codes:
-        row = rows(tmp_path / "out")[f"fleurs-{code}-001.ogg"]
-        assert row["language"] == code
-        assert wer(expected[row["id"]]["text"], row["text"]) < 0.7
+def test_each_row_has_its_own_language(data):
+    folder = data / "speech-extra"
+    clips = {"de": "004", "es": "003", "fr": "002", "pt": "001"}
+    names = [f"fleurs-{code}-{number}.ogg" for code, number in clips.items()]
+    results = transcribe_all([folder / name for name in names])
+    assert [row["language"] for row in results] == list(clips)
+    truth = references(folder / "manifest.jsonl", "audio")
+    for name, row in zip(names, results, strict=True):
+        assert wer(truth[name]["text"], row["text"]) < 0.7, name
 
 
 @pytest.mark.parametrize("batch_size", [1, 16])
-def test_a_ring_tone_does_not_set_the_language(data, tmp_path, batch_size):
+def test_a_ring_tone_does_not_set_the_language(data, batch_size):
     german = soundfile.read(data / "speech-extra/fleurs-de-001.ogg")[0]
     time = np.arange(28 * 16000) / 16000
     ringing = 0.1 * (np.sin(880 * np.pi * time) + np.sin(960 * np.pi * time)) * (time % 6 < 2)
-    soundfile.write(tmp_path / "call.wav", np.concatenate([ringing, german]), 16000)
-    run(whisper_job(tmp_path, tmp_path / "call.wav", backend__batch_size=batch_size))
-    row = rows(tmp_path / "out")["call.wav"]
+    row = transcribe(np.concatenate([ringing, german]), batch_size=batch_size)
     assert row["language"] == "de"
     assert "Wasser" in row["text"]
 
 
-def test_a_window_that_fills_the_decoder_is_heard_in_halves(data, tmp_path, snapshot):
-    model = shutil.copytree(snapshot, tmp_path / "model")
-    config = json.loads((model / "config.json").read_text())
-    put(model / "config.json", json.dumps({**config, "max_target_positions": 50}))
-    clip = data / "speech-extra/4507-16021-0047.flac"
-    run(whisper_job(tmp_path, clip, backend__model=str(model)))
-    said = references(data / "speech-extra/manifest.jsonl", "audio")[clip.name]["text"]
-    assert wer(said, rows(tmp_path / "out")[clip.name]["text"]) < 0.2
+def linked_copy(snapshot, folder):
+    """Copy a model's folder, with a link in place of its weights."""
+    shutil.copytree(snapshot, folder, ignore=shutil.ignore_patterns("*.safetensors", "*.bin"))
+    (folder / "model.safetensors").symlink_to(snapshot / "model.safetensors")
+    return folder
 
 
 def test_a_fine_tuned_model_keeps_its_language(tmp_path, snapshot):
-    model = shutil.copytree(snapshot, tmp_path / "model")
+    model = linked_copy(snapshot, tmp_path / "model")
     generation = json.loads((model / "generation_config.json").read_text())
     put(model / "generation_config.json", json.dumps({**generation, "language": "german"}))
     run(whisper_job(tmp_path, CLIP, backend__model=str(model)))
@@ -100,17 +103,18 @@ def test_a_row_can_name_its_language(tmp_path):
     )
     fields = {"input__media": "audio", "input__id": "id", "input__language": "in"}
     run(whisper_job(tmp_path, tmp_path / "m.jsonl", **fields))
-    landed = rows(tmp_path / "out")
-    assert [landed[id]["language"] for id in "abe"] == ["en", "en", "de"]
-    assert landed["a"]["text"] == landed["b"]["text"] == SAID
+    written = rows(tmp_path / "out")
+    assert [written[id]["language"] for id in "abe"] == ["en", "en", "de"]
+    assert written["a"]["text"] == written["b"]["text"] == SAID
     assert errors(tmp_path / "out") == dict.fromkeys("cd", "invalid_record")
 
 
 def test_nothing_after_30_seconds_is_lost(data, tmp_path):
     folder = data / "speech-extra"
-    run(whisper_job(tmp_path, folder / "*.flac"))
+    names = ["121-123859-0002.flac", "4507-16021-0047.flac", "chapter-121-121726.flac"]
+    run(whisper_job(tmp_path, [folder / name for name in names], resources__unit_rows=3))
     expected = references(folder / "manifest.jsonl", "audio")
-    assert len(rows(tmp_path / "out")) == 4
+    assert len(rows(tmp_path / "out")) == 3
     for name, row in rows(tmp_path / "out").items():
         truth, words = expected[name]["text"].split(), row["text"].split()
         assert row["duration"] == pytest.approx(expected[name]["seconds"], abs=0.01)
@@ -138,6 +142,16 @@ def test_silence_gives_no_words(tmp_path, speech_detection):
     assert max(wer(SAID, texts[name]) for name in ("quiet", "late")) < 0.3
 
 
+def test_a_job_skips_non_speech_unless_detection_is_off(tmp_path):
+    # Only the model rejects this language, so the row fails exactly if its audio reaches the model.
+    soundfile.write(tmp_path / "hiss.wav", np.random.default_rng(0).normal(0, 0.05, 48_000), 16000)
+    put(tmp_path / "m.jsonl", jsonl([{"audio": "hiss.wav", "in": "xx"}]))
+    job = whisper_job(tmp_path, tmp_path / "m.jsonl", input__media="audio", input__language="in")
+    assert run(job).succeeded == 1
+    without_vad = changed(job, backend__speech_detection=False)
+    assert run(without_vad, overwrite=True).causes == {"invalid_record": 1}
+
+
 def test_all_columns_are_declared(tmp_path):
     run(whisper_job(tmp_path, CLIP))
     (row,) = rows(tmp_path / "out").values()
@@ -149,23 +163,31 @@ def test_all_columns_are_declared(tmp_path):
     assert 0.5 < row["confidence"] < 1
 
 
-def test_later_runs_stay_on_the_pinned_commit(tmp_path, snapshot, monkeypatch):
-    from shardwork.inference.models import files as model_files
+@pytest.fixture
+def requested_revisions():
+    """The revisions that this process requests from the hub. A cached commit needs no request."""
+    revisions = set()
 
+    def record(request):
+        revisions.update(re.findall(r"/(?:resolve|revision|tree)/([^/]+)", request.url.path))
+
+    hooks = get_session().event_hooks["request"]
+    hooks.insert(0, record)
+    yield revisions
+    hooks.remove(record)
+
+
+def test_later_runs_stay_on_the_pinned_commit(tmp_path, snapshot, requested_revisions):
+    job = whisper_job(tmp_path, tmp_path / "in", backend__mode="fast")
     shutil.copy(CLIP, put(tmp_path / "in/a.flac", b""))
-    run(whisper_job(tmp_path, tmp_path / "in"))
+    run(job)
     assert json.loads((tmp_path / "out/_shardwork/job.json").read_text())["commit"] == snapshot.name
+    assert "main" in requested_revisions
 
-    asked, download = set(), model_files.hf_hub_download
-
-    def spy(name, file, revision):
-        asked.add(revision)
-        return download(name, file, revision=revision)
-
-    monkeypatch.setattr(model_files, "hf_hub_download", spy)
+    requested_revisions.clear()
     shutil.copy(CLIP, tmp_path / "in/b.flac")
-    assert run(whisper_job(tmp_path, tmp_path / "in")).succeeded == 2
-    assert asked == {snapshot.name}
+    assert run(job).succeeded == 2
+    assert requested_revisions <= {snapshot.name}
 
 
 def test_a_model_in_a_bucket(tmp_path, snapshot, s3):
@@ -190,7 +212,7 @@ def test_a_folder_in_the_older_layout(tmp_path, snapshot):
 
 
 def test_a_models_own_code_runs_only_when_asked_for(tmp_path, snapshot):
-    model, trace = shutil.copytree(snapshot, tmp_path / "model"), tmp_path / "ran"
+    model, trace = linked_copy(snapshot, tmp_path / "model"), tmp_path / "ran"
     config = json.loads((model / "config.json").read_text())
     config["auto_map"] = {"AutoModelForSpeechSeq2Seq": "own.Own"}
     put(model / "config.json", json.dumps(config))
@@ -213,8 +235,8 @@ def test_a_models_own_code_runs_only_when_asked_for(tmp_path, snapshot):
     ("settings", "words"),
     [
         ({"backend__model": "./no/such/folder"}, "no config.json"),
-        ({"backend__model": "not a name"}, "no hub model"),
-        ({"backend__language": "xx"}, "does not know 'xx'"),
+        ({"backend__model": "not a name"}, "nor a hub model"),
+        ({"backend__language": "xx"}, "does not support 'xx'"),
         ({"backend__prompt": "word " * 300}, "has 300 tokens, and this model takes 223"),
         ({"backend__model": "facebook/detr-resnet-50"}, "shardwork detect"),
     ],

@@ -4,19 +4,21 @@ This file needs only torch and transformers, so it also runs on a bare GPU machi
 python -m pytest --noconftest tests/inference/models/test_whisper_network.py
 """
 
+from functools import cache
+
 import numpy as np
 import pytest
 import torch
 from transformers import WhisperConfig, WhisperFeatureExtractor, WhisperForConditionalGeneration
 
-from shardwork.inference.models.speech.recognizer import Asked, LanguageTracker, Window
-from shardwork.inference.models.whisper.checkpoint import Checkpoint
+from shardwork.inference.models.speech.recognizer import DecodeOptions, LanguageTracker, Window
+from shardwork.inference.models.whisper.checkpoint import WhisperCheckpoint
 from shardwork.inference.models.whisper.features import LogMel
-from shardwork.inference.models.whisper.greedy import Banned, Draft, greedy
-from shardwork.inference.models.whisper.network import Audio, Decoder, Encoder
-from shardwork.inference.models.whisper.padding_subsample import thinned
+from shardwork.inference.models.whisper.greedy import SuppressedTokens, TokenSequence, greedy_decode
+from shardwork.inference.models.whisper.network import EncodedAudio, WhisperDecoder, WhisperEncoder
+from shardwork.inference.models.whisper.padding_subsample import subsampled_layout
 from shardwork.inference.models.whisper.recognizer import WhisperRecognizer
-from shardwork.inference.models.whisper.weights import Weights
+from shardwork.inference.models.whisper.weights import WhisperWeights
 
 CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 SPECIAL = ["endoftext", "startoftranscript", "en", "de", "transcribe", "nospeech", "notimestamps"]
@@ -39,7 +41,7 @@ def stock_features(audio, bands=80):
     return extractor(audio, sampling_rate=16000, return_tensors="pt").input_features
 
 
-def random_model(rounded):
+def random_model(*, rounded=False):
     torch.manual_seed(1)
     config = WhisperConfig(
         vocab_size=len(TOKENS),
@@ -85,12 +87,12 @@ def test_features_equal_the_stock_extractor(bands, seconds):
 )
 @torch.inference_mode()
 def test_logits_equal_transformers_while_rows_drop_out(device, dtype, rounded, tolerance):
-    model, audio, device = random_model(rounded), clips(1, 7.3, 2, 4), torch.device(device)
+    model, audio, device = random_model(rounded=rounded), clips(1, 7.3, 2, 4), torch.device(device)
     tokens = torch.randint(len(TOKENS), (len(audio), 6))
     expected = model(stock_features(audio), decoder_input_ids=tokens).logits
-    weights, config = Weights(model.state_dict(), device, dtype), model.config.to_dict()
-    decoder = Decoder(weights, config)
-    rows = decoder.start(Encoder(weights, config)(LogMel(80, 3000, device)(audio)))
+    weights, config = WhisperWeights(model.state_dict(), device, dtype), model.config.to_dict()
+    decoder = WhisperDecoder(weights, config)
+    rows = decoder.start(WhisperEncoder(weights, config)(LogMel(80, 3000, device)(audio)))
     live = list(range(len(audio)))
     for step, finished in enumerate([[], [], [0], [], [0, 2], []]):
         logits = decoder.logits(decoder.feed(rows, tokens[live, step, None].to(device)))
@@ -99,39 +101,53 @@ def test_logits_equal_transformers_while_rows_drop_out(device, dtype, rounded, t
     assert len(live) == 1
 
 
+@cache
+def stock_encoded(*seconds):
+    """Return transformers' encoder output for each clip."""
+    encoder = random_model().model.encoder
+    return [encoder(stock_features([samples])) for samples in clips(*seconds)]
+
+
+def stock_greedy(model, encoded, prefix, suppressed):
+    """Decode one clip with transformers' forward pass, until the end token or the last position."""
+    decoded = []
+    while END not in decoded and len(prefix + decoded) < 24:
+        inputs = torch.tensor([prefix + decoded])
+        logits = model(encoder_outputs=encoded, decoder_input_ids=inputs).logits[0, -1]
+        logits[suppressed if decoded else [*suppressed, END]] = -torch.inf
+        decoded.append(int(logits.argmax()))
+    return decoded
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("multilingual", [True, False])
 @torch.inference_mode()
 def test_the_loop_is_plain_greedy_decoding(device, multilingual):
-    model, audio = random_model(False), clips(1, 2, 3, 4, 5, 6)
-    banned = list(range(START, len(TOKENS)))
+    model, audio = random_model(), clips(1, 2, 3, 4, 5, 6)
+    suppressed = list(range(START, len(TOKENS)))
     generation = {
         "is_multilingual": multilingual,
-        "suppress_tokens": banned,
+        "suppress_tokens": suppressed,
         "begin_suppress_tokens": [END],
     }
-    recognizer = WhisperRecognizer(
-        Checkpoint(model.config.to_dict(), generation, TOKENS),
-        Weights(model.state_dict(), torch.device(device), torch.float32),
-        Asked(),
-    )
-    heard = recognizer(
+    _, encoder, decoder = parts(model, device)
+    checkpoint = WhisperCheckpoint(model.config.to_dict(), generation, TOKENS)
+    recognizer = WhisperRecognizer(checkpoint, encoder, decoder, DecodeOptions())
+    hypotheses = recognizer(
         [Window(samples, LanguageTracker("de" if multilingual else None)) for samples in audio]
     )
 
     prompt = [TOKENS[f"<|{n}|>"] for n in ("startoftranscript", "de", "transcribe", "notimestamps")]
     prompt = prompt if multilingual else prompt[::3]
-    for samples, (text, language, _, cut_short, *_) in zip(audio, heard, strict=True):
-        encoded, said = model.model.encoder(stock_features([samples])), []
-        while END not in said and len(prompt + said) < 24:
-            given = torch.tensor([prompt + said])
-            logits = model(encoder_outputs=encoded, decoder_input_ids=given).logits[0, -1]
-            logits[banned + [END] * (not said)] = -torch.inf
-            said.append(int(logits.argmax()))
-        assert text == "".join("abcdefgh"[token] for token in said if token != END)
-        assert (language, cut_short) == ("de" if multilingual else "en", END not in said)
+    references = stock_encoded(1, 2, 3, 4, 5, 6)
+    for encoded, (text, language, _, looped, *_) in zip(references, hypotheses, strict=True):
+        decoded = stock_greedy(model, encoded, prompt, suppressed)
+        assert text == "".join("abcdefgh"[token] for token in decoded if token != END)
+        assert (language, looped) == ("de" if multilingual else "en", END not in decoded)
     if multilingual:
-        assert len({len(text) for text, *_ in heard}) > 2, "rows must finish at different steps"
+        assert len({len(text) for text, *_ in hypotheses}) > 2, (
+            "rows must finish at different steps"
+        )
 
 
 class HostReads(torch.overrides.TorchFunctionMode):
@@ -144,13 +160,20 @@ class HostReads(torch.overrides.TorchFunctionMode):
 
 def parts(model, device):
     device = torch.device(device)
-    weights, config = Weights(model.state_dict(), device, torch.float32), model.config.to_dict()
-    return LogMel(80, 3000, device), Encoder(weights, config), Decoder(weights, config)
+    weights, config = (
+        WhisperWeights(model.state_dict(), device, torch.float32),
+        model.config.to_dict(),
+    )
+    return (
+        LogMel(80, 3000, device),
+        WhisperEncoder(weights, config),
+        WhisperDecoder(weights, config),
+    )
 
 
 @pytest.mark.parametrize("samples", [1, 16_001, 200_000, 425_000, 426_000, 480_000])
-def test_a_thinned_layout_stands_for_the_whole_window(samples):
-    positions, counts = thinned(samples, 1500)
+def test_a_subsampled_layout_represents_the_whole_window(samples):
+    positions, counts = subsampled_layout(samples, 1500)
     assert positions[: samples // 320].tolist() == list(range(samples // 320))
     assert (positions.diff() > 0).all()
     assert positions[-1] == 1499
@@ -160,43 +183,45 @@ def test_a_thinned_layout_stands_for_the_whole_window(samples):
 
 @pytest.mark.parametrize("device", DEVICES)
 @torch.inference_mode()
-def test_thinned_rows_do_not_depend_on_their_neighbours(device):
-    features, encoder, decoder = parts(random_model(False), device)
+def test_subsampled_rows_do_not_depend_on_their_neighbours(device):
+    features, encoder, decoder = parts(random_model(), device)
     audio, tokens = clips(1, 7.3, 30), torch.randint(len(TOKENS), (3, 4)).to(device)
-    layouts = [thinned(len(samples), 1500) for samples in audio]
+    layouts = [subsampled_layout(len(samples), 1500) for samples in audio]
 
     def logits(encoded, given):
         return decoder.logits(decoder.feed(decoder.start(encoded), given))
 
     alone = [encoder(features([one]), [layout]) for one, layout in zip(audio, layouts, strict=True)]
     expected = torch.cat([logits(*pair) for pair in zip(alone, tokens[:, None], strict=True)])
-    for together in (encoder(features(audio), layouts), Audio.joined(alone)):
+    for together in (encoder(features(audio), layouts), EncodedAudio.concatenate(alone)):
         torch.testing.assert_close(logits(together, tokens), expected, atol=2e-2, rtol=0)
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @torch.inference_mode()
 def test_the_host_can_read_tokens_seldom_and_get_the_same(device):
-    features, encoder, decoder = parts(random_model(False), device)
+    features, encoder, decoder = parts(random_model(), device)
     audio = clips(1, 2, 3, 4, 5, 6)
-    banned = Banned(torch.arange(START, len(TOKENS)).to(device), torch.tensor([END]).to(device))
-    opening = torch.tensor([[START, START + 2, START + 3, START + 5]] * len(audio)).to(device)
-    said = []
+    suppressed = SuppressedTokens(
+        torch.arange(START, len(TOKENS)).to(device), torch.tensor([END]).to(device)
+    )
+    prefix = torch.tensor([[START, START + 2, START + 3, START + 5]] * len(audio)).to(device)
+    encoded, decoded = encoder(features(audio)), []
     for steps in (1, 3, 8):
-        drafts = [Draft(END, room=20) for _ in audio]
-        rows = decoder.start(encoder(features(audio)))
+        sequences = [TokenSequence(END, max_tokens=20) for _ in audio]
+        rows = decoder.start(encoded.copy())
         with HostReads() as reads:
-            greedy(decoder, rows, opening, banned, drafts, steps)
+            greedy_decode(decoder, rows, prefix, suppressed, sequences, steps)
         assert reads.count == -(-(rows.position - 3) // steps)
-        said.append([(draft.tokens, draft.ended) for draft in drafts])
-    assert said[0] == said[1] == said[2]
-    assert len({len(tokens) for tokens, _ in said[0]}) > 2
+        decoded.append([(sequence.tokens, sequence.reached_end) for sequence in sequences])
+    assert decoded[0] == decoded[1] == decoded[2]
+    assert len({len(tokens) for tokens, _ in decoded[0]}) > 2
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @torch.inference_mode()
 def test_alignment_reads_the_attention_that_transformers_has(device):
-    model, audio, tokens = random_model(False), clips(3), torch.randint(len(TOKENS), (1, 6))
+    model, audio, tokens = random_model(), clips(3), torch.randint(len(TOKENS), (1, 6))
     features, encoder, decoder = parts(model, device)
     model.set_attn_implementation("eager")
     stock = model(stock_features(audio), decoder_input_ids=tokens, output_attentions=True)
@@ -209,7 +234,7 @@ def test_alignment_reads_the_attention_that_transformers_has(device):
 @CUDA
 @torch.inference_mode()
 def test_a_decoding_step_does_not_wait_for_the_gpu():
-    features, encoder, decoder = parts(random_model(False), "cuda")
+    features, encoder, decoder = parts(random_model(), "cuda")
     rows, tokens = decoder.start(encoder(features(clips(1, 2)))), torch.ones(2, 1).long().cuda()
     torch.cuda.set_sync_debug_mode("error")
     try:
