@@ -1,1 +1,1 @@
-"""Stores, listing, record readers and Parquet parts."""
+"""All I/O: stores, listing, input formats, parts, endpoints and cloud batch services."""

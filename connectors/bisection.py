@@ -18,6 +18,7 @@ E = TypeVar("E", bound=Exception)
 
 
 def halves(rows: Rows) -> tuple[Rows, Rows]:
+    """Split a batch in two. The second half has the odd row."""
     middle = len(rows) // 2
     return rows[:middle], rows[middle:]
 

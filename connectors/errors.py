@@ -1,4 +1,4 @@
-"""The kinds of error that every layer raises, sorted by who is at fault."""
+"""The errors that every layer raises, by what has failed: a row, the run or its setup."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,7 +21,7 @@ Cause = Literal[
 
 
 class RowError(Exception):
-    """One row cannot have a result. It lands with this cause."""
+    """An error that fails one row. The row is written with its cause."""
 
     def __init__(self, cause: Cause, message: str) -> None:
         super().__init__(cause, message)
@@ -33,15 +33,15 @@ class RowError(Exception):
 
 
 class StoreError(RowError):
-    """A store did not serve one object. The cause `unavailable` means that it may yet."""
+    """A failed request for one object in a store. The cause `unavailable` is transient."""
 
 
 class FatalError(Exception):
-    """No row can succeed. The run stops, and its rows stay pending."""
+    """An error with which no row can succeed. The run stops, and its rows stay pending."""
 
 
 class SetupError(Exception):
-    """The job or the installation is wrong, and no work can start."""
+    """A mistake in the job or the installation, with which no work can start."""
 
 
 @contextmanager

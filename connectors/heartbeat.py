@@ -1,4 +1,4 @@
-"""Lets slow work say that it is alive, so that it is not taken for a hung row."""
+"""The heartbeat by which slow work shows the watchdog that it has not hung."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -7,5 +7,6 @@ listener: ContextVar[Callable[[], None] | None] = ContextVar("listener", default
 
 
 def beat() -> None:
+    """Signal progress to the current listener, if there is one."""
     if notify := listener.get():
         notify()

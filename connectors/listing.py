@@ -1,4 +1,4 @@
-"""Turns folders, globs and file names into the files of a corpus."""
+"""The listing that expands folders, globs and file names into the files of a corpus."""
 
 import re
 import time
@@ -11,7 +11,7 @@ from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError, StoreError
 from shardwork.connectors.parts import JOB, STATE_FOLDER, SUCCESS, is_output_file
 from shardwork.connectors.stores.client import Stores
-from shardwork.connectors.stores.driver import Entry, Page
+from shardwork.connectors.stores.driver import Entry, ListingPage
 from shardwork.connectors.stores.walk import walk
 from shardwork.connectors.text import counted
 from shardwork.connectors.threads import thread_map
@@ -19,165 +19,222 @@ from shardwork.connectors.threads import thread_map
 _BATCH_SECONDS = 5
 
 _WILDCARD = re.compile(r"\*\*/|\*\*|\*|\?|\[!?\]?[^\]/]*\]")
+_WILDCARD_REGEXES = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 # Spark and Delta leave copies of rows in these. Other names with an underscore are ordinary.
 _HIDDEN = re.compile(r"/(\.|_temporary/|_delta_log/)")
 
-Wanted = Callable[[str, bool], bool]
+# The status of a listed file is this, or one of the reasons to skip it.
+_INCLUDED = "included"
+_SKIP_REASONS = {
+    "hidden": "in a hidden path",
+    "other_kind": "with an unsupported extension",
+    "output": "of a Shardwork output",
+}
+
+FileFilter = Callable[[str, bool], bool]
 """Whether to read a file, given its URI and whether the user named it or its extension."""
 
 
-class _Match(NamedTuple):
-    """What one name turned out to be."""
+class _InputPattern(NamedTuple):
+    """One entry of `input.uri`, resolved to a file, a folder or a glob."""
 
     folder: str
-    pattern: re.Pattern[str]
+    """The deepest folder that holds all it can match."""
+    regex: re.Pattern[str]
     prefix: str
-    first: Page
+    """What to list in the store."""
+    first_page: ListingPage
     names_file: bool = False
     names_extension: bool = False
 
 
 class Listing:
-    """Gives a corpus in batches, each file once, and remembers none of them."""
+    """A streaming listing of a corpus. It returns each file once, in batches, and keeps none."""
 
     def __init__(
-        self, stores: Stores, names: Sequence[str], wanted: Wanted, kind: str, output: str = ""
+        self, stores: Stores, names: Sequence[str], wanted: FileFilter, kind: str, output: str = ""
     ) -> None:
-        """`kind` says what is wanted, for the error. `output` is the job's own."""
-        self._names, self._wanted, self._kind = names, wanted, kind
+        """List the first batch. Raises SetupError if one of `names` matches no wanted file.
+
+        `kind` describes the wanted files, for that error. `output` is the job's own output folder.
+        """
+        self._names = names
+        self._wanted = wanted
+        self._kind = kind
         self._batch_files = stores.tuning.listing_batch_files
-        self._matches = list(thread_map(partial(_look_up, stores), names))
-        self.folders = [match.folder for match in self._matches]
+        self._patterns = list(thread_map(partial(_resolve, stores), names))
+        self.folders = [pattern.folder for pattern in self._patterns]
         """For each name given, the deepest folder that holds all it can match."""
         self.passed_over = Counter[str]()
+        """How many files were skipped, by reason."""
         self.ended = False
         """Whether the last batch has been taken."""
-        self._rivals = _rivals(self._matches)
-        self._contested: dict[str, str] = {}
-        self._named = {match.prefix for match in self._matches if match.names_file}
-        self._patterns = [match.pattern for match in self._matches if not match.names_file]
+
+        self._overlaps = _find_overlaps(self._patterns)
+        # The status so far of each file that more than one pattern matches.
+        self._overlap_status: dict[str, str] = {}
+        self._named_files = {each.prefix for each in self._patterns if each.names_file}
+        self._regexes = [each.regex for each in self._patterns if not each.names_file]
         self._is_output = lru_cache(1024)(
             lambda folder: folder == output or bool(stores.stat(f"{folder}/{STATE_FOLDER}/{JOB}"))
         )
-        self._pages = walk(stores, [(match.prefix, match.first) for match in self._matches])
-        self._unmatched = {origin: Counter[str]() for origin in range(len(names))}
-        self._first: list[Entry] | None = self._gather()
-        self._first_is_last, self.ended = self.ended, False
+        # For each name that has no included file yet, the counts of its skipped files.
+        self._unmatched = {index: Counter[str]() for index in range(len(names))}
+        self._pages = walk(stores, [(each.prefix, each.first_page) for each in self._patterns])
+        self._exhausted = False
+        self._first_batch: list[Entry] | None = self._list_batch()
 
     def batch(self) -> list[Entry]:
         """The next files, in key order. A batch may be empty."""
-        if self._first is None:
-            return self._gather()
-        files, self._first, self.ended = self._first, None, self._first_is_last
+        files = self._list_batch() if self._first_batch is None else self._first_batch
+        self._first_batch = None
+        self.ended = self._exhausted
         return files
 
     def covers(self, uri: str) -> bool:
         """Whether the listing looks where this file would be."""
-        return uri in self._named or any(pattern.fullmatch(uri) for pattern in self._patterns)
+        return uri in self._named_files or any(regex.fullmatch(uri) for regex in self._regexes)
 
-    def _gather(self) -> list[Entry]:
-        """The first batch waits until every name has matched, so a mistake comes before work."""
+    def _list_batch(self) -> list[Entry]:
+        """List until a batch is full or due.
+
+        The first batch waits until every name has matched, so that a mistake shows before any work.
+        """
         files: list[Entry] = []
-        due = time.monotonic() + _BATCH_SECONDS
-        for origin, entries in self._pages:
-            files += self._sifted(origin, entries)
-            if not self._unmatched and (len(files) >= self._batch_files or time.monotonic() > due):
+        deadline = time.monotonic() + _BATCH_SECONDS
+        for index, entries in self._pages:
+            files += self._included(index, entries)
+            if self._unmatched:
+                continue
+            if len(files) >= self._batch_files or time.monotonic() > deadline:
                 return sorted(files)
-        for origin, reasons in self._unmatched.items():
-            aside = f" Passed over: {describe_skipped(reasons)}." if reasons else ""
-            name = uris.display(self._names[origin])
-            raise SetupError(f"input.uri: {name} matches no {self._kind}.{aside}")
-        self.ended = True
+        if self._unmatched:
+            raise self._no_match_error(min(self._unmatched))
+        self._exhausted = True
         return sorted(files)
 
-    def _sifted(self, origin: int, entries: Iterable[Entry]) -> Iterator[Entry]:
-        match, rivals = self._matches[origin], self._rivals.get(origin, ())
-        for entry in entries:
-            if (reason := self._screen(match, entry.uri)) is None:
-                continue
-            if not reason:
-                self._unmatched.pop(origin, None)
-            elif origin in self._unmatched:
-                self._unmatched[origin][reason] += 1
-            if rivals and any(rival.fullmatch(entry.uri) for rival in rivals):
-                earlier = self._contested.get(entry.uri)
-                if earlier == "" or (earlier and reason):
-                    continue
-                self._contested[entry.uri] = reason
-                self.passed_over -= Counter([earlier] if earlier else [])
-            if reason:
-                self.passed_over[reason] += 1
-            else:
-                yield entry
+    def _no_match_error(self, index: int) -> SetupError:
+        message = f"input.uri: {uris.display(self._names[index])} matches no {self._kind}."
+        if skipped := self._unmatched[index]:
+            message += f" Skipped: {describe_skipped(skipped)}."
+        return SetupError(message)
 
-    def _screen(self, match: _Match, uri: str) -> str | None:
-        """The reason to pass a file over, which may be empty. None if it does not match."""
-        if not (found := match.pattern.fullmatch(uri)):
+    def _included(self, index: int, entries: Iterable[Entry]) -> Iterator[Entry]:
+        """Yield the files to read from one page of a pattern, and count the skipped ones."""
+        pattern = self._patterns[index]
+        overlaps = self._overlaps.get(index, ())
+        for entry in entries:
+            status = self._status(pattern, entry.uri)
+            if status is None:
+                continue
+            if status == _INCLUDED:
+                self._unmatched.pop(index, None)
+            elif index in self._unmatched:
+                self._unmatched[index][status] += 1
+            overlapping = overlaps and any(regex.fullmatch(entry.uri) for regex in overlaps)
+            if overlapping and not self._update_overlap(entry.uri, status):
+                continue
+            if status == _INCLUDED:
+                yield entry
+            else:
+                self.passed_over[status] += 1
+
+    def _update_overlap(self, uri: str, status: str) -> bool:
+        """Record the status of a file that several patterns match. False if it changes nothing.
+
+        Such a file counts once, and is included if any of the patterns includes it.
+        """
+        earlier = self._overlap_status.get(uri)
+        if earlier is not None:
+            if earlier == _INCLUDED or status != _INCLUDED:
+                return False
+            self.passed_over -= Counter([earlier])
+        self._overlap_status[uri] = status
+        return True
+
+    def _status(self, pattern: _InputPattern, uri: str) -> str | None:
+        """`_INCLUDED`, or the reason to skip a file. None if the pattern does not match it."""
+        match = pattern.regex.fullmatch(uri)
+        if not match:
             return None
         if f"/{STATE_FOLDER}/" in uri:
             return "output"
-        if match.names_file:
-            return "" if self._wanted(uri, True) else "other_kind"
-        # The folder that was named is read even if it is an output, so one job can feed another.
-        if uri.endswith((".parquet", SUCCESS)) and is_output_file(uris.name(uri)):
-            folder = uris.parent(uri)
-            if folder != match.folder and self._is_output(folder):
-                return "output"
-        if _HIDDEN.search(uri, len(match.folder)):
-            return "hidden"
-        named = match.names_extension and not found["inside"]
-        return "" if self._wanted(uri, named) else "other_kind"
-
-
-def _rivals(matches: Sequence[_Match]) -> dict[int, list[re.Pattern[str]]]:
-    """For each name, the patterns of the others that may match the same files."""
-    rivals: dict[int, list[re.Pattern[str]]] = defaultdict(list)
-    around: list[int] = []
-    for origin in sorted(range(len(matches)), key=lambda origin: matches[origin].prefix):
-        while around and not matches[origin].prefix.startswith(matches[around[-1]].prefix):
-            around.pop()
-        for other in around:
-            rivals[origin].append(matches[other].pattern)
-            rivals[other].append(matches[origin].pattern)
-        around.append(origin)
-    return rivals
+        named = pattern.names_file
+        if not named:
+            # The named folder is read even if it is an output, so that one job can feed another.
+            if uri.endswith((".parquet", SUCCESS)) and is_output_file(uris.name(uri)):
+                folder = uris.parent(uri)
+                if folder != pattern.folder and self._is_output(folder):
+                    return "output"
+            if _HIDDEN.search(uri, len(pattern.folder)):
+                return "hidden"
+            named = pattern.names_extension and not match["inside"]
+        return _INCLUDED if self._wanted(uri, named) else "other_kind"
 
 
 def describe_skipped(counts: dict[str, int]) -> str:
-    words = {"hidden": "hidden", "other_kind": "of another kind", "output": "of a Shardwork output"}
+    """Counts of skipped files as text, such as `3 files with an unsupported extension`."""
     return ", ".join(
-        f"{counted(count, 'file')} {words[reason]}" for reason, count in counts.items()
+        f"{counted(count, 'file')} {_SKIP_REASONS[reason]}" for reason, count in counts.items()
     )
 
 
-def _look_up(stores: Stores, name: str) -> _Match:
-    """A name that exists, as a file or a folder, is never read as a glob."""
+def _find_overlaps(patterns: Sequence[_InputPattern]) -> dict[int, list[re.Pattern[str]]]:
+    """For each pattern's index, the regexes of the others that may match the same files."""
+    overlaps: dict[int, list[re.Pattern[str]]] = defaultdict(list)
+    # A stack of the patterns whose prefix the current one starts with.
+    enclosing: list[int] = []
+    for index in sorted(range(len(patterns)), key=lambda index: patterns[index].prefix):
+        while enclosing and not patterns[index].prefix.startswith(patterns[enclosing[-1]].prefix):
+            enclosing.pop()
+        for other in enclosing:
+            overlaps[index].append(patterns[other].regex)
+            overlaps[other].append(patterns[index].regex)
+        enclosing.append(index)
+    return overlaps
+
+
+def _resolve(stores: Stores, name: str) -> _InputPattern:
+    """Resolve a name to a folder, a file or a glob. A name that exists is never read as a glob."""
     try:
         file = _stat_if_allowed(stores, name)
         # Some tools mark a folder with an empty object of the folder's own name.
-        first = Page([]) if file and file.size else stores.page(name + "/")
+        page = ListingPage([]) if file and file.size else stores.page(name + "/")
     except StoreError as error:
         if error.cause != "missing":
             raise
         raise SetupError(f"input.uri matches nothing. {error}") from error
-    if first.entries or first.token:
-        return _Match(name, re.compile(re.escape(name) + "/.*", re.DOTALL), name + "/", first)
+    if page.entries or page.token:
+        regex = re.compile(re.escape(name) + "/.*", re.DOTALL)
+        return _InputPattern(name, regex, name + "/", page)
     if file:
-        return _Match(uris.parent(name), re.compile(re.escape(name)), name, Page([file]), True)
-    for wildcard in _WILDCARD.finditer(name):
-        # Nor is a folder on the way that exists, such as `calls [2026]`.
-        folder, slash, _ = name[wildcard.start() :].partition("/")
-        prefix = name[: wildcard.start()]
+        regex = re.compile(re.escape(name))
+        return _InputPattern(uris.parent(name), regex, name, ListingPage([file]), names_file=True)
+    return _resolve_glob(stores, name)
+
+
+def _resolve_glob(stores: Stores, glob: str) -> _InputPattern:
+    for wildcard in _WILDCARD.finditer(glob):
+        prefix = glob[: wildcard.start()]
+        # A folder in the path that exists, such as `calls [2026]`, is taken literally.
+        folder, slash, _ = glob[wildcard.start() :].partition("/")
         if slash and "*" not in folder and next(stores.list(f"{prefix}{folder}/"), None):
             continue
-        extension = re.search(r"\.\w+$", name) is not None
-        pattern = _compile(name, len(prefix))
-        return _Match(uris.parent(prefix), pattern, prefix, stores.page(prefix), False, extension)
-    raise SetupError(f"input.uri: {uris.display(name)} does not exist, or is an empty folder.")
+        return _InputPattern(
+            folder=uris.parent(prefix),
+            regex=_compile_glob(glob, len(prefix)),
+            prefix=prefix,
+            first_page=stores.page(prefix),
+            names_extension=re.search(r"\.\w+$", glob) is not None,
+        )
+    raise SetupError(f"input.uri: {uris.display(glob)} does not exist, or is an empty folder.")
 
 
 def _stat_if_allowed(stores: Stores, name: str) -> Entry | None:
-    """Rights to `calls/*` do not cover `calls` itself, so a refusal may still be a folder."""
+    """`stat`, but None where it fails for a name that is a folder or a glob.
+
+    Permission to read `calls/*` does not cover `calls` itself.
+    """
     try:
         return stores.stat(name)
     except StoreError:
@@ -186,18 +243,26 @@ def _stat_if_allowed(stores: Stores, name: str) -> Entry | None:
         raise
 
 
-def _compile(glob: str, start: int) -> re.Pattern[str]:
-    """A glob matches files, and all that is inside the folders it matches."""
-    fixed = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
-    pattern, position = "", 0
+def _compile_glob(glob: str, start: int) -> re.Pattern[str]:
+    """A regex for the files that a glob matches, and for all inside the folders that it matches.
+
+    The text before `start` is literal.
+    """
+    regex = ""
+    position = 0
     for wildcard in _WILDCARD.finditer(glob, start):
-        members = re.escape(wildcard[0][1:-1].removeprefix("!")).replace(r"\-", "-")
-        choice = f"[{'^' * wildcard[0].startswith('[!')}{members}]"
-        pattern += re.escape(glob[position : wildcard.start()]) + fixed.get(wildcard[0], choice)
+        regex += re.escape(glob[position : wildcard.start()]) + _wildcard_regex(wildcard[0])
         position = wildcard.end()
     try:
-        return re.compile(pattern + re.escape(glob[position:]) + "(?P<inside>/.*)?", re.DOTALL)
+        return re.compile(regex + re.escape(glob[position:]) + "(?P<inside>/.*)?", re.DOTALL)
     except re.error as error:
         raise SetupError(
-            f"input.uri: {uris.display(glob)} is no file and no glob: {error}"
+            f"input.uri: {uris.display(glob)} is neither a file nor a valid glob: {error}"
         ) from None
+
+
+def _wildcard_regex(wildcard: str) -> str:
+    if wildcard in _WILDCARD_REGEXES:
+        return _WILDCARD_REGEXES[wildcard]
+    members = re.escape(wildcard[1:-1].removeprefix("!")).replace(r"\-", "-")
+    return f"[^{members}]" if wildcard.startswith("[!") else f"[{members}]"

@@ -1,4 +1,4 @@
-"""A row's media: bytes at hand, or an object that is fetched as far as it is needed."""
+"""A row's media: bytes in memory, or a stored object that is fetched on demand."""
 
 import io
 from contextlib import AbstractContextManager
@@ -7,11 +7,9 @@ from typing import BinaryIO
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import RowError, SetupError, StoreError
-from shardwork.connectors.stores import ranged
 from shardwork.connectors.stores.client import Stores
 from shardwork.connectors.stores.outage import OutageProbe
-
-_HEAD_BYTES = 16 << 20
+from shardwork.connectors.stores.ranged import open_ranged
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,11 +26,17 @@ class EmbeddedMedia:
 
 
 class StoredMedia:
-    """Keeps the object's head and its latest range, which the slices of one recording share."""
+    """Media in a store, read by range.
+
+    It caches the object's head and the latest range, which the slices of one recording share.
+    """
 
     def __init__(self, stores: Stores, uri: str, size: int, head: bytes = b"") -> None:
-        self._stores, self._uri, self._size, self._head = stores, uri, size, head
-        self._latest = (0, b"")
+        self._stores = stores
+        self._uri = uri
+        self._size = size
+        self._head = head
+        self._latest_range = (0, b"")
 
     @property
     def uri(self) -> str:
@@ -41,38 +45,42 @@ class StoredMedia:
     def open(self) -> AbstractContextManager[BinaryIO]:
         if len(self._head) == self._size:
             return io.BytesIO(self._head)
-        return ranged.opened(self._read, self._size, buffer=1 << 16)
+        return open_ranged(self._read, self._size, buffer=1 << 16)
 
     def without_cache(self) -> "StoredMedia":
         """The same media, without the bytes that can be fetched again."""
         return StoredMedia(self._stores, self._uri, self._size)
 
     def _read(self, start: int, length: int) -> bytes:
-        for first, data in ((0, self._head), self._latest):
-            if first <= start < first + len(data):
-                return data[start - first : start - first + length]
-        most = min(max(length, ranged.RANGE_BYTES), self._size - start)
-        self._latest = start, self._stores.read(self._uri, start, most)
-        return self._latest[1][:length]
+        for offset, cached in ((0, self._head), self._latest_range):
+            if offset <= start < offset + len(cached):
+                return cached[start - offset : start - offset + length]
+        fetch_bytes = min(max(length, self._stores.tuning.range_bytes), self._size - start)
+        data = self._stores.read(self._uri, start, fetch_bytes)
+        self._latest_range = (start, data)
+        return data[:length]
 
 
 Media = EmbeddedMedia | StoredMedia
 
 
-def fetch(stores: Stores, witnesses: OutageProbe, location: str) -> StoredMedia | RowError:
-    """One request gets a small object whole. `location` may be a signed URL."""
+def fetch(stores: Stores, probe: OutageProbe, location: str) -> StoredMedia | RowError:
+    """Fetch the head of a media file, which is all of a small one. `location` may be signed."""
     uri = uris.redact(location)
+    head_bytes = stores.tuning.media_head_bytes
 
-    def head(hasty: Stores) -> StoredMedia:
-        data = hasty.read(uri, 0, _HEAD_BYTES)
-        if len(data) < _HEAD_BYTES:
-            return StoredMedia(stores.with_credentials(location), uri, len(data), data)
-        if not (entry := hasty.stat(uri)):
-            raise StoreError("missing", f"{uris.display(uri)}: No such file")
-        return StoredMedia(stores.with_credentials(location), uri, entry.size, data)
+    def fetch_head(limited: Stores) -> StoredMedia:
+        head = limited.read(uri, 0, head_bytes)
+        size = len(head)
+        if size >= head_bytes:
+            entry = limited.stat(uri)
+            if not entry:
+                raise StoreError("missing", f"{uris.display(uri)}: No such file")
+            size = entry.size
+        return StoredMedia(stores.with_credentials(location), uri, size, head)
 
     try:
-        return witnesses.read(location, head)
+        return probe.read(location, fetch_head)
     except StoreError as error:
         return error
     except SetupError as error:

@@ -56,6 +56,7 @@ class Retry:
         if time.monotonic() - self._began > self.timeout:
             message = f"The {self.subject} kept failing for {self.timeout:g} s. {error}"
             raise FatalError(message) from error
+        # A brief failure is not logged, and a long one about once a minute.
         if self.subject and self._waits % 30 == 3:
             _log.warning("Waiting up to %g s for the %s. %s", self.timeout, self.subject, error)
         beat()

@@ -1,4 +1,4 @@
-"""Keeps a job's secrets out of run state, comparisons and messages."""
+"""Redaction of a job's secrets from run state, comparisons and messages."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -15,8 +15,8 @@ _SECRET_NAME = re.compile(
     re.IGNORECASE,
 )
 # Blanking a shorter value would mangle the rest of a message.
-_SHORTEST = 4
-_PART = re.compile(r"[ =]([^\s&;]{8,})")
+_MIN_SECRET_LENGTH = 4
+_SECRET_FRAGMENT = re.compile(r"[ =]([^\s&;]{8,})")
 
 
 def redact(value: Any) -> Any:
@@ -32,32 +32,35 @@ def redact(value: Any) -> Any:
 
 
 def find(value: Any, secret: bool = False) -> Iterator[str]:
-    """The values that `redact` removes."""
+    """The values that `redact` removes. With `secret`, every string in `value` is one."""
     if isinstance(value, dict):
         for key, inner in value.items():
-            yield from find(inner, secret or _is_secret(key, inner))
+            yield from find(inner, secret=secret or _is_secret(key, inner))
     elif isinstance(value, list):
         for inner in value:
-            yield from find(inner, secret)
+            yield from find(inner, secret=secret)
     elif isinstance(value, str):
-        yield from [value] if secret else uris.secrets(value)
+        if secret:
+            yield value
+        else:
+            yield from uris.secrets(value)
 
 
 def scrub(text: str, secrets: Iterable[str]) -> str:
-    """A message that is safe to store, though it may come from the user's own code."""
+    """Remove secrets from a message, which may come from a server or from the user's own code."""
     text = uris.redact(text)
     # A server may quote the token without its scheme, one value out of a query, or either escaped.
-    forms = {form for secret in secrets for form in (secret, *re.findall(_PART, secret))}
+    forms = {form for secret in secrets for form in (secret, *re.findall(_SECRET_FRAGMENT, secret))}
     forms |= set(map(unquote, forms))
     forms |= {quote(form, "", errors="replace") for form in forms}
     forms |= {form.replace("/", "\\/") for form in forms}
     for secret in sorted(forms, key=len, reverse=True):
-        if len(secret) >= _SHORTEST:
+        if len(secret) >= _MIN_SECRET_LENGTH:
             text = text.replace(secret, HIDDEN)
     return text
 
 
 def _is_secret(name: object, value: Any) -> bool:
-    """An entry of `response` only names a column."""
+    """Whether a setting holds a secret. An entry of `response` only names a column."""
     is_column = isinstance(value, dict) and {"path", "optional"} <= value.keys()
     return bool(_SECRET_NAME.fullmatch(str(name))) and not is_column

@@ -1,10 +1,11 @@
-"""Text as it is stored and shown."""
+"""Formatting of text for storage and display."""
 
 
 def storable(text: str) -> str:
-    """Parquet holds only UTF-8, but a file name or a JSON escape can be half a character."""
+    """Escape lone surrogates, which a file name or JSON can hold, but Parquet's UTF-8 cannot."""
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    """A count with its noun, such as `1 file` or `1,200 files`."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

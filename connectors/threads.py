@@ -1,4 +1,4 @@
-"""Overlaps store requests, so that their latency is paid once and not once per object."""
+"""A threaded `map` for store requests, so that their latencies overlap."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -12,17 +12,17 @@ B = TypeVar("B")
 
 
 def thread_map(
-    call: Callable[[A], B], arguments: Iterable[A], most: int = IN_FLIGHT
+    call: Callable[[A], B], arguments: Iterable[A], max_in_flight: int = IN_FLIGHT
 ) -> Iterator[B]:
-    """Like `map`, with up to `most` calls running or waiting to be consumed."""
-    pool = ThreadPoolExecutor(most)
-    ahead: deque[Future[B]] = deque()
+    """Like `map`, with up to `max_in_flight` calls running or waiting to be consumed."""
+    pool = ThreadPoolExecutor(max_in_flight)
+    futures: deque[Future[B]] = deque()
     try:
         for argument in arguments:
-            ahead.append(pool.submit(call, argument))
-            if len(ahead) == most:
-                yield ahead.popleft().result()
-        while ahead:
-            yield ahead.popleft().result()
+            futures.append(pool.submit(call, argument))
+            if len(futures) == max_in_flight:
+                yield futures.popleft().result()
+        while futures:
+            yield futures.popleft().result()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Tuning:
-    """Constants that change timing and memory, and no result. Tests pass smaller ones.
+    """The internal waits, buffer sizes and size limits. Tests pass smaller ones.
 
     They are not job settings. `Stores` carries them to every process of a run.
     """
@@ -25,6 +25,8 @@ class Tuning:
     listing_batch_files: int = 25_000
     listing_pause_seconds: float = 20.0
     """The longest that a listing pauses to let the first workers start."""
+    listing_max_folders: int = 8
+    """Folders are listed in parallel if the first page of their parent spans at most this many."""
     segment_splits: int = 25_000
     """The most splits in one segment of the plan."""
     sample_splits: int = 32
@@ -34,6 +36,12 @@ class Tuning:
     """What one request fetches of a large object."""
     media_head_bytes: int = 16 << 20
     """What the first request fetches of a media file."""
+    decompress_chunk_bytes: int = 256 << 10
+    """How much of a compressed file is decompressed at a time."""
+    jsonl_sample_bytes: int = 1 << 20
+    """A larger plain JSONL file is split by bytes, from the line lengths in a sample this long."""
+    max_record_bytes: int = 64 << 20
+    """A longer JSONL or CSV record fails as `too_large`."""
     shard_bytes: int = 256 << 20
     """Past this, a shard's items refer to their media, and the model's worker reads it."""
     jsonl_fast_path: bool = True

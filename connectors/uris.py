@@ -20,6 +20,7 @@ _QUERY = re.compile(r"(https?://[^?\s]*)\?(\S*)")
 
 
 def scheme(uri: str) -> str:
+    """The scheme in lower case, which is `file` for a plain path."""
     match = _SCHEME.match(uri)
     return match[1].lower() if match else "file"
 
@@ -33,11 +34,13 @@ def absolute(name: str) -> str:
         raise SetupError(f"{redact(name)}: chained URLs (::) are not supported. Name one store.")
     if kind == "file":
         return LOCAL + os.path.abspath(os.path.expanduser(rest)).rstrip("/")
-    return f"{kind}://{rest if _QUERY.match(name) else rest.rstrip('/')}"
+    if not _QUERY.match(name):
+        rest = rest.rstrip("/")
+    return f"{kind}://{rest}"
 
 
 def resolve(reference: str, beside: str) -> str:
-    """The URI that a manifest at `beside` means by a path or URI."""
+    """The full URI of a path or URI that is written in the manifest at `beside`."""
     if _SCHEME.match(reference):
         return absolute(reference)
     if reference.startswith("/"):
@@ -54,10 +57,12 @@ def split(uri: str) -> tuple[str, str]:
 
 
 def parent(uri: str) -> str:
+    """The folder that holds a URI. A bucket is its own parent."""
     return uri.rpartition("/")[0] if "/" in uri.partition("://")[2] else uri
 
 
 def name(uri: str) -> str:
+    """The last component of a URI."""
     return uri.rpartition("/")[2]
 
 
@@ -67,6 +72,7 @@ def holds(folder: str, uri: str) -> bool:
 
 
 def below(folder: str, uri: str) -> str:
+    """The path of a URI relative to a folder."""
     return uri.removeprefix(folder + "/") if folder else uri
 
 
@@ -99,11 +105,16 @@ def secrets(text: str) -> list[str]:
 
 
 def with_secrets(uri: str, given: Iterable[str]) -> str:
-    """Undo `redact`: a password serves its whole host, and a query only its own URL."""
-    for private in given:
-        known = redact(private)
-        if uri == known:
-            return private
-        if (scheme(uri), split(uri)[0]) == (scheme(known), split(known)[0]):
-            uri = uri.replace(split(known)[0], split(private)[0].partition("?")[0], 1)
+    """Undo `redact`, from the URLs as given.
+
+    A password applies to its whole host, and a query only to its own URL.
+    """
+    for full in given:
+        redacted = redact(full)
+        if uri == redacted:
+            return full
+        host = split(redacted)[0]
+        if scheme(uri) == scheme(redacted) and split(uri)[0] == host:
+            host_with_password = split(full)[0].partition("?")[0]
+            uri = uri.replace(host, host_with_password, 1)
     return uri

@@ -1,4 +1,4 @@
-"""What the driver asks of a batch service."""
+"""The interface of a cloud batch service, and the types that pass through it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
@@ -7,10 +7,11 @@ from shardwork.connectors.errors import RowError
 from shardwork.connectors.stores.client import Stores
 
 KEY = "shardwork_key"
+"""The field that identifies a request in a staged line, where the service passes it through."""
 
 
 class Submission(NamedTuple):
-    """One cloud job."""
+    """The description of one cloud job to submit."""
 
     name: str
     folder: str
@@ -18,7 +19,7 @@ class Submission(NamedTuple):
     inputs: Mapping[str, Sequence[str]]
     """Each object's URI, with the keys of the requests in it, in order."""
     lines: bool
-    """The objects are JSON Lines, and not one request each."""
+    """Whether the objects are JSON Lines, instead of one request each."""
     content_type: str
     batch_size: int
 
@@ -28,18 +29,20 @@ class Submission(NamedTuple):
 
 
 class Status(NamedTuple):
+    """The status of a cloud job."""
+
     state: str
-    """In the service's own word."""
+    """The service's own name for the state."""
     ending: Literal["finished", "aborted", "cancelled"] | None = None
     """`finished` if it tried every row, though some may have failed."""
     reason: str = ""
     answered: int | None = None
     output: str | None = None
-    """Where the service says that it wrote."""
+    """The output folder that the service reports."""
 
 
 class Found(NamedTuple):
-    """An answer, or what the service says in its place. An error that names no row has no key."""
+    """An answer or an error in a cloud job's output. An error that names no row has no key."""
 
     key: str | None
     answer: Any = None
@@ -47,29 +50,30 @@ class Found(NamedTuple):
 
 
 class TransientError(Exception):
-    """A call to the service failed in a way that may pass. It may have taken effect."""
+    """A transient failure of a call to the service. The call may have taken effect."""
 
 
 class BatchService(Protocol):
-    """Its calls raise Unsure, or FatalError where the service has said no."""
+    """A cloud batch service. Its calls raise TransientError, or FatalError when refused."""
 
     idempotent: bool
     """The service refuses a second job of the same name."""
     loses_whole_files: bool
-    """A bad line takes its file down, and not only its request."""
+    """A bad line fails its whole file, and not only its request."""
 
     def check(self) -> None:
         """Raise SetupError for what the service is sure to refuse."""
 
     def find(self, submission: Submission) -> str | None:
-        """The id of the job that was made for it, if there is one."""
+        """The id of the job that was created for a submission, if there is one."""
 
-    def submit(self, submission: Submission, write: Callable[[str, bytes], None]) -> str: ...
+    def submit(self, submission: Submission, write: Callable[[str, bytes], None]) -> str:
+        """Create a job and return its id. `write` stores any manifest that it needs."""
 
     def status(self, job: str) -> Status: ...
 
-    def results(
-        self, submission: Submission, status: Status, stores: Stores
-    ) -> Iterator[Found]: ...
+    def results(self, submission: Submission, status: Status, stores: Stores) -> Iterator[Found]:
+        """Read the output of a job that has ended."""
 
-    def how_to_cancel(self, job: str) -> str: ...
+    def how_to_cancel(self, job: str) -> str:
+        """The shell command that cancels a job."""

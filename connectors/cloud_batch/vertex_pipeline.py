@@ -1,4 +1,4 @@
-"""Compiles a Vertex pipeline that runs one batch prediction. It needs no network."""
+"""The compiler of a Vertex pipeline that runs one batch prediction. It needs no network."""
 
 import tempfile
 import warnings
@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from shardwork.connectors.cloud_batch.vertex import LABEL, Placement, Prediction
+from shardwork.connectors.cloud_batch.vertex_spec import LABEL, Placement, Prediction
 from shardwork.connectors.errors import SetupError, needs_extra
 
 with needs_extra("pipelines", "A Vertex pipeline"), warnings.catch_warnings(action="ignore"):
@@ -16,16 +16,22 @@ with needs_extra("pipelines", "A Vertex pipeline"), warnings.catch_warnings(acti
     from kfp import compiler, dsl
 
 
-def parameter_values(asked: Prediction) -> dict[str, Any]:
-    """The component pastes both into JSON as they are, so the sources must be a list."""
-    if any(mark in asked.output for mark in '"\\'):
+def parameter_values(prediction: Prediction) -> dict[str, Any]:
+    """The pipeline's two parameters: its sources and its destination.
+
+    The component pastes both into JSON unescaped, so the sources must be a list.
+    """
+    if any(mark in prediction.output for mark in '"\\'):
         raise SetupError("backend.staging: a pipeline cannot take a quotation mark or backslash.")
-    sources = [asked.sources] if isinstance(asked.sources, str) else list(asked.sources)
-    return {"gcs_source_uris": sources, "gcs_destination_output_uri_prefix": asked.output}
+    sources = (
+        [prediction.sources] if isinstance(prediction.sources, str) else list(prediction.sources)
+    )
+    return {"gcs_source_uris": sources, "gcs_destination_output_uri_prefix": prediction.output}
 
 
-def compiled(place: Placement, asked: Prediction) -> dict[str, Any]:
-    sources, destination = parameter_values(asked).values()
+def compiled(place: Placement, prediction: Prediction) -> dict[str, Any]:
+    """Compile the pipeline, and return its specification."""
+    sources, destination = parameter_values(prediction).values()
 
     def pipeline(
         gcs_source_uris: list[str] = sources, gcs_destination_output_uri_prefix: str = destination
@@ -34,13 +40,13 @@ def compiled(place: Placement, asked: Prediction) -> dict[str, Any]:
         where = {"project": place.project, "location": place.location}
         model = ModelGetOp(model_name=place.model, **where).set_caching_options(False)
         ModelBatchPredictOp(
-            job_display_name=asked.name,
-            labels={LABEL: asked.name},
+            job_display_name=prediction.name,
+            labels={LABEL: prediction.name},
             model=model.outputs["model"],
             model_parameters=place.parameters,
             gcs_source_uris=gcs_source_uris,
-            instances_format=asked.format,
-            key_field=asked.key_field,
+            instances_format=prediction.format,
+            key_field=prediction.key_field,
             gcs_destination_output_uri_prefix=gcs_destination_output_uri_prefix,
             machine_type=place.machine_type,
             accelerator_type=place.accelerator_type or "",
@@ -48,7 +54,7 @@ def compiled(place: Placement, asked: Prediction) -> dict[str, Any]:
             starting_replica_count=place.replicas,
             max_replica_count=place.replicas,
             service_account=place.service_account or "",
-            manual_batch_tuning_parameters_batch_size=asked.batch_size,
+            manual_batch_tuning_parameters_batch_size=prediction.batch_size,
             **where,
         ).set_caching_options(False)
 

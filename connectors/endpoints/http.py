@@ -1,4 +1,4 @@
-"""Any HTTP endpoint, OpenAI-style ones among them."""
+"""The client for any HTTP endpoint, OpenAI-style ones among them."""
 
 import re
 import socket
@@ -15,20 +15,22 @@ from shardwork.connectors.endpoints.calls import (
     CallError,
     excerpt,
     kind_of_status,
-    too_long,
-    wait_asked,
+    parse_retry_after,
+    reply_too_long,
 )
 from shardwork.connectors.errors import FatalError, describe
 from shardwork.connectors.uris import redact
 
-# These come as a 429 too, but no wait mends them.
+# These also come as a 429, but they are not transient.
 _NO_QUOTA_LEFT = re.compile(
     rb'"(code|type)"\s*:\s*"(insufficient_quota|credit_balance_exhausted|billing_not_active'
     rb'|(project|organization)_(spend|usage)_limit_exceeded)"'
 )
 
 
-class Reply(NamedTuple):
+class HttpReply(NamedTuple):
+    """The reply to one HTTP request, with the URL that it was sent to."""
+
     status: int
     headers: Mapping[str, str]
     body: bytes
@@ -36,14 +38,16 @@ class Reply(NamedTuple):
 
 
 class HttpClient:
-    """Made and used on one event loop."""
+    """A client that POSTs calls to one URL. Create and use it on one event loop."""
 
     def __init__(
         self, url: str, headers: Mapping[str, str], max_bytes: int, secrets: list[str]
     ) -> None:
         self.secrets = secrets
-        self._url, self._headers, self._max_bytes = URL(url), headers, max_bytes
-        self._reached = False
+        self._url = URL(url)
+        self._headers = headers
+        self._max_bytes = max_bytes
+        self._has_connected = False
         if self._url.password:
             secrets.append(b64encode(f"{self._url.user}:{self._url.password}".encode()).decode())
         # aiohttp's `trust_env` would look this up again for every request.
@@ -61,58 +65,76 @@ class HttpClient:
     async def close(self) -> None:
         await self._session.close()
 
-    async def post(self, call: Call, more_headers: Mapping[str, str]) -> Reply:
-        headers = {**self._headers, "content-type": call.content_type, **more_headers}
+    async def post(self, call: Call, extra_headers: Mapping[str, str]) -> HttpReply:
+        """Send a call, and return the reply whatever its status."""
+        headers = {**self._headers, "content-type": call.content_type, **extra_headers}
         url = self._url
         try:
             async with self._session.post(
                 url, data=call.body, headers=headers, allow_redirects=False
             ) as response:
-                self._reached, body = True, bytearray()
-                while len(body) <= self._max_bytes and (chunk := await response.content.readany()):
+                self._has_connected = True
+                body = bytearray()
+                while len(body) <= self._max_bytes:
+                    chunk = await response.content.readany()
+                    if not chunk:
+                        break
                     body += chunk
-                return Reply(response.status, response.headers, bytes(body), url)
+                return HttpReply(response.status, response.headers, bytes(body), url)
         except (aiohttp.ClientError, OSError) as error:
             message = excerpt(describe(error), self.secrets)
-            unknown = getattr(error, "errno", None) == socket.EAI_NONAME
-            if not self._reached and (unknown or isinstance(error, aiohttp.ClientSSLError)):
+            unknown_host = getattr(error, "errno", None) == socket.EAI_NONAME
+            if not self._has_connected and (
+                unknown_host or isinstance(error, aiohttp.ClientSSLError)
+            ):
                 raise FatalError(f"{self._name} cannot be reached. {message}") from None
             raise CallError("unavailable", message) from None
 
-    def accept(self, reply: Reply) -> bytes:
-        """The body of a success. Anything else is raised as what it means."""
+    def accept(self, reply: HttpReply) -> bytes:
+        """Return the body of a successful reply, or raise the error that the reply means."""
         status = reply.status
         if 200 <= status < 300:
             if len(reply.body) > self._max_bytes:
-                raise too_long(self._max_bytes)
+                raise reply_too_long(self._max_bytes)
             return reply.body
         if 300 <= status < 400 and "location" in reply.headers:
-            raise self._redirected(reply)
+            raise self._redirect_error(reply)
         message = self.quote(reply)
         if _NO_QUOTA_LEFT.search(reply.body):
             raise FatalError(f"The account has no quota left. {message}")
-        if not (kind := kind_of_status(status)):
-            check = "the credentials and their rights" if status in (401, 403) else "its address"
-            fatal = f"{self._name} takes no request: check {check}. {message}"
-            if status != 403 or not reply.body.lstrip().startswith(b"<"):
-                raise FatalError(fatal)
-            # A web firewall answers so, with a page, to one body that it dislikes.
-            fault = CallError("rejected", message)
-            fault.fatal = fatal
-            raise fault
-        wait = wait_asked(reply.headers) if status in (429, 503) else 0
-        raise CallError(kind, message, wait, crowded=status in (429, 503))
+        kind = kind_of_status(status)
+        if not kind:
+            raise self._access_error(reply, message)
+        if status in (429, 503):
+            raise CallError(kind, message, parse_retry_after(reply.headers), overloaded=True)
+        raise CallError(kind, message)
 
-    def quote(self, reply: Reply) -> str:
+    def quote(self, reply: HttpReply) -> str:
+        """The status and the start of a reply, for a message."""
         return f"HTTP {reply.status}: {excerpt(reply.body, self.secrets)}"
 
     @property
     def _name(self) -> str:
         return redact(str(self._url))
 
-    def _redirected(self, reply: Reply) -> Exception:
-        """Later calls go to the new address, so that each is one request under the quota."""
-        status, location = reply.status, reply.headers["location"]
+    def _access_error(self, reply: HttpReply, message: str) -> Exception:
+        """The error for a status that is about the address or the credentials."""
+        check = "the credentials and permissions" if reply.status in (401, 403) else "its address"
+        stop_message = f"{self._name} accepts no request: check {check}. {message}"
+        if reply.status == 403 and reply.body.lstrip().startswith(b"<"):
+            # A web firewall blocks a single body in this way, with an HTML page.
+            error = CallError("rejected", message)
+            error.stop_message = stop_message
+            return error
+        return FatalError(stop_message)
+
+    def _redirect_error(self, reply: HttpReply) -> Exception:
+        """The error for a redirect. Within one origin, the retry and later calls go to the new URL.
+
+        Following it here would make a second request that the rate limit does not count.
+        """
+        status = reply.status
+        location = reply.headers["location"]
         try:
             target = reply.url.join(URL(location))
             follow = status in (307, 308) and target.origin() == self._url.origin()

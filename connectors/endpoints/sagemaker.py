@@ -1,4 +1,4 @@
-"""SageMaker's real-time and serverless endpoints, through boto3."""
+"""The client for SageMaker's real-time and serverless endpoints, through boto3."""
 
 import asyncio
 from collections.abc import Mapping
@@ -9,42 +9,40 @@ from typing import Any, NamedTuple
 import boto3
 from botocore import exceptions
 from botocore.config import Config
-from urllib3.exceptions import HTTPError
 
+from shardwork.connectors.aws import NETWORK_ERRORS, AwsErrorReply, configuration_error
 from shardwork.connectors.endpoints.calls import (
+    MAX_WORKER_CONCURRENCY,
     Call,
     CallError,
+    CredentialRenewal,
     ErrorKind,
-    Renewal,
     excerpt,
     kind_of_status,
-    too_long,
-    wait_asked,
+    parse_retry_after,
+    reply_too_long,
 )
 from shardwork.connectors.errors import FatalError, SetupError, describe
-from shardwork.connectors.ratelimit.coordinator import MAX_WORKER_CONCURRENCY
 
-TRANSIENT_ERRORS = (
-    exceptions.ConnectionError,
-    exceptions.HTTPClientError,
-    exceptions.IncompleteReadError,
-    exceptions.CredentialRetrievalError,
-    HTTPError,
-)
+TRANSIENT_ERRORS = (*NETWORK_ERRORS, exceptions.CredentialRetrievalError)
 
 
 class Target(NamedTuple):
+    """A SageMaker endpoint, and where to reach it."""
+
     region: str | None
     endpoint_url: str | None
     arguments: Mapping[str, str]
-    """For InvokeEndpoint, beside the body and its type."""
+    """The arguments of InvokeEndpoint, other than the body and its type."""
 
     def connect(self, timeout: float = 70) -> Any:
+        """Create a boto3 client for the endpoint."""
         return aws_client("sagemaker-runtime", self.region, self.endpoint_url, timeout)
 
 
 def aws_client(service: str, region: str | None, endpoint_url: str | None, timeout: float) -> Any:
-    # botocore's own retries would pass by the quota, and hide the throttles.
+    """Create a boto3 client that never retries."""
+    # botocore's own retries would bypass the rate limit, and hide the throttles.
     config = Config(
         retries={"total_max_attempts": 1, "mode": "standard"},
         connect_timeout=10,
@@ -54,36 +52,41 @@ def aws_client(service: str, region: str | None, endpoint_url: str | None, timeo
     try:
         return boto3.Session().client(service, region, endpoint_url=endpoint_url, config=config)
     except exceptions.NoRegionError:
-        raise SetupError("backend.region is missing, and AWS has no default here.") from None
+        raise SetupError("backend.region is missing, and no default AWS region is set.") from None
     except exceptions.InvalidRegionError as error:
         raise SetupError(f"backend.region: {error}") from None
     except exceptions.BotoCoreError as error:
-        raise no_credentials(error) from None
+        raise configuration_error(error) from None
 
 
 class SageMakerClient:
+    """A client that calls InvokeEndpoint from a pool of threads."""
+
     def __init__(self, target: Target, timeout: float, max_bytes: int, secrets: list[str]) -> None:
         self.secrets = secrets
-        self._target, self._timeout, self._max_bytes = target, timeout, max_bytes
+        self._target = target
+        self._timeout = timeout
+        self._max_bytes = max_bytes
         self._client = target.connect(timeout)
-        self._renewal = Renewal()
+        self._renewal = CredentialRenewal()
         self._threads = ThreadPoolExecutor(MAX_WORKER_CONCURRENCY)
 
     async def send(self, call: Call) -> bytes:
-        generation, loop = self._renewal.generation, asyncio.get_running_loop()
+        generation = self._renewal.generation
+        loop = asyncio.get_running_loop()
         try:
             body = await loop.run_in_executor(self._threads, self._invoke, self._client, call)
         except exceptions.ClientError as error:
-            raise self._sorted(error.response, generation) from None
+            raise self._translate(error, generation) from None
         except exceptions.ReadTimeoutError:
             raise TimeoutError from None
         except TRANSIENT_ERRORS as error:
             raise CallError("unavailable", excerpt(describe(error), self.secrets)) from None
         except exceptions.BotoCoreError as error:
-            raise no_credentials(error) from None
-        self._renewal.accepted(generation)
+            raise configuration_error(error) from None
+        self._renewal.record_accepted(generation)
         if len(body) > self._max_bytes:
-            raise too_long(self._max_bytes)
+            raise reply_too_long(self._max_bytes)
         return body
 
     async def close(self) -> None:
@@ -94,45 +97,57 @@ class SageMakerClient:
         body = bytearray()
         with closing(client.invoke_endpoint(**arguments)["Body"]) as stream:
             # Read to its end, where botocore checks the length.
-            while len(body) <= self._max_bytes and (chunk := stream.read(1 << 20)):
+            while len(body) <= self._max_bytes:
+                chunk = stream.read(1 << 20)
+                if not chunk:
+                    break
                 body += chunk
         return bytes(body)
 
-    def _sorted(self, reply: Mapping[str, Any], generation: int) -> Exception:
-        code, text = reply["Error"].get("Code", ""), reply["Error"].get("Message") or ""
-        about = reply["ResponseMetadata"]
-        status, original = about["HTTPStatusCode"], reply.get("OriginalStatusCode")
+    def _translate(self, error: exceptions.ClientError, generation: int) -> Exception:
+        """The error to raise for an error reply. Expired credentials are renewed here."""
+        code, text, status = AwsErrorReply.of(error)
+        container_status = error.response.get("OriginalStatusCode")
         if code == "ModelError":
-            text = f"status {original} from the container: {reply.get('OriginalMessage') or text}"
+            text = error.response.get("OriginalMessage") or text
+            text = f"status {container_status} from the container: {text}"
         message = f"{code}: {excerpt(text, self.secrets)}"
         if code in ("ExpiredTokenException", "ExpiredToken"):
-            if self._renewal.is_due(generation, f"Renew the AWS credentials. {message}"):
+            if self._renewal.record_refused(generation, f"Renew the AWS credentials. {message}"):
                 self._client = self._target.connect(self._timeout)
             return CallError("throttled", message)
-        if not (kind := _kind(code, text, status, original)):
+        # The code comes first: a throttle has status 400, and every error of the container 424.
+        if code == "ModelError":
+            kind: ErrorKind | None = _container_error_kind(container_status)
+        else:
+            kind = _service_error_kind(code, text, status)
+        if not kind:
             name = self._target.arguments["EndpointName"]
-            return FatalError(f"The SageMaker endpoint {name} takes no request. {message}")
-        crowded = kind in ("throttled", "timeout") or status == 503
-        return CallError(kind, message, wait_asked(about["HTTPHeaders"]) if crowded else 0, crowded)
+            return FatalError(f"The SageMaker endpoint {name} accepts no request. {message}")
+        if kind in ("throttled", "timeout") or status == 503:
+            headers = error.response["ResponseMetadata"]["HTTPHeaders"]
+            return CallError(kind, message, parse_retry_after(headers), overloaded=True)
+        return CallError(kind, message)
 
 
-def _kind(code: str, text: str, status: int, original: int | None) -> ErrorKind | None:
-    """By the code first, since a throttle comes as a 400 and every container's fault as a 424."""
-    if code == "ModelError":
-        if original in (429, 503):
-            return "throttled"
-        if original == 0:
-            return "timeout"
-        if original and 400 <= original < 500:
-            return "too_large" if original == 413 else "rejected"
-        return "unavailable" if original in (502, 504) else "model_error"
+def _container_error_kind(status: int | None) -> ErrorKind:
+    """Classify a ModelError by the status with which the model's container replied."""
+    if status in (429, 503):
+        return "throttled"
+    if status == 0:
+        return "timeout"
+    if status and 400 <= status < 500:
+        return "too_large" if status == 413 else "rejected"
+    return "unavailable" if status in (502, 504) else "model_error"
+
+
+def _service_error_kind(code: str, text: str, status: int) -> ErrorKind | None:
+    """Classify an error of SageMaker itself. None if no request can succeed."""
     if code in ("ThrottlingException", "ModelNotReadyException") or "no capacity" in text.lower():
         return "throttled"
     if code.startswith("Validation") and "'body'" in text and "length" in text:
         return "too_large"
     # Any other 400 with a code is about the endpoint's name or the credentials.
-    return None if status == 400 and not code.isdigit() else kind_of_status(status)
-
-
-def no_credentials(error: Exception) -> FatalError:
-    return FatalError(f"{error}. Check the AWS credentials and settings.")
+    if status == 400 and not code.isdigit():
+        return None
+    return kind_of_status(status)

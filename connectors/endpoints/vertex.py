@@ -1,4 +1,4 @@
-"""Vertex AI's online prediction, over plain REST: its SDK would turn integers into floats."""
+"""The client for Vertex AI's online prediction, over REST: the SDK turns integers into floats."""
 
 import asyncio
 import re
@@ -13,7 +13,7 @@ from google.auth.exceptions import DefaultCredentialsError, GoogleAuthError, Tra
 from google.auth.transport.requests import AuthorizedSession, Request
 from requests import RequestException
 
-from shardwork.connectors.endpoints.calls import Call, CallError, Renewal, excerpt
+from shardwork.connectors.endpoints.calls import Call, CallError, CredentialRenewal, excerpt
 from shardwork.connectors.endpoints.http import HttpClient
 from shardwork.connectors.errors import FatalError
 
@@ -22,7 +22,7 @@ _TOO_LARGE = re.compile(rb"exceeds [\d.]+ ?MB limit")
 
 
 def credentials_for(url: str) -> Any:
-    """A server without TLS is a local stand-in, which may be called with no credentials."""
+    """The default Google credentials. A server without TLS is an emulator, which needs none."""
     try:
         return google.auth.default(_SCOPES)[0]
     except DefaultCredentialsError as error:
@@ -32,44 +32,46 @@ def credentials_for(url: str) -> Any:
 
 
 def dedicated_host(url: str) -> str | None:
-    """Where the endpoint at `url` is served, if not on the shared host.
+    """The host of the endpoint at `url`, if it is a dedicated endpoint.
 
-    The right to predict does not include the right to ask this, so a failure means only "no".
+    Permission to predict does not include permission to look this up, so any failure gives None.
     """
     with (
         suppress(GoogleAuthError, RequestException, KeyError, TypeError, AttributeError),
         AuthorizedSession(credentials_for(url)) as session,
     ):
-        about = session.get(url, timeout=20, allow_redirects=False).json()
-        return str(about["dedicatedEndpointDns"].rpartition("://")[2].strip("/")) or None
+        endpoint = session.get(url, timeout=20, allow_redirects=False).json()
+        return str(endpoint["dedicatedEndpointDns"].rpartition("://")[2].strip("/")) or None
     return None
 
 
 class VertexClient:
+    """An HTTP client that adds Google tokens, and renews them."""
+
     def __init__(
         self, url: str, headers: Mapping[str, str], max_bytes: int, secrets: list[str]
     ) -> None:
         self.secrets = secrets
         self._http = HttpClient(url, headers, max_bytes, secrets)
         self._credentials = credentials_for(url)
-        self._renewal = Renewal()
+        self._renewal = CredentialRenewal()
         self._refreshing = asyncio.Lock()
-        self._refreshed = 0
+        self._token_generation = 0
 
     async def send(self, call: Call) -> bytes:
         headers: dict[str, str] = {}
         async with self._refreshing:
             generation = self._renewal.generation
-            if not self._credentials.valid or generation != self._refreshed:
+            if not self._credentials.valid or generation != self._token_generation:
                 await self._refresh()
-                self._refreshed = generation
+                self._token_generation = generation
             self._credentials.apply(headers)
         reply = await self._http.post(call, headers)
         if reply.status == 401:
             message = f"The Google credentials are refused. {self._http.quote(reply)}"
-            self._renewal.is_due(generation, message)
+            self._renewal.record_refused(generation, message)
             raise CallError("throttled", message)
-        self._renewal.accepted(generation)
+        self._renewal.record_accepted(generation)
         if reply.status == 400 and _TOO_LARGE.search(reply.body):
             raise CallError("too_large", self._http.quote(reply))
         if reply.status == 400 and b"dedicated endpoint" in reply.body.lower():
@@ -86,7 +88,7 @@ class VertexClient:
         try:
             await asyncio.to_thread(self._credentials.refresh, partial(Request(), timeout=30))
         except GoogleAuthError as error:
-            message = f"No Google token can be had. {excerpt(str(error), self.secrets)}"
+            message = f"Getting a Google token failed. {excerpt(str(error), self.secrets)}"
             if isinstance(error, TransportError) or error.retryable:
                 raise CallError("throttled", message) from None
             raise FatalError(message) from None

@@ -11,9 +11,9 @@ from shardwork.connectors.errors import RowError
 from shardwork.connectors.stores.client import Stores
 from shardwork.connectors.stores.driver import Entry
 
-MAX_RECORD_BYTES = 64 << 20
 MAX_NESTING = 200
 BREAKS_OFF = "The file cannot be read from here on"
+"""The start of the message for a truncated file. It is stored, and `verify` matches it."""
 
 
 class Split(NamedTuple):
@@ -25,25 +25,28 @@ class Split(NamedTuple):
     format: str
     """The name of its `InputFormat`."""
     rows: int
-    """How many rows it holds. An estimate where it was cut without being read."""
+    """How many rows it holds. An estimate where it was split without being read."""
     start: int = 0
-    """A row for Parquet; otherwise a byte of the text, after any decompression."""
+    """A row number for Parquet; otherwise a byte offset in the text, after any decompression."""
     end: int | None = None
     first_row: int = 0
 
     @classmethod
     def whole(cls, file: Entry, format: str, rows: int = 1) -> "Split":
+        """The split that covers all of a file."""
         return cls(file.uri, file.size, file.version, format, rows)
 
     @property
     def rest(self) -> "Split | None":
-        """All that follows it in its file."""
+        """The split that covers all that follows it in its file. None if nothing does."""
         if self.end is None:
             return None
         return self._replace(rows=1, start=self.end, end=None, first_row=self.first_row + self.rows)
 
 
 class Record(NamedTuple):
+    """One record of a file: its fields, or the reason why they cannot be read."""
+
     position: int
     """Its byte offset in plain JSONL; otherwise its row number, from 0."""
     fields: dict[str, Any] | RowError
@@ -52,7 +55,7 @@ class Record(NamedTuple):
 
 
 class Fields(NamedTuple):
-    """What a reader is asked for."""
+    """The fields that a reader is asked for."""
 
     only: frozenset[str] | None = None
     """The fields that are needed, where reading the others has a cost. None for all."""
@@ -70,7 +73,7 @@ class ValidLines(NamedTuple):
 
 
 class InputFormat(ABC):
-    """How one kind of file is recognised, split and read. All that the engine knows of it.
+    """One kind of input file: how it is recognised, split and read.
 
     A new format needs `name`, `label`, `extensions` and `read`. A record that is invalid is given
     as an error in its place, and only a failing store raises.
@@ -107,7 +110,7 @@ class InputFormat(ABC):
         yield rest._replace(rows=sum(1 for _ in self.read(stores, rest, Fields())))
 
     def read_valid(self, stores: Stores, split: Split) -> ValidLines | None:
-        """A faster `read`, where the format has one. None if any record needs a closer look."""
+        """A faster `read`, where the format has one. None if any record needs the slow path."""
         return None
 
     def schema(self, stores: Stores, file: Entry) -> pa.Schema:
@@ -116,7 +119,7 @@ class InputFormat(ABC):
 
     def positions(self, split: Split) -> range:
         """The range in which the positions of a split's records lie."""
-        # A file that is cut short has one more record than was counted: the error.
+        # A truncated file has one more record than was counted: the error.
         end = sys.maxsize if split.end is None else split.first_row + split.rows
         return range(split.first_row, end)
 
@@ -125,8 +128,8 @@ class InputFormat(ABC):
         return None
 
 
-def too_large() -> RowError:
-    return RowError("too_large", f"The record is over the limit of {MAX_RECORD_BYTES >> 20} MiB.")
+def too_large(max_bytes: int) -> RowError:
+    return RowError("too_large", f"The record is over the limit of {max_bytes >> 20} MiB.")
 
 
 def not_utf8() -> RowError:
@@ -134,18 +137,23 @@ def not_utf8() -> RowError:
 
 
 def broken_off(position: int, reason: object) -> Record:
+    """The failed record that stands for the unreadable rest of a file."""
     return Record(position, RowError("corrupt", f"{BREAKS_OFF}: {reason}"))
 
 
-def split_at_rows(rest: Split, starts: Iterable[int], rows: int, span: int) -> Iterator[Split]:
-    """Pieces of up to `rows` rows and about `span` bytes, given the byte at which each row starts.
+def split_at_rows(
+    rest: Split, starts: Iterable[int], max_rows: int, max_bytes: int
+) -> Iterator[Split]:
+    """Yield splits of up to `max_rows` and about `max_bytes`, given the byte offset of each row.
 
-    The last piece has no end, so whatever damage stopped `starts` is met again by its reader.
+    The last split has no end, so its reader meets whatever damage ended `starts`.
     """
-    split, count = rest, 0
+    split = rest
+    count = 0
     for start in starts:
-        if count == rows or (count and start - split.start >= span):
+        if count == max_rows or (count and start - split.start >= max_bytes):
             yield split._replace(rows=count, end=start)
-            split, count = split._replace(start=start, first_row=split.first_row + count), 0
+            split = split._replace(start=start, first_row=split.first_row + count)
+            count = 0
         count += 1
     yield split._replace(rows=count)

@@ -1,4 +1,4 @@
-"""Opens a piece's text, which is gzip or zstd if its extension says so."""
+"""Access to the text of a split, which is gzip or zstd if its extension says so."""
 
 import gzip
 import io
@@ -11,7 +11,6 @@ from typing import Any, BinaryIO
 
 from shardwork.connectors.formats.base import Split
 from shardwork.connectors.formats.cursors import chunks_from
-from shardwork.connectors.stores import ranged
 from shardwork.connectors.stores.client import Stores
 
 if sys.version_info >= (3, 14):
@@ -19,9 +18,10 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-_GZIP, _ZSTD = (".gz", ".gzip"), (".zst", ".zstd")
-CHUNK_BYTES = 256 << 10
+_GZIP = (".gz", ".gzip")
+_ZSTD = (".zst", ".zstd")
 DAMAGE = (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError)
+"""The errors of a corrupt or truncated compressed file."""
 
 
 def is_compressed(uri: str) -> bool:
@@ -35,33 +35,38 @@ def extension(uri: str) -> str:
 
 
 @contextmanager
-def text_from(stores: Stores, part: Split, start: int, keep: bool) -> Iterator[BinaryIO]:
-    """The text from this byte on, past the piece's end too. `keep` if more will be wanted."""
-    if not is_compressed(part.uri):
-        # One request fetches the piece, and the line that crosses its end.
-        span = ranged.RANGE_BYTES if part.end is None else part.end - start + (64 << 10)
-        with stores.open(part.uri, part.size, span) as file:
+def open_text(stores: Stores, split: Split, start: int, keep: bool) -> Iterator[BinaryIO]:
+    """Open the text from byte `start` to the end of the file, past the split's end too.
+
+    With `keep`, the decompressor stays open for the next split.
+    """
+    if not is_compressed(split.uri):
+        # One request fetches the split, and the line that crosses its end.
+        buffer = None if split.end is None else split.end - start + (64 << 10)
+        with stores.open(split.uri, split.size, buffer) as file:
             file.seek(start)
             yield file
         return
-    key, begin = (stores, part.uri, part.version), partial(_decompressed, stores, part)
-    with closing(chunks_from(key, start, begin, keep)) as chunks:
-        rest = (memoryview(chunk)[max(start - at, 0) :] for at, chunk in chunks)
-        yield io.BufferedReader(_Chunks(rest), CHUNK_BYTES)
+    key = (stores, split.uri, split.version)
+    with closing(chunks_from(key, start, partial(_decompressed, stores, split), keep)) as chunks:
+        views = (memoryview(chunk)[max(start - offset, 0) :] for offset, chunk in chunks)
+        yield io.BufferedReader(_ChunkReader(views), stores.tuning.decompress_chunk_bytes)
 
 
-def _decompressed(stores: Stores, part: Split) -> Iterator[bytes]:
+def _decompressed(stores: Stores, split: Split) -> Iterator[bytes]:
+    """Yield the text of a compressed file in chunks, from its start."""
+    chunk_bytes = stores.tuning.decompress_chunk_bytes
     # Large corpora are often packed with `zstd --long`.
     long_window = {int(zstd.DecompressionParameter.window_log_max): 31}
-    with stores.open(part.uri, part.size) as file:
-        is_gzip = part.uri.lower().endswith(_GZIP)
+    with stores.open(split.uri, split.size) as file:
+        is_gzip = split.uri.lower().endswith(_GZIP)
         text = gzip.GzipFile(fileobj=file) if is_gzip else zstd.ZstdFile(file, options=long_window)
         chunk = bytearray()
         try:
             # A whole `read` would lose what comes just before any damage.
-            while more := text.read1(CHUNK_BYTES):
+            while more := text.read1(chunk_bytes):
                 chunk += more
-                if len(chunk) >= CHUNK_BYTES:
+                if len(chunk) >= chunk_bytes:
                     yield bytes(chunk)
                     chunk.clear()
         except DAMAGE:
@@ -72,15 +77,20 @@ def _decompressed(stores: Stores, part: Split) -> Iterator[bytes]:
             yield bytes(chunk)
 
 
-class _Chunks(io.RawIOBase):
+class _ChunkReader(io.RawIOBase):
+    """A raw file over an iterator of chunks."""
+
     def __init__(self, chunks: Iterator[memoryview]) -> None:
-        self._chunks, self._left = chunks, memoryview(b"")
+        self._chunks = chunks
+        self._unread = memoryview(b"")
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        self._left = self._left or next(self._chunks, self._left)
-        length = min(len(buffer), len(self._left))
-        buffer[:length], self._left = self._left[:length], self._left[length:]
+        if not self._unread:
+            self._unread = next(self._chunks, self._unread)
+        length = min(len(buffer), len(self._unread))
+        buffer[:length] = self._unread[:length]
+        self._unread = self._unread[length:]
         return length

@@ -1,7 +1,7 @@
-"""Lets a piece read on from where this process left the piece before it.
+"""A cache of open streams, so that a split continues where this process ended the one before.
 
-A compressed file or a row group can be read only from its start. A worker gets a file's pieces in
-order, so it passes over the file once, however many of them it reads.
+A compressed file or a row group can be read only from its start. A worker gets a file's splits in
+order, so it reads the file once, however many of them it reads.
 """
 
 import threading
@@ -11,35 +11,38 @@ from typing import Any, Generic, TypeVar
 
 T = TypeVar("T", bound=Sized)
 
-_MOST_KEPT = 2
-# A reader looks a little past its piece's end, into what the next piece needs.
-_CHUNKS_REMEMBERED = 3
+_MAX_CACHED = 2
+# A reader looks a little past its split's end, into what the next split needs.
+_RECENT_CHUNKS = 3
 
 
-class _Cursor(Generic[T]):
+class _StreamCursor(Generic[T]):
+    """An open stream of chunks, with its position and its latest chunks."""
+
     def __init__(self, chunks: Iterator[T]) -> None:
-        self.chunks, self.end = chunks, 0
-        self.recent: deque[tuple[int, T]] = deque(maxlen=_CHUNKS_REMEMBERED)
+        self.chunks = chunks
+        self.end = 0
+        self.recent: deque[tuple[int, T]] = deque(maxlen=_RECENT_CHUNKS)
 
 
-_kept: dict[Hashable, _Cursor[Any]] = {}
-_keeping = threading.Lock()
+_cache: dict[Hashable, _StreamCursor[Any]] = {}
+_cache_lock = threading.Lock()
 
 
 def chunks_from(
-    key: Hashable, start: int, begin: Callable[[], Iterator[T]], keep: bool
+    key: Hashable, start: int, open_stream: Callable[[], Iterator[T]], keep: bool
 ) -> Generator[tuple[int, T], None, None]:
-    """The chunks that end after `start`, with their positions.
+    """Yield the chunks that end after `start`, with their positions.
 
-    `key` names the stream that `begin` reads from its start. With `keep`, closing this generator
-    leaves the stream for the next call.
+    `key` names the stream that `open_stream` reads from its start. With `keep`, closing this
+    generator caches the stream for the next call.
     """
-    with _keeping:
-        cursor = _kept.get(key)
+    with _cache_lock:
+        cursor = _cache.get(key)
         if cursor and cursor.recent[0][0] <= start:
-            del _kept[key]
+            del _cache[key]
         else:
-            cursor = _Cursor(begin())
+            cursor = _StreamCursor(open_stream())
     try:
         yield from [(at, chunk) for at, chunk in cursor.recent if at + len(chunk) > start]
         for chunk in cursor.chunks:
@@ -49,12 +52,12 @@ def chunks_from(
                 yield cursor.recent[-1]
     except GeneratorExit:
         if keep:
-            _keep(key, cursor)
+            _add_to_cache(key, cursor)
         raise
 
 
-def _keep(key: Hashable, cursor: _Cursor[Any]) -> None:
-    with _keeping:
-        _kept[key] = cursor
-        while len(_kept) > _MOST_KEPT:
-            del _kept[next(iter(_kept))]
+def _add_to_cache(key: Hashable, cursor: _StreamCursor[Any]) -> None:
+    with _cache_lock:
+        _cache[key] = cursor
+        while len(_cache) > _MAX_CACHED:
+            del _cache[next(iter(_cache))]

@@ -19,32 +19,35 @@ _QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
 Cells = list[str] | RowError
 
 
-class _Lines:
-    """Lines from one offset on, counting bytes.
+class _OffsetLines:
+    """An iterator over the lines from one offset on, which tracks the byte offset.
 
     They are read as Latin-1, one character a byte, and cells are decoded later: so a count of
-    characters is an offset, and bad UTF-8 costs only its own row.
+    characters is an offset, and bad UTF-8 fails only its own row.
     """
 
-    def __init__(self, text: BinaryIO, offset: int) -> None:
+    def __init__(self, text: BinaryIO, offset: int, max_bytes: int) -> None:
         self._text = io.TextIOWrapper(text, "latin-1", newline="")
+        self._max_bytes = max_bytes
         self.offset = self._row_start = offset
         self._row: list[str] = []
-        self._returned: list[str] = []
+        self._pushed_back: list[str] = []
         self.ended = False
 
     def begin_row(self) -> int:
-        self._row, self._row_start = [], self.offset
+        """Start a new row, and return its offset."""
+        self._row = []
+        self._row_start = self.offset
         return self.offset
 
-    def give_back(self) -> None:
-        """Read again all but the row's first line, which a stray quotation mark has swallowed."""
+    def push_back(self) -> None:
+        """Push back the row's lines after its first, which a stray quotation mark has swallowed."""
         for line in reversed(self._row[1:]):
-            self._returned.append(line)
+            self._pushed_back.append(line)
             self.offset -= len(line)
             self.ended = False
 
-    def __iter__(self) -> "_Lines":
+    def __iter__(self) -> "_OffsetLines":
         return self
 
     def __next__(self) -> str:
@@ -53,19 +56,21 @@ class _Lines:
             self.ended = True
             raise StopIteration
         self._row.append(line)
-        if self.offset - self._row_start > base.MAX_RECORD_BYTES:
+        if self.offset - self._row_start > self._max_bytes:
+            # Skip the rest of a single line that is too long.
             while len(self._row) == 1 and line and not line.endswith(("\n", "\r")):
                 line = self._readline()
-            raise base.too_large()
+            raise base.too_large(self._max_bytes)
         return line.removeprefix(BOM_UTF8.decode("latin-1"))
 
     def _readline(self) -> str:
-        limit = base.MAX_RECORD_BYTES + 1
-        line = self._returned.pop() if self._returned else self._text.readline(limit)
+        limit = self._max_bytes + 1
+        line = self._pushed_back.pop() if self._pushed_back else self._text.readline(limit)
         self.offset += len(line)
         return line
 
     def release(self) -> None:
+        """Let go of the underlying file without closing it."""
         self._text.detach()
 
 
@@ -84,23 +89,29 @@ class Delimited(InputFormat):
         self, stores: Stores, rest: Split, max_rows: int, max_bytes: int
     ) -> Generator[Split, None, None]:
         def starts() -> Generator[int, None, None]:
-            with suppress(*compression.DAMAGE), closing(_rows_of(stores, rest, True)) as found:
-                yield from (offset for offset, _ in islice(found, 0 if rest.start else 1, None))
+            header_rows = 0 if rest.start else 1
+            with (
+                suppress(*compression.DAMAGE),
+                closing(_read_rows(stores, rest, keep=True)) as rows,
+            ):
+                yield from (offset for offset, _ in islice(rows, header_rows, None))
 
         with closing(starts()) as offsets:
             yield from base.split_at_rows(rest, offsets, max_rows, max_bytes)
 
     def read(self, stores: Stores, split: Split, fields: Fields) -> Generator[Record, None, None]:
-        row, header = split.first_row, None
+        row = split.first_row
+        header = None
         try:
             if split.start:
-                with closing(_rows_of(stores, split._replace(start=0, end=None), False)) as found:
-                    _, header = next(found, (0, []))
-            with closing(_rows_of(stores, split, bool(split.end))) as found:
+                whole_file = split._replace(start=0, end=None)
+                with closing(_read_rows(stores, whole_file, keep=False)) as rows:
+                    _, header = next(rows, (0, []))
+            with closing(_read_rows(stores, split, keep=bool(split.end))) as rows:
                 if header is None:
-                    _, header = next(found, (0, []))
-                for _, cells in found:
-                    yield Record(row, _named(header, cells))
+                    _, header = next(rows, (0, []))
+                for _, cells in rows:
+                    yield Record(row, _to_fields(header, cells))
                     row += 1
         except compression.DAMAGE as error:
             yield base.broken_off(row, error)
@@ -110,28 +121,32 @@ CSV = Delimited("csv")
 TSV = Delimited("tsv")
 
 
-def _rows_of(stores: Stores, part: Split, keep: bool) -> Generator[tuple[int, Cells], None, None]:
-    with compression.text_from(stores, part, part.start, keep) as text:
-        yield from _rows(text, part)
+def _read_rows(
+    stores: Stores, split: Split, keep: bool
+) -> Generator[tuple[int, Cells], None, None]:
+    with compression.open_text(stores, split, split.start, keep) as text:
+        yield from _parse_rows(text, split, stores.tuning.max_record_bytes)
 
 
-def _rows(text: BinaryIO, part: Split) -> Generator[tuple[int, Cells], None, None]:
-    """Rows that are not blank, with their offsets."""
-    csv.field_size_limit(max(csv.field_size_limit(), base.MAX_RECORD_BYTES))
-    lines = _Lines(text, part.start)
-    parsed = csv.reader(lines, strict=True) if part.format == "csv" else map(_split_tabs, lines)
+def _parse_rows(
+    text: BinaryIO, split: Split, max_bytes: int
+) -> Generator[tuple[int, Cells], None, None]:
+    """Yield the rows that are not blank, with their offsets."""
+    csv.field_size_limit(max(csv.field_size_limit(), max_bytes))
+    lines = _OffsetLines(text, split.start, max_bytes)
+    parsed = csv.reader(lines, strict=True) if split.format == "csv" else map(_split_tabs, lines)
     try:
-        while not lines.ended and (part.end is None or lines.offset < part.end):
+        while not lines.ended and (split.end is None or lines.offset < split.end):
             start = lines.begin_row()
             try:
                 cells = [cell.encode("latin-1").decode() for cell in next(parsed, [])]
             except UnicodeDecodeError:
                 yield start, base.not_utf8()
             except RowError as error:
-                lines.give_back()
+                lines.push_back()
                 yield start, error
             except csv.Error as error:
-                lines.give_back()
+                lines.push_back()
                 message = f"The row is not CSV ({error}). Is a quotation mark left open?"
                 yield start, RowError("invalid_record", message)
             else:
@@ -142,14 +157,15 @@ def _rows(text: BinaryIO, part: Split) -> Generator[tuple[int, Cells], None, Non
 
 
 def _split_tabs(line: str) -> list[str]:
-    """A TSV row is one line, since speech corpora leave quotation marks in sentences unescaped."""
+    """Split a TSV row. It is always one line: speech corpora leave quotation marks unescaped."""
     return [
         quoted[1].replace('""', '"') if (quoted := _QUOTED.fullmatch(cell)) else cell
         for cell in line.rstrip("\r\n").split("\t")
     ]
 
 
-def _named(header: Cells, cells: Cells) -> dict[str, Any] | RowError:
+def _to_fields(header: Cells, cells: Cells) -> dict[str, Any] | RowError:
+    """Pair the cells of a row with the names in the header."""
     if isinstance(header, RowError):
         return RowError(header.cause, f"The header cannot be read. {header}")
     if isinstance(cells, RowError):

@@ -1,9 +1,9 @@
-"""JSON Lines. Each line is parsed alone, so nothing is inferred and one bad line costs one row."""
+"""JSON Lines. Each line is parsed alone, so nothing is inferred and one bad line fails one row."""
 
 import json
 from codecs import BOM_UTF8
 from collections.abc import Generator, Iterator
-from contextlib import closing, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from itertools import accumulate
 from typing import Any, BinaryIO
 
@@ -14,13 +14,14 @@ from shardwork.connectors.formats import base, compression
 from shardwork.connectors.formats.base import Fields, InputFormat, Record, Split, ValidLines
 from shardwork.connectors.stores.client import Stores
 
-_SAMPLE_BYTES = 1 << 20
+# The most that one call reads of a line whose end is being looked for.
+_SCAN_BYTES = 1 << 20
 
 _decode = msgspec.json.Decoder(dict).decode
 
 
 class JsonLines(InputFormat):
-    """One JSON object a line. A record's position is its byte offset, or its number if compressed."""
+    """One JSON object a line. A record's position is its offset, or its number if compressed."""
 
     name = "jsonl"
     label = "JSONL"
@@ -34,13 +35,14 @@ class JsonLines(InputFormat):
     def split(
         self, stores: Stores, rest: Split, max_rows: int, max_bytes: int
     ) -> Generator[Split, None, None]:
-        if compression.is_compressed(rest.uri) or rest.size <= _SAMPLE_BYTES:
-            with closing(_starts(stores, rest)) as starts:
+        sample_bytes = stores.tuning.jsonl_sample_bytes
+        if compression.is_compressed(rest.uri) or rest.size <= sample_bytes:
+            with closing(_line_offsets(stores, rest)) as starts:
                 yield from base.split_at_rows(rest, starts, max_rows, max_bytes)
             return
-        # A large plain file is cut blind. A line belongs to the range in which it begins.
-        sample = stores.read(rest.uri, min(rest.start, rest.size - _SAMPLE_BYTES), _SAMPLE_BYTES)
-        line_bytes = _SAMPLE_BYTES / max(sample.count(b"\n"), 1)
+        # A large plain file is split by bytes, unread. A line belongs to the range where it begins.
+        sample = stores.read(rest.uri, min(rest.start, rest.size - sample_bytes), sample_bytes)
+        line_bytes = sample_bytes / max(sample.count(b"\n"), 1)
         step = min(round(max_rows * line_bytes), max_bytes)
         for start in range(rest.start, rest.size, step):
             count = max(round(min(step, rest.size - start) / line_bytes), 1)
@@ -49,13 +51,14 @@ class JsonLines(InputFormat):
 
     def read(self, stores: Stores, split: Split, fields: Fields) -> Generator[Record, None, None]:
         numbered = compression.is_compressed(split.uri)
-        row, label = split.first_row, fields.label or ""
+        max_bytes = stores.tuning.max_record_bytes
+        label = fields.label or ""
+        row = split.first_row
         try:
-            with compression.text_from(
-                stores, split, max(split.start - 1, 0), bool(split.end)
-            ) as text:
-                for offset, line in _lines(text, split):
-                    record, spelling = parse_line(line), None
+            with _open(stores, split, keep=bool(split.end)) as text:
+                for offset, line in _lines(text, split, max_bytes):
+                    record = base.too_large(max_bytes) if line is None else parse_line(line)
+                    spelling = None
                     if type(record) is dict and type(record.get(label)) is float and line:
                         spelling = str(json.loads(line, parse_float=str)[label])
                     yield Record(row if numbered else offset, record, spelling)
@@ -64,27 +67,30 @@ class JsonLines(InputFormat):
             yield base.broken_off(row, error)
 
     def read_valid(self, stores: Stores, split: Split) -> ValidLines | None:
-        """All at once: the positions, lines and records. None if any line needs a closer look."""
-        # In a compressed file, the closer look would have to start again from its first byte.
+        """Parse a whole split at once. None if any line needs the slow path of `read`."""
+        # In a compressed file, the slow path would have to start again from its first byte.
         if compression.is_compressed(split.uri):
             return None
         end = split.size if split.end is None else split.end
-        if end - split.start > base.MAX_RECORD_BYTES // 2:
+        if end - split.start > stores.tuning.max_record_bytes // 2:
             return None
         try:
-            with compression.text_from(stores, split, max(split.start - 1, 0), False) as text:
+            with _open(stores, split, keep=False) as text:
                 start = _skip_line(text, split.start - 1, end) if split.start else 0
                 data = text.read(max(end - start, 0))
-                rest = b"" if data.endswith(b"\n") else text.readline(_SAMPLE_BYTES)
-            lines = (data + rest).removesuffix(b"\n").split(b"\n")
-            records = list(map(_decode, lines)) if data and len(rest) < _SAMPLE_BYTES else []
+                # The last line may cross the split's end.
+                tail = b"" if data.endswith(b"\n") else text.readline(_SCAN_BYTES)
+            if not data or len(tail) >= _SCAN_BYTES:
+                return None
+            lines = (data + tail).removesuffix(b"\n").split(b"\n")
+            records = list(map(_decode, lines))
         except (ValueError, RecursionError):
             return None
         lengths = list(map(len, lines))
-        is_long = max(lengths) > 2 * base.MAX_NESTING
-        if not records or (is_long and any(map(_nests_too_deep, lines, records))):
+        may_nest_too_deep = max(lengths) > 2 * base.MAX_NESTING
+        if may_nest_too_deep and any(map(_nests_too_deep, lines, records)):
             return None
-        offsets = accumulate(map((1).__add__, lengths[:-1]), initial=start)
+        offsets = accumulate([length + 1 for length in lengths[:-1]], initial=start)
         return ValidLines(list(offsets), lines, records)
 
     def positions(self, split: Split) -> range:
@@ -96,41 +102,50 @@ class JsonLines(InputFormat):
 JSONL = JsonLines()
 
 
-def _starts(stores: Stores, rest: Split) -> Generator[int, None, None]:
-    with (
-        suppress(*compression.DAMAGE),
-        compression.text_from(stores, rest, max(rest.start - 1, 0), keep=True) as text,
-    ):
-        for offset, _ in _lines(text, rest):
+def _open(stores: Stores, split: Split, keep: bool) -> AbstractContextManager[BinaryIO]:
+    """Open the text one byte before a split, which shows whether a line begins at its start."""
+    return compression.open_text(stores, split, max(split.start - 1, 0), keep)
+
+
+def _line_offsets(stores: Stores, rest: Split) -> Generator[int, None, None]:
+    with suppress(*compression.DAMAGE), _open(stores, rest, keep=True) as text:
+        for offset, _ in _lines(text, rest, stores.tuning.max_record_bytes):
             yield offset
 
 
-def _lines(text: BinaryIO, part: Split) -> Iterator[tuple[int, bytes | None]]:
-    """Lines that are not blank, with their offsets. A line past the limit is None."""
-    end = float("inf") if part.end is None else part.end
-    offset = _skip_line(text, part.start - 1, end) if part.start else 0
-    readline, most = text.readline, base.MAX_RECORD_BYTES
-    while offset < end and (line := readline(most + 1)):
-        start, offset = offset, offset + len(line)
-        if offset - start > most and not line.endswith(b"\n"):
+def _lines(text: BinaryIO, split: Split, max_bytes: int) -> Iterator[tuple[int, bytes | None]]:
+    """Yield the lines that are not blank, with their offsets. One over `max_bytes` is None."""
+    end = float("inf") if split.end is None else split.end
+    offset = _skip_line(text, split.start - 1, end) if split.start else 0
+    readline = text.readline
+    while offset < end:
+        line = readline(max_bytes + 1)
+        if not line:
+            return
+        start = offset
+        offset += len(line)
+        if offset - start > max_bytes and not line.endswith(b"\n"):
             yield start, None
             offset = _skip_line(text, offset, end)
+            continue
         # Files joined with `cat` have a byte order mark in the middle too.
-        elif line := line.removeprefix(BOM_UTF8).strip():
+        line = line.removeprefix(BOM_UTF8).strip()
+        if line:
             yield start, line
 
 
 def _skip_line(text: BinaryIO, offset: int, end: float) -> int:
-    while offset < end and (chunk := text.readline(_SAMPLE_BYTES)):
+    """Read past the next line break, or until `end`, and return the new offset."""
+    while offset < end:
+        chunk = text.readline(_SCAN_BYTES)
         offset += len(chunk)
-        if chunk.endswith(b"\n"):
+        if not chunk or chunk.endswith(b"\n"):
             break
     return offset
 
 
-def parse_line(line: bytes | None) -> dict[str, Any] | RowError:
-    if line is None:
-        return base.too_large()
+def parse_line(line: bytes) -> dict[str, Any] | RowError:
+    """The JSON object on a line, or the error that fails its row."""
     fields: dict[str, Any] | RowError
     try:
         fields = _decode(line)
@@ -142,7 +157,7 @@ def parse_line(line: bytes | None) -> dict[str, Any] | RowError:
 
 
 def _parse_leniently(line: bytes) -> dict[str, Any] | RowError:
-    """Python's own parser is slower, but takes the NaN and half characters that Python writes."""
+    """Parse with `json`, which is slower but accepts the NaN and lone surrogates that it writes."""
     try:
         fields = json.loads(line.decode())
     except UnicodeDecodeError:

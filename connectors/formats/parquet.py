@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from shardwork.connectors.bisection import bisect
 from shardwork.connectors.errors import RowError
 from shardwork.connectors.formats import base, compression
 from shardwork.connectors.formats.base import Fields, InputFormat, Record, Split
@@ -40,31 +41,36 @@ class Parquet(InputFormat):
     def split(
         self, stores: Stores, rest: Split, max_rows: int, max_bytes: int
     ) -> Generator[Split, None, None]:
-        """A piece takes whole row groups where it can, since a group is read from its start."""
+        """Split at row groups where possible, since a group is read from its start."""
         try:
-            metadata = _metadata(stores, Entry(*rest[:3]))
+            metadata = _metadata(stores, _file_of(rest))
         except _DAMAGE:
             yield rest
             return
-        total, start, first, size = metadata.num_rows, rest.start, 0, 0
 
-        def up_to(end: int) -> Split:
-            stop = end if end < total else None
+        def rows_between(start: int, end: int) -> Split:
+            stop = end if end < metadata.num_rows else None
             return rest._replace(start=start, end=stop, first_row=start, rows=end - start)
 
+        start = rest.start
+        split_bytes = 0
+        group_end = 0
         for group in map(metadata.row_group, range(metadata.num_row_groups)):
-            last, size = first + group.num_rows, size + group.total_byte_size
-            if start < first < last and (last - start > max_rows or size > max_bytes):
-                yield up_to(first)
-                start = first
-            if start >= first:
-                size = group.total_byte_size
-                step = max(min(max_rows, max_bytes * group.num_rows // max(size, 1)), 1)
-                while last - start > step:
-                    yield up_to(start + step)
+            group_start = group_end
+            group_end += group.num_rows
+            split_bytes += group.total_byte_size
+            overflows = group_end - start > max_rows or split_bytes > max_bytes
+            if start < group_start < group_end and overflows:
+                yield rows_between(start, group_start)
+                start = group_start
+            if start >= group_start:
+                # The split begins in this group, which may itself be too large for one.
+                split_bytes = group.total_byte_size
+                step = max(min(max_rows, max_bytes * group.num_rows // max(split_bytes, 1)), 1)
+                while group_end - start > step:
+                    yield rows_between(start, start + step)
                     start += step
-            first = last
-        yield up_to(total)
+        yield rows_between(start, metadata.num_rows)
 
     def read(self, stores: Stores, split: Split, fields: Fields) -> Generator[Record, None, None]:
         row = split.start
@@ -99,50 +105,63 @@ PARQUET = Parquet()
 PREPARED = PreparedPart()
 
 
+def _file_of(split: Split) -> Entry:
+    return Entry(split.uri, split.size, split.version)
+
+
 @lru_cache(maxsize=2)
 def _metadata(stores: Stores, file: Entry) -> pq.FileMetaData:
     with stores.open(file.uri, file.size) as opened:
         return pq.ParquetFile(opened).metadata
 
 
-def _batches(stores: Stores, part: Split, wanted: Fields) -> Generator[pa.RecordBatch, None, None]:
-    file = Entry(*part[:3])
+def _batches(stores: Stores, split: Split, fields: Fields) -> Generator[pa.RecordBatch, None, None]:
+    """Yield the rows of a split as record batches."""
+    file = _file_of(split)
     metadata = _metadata(stores, file)
-    end = metadata.num_rows if part.end is None else part.end
+    end = metadata.num_rows if split.end is None else split.end
     names = metadata.schema.to_arrow_schema().names
     # A file that lacks a wanted column is read whole, so that the error can say what it has.
-    columns = sorted(wanted.only) if wanted.only and wanted.only <= set(names) else names
-    last = 0
+    columns = sorted(fields.only) if fields.only and fields.only <= set(names) else names
+    group_end = 0
     for index in range(metadata.num_row_groups):
-        first, last = last, last + metadata.row_group(index).num_rows
-        if first >= end:
+        group_start = group_end
+        group_end += metadata.row_group(index).num_rows
+        if group_start >= end:
             return
-        if last <= part.start:
+        if group_end <= split.start:
             continue
-        key, begin = (stores, file, index, *columns), partial(_group, stores, file, index, columns)
-        with closing(chunks_from(key, part.start - first, begin, keep=end < last)) as batches:
-            for at, batch in batches:
-                skip = max(part.start - first - at, 0)
-                yield batch.slice(skip, end - first - at - skip)
-                if first + at + len(batch) >= end:
+        key = (stores, file, index, *columns)
+        open_group = partial(_group_batches, stores, file, index, columns)
+        batches = chunks_from(key, split.start - group_start, open_group, keep=end < group_end)
+        with closing(batches):
+            for offset, batch in batches:
+                batch_start = group_start + offset
+                skip = max(split.start - batch_start, 0)
+                yield batch.slice(skip, end - batch_start - skip)
+                if batch_start + len(batch) >= end:
                     return
 
 
-def _group(stores: Stores, file: Entry, index: int, columns: list[str]) -> Iterator[pa.RecordBatch]:
+def _group_batches(
+    stores: Stores, file: Entry, index: int, columns: list[str]
+) -> Iterator[pa.RecordBatch]:
+    """Yield one row group from its start, in batches of about `_BATCH_BYTES`."""
     metadata = _metadata(stores, file)
     group = metadata.row_group(index)
-    size = min(max(_BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1), 1), 65536)
+    batch_rows = min(max(_BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1), 1), 65536)
     with stores.open(file.uri, file.size) as opened:
         # With a buffer, a row group streams instead of being loaded whole.
         table = pq.ParquetFile(opened, metadata=metadata, buffer_size=1 << 20, pre_buffer=False)
-        yield from table.iter_batches(size, [index], columns, use_threads=False)
+        yield from table.iter_batches(batch_rows, [index], columns, use_threads=False)
 
 
 def _to_python(batch: pa.RecordBatch) -> list[dict[str, Any] | RowError]:
-    try:
-        rows: list[dict[str, Any] | RowError] = batch.to_pylist()
-    except (ValueError, OverflowError) as error:  # bad UTF-8, or a date that Python cannot hold
-        if len(batch) == 1:
-            return [RowError("invalid_record", f"A value cannot be read: {error}")]
-        return _to_python(batch[: len(batch) // 2]) + _to_python(batch[len(batch) // 2 :])
-    return rows
+    """Convert a batch to dicts. Bad UTF-8, or a date that Python cannot hold, fails its row."""
+    records: list[dict[str, Any] | RowError] = []
+    for _, outcome in bisect(pa.RecordBatch.to_pylist, batch, (ValueError, OverflowError)):
+        if isinstance(outcome, Exception):
+            records.append(RowError("invalid_record", f"A value cannot be read: {outcome}"))
+        else:
+            records += outcome
+    return records

@@ -1,1 +1,6 @@
-"""When a call may go out, and when it goes out again: one path for every service."""
+"""Rate limiting and retries for calls to endpoints, the same for every service.
+
+`coordinator` divides the cluster's quota among the workers, and `adaptive` estimates that quota
+where the job gives none. On each worker, `limiter` holds calls to the worker's share, and
+`retrying_client` retries those that fail.
+"""

@@ -1,4 +1,4 @@
-"""Finds an endpoint's real limits from its throttles and its latency."""
+"""Estimators of an endpoint's real rate and concurrency limits, from throttles and latency."""
 
 import math
 from collections import deque
@@ -6,149 +6,192 @@ from typing import NamedTuple
 
 DEFAULT_CONCURRENCY = 8
 
-_FIRST_RATE = 8.0
-_LEAST_RATE = 0.05
-_GROWTH_A_SECOND = 2.0
-_MARGIN = 0.9
-_DEEPEST_CUT = 0.25
-_SECONDS_BETWEEN_CUTS = 0.4
-_LEAST_NOISE = 0.01
+_INITIAL_RATE = 8.0
+_MIN_RATE = 0.05
+_GROWTH_PER_SECOND = 2.0
+# After a decrease, the rate is this fraction of the estimated limit.
+_SAFETY_FACTOR = 0.9
+# One decrease leaves the estimated limit at no less than this fraction of the sending rate.
+_MIN_DECREASE_FACTOR = 0.25
+_SECONDS_BETWEEN_DECREASES = 0.4
+_MIN_BACKGROUND_SHARE = 0.01
 
 
-class Sample(NamedTuple):
-    """What happened since the last one."""
+class Traffic(NamedTuple):
+    """Counts of the calls made in one interval."""
 
     seconds: float = 0
-    """Not counting a pause that the endpoint asked for."""
+    """The length of the interval, without any pause that the endpoint asked for."""
     paused: float = 0
     sent: int = 0
     succeeded: int = 0
-    judged: int = 0
-    """The calls sent since the latest cut. Only they say anything of the present rate."""
+    measured: int = 0
+    """The calls sent since the latest decrease. Only they are evidence about the current rate."""
     throttled: int = 0
-    """Among those."""
+    """How many of the measured calls were throttled."""
 
-    def plus(self, other: "Sample") -> "Sample":
-        return Sample(*(a + b for a, b in zip(self, other, strict=True)))  # type: ignore[arg-type]
+    def plus(self, other: "Traffic") -> "Traffic":
+        return Traffic._make(a + b for a, b in zip(self, other, strict=True))
+
+    def minus(self, other: "Traffic") -> "Traffic":
+        return Traffic._make(a - b for a, b in zip(self, other, strict=True))
 
 
 class AdaptiveRate:
-    """Cuts the rate to just below what gets through, stays near that, and then climbs past it."""
+    """A request rate that follows the endpoint's limit, much like TCP's CUBIC congestion control.
 
-    def __init__(self, most: float, search: bool) -> None:
-        self.rate = min(most, _FIRST_RATE) if search else most
-        self.cuts = 0
-        self._most = most
-        self._recent: deque[Sample] = deque()
-        self._window = self._since_cut = Sample()
-        self._ceiling = self._climbed = self._plateau = 0.0
-        self._noise = _Noise()
+    When throttled, it drops to just below the rate that succeeds. It stays near that rate for a
+    while, and then climbs past it. With `search`, it starts low and doubles each second.
+    """
 
-    def observe(self, sample: Sample, told_to_wait: bool) -> None:
-        # An endpoint that lets nothing through is down or starting, and no rate would suit it.
-        if not (self._recent or sample.succeeded):
+    def __init__(self, max_rate: float, search: bool) -> None:
+        self.rate = min(max_rate, _INITIAL_RATE) if search else max_rate
+        self.decreases = 0
+        self._max_rate = max_rate
+        self._recent: deque[Traffic] = deque()
+        self._window = Traffic()  # The sum of `_recent`.
+        self._since_decrease = Traffic()
+        self._estimated_limit = 0.0
+        self._climb_seconds = 0.0
+        self._plateau_seconds = 0.0
+        self._background = _BackgroundThrottles()
+
+    def observe(self, traffic: Traffic, has_retry_after: bool) -> None:
+        """Update the rate with the traffic since the last call."""
+        # An endpoint at which nothing succeeds is down or starting, and no rate would suit it.
+        if not (self._recent or traffic.succeeded):
             return
-        self._remember(sample)
-        self._noise.observe(sample)
-        window, since_cut = self._window, self._since_cut
-        sending = min(window.sent / max(window.seconds, 0.01), self.rate)
-        evidence = min(since_cut, window, key=lambda one: one.seconds)
-        settled = since_cut.seconds >= _SECONDS_BETWEEN_CUTS
-        told = told_to_wait and not self._noise.is_known
-        crowded = told or (settled and self._noise.is_exceeded_by(evidence))
-        if crowded and evidence.throttled and since_cut.succeeded and sending:
-            self._cut(sending, evidence.throttled / max(evidence.judged, 1))
-        elif sending >= self.rate / 2:
-            self._climb(sample.seconds)
+        self._add_to_window(traffic)
+        self._background.observe(traffic)
+        sending_rate = min(self._window.sent / max(self._window.seconds, 0.01), self.rate)
+        evidence = min(self._since_decrease, self._window, key=lambda interval: interval.seconds)
+        overloaded = self._is_overloaded(evidence, has_retry_after)
+        if overloaded and evidence.throttled and self._since_decrease.succeeded and sending_rate:
+            self._decrease(sending_rate, evidence.throttled / max(evidence.measured, 1))
+        elif sending_rate >= self.rate / 2:
+            self._increase(traffic.seconds)
 
-    def _remember(self, sample: Sample) -> None:
-        self._since_cut = self._since_cut.plus(sample)
-        self._recent.append(sample)
-        self._window = self._window.plus(sample)
+    def _is_overloaded(self, evidence: Traffic, has_retry_after: bool) -> bool:
+        if has_retry_after and not self._background.is_detected:
+            return True
+        if self._since_decrease.seconds < _SECONDS_BETWEEN_DECREASES:
+            return False
+        return self._background.is_exceeded_by(evidence)
+
+    def _add_to_window(self, traffic: Traffic) -> None:
+        self._since_decrease = self._since_decrease.plus(traffic)
+        self._recent.append(traffic)
+        self._window = self._window.plus(traffic)
+        # The window covers one second, or ten calls if those take longer.
         while self._window.seconds - self._recent[0].seconds >= max(1, 10 / self.rate):
-            oldest = Sample._make(-value for value in self._recent.popleft())
-            self._window = self._window.plus(oldest)
+            self._window = self._window.minus(self._recent.popleft())
 
-    def _cut(self, sending: float, refused: float) -> None:
-        ceiling = max(sending * max(1 - refused, _DEEPEST_CUT), _LEAST_RATE)
-        ceiling = self._noise.undo(sending, refused, self._since_cut) or ceiling
-        # A limit that was met twice at the same place is worth staying near.
-        self._plateau = 12 if 0.8 < self._ceiling / ceiling < 1.25 else 3
-        self._ceiling, self._climbed, self._since_cut = ceiling, 0, Sample()
-        self.rate = min(ceiling * _MARGIN, self._most)
-        self.cuts += 1
+    def _decrease(self, sending_rate: float, throttled_share: float) -> None:
+        limit = self._background.rate_to_restore(
+            sending_rate, throttled_share, self._since_decrease
+        )
+        if not limit:
+            limit = max(sending_rate * max(1 - throttled_share, _MIN_DECREASE_FACTOR), _MIN_RATE)
+        # A limit that was hit twice at about the same rate is worth staying near for longer.
+        is_confirmed = 0.8 < self._estimated_limit / limit < 1.25
+        self._plateau_seconds = 12 if is_confirmed else 3
+        self._estimated_limit = limit
+        self._climb_seconds = 0
+        self._since_decrease = Traffic()
+        self.rate = min(limit * _SAFETY_FACTOR, self._max_rate)
+        self.decreases += 1
 
-    def _climb(self, seconds: float) -> None:
-        if not self.cuts:
-            self.rate = min(self.rate * _GROWTH_A_SECOND**seconds, self._most)
+    def _increase(self, seconds: float) -> None:
+        if not self.decreases:
+            self.rate = min(self.rate * _GROWTH_PER_SECOND**seconds, self._max_rate)
             return
         # At a few calls a second, each throttle is a large share, so they are risked less often.
-        self._climbed += seconds * min(self.rate / 2, 1)
-        past = self._climbed - self._plateau
-        gain = (past / 8) ** 3 if past > 0 else (1 - _MARGIN) * (past / self._plateau) ** 3
-        self.rate = min(self._ceiling * (1 + gain), self._most)
+        self._climb_seconds += seconds * min(self.rate / 2, 1)
+        past_plateau = self._climb_seconds - self._plateau_seconds
+        if past_plateau > 0:
+            gain = (past_plateau / 8) ** 3
+        else:
+            gain = (1 - _SAFETY_FACTOR) * (past_plateau / self._plateau_seconds) ** 3
+        self.rate = min(self._estimated_limit * (1 + gain), self._max_rate)
 
 
-class _Noise:
-    """Throttles that do not depend on our rate, and would otherwise drive it towards zero.
+class _BackgroundThrottles:
+    """The share of calls that are throttled at any rate, which would otherwise drive ours to zero.
 
-    Under a real limit, a cut does not lower what gets through. So where a series of cuts has cost
-    half of that, the share that was refused meanwhile is tolerated from then on.
+    Under a real limit, a decrease does not lower the goodput (successes a second). So when a series
+    of decreases has halved it, the share that was throttled meanwhile is tolerated from then on.
     """
 
     def __init__(self) -> None:
-        self._share = _LEAST_NOISE
-        self._lately = self._series = Sample()
-        self._first_rate = self._goodput = 0.0
+        self._share = _MIN_BACKGROUND_SHARE
+        self._since_estimate = Traffic()
+        self._series = Traffic()
+        self._rate_before_series = 0.0
+        self._best_goodput = 0.0
 
     @property
-    def is_known(self) -> bool:
-        return self._share > _LEAST_NOISE
+    def is_detected(self) -> bool:
+        return self._share > _MIN_BACKGROUND_SHARE
 
-    def observe(self, sample: Sample) -> None:
-        self._lately = lately = self._lately.plus(sample)
-        if lately.judged * self._share >= 50:
-            seen = lately.throttled / lately.judged
-            self._share, self._lately = max(min(self._share, 1.2 * seen), _LEAST_NOISE), Sample()
+    def observe(self, traffic: Traffic) -> None:
+        """Lower the tolerated share, once enough calls show that it has fallen."""
+        recent = self._since_estimate = self._since_estimate.plus(traffic)
+        if recent.measured * self._share >= 50:
+            observed_share = recent.throttled / recent.measured
+            self._share = max(min(self._share, 1.2 * observed_share), _MIN_BACKGROUND_SHARE)
+            self._since_estimate = Traffic()
 
-    def is_exceeded_by(self, sample: Sample) -> bool:
-        expected = sample.judged * self._share
-        return sample.throttled > expected + 3 * math.sqrt(expected * (1 - self._share))
+    def is_exceeded_by(self, traffic: Traffic) -> bool:
+        """Whether the throttles are over three standard deviations above the tolerated share."""
+        expected = traffic.measured * self._share
+        return traffic.throttled > expected + 3 * math.sqrt(expected * (1 - self._share))
 
-    def undo(self, sending: float, refused: float, since_cut: Sample) -> float | None:
-        """At a cut: the rate from before its series, if the series has been in vain."""
-        if sending >= self._first_rate or (refused > 0.6 and since_cut.throttled >= 8):
-            self._first_rate, self._goodput, self._series = sending, 0, Sample()
+    def rate_to_restore(
+        self, sending_rate: float, throttled_share: float, since_decrease: Traffic
+    ) -> float | None:
+        """Record a decrease. Returns the rate from before its series, if the series was useless."""
+        mostly_throttled = throttled_share > 0.6 and since_decrease.throttled >= 8
+        if sending_rate >= self._rate_before_series or mostly_throttled:
+            # This decrease starts a new series.
+            self._rate_before_series = sending_rate
+            self._best_goodput = 0
+            self._series = Traffic()
             return None
-        self._series = series = self._series.plus(since_cut)
-        passed = series.judged - series.throttled
-        if passed >= 10:
-            self._goodput = max(self._goodput, passed / (series.seconds + series.paused))
-        if sending > 0.5 * self._goodput or series.throttled > passed:
+        series = self._series = self._series.plus(since_decrease)
+        accepted = series.measured - series.throttled
+        if accepted >= 10:
+            goodput = accepted / (series.seconds + series.paused)
+            self._best_goodput = max(self._best_goodput, goodput)
+        if sending_rate > 0.5 * self._best_goodput or series.throttled > accepted:
             return None
-        self._share = max(series.throttled / series.judged, self._share)
-        first, self._first_rate, self._lately = self._first_rate, 0, Sample()
-        return first
+        self._share = max(series.throttled / series.measured, self._share)
+        rate = self._rate_before_series
+        self._rate_before_series = 0
+        self._since_estimate = Traffic()
+        return rate
 
 
 class AdaptiveConcurrency:
-    """Allows more calls in flight for as long as they bring more answers, and not only a queue."""
+    """A limit on calls in flight that grows while it adds throughput, and not only queueing."""
 
     def __init__(self) -> None:
-        self.slots = DEFAULT_CONCURRENCY
+        self.concurrency = DEFAULT_CONCURRENCY
         self._unloaded_latency = math.inf
-        self._seconds = self._latencies = 0.0
-        self._answers = 0
+        self._seconds = 0.0
+        self._total_latency = 0.0
+        self._successes = 0
 
-    def observe(self, seconds: float, answers: int, latencies: float) -> None:
+    def observe(self, seconds: float, successes: int, total_latency: float) -> None:
+        """Update the limit with the calls that succeeded in the last `seconds`."""
         self._seconds += seconds
-        self._answers += answers
-        self._latencies += latencies
-        if self._seconds < 0.5 or self._answers < DEFAULT_CONCURRENCY:
+        self._successes += successes
+        self._total_latency += total_latency
+        if self._seconds < 0.5 or self._successes < DEFAULT_CONCURRENCY:
             return
-        latency = self._latencies / self._answers
-        if self.slots == DEFAULT_CONCURRENCY or latency < self._unloaded_latency:
+        latency = self._total_latency / self._successes
+        if self.concurrency == DEFAULT_CONCURRENCY or latency < self._unloaded_latency:
             self._unloaded_latency = latency
-        needed = self._answers / self._seconds * self._unloaded_latency
-        self.slots = max(math.ceil(3 * needed), DEFAULT_CONCURRENCY)
-        self._seconds = self._latencies = self._answers = 0
+        # Little's law gives the concurrency that this throughput needs without a queue.
+        needed = self._successes / self._seconds * self._unloaded_latency
+        self.concurrency = max(math.ceil(3 * needed), DEFAULT_CONCURRENCY)
+        self._seconds = self._total_latency = self._successes = 0

@@ -1,89 +1,111 @@
-"""Shares one rate, one number of calls in flight and one budget among all the workers.
+"""The coordinator that divides one rate limit, concurrency limit and request budget among workers.
 
-Workers report ten times a second, and nothing is sent per call. The cluster's calls go out on
-numbered beats, evenly spaced, and each worker owns every n-th beat. A share is handed on only once
-its last owner has reported giving it up, or has been silent for too long.
+Workers report ten times a second, so no message is sent per call. The cluster's calls go out on
+numbered, evenly spaced ticks, and each worker owns every n-th tick. A share is reassigned only once
+its last owner has reported releasing it, or has timed out.
 """
 
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shardwork.connectors.ratelimit.adaptive import AdaptiveConcurrency, AdaptiveRate, Sample
+from shardwork.connectors.endpoints.calls import MAX_WORKER_CONCURRENCY as MAX_WORKER_CONCURRENCY
+from shardwork.connectors.ratelimit.adaptive import AdaptiveConcurrency, AdaptiveRate, Traffic
 from shardwork.connectors.text import counted
 
 REPORT_SECONDS = 0.1
+"""The interval between the reports of an active worker."""
 GRANT_SECONDS = 2.0
-"""A worker that hears nothing for this long stops sending."""
-MAX_WORKER_CONCURRENCY = 256
-"""For one worker."""
+"""How long a grant is valid. A worker that gets no new one stops sending."""
 REFUSALS_TO_STOP = 20
+"""The run stops when this many rows have failed and none has succeeded."""
 
-_SILENCE_OF_THE_DEAD = 3.0
-_LEAST_ALLOWANCE = 32
+_WORKER_TIMEOUT_SECONDS = 3.0
+_MIN_ALLOWANCE = 32
 
 
 class Quota(NamedTuple):
+    """The limits on the whole cluster's calls to an endpoint."""
+
     rate: float = math.inf
+    """Requests a second."""
     slots: float = math.inf
+    """Requests in flight."""
     search: bool = False
+    """Whether to start low and search for the endpoint's own limits."""
     budget: int | None = None
+    """Requests in total."""
     has_success: bool = False
     """Whether some row is known to have succeeded."""
 
 
 class Stop(NamedTuple):
+    """An instruction to every worker to stop calling the endpoint."""
+
     message: str
     at_once: bool = True
-    """Calls in flight are dropped, and not waited for."""
+    """Whether calls in flight are cancelled instead of awaited."""
 
 
 @dataclass(slots=True)
 class Report:
-    """A worker's state, and what it has seen since its last report."""
+    """A worker's message to the coordinator: its state, and its counts since its last report."""
 
     worker: str
-    cuts: int = 0
+    decreases: int = 0
+    """The coordinator's count of rate decreases when the measured calls were sent."""
     active: bool = False
+    """Whether the worker wants a share of the quota."""
     waiting: bool = False
+    """Whether it has calls queued."""
     in_flight: int = 0
-    slots: int = 0
-    sent_in_all: int = 0
+    concurrency: int = 0
+    """The concurrency that it holds."""
+    total_sent: int = 0
     allowance: float = 0
+    """The part of the request budget that it holds and has not spent."""
+
     sent: int = 0
     succeeded: int = 0
-    latencies: float = 0
-    throttles: int = 0
-    judged: int = 0
-    judged_throttles: int = 0
+    total_latency: float = 0
+    """In seconds, summed over the calls that succeeded."""
+    throttled: int = 0
+    measured: int = 0
+    """The calls that count as evidence about the current rate."""
+    measured_throttled: int = 0
     pause: float = 0
-    refusals: int = 0
-    refusal: str = ""
+    """The seconds that remain of a wait that the endpoint asked for."""
+    failed_rows: int = 0
+    failure_message: str = ""
     stop: Stop | None = None
 
 
 class Usage(NamedTuple):
-    """Of the whole cluster, so far."""
+    """The whole cluster's use of the endpoint so far."""
 
     requests: int = 0
     throttled: int = 0
     crowded: float = 0
-    """The share of the time in which calls waited for a slot."""
+    """The share of the time in which the concurrency limit made calls wait."""
     latency: float = 0
     """The mean seconds of a call that succeeded."""
 
 
 class Grant(NamedTuple):
-    slots: int = 0
+    """The coordinator's reply to a report: the worker's share, and the state of the cluster."""
+
+    concurrency: int = 0
     rate: float = math.inf
-    beat: float = 0
-    """The number of the beat that is due now."""
-    lane: int = 0
-    lanes: int = 1
+    """The whole cluster's ticks a second."""
+    tick: float = 0
+    """The number of the tick that is due now."""
+    offset: int = 0
+    stride: int = 1
+    """The worker owns each tick for which `tick % stride == offset`."""
     allowance: float = 0
-    """More calls out of the budget."""
+    """How many more calls the worker gets from the request budget."""
     pause: float = 0
-    cuts: int = 0
+    decreases: int = 0
     successes: int = 0
     has_success: bool = False
     stop: Stop | None = None
@@ -91,132 +113,177 @@ class Grant(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Share:
-    heard: float = 0
+class _WorkerShare:
+    """The part of the quota that one worker holds."""
+
+    last_report_at: float = 0
     active: bool = False
     in_flight: int = 0
-    slots: int = 0
-    beats: float = 0
+    concurrency: int = 0
+    tick_fraction: float = 0
     sent: int = 0
     allowance: float = 0
 
 
 class RateCoordinator:
+    """The one owner of a run's quota. It does no I/O, and is given the time with each report."""
+
     def __init__(self, quota: Quota) -> None:
-        self._quota, self._has_success = quota, quota.has_success
-        self._rate = AdaptiveRate(quota.rate, quota.search)
-        self._slots = AdaptiveConcurrency()
-        self._live: dict[str, _Share] = {}
-        self._silent: dict[str, _Share] = {}
-        self._then: float | None = None
-        self._beat = self._paused_until = self._latencies = 0.0
-        self._throttled = self._refusals = self._busy_reports = self._crowded_reports = 0
-        self._successes, self._refusal = 0, ""
+        self._quota = quota
+        self._has_success = quota.has_success
+        self._adaptive_rate = AdaptiveRate(quota.rate, quota.search)
+        self._adaptive_concurrency = AdaptiveConcurrency()
+        self._live: dict[str, _WorkerShare] = {}
+        self._timed_out: dict[str, _WorkerShare] = {}
+        self._last_report_at: float | None = None
+        self._tick = 0.0
+        self._paused_until = 0.0
+        self._successes = 0
+        self._total_latency = 0.0
+        self._throttled = 0
+        self._failed_rows = 0
+        self._first_failure = ""
+        self._active_reports = 0
+        self._saturated_reports = 0
         self._stop: Stop | None = None
 
     def grant(self, report: Report, now: float) -> Grant:
-        self._learn(report, now)
-        mine = self._register(report, now)
-        others = [share for share in self._live.values() if share is not mine]
-        everyone = [*self._live.values(), *self._silent.values()]
-        sent = sum(share.sent for share in everyone)
-        doubted = self._refusals >= REFUSALS_TO_STOP and not self._has_success
-        self._stop = self._stop or report.stop or self._reason_to_stop(report, sent, doubted)
+        """Record a worker's report, and return what it may send until its next one."""
+        self._adapt(report, now)
+        self._add_to_totals(report)
+        share = self._register(report, now)
+        all_shares = [*self._live.values(), *self._timed_out.values()]
+        total_sent = sum(each.sent for each in all_shares)
+        self._stop = self._stop or report.stop or self._reason_to_stop(report, total_sent)
 
-        slots = self._slots.slots if self._quota.search else self._quota.slots
-        # With fewer slots than workers, those that came first have them.
-        owners = [share for share in self._live.values() if share.active]
-        owners = [] if doubted else owners[: int(min(slots, len(owners)))]
-        lane = next((place for place, share in enumerate(owners) if share is mine), None)
-        granted, allowance, mine.beats = 0, 0.0, 0.0
-        if lane is not None and sum(share.beats for share in others) + 1 / len(owners) < 1.0001:
-            slots = int(min(slots, MAX_WORKER_CONCURRENCY * len(owners)))
-            fair = slots // len(owners) + (lane < slots % len(owners))
-            granted = max(min(fair, slots - sum(share.slots for share in others)), 0)
-            mine.beats = 1 / len(owners)
-        if granted:
-            allowance = self._allowance(report, everyone, len(owners))
-        mine.slots = max(mine.slots, granted)
-        mine.allowance += allowance
+        senders = self._senders()
+        offset = next((index for index, sender in enumerate(senders) if sender is share), None)
+        concurrency = 0
+        if offset is not None:
+            concurrency = self._assign(share, offset, len(senders))
+        allowance = self._allowance(report, all_shares, len(senders)) if concurrency else 0.0
+        share.allowance += allowance
         return Grant(
-            slots=granted,
-            rate=self._rate.rate,
-            beat=self._beat,
-            lane=lane or 0,
-            lanes=len(owners) or 1,
+            concurrency=concurrency,
+            rate=self._adaptive_rate.rate,
+            tick=self._tick,
+            offset=offset or 0,
+            stride=len(senders) or 1,
             allowance=allowance,
             pause=max(self._paused_until - now, 0),
-            cuts=self._rate.cuts,
+            decreases=self._adaptive_rate.decreases,
             successes=self._successes,
             has_success=self._has_success,
             stop=self._stop,
             usage=Usage(
-                sent,
+                total_sent,
                 self._throttled,
-                self._crowded_reports / max(self._busy_reports, 1),
-                self._latencies / max(self._successes, 1),
+                self._saturated_reports / max(self._active_reports, 1),
+                self._total_latency / max(self._successes, 1),
             ),
         )
 
-    def _learn(self, report: Report, now: float) -> None:
-        then, self._then = now if self._then is None else self._then, now
-        # If nobody has been heard, the silence may be the governor's own.
-        for share in self._live.values() if now - then > 1 else ():
-            share.heard += now - then
-        paused = max(min(self._paused_until, now) - then, 0)
-        # A longer gap is one in which no worker had anything to send.
-        seconds = min(now - then - paused, 3 * REPORT_SECONDS)
-        if math.isfinite(self._rate.rate):
-            self._beat += (now - then) * self._rate.rate
-        judged = (report.judged, report.judged_throttles) if report.cuts == self._rate.cuts else ()
-        sample = Sample(seconds, paused, report.sent, report.succeeded, *judged)
-        self._rate.observe(sample, told_to_wait=bool(report.pause and sample.throttled))
-        self._slots.observe(seconds, report.succeeded, report.latencies)
-        self._paused_until = max(self._paused_until, now + report.pause)
-        self._successes += report.succeeded
-        self._latencies += report.latencies
-        self._has_success |= report.succeeded > 0
-        self._throttled += report.throttles
-        self._refusals += report.refusals
-        self._refusal = self._refusal or report.refusal
-        if report.active and report.slots:
-            self._busy_reports += 1
-            self._crowded_reports += report.waiting and report.in_flight >= report.slots
+    @property
+    def _max_concurrency(self) -> float:
+        return self._adaptive_concurrency.concurrency if self._quota.search else self._quota.slots
 
-    def _register(self, report: Report, now: float) -> _Share:
-        self._silent.pop(report.worker, None)
-        self._live[report.worker] = mine = _Share(
-            heard=now,
+    @property
+    def _all_rows_fail(self) -> bool:
+        return self._failed_rows >= REFUSALS_TO_STOP and not self._has_success
+
+    def _adapt(self, report: Report, now: float) -> None:
+        """Advance the ticks, and update the rate, the concurrency and the pause."""
+        previous = now if self._last_report_at is None else self._last_report_at
+        self._last_report_at = now
+        elapsed = now - previous
+        # If no worker has reported, the coordinator itself may have stalled, so none times out.
+        if elapsed > 1:
+            for share in self._live.values():
+                share.last_report_at += elapsed
+        paused = max(min(self._paused_until, now) - previous, 0)
+        # A longer gap is one in which no worker had anything to send.
+        seconds = min(elapsed - paused, 3 * REPORT_SECONDS)
+        if math.isfinite(self._adaptive_rate.rate):
+            self._tick += elapsed * self._adaptive_rate.rate
+        measured = throttled = 0
+        if report.decreases == self._adaptive_rate.decreases:
+            measured, throttled = report.measured, report.measured_throttled
+        traffic = Traffic(seconds, paused, report.sent, report.succeeded, measured, throttled)
+        self._adaptive_rate.observe(traffic, has_retry_after=bool(report.pause and throttled))
+        self._adaptive_concurrency.observe(seconds, report.succeeded, report.total_latency)
+        self._paused_until = max(self._paused_until, now + report.pause)
+
+    def _add_to_totals(self, report: Report) -> None:
+        self._successes += report.succeeded
+        self._total_latency += report.total_latency
+        if report.succeeded:
+            self._has_success = True
+        self._throttled += report.throttled
+        self._failed_rows += report.failed_rows
+        self._first_failure = self._first_failure or report.failure_message
+        if report.active and report.concurrency:
+            self._active_reports += 1
+            if report.waiting and report.in_flight >= report.concurrency:
+                self._saturated_reports += 1
+
+    def _register(self, report: Report, now: float) -> _WorkerShare:
+        """Replace the worker's share with what it reports, and time out the silent workers."""
+        self._timed_out.pop(report.worker, None)
+        self._live[report.worker] = share = _WorkerShare(
+            last_report_at=now,
             active=report.active,
             in_flight=report.in_flight,
-            slots=max(report.slots, report.in_flight),
-            sent=report.sent_in_all,
+            concurrency=max(report.concurrency, report.in_flight),
+            sent=report.total_sent,
             allowance=report.allowance,
         )
-        for worker, share in list(self._live.items()):
-            if now - share.heard > _SILENCE_OF_THE_DEAD:
-                self._silent[worker] = self._live.pop(worker)
-        return mine
+        for worker, other in list(self._live.items()):
+            if now - other.last_report_at > _WORKER_TIMEOUT_SECONDS:
+                self._timed_out[worker] = self._live.pop(worker)
+        return share
 
-    def _allowance(self, report: Report, everyone: list[_Share], owners: int) -> float:
+    def _senders(self) -> list[_WorkerShare]:
+        """The workers that may send. With too little concurrency for all, the earliest."""
+        if self._all_rows_fail:
+            return []
+        active = [share for share in self._live.values() if share.active]
+        return active[: int(min(self._max_concurrency, len(active)))]
+
+    def _assign(self, share: _WorkerShare, offset: int, senders: int) -> int:
+        """Give a worker its ticks, unless others still hold them. Returns its concurrency."""
+        others = [other for other in self._live.values() if other is not share]
+        if sum(other.tick_fraction for other in others) + 1 / senders >= 1.0001:
+            return 0
+        total = int(min(self._max_concurrency, MAX_WORKER_CONCURRENCY * senders))
+        fair_share, remainder = divmod(total, senders)
+        if offset < remainder:
+            fair_share += 1
+        unassigned = total - sum(other.concurrency for other in others)
+        concurrency = max(min(fair_share, unassigned), 0)
+        share.tick_fraction = 1 / senders
+        share.concurrency = max(share.concurrency, concurrency)
+        return concurrency
+
+    def _allowance(self, report: Report, all_shares: list[_WorkerShare], senders: int) -> float:
+        """How many more calls to give this worker from the request budget."""
         if self._quota.budget is None:
             return math.inf
-        left = self._quota.budget - sum(share.sent + share.allowance for share in everyone)
-        wanted = max(2 * report.sent, _LEAST_ALLOWANCE) - report.allowance
-        return max(min(wanted, math.ceil(left / owners)), 0)
+        remaining = self._quota.budget - sum(share.sent + share.allowance for share in all_shares)
+        wanted = max(2 * report.sent, _MIN_ALLOWANCE) - report.allowance
+        return max(min(wanted, math.ceil(remaining / senders)), 0)
 
-    def _reason_to_stop(self, report: Report, sent: int, doubted: bool) -> Stop | None:
-        # Refusals come back sooner than answers, so the calls in flight get their chance.
-        if doubted and not any(share.in_flight for share in self._live.values()):
+    def _reason_to_stop(self, report: Report, total_sent: int) -> Stop | None:
+        # Rejections come back sooner than answers, so the calls in flight are awaited first.
+        if self._all_rows_fail and not any(share.in_flight for share in self._live.values()):
             return Stop(
-                f"The first {self._refusals} rows all failed, so they stay pending. Mend "
-                "backend.request or backend.response, or set limits.max_failure_rate to 1 to land "
-                f"them as they are. {self._refusal}"
+                f"The first {self._failed_rows} rows all failed, so they stay pending. Fix "
+                "backend.request or backend.response, or set limits.max_failure_rate to 1 to write "
+                f"them as failed rows. {self._first_failure}"
             )
         budget = self._quota.budget
-        # A dead worker may have spent all that it was allowed.
         if budget and report.waiting:
-            spent = sent + sum(share.allowance for share in self._silent.values())
+            # A dead worker may have spent its whole allowance.
+            spent = total_sent + sum(share.allowance for share in self._timed_out.values())
             if spent >= budget:
                 message = f"limits.max_requests is spent ({counted(budget, 'request')})."
                 return Stop(message, at_once=False)

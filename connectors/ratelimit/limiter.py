@@ -1,4 +1,4 @@
-"""A worker's side of the cluster's quota: lets calls out one by one, as its share allows."""
+"""A worker's rate limiter, which admits calls one by one within the worker's share of the quota."""
 
 import asyncio
 import math
@@ -18,152 +18,193 @@ from shardwork.connectors.ratelimit.coordinator import (
 )
 
 Link = Callable[[Report], Awaitable[Grant]]
-"""The way to the governor."""
+"""Sends a report to the `RateCoordinator`, and returns its reply."""
 
-# A beat that a busy machine has missed by more than this is dropped, so that none pile up.
-_LATENESS = 0.04
+# A tick that a busy machine has missed by more than this is dropped, so that none pile up.
+_MAX_LATENESS_SECONDS = 0.04
 
 
 class Permit(NamedTuple):
-    at: float
-    cuts: int | None
-    """The governor's count when the call went out. None if it says nothing of the rate."""
+    """The permission to send one call."""
+
+    sent_at: float
+    decreases: int | None
+    """The count of rate decreases when the call was sent. None if the call is not measured."""
 
 
 class RateLimiter:
-    """Made and used on one event loop."""
+    """A queue of calls that wait for a tick, and a background task that reports on them.
+
+    Create and use it on one event loop.
+    """
 
     def __init__(self, link: Link) -> None:
         self.stop: Stop | None = None
         self.last_success = -math.inf
-        """When this worker last heard of one, anywhere."""
-        self._link, self._loop = link, asyncio.get_running_loop()
-        self._report, self._grant = Report(uuid.uuid4().hex), Grant()
-        self._waiting: deque[tuple[asyncio.Future[Permit], bool]] = deque()
-        self._callers: set[asyncio.Task[Any] | None] = set()
-        self._in_flight = self._sent = self._next_beat = 0
-        self._allowance = self._spacing = 0.0
-        self._granted_at = self._paused_until = self._held_until = -math.inf
-        self._timer: asyncio.TimerHandle | None = None
+        """When this worker last learned that a call had succeeded, on any worker."""
+        self._link = link
+        self._loop = asyncio.get_running_loop()
+        self._report = Report(uuid.uuid4().hex)
+        self._grant = Grant()
+        self._granted_at = -math.inf
+        self._allowance = 0.0
         self._active = False
-        self._due, self._reporting = asyncio.Event(), asyncio.Lock()
+
+        # Each call that waits, with whether it is to be measured.
+        self._waiting: deque[tuple[asyncio.Future[Permit], bool]] = deque()
+        self._sending_tasks: set[asyncio.Task[Any] | None] = set()
+        self._in_flight = 0
+        self._total_sent = 0
+        self._next_tick = 0
+        self._paused_until = -math.inf
+        self._min_interval = 0.0
+        self._interval_ends_at = -math.inf
+        self._timer: asyncio.TimerHandle | None = None
+
+        self._report_due = asyncio.Event()
+        self._reporting = asyncio.Lock()
         self._reporter = asyncio.create_task(self._keep_reporting())
 
     @property
     def busy(self) -> bool:
+        """Whether any call is queued or in flight."""
         return bool(self._waiting or self._in_flight)
 
     @property
     def has_success(self) -> bool:
+        """Whether some row has succeeded, on any worker or in an earlier run."""
         return self._grant.has_success
 
     async def enter(self, judged: bool, urgent: bool) -> Permit:
-        """Wait for a turn, which ends with `leave`. Raises FatalError once the run has stopped."""
+        """Wait until a call may be sent. Call `leave` when it has ended.
+
+        With `judged`, the call counts as evidence about the rate. With `urgent`, it goes to the
+        front of the queue. Raises FatalError once the run has stopped.
+        """
         if self.stop:
             raise FatalError(self.stop.message)
-        turn = self._loop.create_future()
-        (self._waiting.appendleft if urgent else self._waiting.append)((turn, judged))
+        admitted: asyncio.Future[Permit] = self._loop.create_future()
+        if urgent:
+            self._waiting.appendleft((admitted, judged))
+        else:
+            self._waiting.append((admitted, judged))
         if not self._active:
-            self._due.set()
+            self._report_due.set()
         if not self._timer:
             self._admit()
-        ticket: Permit = await turn
-        self._callers.add(asyncio.current_task())
-        return ticket
+        permit = await admitted
+        self._sending_tasks.add(asyncio.current_task())
+        return permit
 
     def leave(self) -> None:
-        self._callers.discard(asyncio.current_task())
+        """Record that the current task's call has ended."""
+        self._sending_tasks.discard(asyncio.current_task())
         self._in_flight -= 1
         if not self._timer:
             self._admit()
 
-    def succeeded(self, ticket: Permit) -> None:
+    def succeeded(self, permit: Permit) -> None:
+        """Record that a call has succeeded."""
         self._report.succeeded += 1
-        self._report.latencies += self._loop.time() - ticket.at
+        self._report.total_latency += self._loop.time() - permit.sent_at
 
-    def throttled(self, ticket: Permit) -> None:
-        self._report.throttles += 1
-        self._report.judged_throttles += ticket.cuts == self._grant.cuts
-
-    def pause(self, seconds: float) -> None:
-        """For the whole cluster."""
-        self._paused_until = max(self._paused_until, self._loop.time() + seconds)
-        self._report.pause = seconds
-        self._due.set()
+    def throttled(self, permit: Permit) -> None:
+        """Record that a call was throttled."""
+        self._report.throttled += 1
+        if permit.decreases == self._grant.decreases:
+            self._report.measured_throttled += 1
 
     def refused(self, message: str) -> None:
-        """A row has failed for good."""
-        self._report.refusals += 1
-        self._report.refusal = message
+        """Record that a row has failed permanently."""
+        self._report.failed_rows += 1
+        self._report.failure_message = message
         if not self._grant.has_success:
-            self._due.set()
+            self._report_due.set()
+
+    def pause(self, seconds: float) -> None:
+        """Pause the calls of the whole cluster."""
+        self._paused_until = max(self._paused_until, self._loop.time() + seconds)
+        self._report.pause = seconds
+        self._report_due.set()
 
     def space(self, seconds: float) -> None:
-        """Let this worker's calls out only so often. 0 ends that."""
-        if bool(seconds) != bool(self._spacing):
-            self._held_until = self._loop.time() + seconds
+        """Set the minimum interval between this worker's calls. 0 removes it."""
+        if bool(seconds) != bool(self._min_interval):
+            self._interval_ends_at = self._loop.time() + seconds
             self._loop.call_soon(self._admit)
-        self._spacing = seconds
+        self._min_interval = seconds
 
     def halt(self, stop: Stop) -> None:
         """Stop the whole run."""
         if self.stop:
             return
         self.stop = stop
-        self._due.set()
+        self._report_due.set()
         while self._waiting:
-            self._waiting.popleft()[0].cancel()
-        for caller in self._callers - {asyncio.current_task()} if stop.at_once else ():
-            assert caller
-            caller.cancel()
+            admitted, _ = self._waiting.popleft()
+            admitted.cancel()
+        if stop.at_once:
+            for task in self._sending_tasks - {asyncio.current_task()}:
+                assert task
+                task.cancel()
 
     async def report(self) -> Usage:
-        """Tell the governor what has happened, and take the share that it gives."""
+        """Report to the coordinator, apply its grant, and return the cluster's usage."""
         async with self._reporting:
             try:
-                grant = await self._link(self._close_report())
+                grant = await self._link(self._finish_report())
             except Exception as error:
                 self.halt(Stop(f"The run's driver cannot be reached. {describe(error)}"))
             else:
-                self._take(grant)
+                self._apply(grant)
             return self._grant.usage
 
     async def _keep_reporting(self) -> None:
         while True:
-            await self._due.wait()
-            self._due.clear()
+            await self._report_due.wait()
+            self._report_due.clear()
             await self.report()
             if self._active or self.busy:
-                timer = self._loop.call_later(REPORT_SECONDS, self._due.set)
-                await self._due.wait()
+                timer = self._loop.call_later(REPORT_SECONDS, self._report_due.set)
+                await self._report_due.wait()
                 timer.cancel()
 
-    def _close_report(self) -> Report:
-        report, self._report = self._report, Report(self._report.worker, self._grant.cuts)
+    def _finish_report(self) -> Report:
+        """Complete the current report, and start the next. An idle worker releases its share."""
+        report = self._report
+        self._report = Report(report.worker, self._grant.decreases)
         self._active = bool(self._waiting or report.sent)
-        if not (self._active and self._grant.slots):
-            self._grant, self._allowance = self._grant._replace(slots=0), 0
-        report.active, report.waiting = self._active, bool(self._waiting)
-        report.in_flight, report.slots = self._in_flight, self._grant.slots
-        report.sent_in_all, report.allowance = self._sent, self._allowance
-        report.pause = report.pause and max(self._paused_until - self._loop.time(), 1e-6)
+        if not (self._active and self._grant.concurrency):
+            self._grant = self._grant._replace(concurrency=0)
+            self._allowance = 0
+        report.active = self._active
+        report.waiting = bool(self._waiting)
+        report.in_flight = self._in_flight
+        report.concurrency = self._grant.concurrency
+        report.total_sent = self._total_sent
+        report.allowance = self._allowance
+        if report.pause:
+            report.pause = max(self._paused_until - self._loop.time(), 1e-6)
         report.stop = self.stop
         return report
 
-    def _take(self, grant: Grant) -> None:
-        now, mine = self._loop.time(), self._grant
-        if grant.successes > mine.successes:
+    def _apply(self, grant: Grant) -> None:
+        now = self._loop.time()
+        previous = self._grant
+        if grant.successes > previous.successes:
             self.last_success = now
-        if grant.beat < mine.beat:
-            # The governor has been restarted.
-            self._next_beat = 0
-        if not mine.slots or (grant.lane, grant.lanes) != (mine.lane, mine.lanes):
-            # The beats that are past were another worker's.
-            self._next_beat = max(self._next_beat, math.ceil(grant.beat))
-        if grant.cuts != self._grant.cuts:
-            self._report.cuts = grant.cuts
-            self._report.judged = self._report.judged_throttles = 0
-        self._grant, self._granted_at = grant, now
+        if grant.tick < previous.tick:
+            # The coordinator has been restarted.
+            self._next_tick = 0
+        reassigned = (grant.offset, grant.stride) != (previous.offset, previous.stride)
+        if reassigned or not previous.concurrency:
+            # The ticks that are past were another worker's.
+            self._next_tick = max(self._next_tick, math.ceil(grant.tick))
+        if grant.decreases != previous.decreases:
+            self._report.decreases = grant.decreases
+            self._report.measured = self._report.measured_throttled = 0
+        self._grant = grant
+        self._granted_at = now
         self._allowance += grant.allowance
         self._paused_until = max(self._paused_until, now + grant.pause)
         if grant.stop:
@@ -171,39 +212,47 @@ class RateLimiter:
         self._admit()
 
     def _admit(self) -> None:
+        """Give permits to the calls that may go now, and set a timer for the next one."""
         if self._timer:
             self._timer.cancel()
             self._timer = None
-        now, grant = self._loop.time(), self._grant
+        now = self._loop.time()
+        grant = self._grant
         if now - self._granted_at > GRANT_SECONDS:
             return
-        while self._waiting and self._in_flight < grant.slots and self._allowance:
-            beat, due = self._beat(now)
-            if (due := max(due, self._paused_until, self._held_until)) > now + 1e-6:
+        while self._waiting and self._in_flight < grant.concurrency and self._allowance:
+            tick, tick_at = self._next_own_tick(now)
+            due = max(tick_at, self._paused_until, self._interval_ends_at)
+            if due > now + 1e-6:
                 self._timer = self._loop.call_at(due, self._admit)
                 return
-            turn, judged = self._waiting.popleft()
-            if not turn.cancelled():
-                judged = judged and not self._spacing
-                turn.set_result(Permit(now, grant.cuts if judged else None))
-                self._report.judged += judged
-                self._count(now, beat)
+            admitted, measured = self._waiting.popleft()
+            if admitted.cancelled():
+                continue
+            if measured and not self._min_interval:
+                admitted.set_result(Permit(now, grant.decreases))
+                self._report.measured += 1
+            else:
+                admitted.set_result(Permit(now, None))
+            self._count_call(now, tick)
 
-    def _beat(self, now: float) -> tuple[int, float]:
-        """The number of this worker's next beat, and its time."""
+    def _next_own_tick(self, now: float) -> tuple[int, float]:
+        """The number and the time of this worker's next tick."""
         grant = self._grant
         if math.isinf(grant.rate):
-            return self._next_beat - 1, now
-        current = grant.beat + (now - self._granted_at) * grant.rate
-        earliest = max(self._next_beat, math.ceil(current - max(_LATENESS * grant.rate, 0.5)))
-        beat = earliest + (grant.lane - earliest) % grant.lanes
-        return beat, now + (beat - current) / grant.rate
+            return self._next_tick - 1, now
+        current = grant.tick + (now - self._granted_at) * grant.rate
+        max_late_ticks = max(_MAX_LATENESS_SECONDS * grant.rate, 0.5)
+        earliest = max(self._next_tick, math.ceil(current - max_late_ticks))
+        tick = earliest + (grant.offset - earliest) % grant.stride
+        return tick, now + (tick - current) / grant.rate
 
-    def _count(self, now: float, beat: int) -> None:
-        self._next_beat, self._held_until = beat + 1, now + self._spacing
+    def _count_call(self, now: float, tick: int) -> None:
+        self._next_tick = tick + 1
+        self._interval_ends_at = now + self._min_interval
         self._in_flight += 1
-        self._sent += 1
+        self._total_sent += 1
         self._allowance -= 1
         self._report.sent += 1
         if not self._allowance:
-            self._due.set()
+            self._report_due.set()

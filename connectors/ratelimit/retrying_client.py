@@ -1,4 +1,4 @@
-"""Sends a call until it is answered, and tells a call at fault from an endpoint that is failing."""
+"""A client that retries calls, and distinguishes a bad request from an outage of the endpoint."""
 
 import asyncio
 import logging
@@ -17,26 +17,33 @@ from shardwork.connectors.retry import backoff
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
-_TRIES = {"unavailable": 10, "model_error": 3, "timeout": 2}
-_TRIES_BEFORE_SPLITTING = 2
-# A refusal counts one towards these, and any other fault three.
-_STREAK_OF_AN_OUTAGE = 20
-_STREAK_OF_DOUBT = 4
-_WARNING_SECONDS = 15
+# How many failures may count against a call of one row, and against a batch before it is split.
+_MAX_FAILURES = {"unavailable": 10, "model_error": 3, "timeout": 2}
+_MAX_BATCH_FAILURES = 2
+# Lengths of a failure streak. A refusal adds one to the streak, and any other error three.
+_OUTAGE_STREAK = 20
+_SUSPICIOUS_STREAK = 4
+_SECONDS_BETWEEN_WARNINGS = 15
 
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
 class Exchange(Generic[T_co]):
+    """A call, with the parser of its reply."""
+
     call: Call
     read: Callable[[bytes], T_co]
-    """Parses the reply, or raises a Fault."""
+    """Parses the reply, or raises CallError."""
     rows: int = 1
 
 
 class RetryingClient:
-    """A fault counts against a call only while other calls get through."""
+    """An endpoint's client, with rate limiting, retries and outage detection.
+
+    An error counts against a call only while other calls succeed. When there are no other calls,
+    it probes the endpoint with a call that has succeeded before.
+    """
 
     def __init__(
         self,
@@ -48,139 +55,163 @@ class RetryingClient:
         lands_all: bool = False,
         delay: Callable[[int], float] = backoff,
     ) -> None:
-        """`find_good` gives a call that has succeeded elsewhere, if one has."""
-        self._lands_all = lands_all
+        """Wrap `client`.
+
+        `find_good` returns a call that has succeeded elsewhere, if one has. `lands_all` is set when
+        the job accepts any failure rate. `delay` gives the backoff after so many failures.
+        """
+        self._client = client
+        self._limiter = limiter
+        self._timeout = timeout
+        self._outage_timeout = outage_timeout
+        self._find_good = find_good
+        self._accepts_all_failures = lands_all
         self._delay = delay
-        self._client, self._limiter, self._find_good = client, limiter, find_good
-        self._timeout, self._outage_timeout = timeout, outage_timeout
         self._clock = asyncio.get_running_loop().time
-        self._good: Exchange[object] | None = None
-        self._probe: asyncio.Task[bool] | None = None
+
+        self._known_good: Exchange[object] | None = None
+        self._probe_task: asyncio.Task[bool] | None = None
+        # The kinds of error after which some call has succeeded on a retry.
+        self._transient_kinds: set[str] = set()
         self._streak = 0
-        self._good_sent = self._probe_failed = self._failing_since = self._warned = -math.inf
-        self._faulted = self._long_streak = -math.inf
-        self._flaky: set[str] = set()
+        self._streak_began_at = -math.inf
+        self._suspicious_streak_at = -math.inf
+        self._failed_at = -math.inf
+        self._probe_failed_at = -math.inf
+        self._success_sent_at = -math.inf
+        self._warned_at = -math.inf
 
     async def ask(self, exchange: Exchange[T], sent: Callable[[], None] = lambda: None) -> T:
-        """Raises the Fault that is this call's own, or FatalError. `sent` is told of each try."""
-        tries = strikes = 0
-        kinds: set[str] = set()
+        """Send a call until it is answered, and return the parsed reply.
+
+        `sent` is called at each attempt. Raises CallError if the call itself is the cause, and
+        FatalError if the run has stopped.
+        """
+        attempts = 0
+        counted_failures = 0
+        kinds_seen: set[str] = set()
         while True:
             try:
-                answer = await self._send(exchange, sent, first=not tries)
-            except CallError as fault:
-                tries += 1
-                if fault.kind == "throttled":
-                    await asyncio.sleep(self._delay(tries - 1))
-                elif fault.fatal:
-                    await self._stop_unless_alone(fault.fatal)
+                answer = await self._send(exchange, sent, is_first=not attempts)
+            except CallError as error:
+                attempts += 1
+                if error.kind == "throttled":
+                    await asyncio.sleep(self._delay(attempts - 1))
+                elif error.stop_message:
+                    await self._stop_unless_others_succeed(error.stop_message)
                     raise
-                elif fault.is_refusal:
-                    if exchange.rows > 1 and not fault.of_each_row:
+                elif error.is_refusal:
+                    if exchange.rows > 1 and not error.of_each_row:
                         raise
-                    if await self._refusal_stands(again=fault.kind in kinds):
+                    if await self._is_refusal_final(repeated=error.kind in kinds_seen):
                         raise
                 else:
-                    strikes += await self._counts(fault, tries, exchange.rows)
-                    if strikes >= self._strikes_allowed(fault, exchange.rows):
+                    if await self._back_off_and_attribute(error, attempts, exchange.rows):
+                        counted_failures += 1
+                    if counted_failures >= self._max_failures(error, exchange.rows):
                         raise
-                kinds.add(fault.kind)
+                kinds_seen.add(error.kind)
             else:
-                self._flaky |= kinds
+                self._transient_kinds |= kinds_seen
                 return answer
 
     @property
-    def _down(self) -> bool:
-        return self._streak >= _STREAK_OF_AN_OUTAGE
+    def _in_outage(self) -> bool:
+        return self._streak >= _OUTAGE_STREAK
 
-    def _strikes_allowed(self, fault: CallError, rows: int) -> int:
+    def _max_failures(self, error: CallError, rows: int) -> int:
         if rows > 1:
-            return _TRIES_BEFORE_SPLITTING
-        # Once a call has got over a fault of this kind, a few in a row may be chance.
-        return _TRIES["unavailable" if fault.kind in self._flaky else fault.kind]
+            return _MAX_BATCH_FAILURES
+        # Once a call has recovered from an error of this kind, a few in a row may be chance.
+        if error.kind in self._transient_kinds:
+            return _MAX_FAILURES["unavailable"]
+        return _MAX_FAILURES[error.kind]
 
-    async def _refusal_stands(self, again: bool) -> bool:
-        """A maintenance page refuses everything, so one in a run of refusals is tried once more."""
-        since, streak_began = self._faulted, self._failing_since
-        witnessed = await self._watch(since)
-        doubtful = self._long_streak >= since and not again
-        if not witnessed and (doubtful or self._down) and not await self._try_good():
-            self._recover()
+    async def _is_refusal_final(self, repeated: bool) -> bool:
+        """Whether a refusal fails its row.
+
+        A maintenance page refuses everything, so a call in a streak of refusals is retried once.
+        """
+        failed_at = self._failed_at
+        streak_began_at = self._streak_began_at
+        others_succeed = await self._wait_for_success(failed_at)
+        suspicious = self._suspicious_streak_at >= failed_at and not repeated
+        if not others_succeed and (suspicious or self._in_outage) and not await self._probe():
+            self._end_streak()
             return True
-        return not doubtful and self._probe_failed < streak_began
+        return not suspicious and self._probe_failed_at < streak_began_at
 
-    async def _stop_unless_alone(self, message: str) -> None:
-        since = self._faulted
-        if not await self._watch(since):
-            await self._try_good()
-        if self._good_sent < since:
+    async def _stop_unless_others_succeed(self, message: str) -> None:
+        failed_at = self._failed_at
+        if not await self._wait_for_success(failed_at):
+            await self._probe()
+        if self._success_sent_at < failed_at:
             self._limiter.halt(Stop(message))
             raise FatalError(message)
 
-    async def _counts(self, fault: CallError, tries: int, rows: int) -> bool:
-        """Waits for the call's next try, and says whether other calls got through meanwhile."""
-        since = self._faulted
-        await asyncio.sleep(self._delay(tries))
-        suspect = tries > 1 or fault.kind == "timeout"
-        if not suspect or await self._watch(since) or await self._try_good():
-            return self._good_sent >= since
-        # No call is known to be good. A batch's halves may show one. A crash says that the
-        # endpoint is up, and the governor stops a job whose first rows all end so.
-        if fault.kind == "model_error" and (self._lands_all or not self._limiter.has_success):
-            self._recover()
+    async def _back_off_and_attribute(self, error: CallError, attempts: int, rows: int) -> bool:
+        """Wait until the call's next attempt, and return whether the error counts against it."""
+        failed_at = self._failed_at
+        await asyncio.sleep(self._delay(attempts))
+        needs_evidence = attempts > 1 or error.kind == "timeout"
+        if not needs_evidence or await self._wait_for_success(failed_at) or await self._probe():
+            return self._success_sent_at >= failed_at
+        # No call is known to be good. A model error shows that the endpoint is up, and the
+        # coordinator stops a job whose first rows all end with one.
+        may_fail_rows = self._accepts_all_failures or not self._limiter.has_success
+        if error.kind == "model_error" and may_fail_rows:
+            self._end_streak()
             return True
+        # The halves of a batch may turn up a good call.
         return rows > 1
 
-    async def _watch(self, since: float) -> bool:
-        """Whether a call sent since then succeeds, for as long as there are calls to wait for."""
-        while self._good_sent < since and self._limiter.busy and not self._down:
+    async def _wait_for_success(self, since: float) -> bool:
+        """Whether a call sent after `since` succeeds. Waits while any call is under way."""
+        while self._success_sent_at < since and self._limiter.busy and not self._in_outage:
             await asyncio.sleep(0.05)
-        return self._good_sent >= since
+        return self._success_sent_at >= since
 
-    async def _try_good(self) -> bool:
-        """Send a call that is known to be good, once for all who ask. False if there is none."""
-        if not self._probe or self._probe.done():
-            self._probe = asyncio.create_task(self._send_good())
-        return await asyncio.shield(self._probe)
+    async def _probe(self) -> bool:
+        """Send a known good call, one for all concurrent callers. False if there is none."""
+        if not self._probe_task or self._probe_task.done():
+            self._probe_task = asyncio.create_task(self._send_known_good())
+        return await asyncio.shield(self._probe_task)
 
-    async def _send_good(self) -> bool:
-        if not (good := self._good or await self._find_good()):
+    async def _send_known_good(self) -> bool:
+        good = self._known_good or await self._find_good()
+        if not good:
             return False
-        self._good = good
+        self._known_good = good
         try:
-            await self._send(good, lambda: None, first=False, urgent=True)
+            await self._send(good, lambda: None, is_first=False, urgent=True)
         except (CallError, FatalError) as error:
-            self._probe_failed = self._clock()
+            self._probe_failed_at = self._clock()
             if isinstance(error, CallError):
-                self._bear(error, good.call)
+                self._warn_or_stop(error, good.call)
         return True
 
     async def _send(
-        self, exchange: Exchange[T], sent: Callable[[], None], first: bool, urgent: bool = False
+        self, exchange: Exchange[T], sent: Callable[[], None], is_first: bool, urgent: bool = False
     ) -> T:
-        # A call that is refused again and again says nothing of the rate.
-        ticket = await self._limiter.enter(judged=first, urgent=urgent)
+        """Make one attempt, within the rate limit, and record its outcome."""
+        # A call that fails repeatedly is no evidence about the rate.
+        permit = await self._limiter.enter(judged=is_first, urgent=urgent)
         try:
             sent()
-            answer = exchange.read(await self._transmit(exchange.call))
-        except CallError as fault:
-            self._note(fault, exchange.call, ticket)
+            answer = exchange.read(await self._send_with_timeout(exchange.call))
+        except CallError as error:
+            self._record_failure(error, exchange.call, permit)
             raise
         except FatalError as error:
             self._limiter.halt(Stop(str(error)))
             raise
         else:
-            self._limiter.succeeded(ticket)
-            self._good_sent = max(self._good_sent, ticket.at)
-            if not self._good or len(exchange.call.body) < len(self._good.call.body):
-                self._good = Exchange(exchange.call, exchange.read)
-            if self._streak:
-                self._recover()
+            self._record_success(exchange, permit)
             return answer
         finally:
             self._limiter.leave()
 
-    async def _transmit(self, call: Call) -> bytes:
+    async def _send_with_timeout(self, call: Call) -> bytes:
         try:
             async with asyncio.timeout(self._timeout):
                 return await self._client.send(call)
@@ -188,40 +219,56 @@ class RetryingClient:
             message = f"No reply within limits.row_timeout ({self._timeout:g} s)."
             raise CallError("timeout", message) from None
 
-    def _note(self, fault: CallError, call: Call, ticket: Permit) -> None:
-        if fault.crowded:
-            self._limiter.throttled(ticket)
-        if fault.wait > self._outage_timeout:
-            message = f"The endpoint asks for a wait of {fault.wait:g} s, which is longer than"
-            self._limiter.halt(Stop(f"{message} limits.outage_timeout. {fault}"))
-        elif fault.wait:
-            self._limiter.pause(fault.wait)
-        self._faulted = self._clock()
-        if not self._streak:
-            self._failing_since = self._faulted
-        self._streak += 1 if fault.is_refusal else 3
-        if self._streak >= _STREAK_OF_DOUBT:
-            self._long_streak = self._faulted
-        if self._down:
-            failing = self._clock() - self._failing_since
-            self._limiter.space(min(max(failing / 6, 0.1), 4) * random.uniform(0.75, 1.25))
-        if (self._down and not fault.is_refusal) or fault.kind == "timeout":
-            self._bear(fault, call)
+    def _record_success(self, exchange: Exchange[object], permit: Permit) -> None:
+        self._limiter.succeeded(permit)
+        self._success_sent_at = max(self._success_sent_at, permit.sent_at)
+        # The smallest good call is the cheapest probe.
+        if not self._known_good or len(exchange.call.body) < len(self._known_good.call.body):
+            self._known_good = Exchange(exchange.call, exchange.read)
+        if self._streak:
+            self._end_streak()
 
-    def _bear(self, fault: CallError, call: Call) -> None:
-        """Say that the endpoint is failing, and give up on it in the end."""
-        now, about = self._clock(), f"The request was {call}. {fault}"
-        # Under a very low quota, other workers may be getting all of it.
-        others = self._limiter.last_success if fault.kind == "throttled" else -math.inf
-        failing = now - max(self._failing_since, others)
-        if failing > self._outage_timeout:
-            self._limiter.halt(
-                Stop(f"The endpoint kept failing for {self._outage_timeout:g} s. {about}")
+    def _record_failure(self, error: CallError, call: Call, permit: Permit) -> None:
+        if error.overloaded:
+            self._limiter.throttled(permit)
+        if error.retry_after > self._outage_timeout:
+            message = (
+                f"The endpoint asks for a wait of {error.retry_after:g} s, which is longer than "
+                f"limits.outage_timeout. {error}"
             )
-        elif failing > 2 and now - self._warned > _WARNING_SECONDS:
-            self._warned = now
-            _log.warning("Waiting up to %g s for the endpoint. %s", self._outage_timeout, about)
+            self._limiter.halt(Stop(message))
+        elif error.retry_after:
+            self._limiter.pause(error.retry_after)
 
-    def _recover(self) -> None:
+        self._failed_at = self._clock()
+        if not self._streak:
+            self._streak_began_at = self._failed_at
+        self._streak += 1 if error.is_refusal else 3
+        if self._streak >= _SUSPICIOUS_STREAK:
+            self._suspicious_streak_at = self._failed_at
+        if self._in_outage:
+            # The longer an outage lasts, the further apart the calls are.
+            outage_seconds = self._clock() - self._streak_began_at
+            interval = min(max(outage_seconds / 6, 0.1), 4)
+            self._limiter.space(interval * random.uniform(0.75, 1.25))
+        if (self._in_outage and not error.is_refusal) or error.kind == "timeout":
+            self._warn_or_stop(error, call)
+
+    def _warn_or_stop(self, error: CallError, call: Call) -> None:
+        """Log that the endpoint is failing, or stop the run at the outage timeout."""
+        now = self._clock()
+        detail = f"The request was {call}. {error}"
+        failing_since = self._streak_began_at
+        if error.kind == "throttled":
+            # Under a very low quota, other workers may be getting all of it.
+            failing_since = max(failing_since, self._limiter.last_success)
+        if now - failing_since > self._outage_timeout:
+            message = f"The endpoint kept failing for {self._outage_timeout:g} s. {detail}"
+            self._limiter.halt(Stop(message))
+        elif now - failing_since > 2 and now - self._warned_at > _SECONDS_BETWEEN_WARNINGS:
+            self._warned_at = now
+            _log.warning("Waiting up to %g s for the endpoint. %s", self._outage_timeout, detail)
+
+    def _end_streak(self) -> None:
         self._streak = 0
         self._limiter.space(0)

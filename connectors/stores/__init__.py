@@ -1,1 +1,1 @@
-"""Object stores and folders. `client` is the way to all of them, and each has a driver."""
+"""Object stores and folders. `client` has the API, and each kind of store has a driver."""

@@ -1,4 +1,4 @@
-"""One way to reach every store: picks the driver, adds secrets and waits out outages."""
+"""The client for all stores. It picks the driver, adds credentials and retries."""
 
 import math
 import os
@@ -13,9 +13,9 @@ from typing import BinaryIO, TypeVar
 from shardwork.connectors import uris
 from shardwork.connectors.errors import FatalError, StoreError, needs_extra
 from shardwork.connectors.retry import Retry, backoff
-from shardwork.connectors.stores import ranged
-from shardwork.connectors.stores.driver import Driver, Entry, Page
+from shardwork.connectors.stores.driver import Entry, ListingPage, StoreDriver
 from shardwork.connectors.stores.local import LocalDriver
+from shardwork.connectors.stores.ranged import open_ranged
 from shardwork.connectors.tuning import Tuning
 
 T = TypeVar("T")
@@ -23,8 +23,8 @@ T = TypeVar("T")
 _connecting = threading.Lock()
 
 
-def require_driver(scheme: str) -> Callable[[], Driver]:
-    """Raises SetupError where its package is not installed."""
+def require_driver(scheme: str) -> Callable[[], StoreDriver]:
+    """The factory of a scheme's driver. Raises SetupError if its package is not installed."""
     if scheme == "file":
         return LocalDriver
     if scheme == "s3":
@@ -41,41 +41,46 @@ def require_driver(scheme: str) -> Callable[[], Driver]:
     return lambda: driver
 
 
-def connect_driver(scheme: str) -> Driver:
+def connect_driver(scheme: str) -> StoreDriver:
+    """Create the driver for a URL scheme."""
     return require_driver(scheme)()
 
 
 @dataclass(frozen=True)
 class Stores:
-    """Takes and returns URIs without secrets. It can be pickled and shared between threads."""
+    """A client for every store that a job uses.
+
+    It takes and returns URIs without secrets. It can be pickled and shared between threads.
+    """
 
     outage_timeout: float = 20.0
-    """Seconds to go on retrying a store that fails."""
+    """Seconds to keep retrying a store that fails."""
     private: tuple[str, ...] = field(default=(), repr=False)
     """The job's URLs that hold a password or a query."""
     before_change: Callable[[], None] | None = None
-    """Called before each try at a change, so that it can be called off also after an outage."""
+    """Called before each attempt at a change, so that it can abort one even after an outage."""
     tuning: Tuning = field(default_factory=Tuning)
-    connect: Callable[[str], Driver] = connect_driver
+    connect: Callable[[str], StoreDriver] = connect_driver
     """Makes the driver for a URL scheme."""
-    _tries: int | None = None
+    _max_attempts: int | None = None
     _identity: str = field(default_factory=lambda: uuid.uuid4().hex, repr=False)
 
-    def with_attempts(self, tries: int) -> "Stores":
-        """The same stores, raising StoreError after this many tries instead of waiting."""
-        return replace(self, _tries=tries)
+    def with_attempts(self, attempts: int) -> "Stores":
+        """The same stores, raising StoreError after this many attempts instead of waiting."""
+        return replace(self, _max_attempts=attempts)
 
     def with_credentials(self, location: str) -> "Stores":
         """The same stores, with the secrets of one more URL."""
         return replace(self, private=(location, *self.private)) if uris.secrets(location) else self
 
     def backoff(self, failures: int) -> float:
+        """Seconds to wait after so many earlier failures."""
         return backoff(failures, self.tuning.backoff_scale)
 
     def retry(self) -> Retry:
         """The retries of one request to a store."""
-        timeout = math.inf if self._tries else self.outage_timeout
-        return Retry(self.backoff, self._tries, timeout, "store")
+        timeout = math.inf if self._max_attempts else self.outage_timeout
+        return Retry(self.backoff, self._max_attempts, timeout, "store")
 
     def list(self, prefix: str) -> Iterator[Entry]:
         """Every object whose URI starts with `prefix`, in key order."""
@@ -85,28 +90,38 @@ class Stores:
             page = self.page(prefix, page.token)
             yield from page.entries
 
-    def page(self, prefix: str, token: object = None, shallow: bool = False) -> Page:
-        page = self._patiently(prefix, lambda driver, full: driver.page(full, token, shallow))
-        return page._replace(entries=[one for one in page.entries if not one.uri.endswith("/")])
+    def page(self, prefix: str, token: object = None, shallow: bool = False) -> ListingPage:
+        """One page of a listing, without folder markers. See `StoreDriver.page`."""
+        page = self._with_retries(prefix, lambda driver, full: driver.page(full, token, shallow))
+        files = [entry for entry in page.entries if not entry.uri.endswith("/")]
+        return page._replace(entries=files)
 
     def stat(self, uri: str) -> Entry | None:
-        return _unless_missing(lambda: self._patiently(uri, lambda driver, full: driver.stat(full)))
+        """The object of exactly this name, or None for a folder or nothing."""
+        return _unless_missing(
+            lambda: self._with_retries(uri, lambda driver, full: driver.stat(full))
+        )
 
     def read(self, uri: str, start: int = 0, length: int | None = None) -> bytes:
-        return self._patiently(uri, lambda driver, full: driver.read(full, start, length))
+        return self._with_retries(uri, lambda driver, full: driver.read(full, start, length))
 
     def read_if_present(self, uri: str) -> bytes | None:
         return _unless_missing(lambda: self.read(uri))
 
     def open(
-        self, uri: str, size: int, buffer: int = ranged.RANGE_BYTES
+        self, uri: str, size: int, buffer: int | None = None
     ) -> AbstractContextManager[BinaryIO]:
-        return ranged.opened(partial(self.read, uri), size, buffer)
+        """Open an object as a seekable file that fetches `buffer` bytes at a time."""
+        if buffer is None:
+            buffer = self.tuning.range_bytes
+        return open_ranged(partial(self.read, uri), size, buffer)
 
     def write(self, uri: str, data: bytes) -> None:
+        """Create or replace an object atomically."""
         self._change(uri, lambda driver, full: driver.write(full, data))
 
     def upload(self, path: os.PathLike[str], uri: str) -> None:
+        """As `write`, from a local file of any size."""
         self._change(uri, lambda driver, full: driver.upload(os.fspath(path), full))
 
     def move(self, source: str, target: str) -> None:
@@ -116,25 +131,30 @@ class Stores:
         self.delete(source)
 
     def delete(self, uri: str) -> None:
+        """Remove an object or an empty folder, if it is there."""
         _unless_missing(lambda: self._change(uri, lambda driver, full: driver.delete(full)))
 
-    def _change(self, uri: str, request: Callable[[Driver, str], None]) -> None:
-        self._patiently(uri, request, self.before_change)
+    def _change(self, uri: str, request: Callable[[StoreDriver, str], None]) -> None:
+        self._with_retries(uri, request, self.before_change)
 
-    def _patiently(
-        self, uri: str, request: Callable[[Driver, str], T], check: Callable[[], None] | None = None
+    def _with_retries(
+        self,
+        uri: str,
+        request: Callable[[StoreDriver, str], T],
+        check: Callable[[], None] | None = None,
     ) -> T:
         def attempt() -> T:
             if check:
                 check()
-            return self._once(uri, request)
+            return self._request(uri, request)
 
         return self.retry().run(attempt)
 
-    def _once(self, uri: str, request: Callable[[Driver, str], T]) -> T:
+    def _request(self, uri: str, request: Callable[[StoreDriver, str], T]) -> T:
+        """Call `request` with the driver and the URI with its secrets. Errors name the URI."""
         try:
             with _connecting:
-                driver = _driver(self.connect, uris.scheme(uri), self._identity)
+                driver = _cached_driver(self.connect, uris.scheme(uri), self._identity)
             return request(driver, uris.with_secrets(uri, self.private))
         except StoreError as error:
             raise StoreError(
@@ -154,6 +174,8 @@ def _unless_missing(request: Callable[[], T]) -> T | None:
 
 
 @lru_cache(maxsize=16)
-def _driver(connect: Callable[[str], Driver], scheme: str, identity: str) -> Driver:
-    """A client lasts as long as its `Stores`, so a later run in a notebook reads fresh keys."""
+def _cached_driver(
+    connect: Callable[[str], StoreDriver], scheme: str, identity: str
+) -> StoreDriver:
+    """The driver of one `Stores` and its copies. A later run in a notebook gets new credentials."""
     return connect(scheme)

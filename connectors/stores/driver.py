@@ -1,4 +1,4 @@
-"""What each kind of store must do. A driver tries once and sorts its errors; `Stores` retries."""
+"""The interface of a store driver, and the types that it returns."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
@@ -7,22 +7,28 @@ from shardwork.connectors.errors import Cause, StoreError
 
 
 class Entry(NamedTuple):
+    """An object in a store."""
+
     uri: str
     size: int
     version: str
     """The size with the ETag, generation or mtime: it differs once the object has changed."""
 
 
-class Page(NamedTuple):
+class ListingPage(NamedTuple):
+    """One page of a listing."""
+
     entries: list[Entry]
     token: Any = None
-    """Asks for the next page, if there is one."""
+    """The continuation token, if there is a next page."""
     folders: Sequence[str] = ()
     """The prefixes that a shallow listing did not look into."""
 
 
-class Driver(Protocol):
-    def page(self, prefix: str, token: Any, shallow: bool) -> Page:
+class StoreDriver(Protocol):
+    """The client of one kind of store. It tries once and classifies errors; `Stores` retries."""
+
+    def page(self, prefix: str, token: Any, shallow: bool) -> ListingPage:
         """Some of the objects whose URI starts with `prefix`.
 
         If `shallow`, a driver may name the folders there in place of their objects.
@@ -31,7 +37,8 @@ class Driver(Protocol):
     def stat(self, uri: str) -> Entry | None:
         """The object of exactly this name, or None for a folder or nothing."""
 
-    def read(self, uri: str, start: int, length: int | None) -> bytes: ...
+    def read(self, uri: str, start: int, length: int | None) -> bytes:
+        """Up to `length` bytes from `start` on, or all of them if `length` is None."""
 
     def write(self, uri: str, data: bytes) -> None:
         """Create or replace an object. A reader sees the old bytes or the new, never a mix."""
@@ -47,7 +54,7 @@ class Driver(Protocol):
 
 
 def status_error(status: int, detail: str) -> StoreError:
-    """Sort an HTTP status."""
+    """The error that an HTTP status means."""
     cause: Cause = "denied"
     if status in (404, 410):
         cause = "missing"
@@ -56,10 +63,13 @@ def status_error(status: int, detail: str) -> StoreError:
     return StoreError(cause, detail)
 
 
-def refuse_content_encoding(uri: str, encoding: str | None) -> None:
-    """Ranges of such an object are ranges of its gzip bytes, which its name does not announce."""
+def check_content_encoding(uri: str, encoding: str | None) -> None:
+    """Raise StoreError for an object that is gzip-encoded, unless its name says so.
+
+    A range of such an object is a range of its gzip bytes.
+    """
     if encoding == "gzip" and not uri.lower().endswith((".gz", ".gzip")):
         raise StoreError(
             "corrupt",
-            "It has Content-Encoding: gzip. Store it plain, or as .gz.",
+            "It has Content-Encoding: gzip. Store it uncompressed, or name it .gz.",
         )

@@ -13,14 +13,21 @@ from requests.adapters import HTTPAdapter
 from urllib3.exceptions import HTTPError
 
 from shardwork.connectors.errors import FatalError, StoreError
-from shardwork.connectors.stores.driver import Entry, Page, refuse_content_encoding, status_error
+from shardwork.connectors.stores.driver import (
+    Entry,
+    ListingPage,
+    check_content_encoding,
+    status_error,
+)
 from shardwork.connectors.threads import IN_FLIGHT
 from shardwork.connectors.uris import split
 
-_ONCE = {"retry": None, "timeout": (10, 30)}
+_NO_RETRY = {"retry": None, "timeout": (10, 30)}
 
 
 class GcsDriver:
+    """The driver for `gs://` URLs."""
+
     def __init__(self) -> None:
         with _translate_errors():
             if os.environ.get("STORAGE_EMULATOR_HOST"):
@@ -31,22 +38,26 @@ class GcsDriver:
         # The default pool holds 10 connections, and each one past it costs a TLS handshake.
         self._client._http.mount("https://", HTTPAdapter(pool_maxsize=IN_FLIGHT + 4))
 
-    def page(self, prefix: str, token: str | None, shallow: bool) -> Page:
+    def page(self, prefix: str, token: str | None, shallow: bool) -> ListingPage:
         bucket, key = split(prefix)
         with _translate_errors():
             listing = self._client.list_blobs(
-                bucket, prefix=key, page_token=token, delimiter="/" if shallow else None, **_ONCE
+                bucket,
+                prefix=key,
+                page_token=token,
+                delimiter="/" if shallow else None,
+                **_NO_RETRY,
             )
             entries = [_entry(blob) for blob in next(listing.pages)]
         folders = [f"gs://{bucket}/{folder}" for folder in sorted(listing.prefixes)]
-        return Page(entries, listing.next_page_token, folders)
+        return ListingPage(entries, listing.next_page_token, folders)
 
     def stat(self, uri: str) -> Entry | None:
         if not split(uri)[1]:
             return None
         with _translate_errors():
             blob = self._blob(uri)
-            blob.reload(**_ONCE)
+            blob.reload(**_NO_RETRY)
         return _entry(blob)
 
     def read(self, uri: str, start: int, length: int | None) -> bytes:
@@ -56,29 +67,29 @@ class GcsDriver:
                 # Raw, so that an object stored with Content-Encoding: gzip keeps its size.
                 blob = self._blob(uri)
                 data: bytes = blob.download_as_bytes(
-                    start=start, end=end, raw_download=True, checksum=None, **_ONCE
+                    start=start, end=end, raw_download=True, checksum=None, **_NO_RETRY
                 )
             except RequestRangeNotSatisfiable:
                 return b""
-        refuse_content_encoding(uri, blob.content_encoding)
+        check_content_encoding(uri, blob.content_encoding)
         return data
 
     def write(self, uri: str, data: bytes) -> None:
         with _translate_errors():
-            self._blob(uri).upload_from_string(data, "application/octet-stream", **_ONCE)
+            self._blob(uri).upload_from_string(data, "application/octet-stream", **_NO_RETRY)
 
     def upload(self, path: str, uri: str) -> None:
         with _translate_errors():
-            self._blob(uri).upload_from_filename(path, "application/octet-stream", **_ONCE)
+            self._blob(uri).upload_from_filename(path, "application/octet-stream", **_NO_RETRY)
 
     def promote(self, source: str, target: str) -> None:
         with _translate_errors():
-            origin, blob = self._blob(source), self._blob(target)
-            origin.bucket.copy_blob(origin, blob.bucket, blob.name, **_ONCE)
+            source_blob, blob = self._blob(source), self._blob(target)
+            source_blob.bucket.copy_blob(source_blob, blob.bucket, blob.name, **_NO_RETRY)
 
     def delete(self, uri: str) -> None:
         with _translate_errors():
-            self._blob(uri).delete(**_ONCE)
+            self._blob(uri).delete(**_NO_RETRY)
 
     def _blob(self, uri: str) -> storage.Blob:
         bucket, key = split(uri)

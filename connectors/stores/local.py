@@ -11,39 +11,51 @@ from itertools import dropwhile, islice
 from typing import BinaryIO
 
 from shardwork.connectors.errors import FatalError, StoreError
-from shardwork.connectors.stores.driver import Entry, Page
+from shardwork.connectors.stores.driver import Entry, ListingPage
 from shardwork.connectors.uris import LOCAL
 
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP)
-_PAGE_FILES = 1000
+# No later write can succeed after one of these.
+_FATAL = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG, errno.EEXIST, errno.EISDIR)
 
 
-class _Walk:
-    """A listing under way. It serves as its own token."""
+class _FolderWalk:
+    """A listing in progress, which is also its own continuation token."""
 
-    def __init__(self, prefix: str) -> None:
-        self._prefix, self._last = prefix, ""
-        self._rest: Iterator[Entry] | None = None
+    def __init__(self, prefix: str, page_size: int) -> None:
+        self._prefix = prefix
+        self._page_size = page_size
+        self._last_uri = ""
+        self._remaining: Iterator[Entry] | None = None
 
-    def page(self) -> Page:
-        if not self._rest:
-            folder, _, start = _path(self._prefix).rpartition("/")
-            listed = os.path.join(os.path.realpath(folder or "/"), start)
-            found = _walk(folder or "/", start, listed, frozenset())
-            self._rest = dropwhile(lambda entry: entry.uri <= self._last, found)
-        # An error ends a generator, so the next try walks again, up to where this one began.
-        rest, self._rest = self._rest, None
-        entries = list(islice(rest, _PAGE_FILES))
-        if len(entries) < _PAGE_FILES:
-            return Page(entries)
-        self._rest, self._last = rest, entries[-1].uri
-        return Page(entries, self)
+    def page(self) -> ListingPage:
+        remaining = self._remaining or self._restart()
+        # An error ends a generator, so the next attempt must restart it.
+        self._remaining = None
+        entries = list(islice(remaining, self._page_size))
+        if len(entries) < self._page_size:
+            return ListingPage(entries)
+        self._remaining = remaining
+        self._last_uri = entries[-1].uri
+        return ListingPage(entries, self)
+
+    def _restart(self) -> Iterator[Entry]:
+        """Walk from the start, and skip the files of the pages already returned."""
+        folder, _, name_prefix = _path(self._prefix).rpartition("/")
+        real_prefix = os.path.join(os.path.realpath(folder or "/"), name_prefix)
+        entries = _walk(folder or "/", name_prefix, real_prefix, frozenset())
+        return dropwhile(lambda entry: entry.uri <= self._last_uri, entries)
 
 
 class LocalDriver:
-    def page(self, prefix: str, token: _Walk | None, shallow: bool) -> Page:
+    """The driver for `file://` URLs. A page of a listing has up to `page_size` files."""
+
+    def __init__(self, page_size: int = 1000) -> None:
+        self._page_size = page_size
+
+    def page(self, prefix: str, token: _FolderWalk | None, shallow: bool) -> ListingPage:
         with _translate_errors():
-            return (token or _Walk(prefix)).page()
+            return (token or _FolderWalk(prefix, self._page_size)).page()
 
     def stat(self, uri: str) -> Entry | None:
         with _translate_errors():
@@ -51,13 +63,13 @@ class LocalDriver:
 
     def read(self, uri: str, start: int, length: int | None) -> bytes:
         with _translate_errors():
-            found = os.stat(_path(uri))
-            if not stat.S_ISREG(found.st_mode):
+            info = os.stat(_path(uri))
+            if not stat.S_ISREG(info.st_mode):
                 raise StoreError("missing", "not a regular file")
             with open(_path(uri), "rb") as file:
                 file.seek(start)
-                left = max(found.st_size - start, 0)
-                return file.read(left if length is None else min(length, left))
+                remaining = max(info.st_size - start, 0)
+                return file.read(remaining if length is None else min(length, remaining))
 
     def write(self, uri: str, data: bytes) -> None:
         with _replacing(uri) as file:
@@ -83,19 +95,20 @@ class LocalDriver:
 
 @contextmanager
 def _replacing(uri: str) -> Iterator[BinaryIO]:
+    """Yield a temporary file, which then replaces the file at `uri` atomically."""
     folder = os.path.dirname(_path(uri))
-    draft = os.path.join(folder, f".{uuid.uuid4().hex}.tmp")
+    temporary = os.path.join(folder, f".{uuid.uuid4().hex}.tmp")
     with _translate_errors():
         os.makedirs(folder, exist_ok=True)
         try:
-            with open(draft, "wb") as file:
+            with open(temporary, "wb") as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            os.replace(draft, _path(uri))
+            os.replace(temporary, _path(uri))
         except BaseException:
             with suppress(OSError):
-                os.unlink(draft)
+                os.unlink(temporary)
             raise
 
 
@@ -105,39 +118,48 @@ def _path(uri: str) -> str:
 
 def _entry(path: str) -> Entry | None:
     try:
-        found = os.stat(path)
+        info = os.stat(path)
     except OSError as error:
         if error.errno not in _ABSENT:
             raise
-        # A dangling link is listed, so that it lands as a `missing` row.
+        # A dangling link is listed, so that it becomes a `missing` row.
         return Entry(LOCAL + path, 0, "dangling") if os.path.islink(path) else None
-    if not stat.S_ISREG(found.st_mode):
+    if not stat.S_ISREG(info.st_mode):
         return None
-    return Entry(LOCAL + path, found.st_size, f"{found.st_size}:{found.st_mtime_ns}")
+    return Entry(LOCAL + path, info.st_size, f"{info.st_size}:{info.st_mtime_ns}")
 
 
-def _walk(folder: str, start: str, listed: str, above: frozenset[str]) -> Iterator[Entry]:
-    """Files in key order. A link is followed, unless its folder is part of this listing anyway."""
+def _walk(
+    folder: str, name_prefix: str, real_prefix: str, ancestors: frozenset[str]
+) -> Iterator[Entry]:
+    """Yield the files below a folder in key order, from its children that have `name_prefix`.
+
+    A link is followed, unless it leads to an ancestor or into `real_prefix`, which is being listed.
+    """
     real = os.path.realpath(folder)
-    if real in above or (above and os.path.islink(folder) and real.startswith(listed)):
+    if real in ancestors:
+        return
+    if ancestors and os.path.islink(folder) and real.startswith(real_prefix):
         return
     try:
-        with os.scandir(folder) as found:
+        with os.scandir(folder) as children:
             names = [
-                one.name + "/" * _is_folder(one) for one in found if one.name.startswith(start)
+                child.name + "/" if _is_folder(child) else child.name
+                for child in children
+                if child.name.startswith(name_prefix)
             ]
     except (FileNotFoundError, NotADirectoryError):
         return
     except PermissionError:
         # A mounted disk has such folders, which only their owners may list.
-        if above and os.path.basename(folder).startswith((".", "lost+found")):
+        if ancestors and os.path.basename(folder).startswith((".", "lost+info")):
             return
         raise
     names.sort()
     inside = folder.rstrip("/") + "/"
     for name in names:
         if name.endswith("/"):
-            yield from _walk(inside + name[:-1], "", listed, above | {real})
+            yield from _walk(inside + name[:-1], "", real_prefix, ancestors | {real})
         elif entry := _entry(inside + name):
             yield entry
 
@@ -157,13 +179,6 @@ def _translate_errors() -> Iterator[None]:
             raise StoreError("missing", error.strerror or "") from error
         if error.errno in (errno.EACCES, errno.EPERM):
             raise StoreError("denied", f"{error.strerror} ({error.filename})") from error
-        if error.errno in (
-            errno.ENOSPC,
-            errno.EDQUOT,
-            errno.EROFS,
-            errno.EFBIG,
-            errno.EEXIST,
-            errno.EISDIR,
-        ):
+        if error.errno in _FATAL:
             raise FatalError(error.strerror) from error
         raise StoreError("unavailable", str(error)) from error

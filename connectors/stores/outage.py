@@ -1,4 +1,4 @@
-"""Tells an object that is at fault from a store that is failing."""
+"""Outage detection: whether one object is unreadable, or the whole store is failing."""
 
 import threading
 import time
@@ -11,38 +11,46 @@ from shardwork.connectors.stores.client import Stores
 
 T = TypeVar("T")
 
-_TRIES_PER_ROUND = 3
-_ROUNDS = {"unavailable": 4, "denied": 2}
-_MOST_WITNESSES = 16
+_ATTEMPTS_PER_ROUND = 3
+# By cause, how many rounds an object may fail while others are readable. Other causes are final.
+_MAX_ROUNDS = {"unavailable": 4, "denied": 2}
+_MAX_PROBED_OBJECTS = 16
 
 
 class OutageProbe:
-    """A failure counts against an object only while some other one, a witness, can be read."""
+    """A reader that counts a failure against an object only while another object can be read."""
 
-    def __init__(self, stores: Stores, find: Callable[[], Sequence[str]]) -> None:
+    def __init__(self, stores: Stores, find_others: Callable[[], Sequence[str]]) -> None:
+        """`find_others` returns URIs to probe. It is called once at most, after a failure."""
         self._stores = stores
-        self._find = find
-        self._found: Sequence[str] | None = None
+        self._find_others = find_others
+        self._others: Sequence[str] | None = None
         self._finding = threading.Lock()
+        # By scheme, the latest URI that could be read.
         self._known_good: dict[str, str] = {}
 
     def read(self, uri: str, read: Callable[[Stores], T]) -> T:
-        """Call `read`. Raises StoreError if the object is at fault, and FatalError if all are."""
-        outage, rounds = self._stores.retry(), 0
+        """Call `read` until it succeeds, with stores that give up after a few attempts.
+
+        Raises StoreError if only this object fails, and FatalError if all do.
+        """
+        outage = self._stores.retry()
+        stores = self._stores.with_credentials(uri).with_attempts(_ATTEMPTS_PER_ROUND)
+        failed_rounds = 0
         while True:
             try:
-                result = read(self._stores.with_credentials(uri).with_attempts(_TRIES_PER_ROUND))
+                result = read(stores)
             except StoreError as error:
-                if error.cause not in _ROUNDS:
+                if error.cause not in _MAX_ROUNDS:
                     raise
-                if (others := self._probe(uri)) == "readable":
-                    rounds += 1
-                    if rounds >= _ROUNDS[error.cause]:
+                others = self._probe_others(uri)
+                if others == "readable":
+                    failed_rounds += 1
+                    if failed_rounds >= _MAX_ROUNDS[error.cause]:
                         raise
-                    time.sleep(
-                        self._stores.backoff(3 * rounds) if error.cause == "unavailable" else 0
-                    )
-                elif error.cause == "denied" and others == "refused":
+                    if error.cause == "unavailable":
+                        time.sleep(self._stores.backoff(_ATTEMPTS_PER_ROUND * failed_rounds))
+                elif error.cause == "denied" and others == "unreadable":
                     message = f"Access is denied, and no other input can be read either. {error}"
                     raise FatalError(message) from error
                 else:
@@ -51,29 +59,32 @@ class OutageProbe:
                 self._known_good[uris.scheme(uri)] = uri
                 return result
 
-    def _probe(self, failing: str) -> Literal["readable", "unavailable", "refused"]:
-        may_pass = False
-        for witness in self._candidates(failing):
+    def _probe_others(self, failing_uri: str) -> Literal["readable", "unavailable", "unreadable"]:
+        """Read a byte of other objects. `unavailable` if all fail, and some do so transiently."""
+        any_transient = False
+        for uri in self._candidates(failing_uri):
             try:
-                self._stores.with_credentials(witness).with_attempts(1).read(
-                    uris.redact(witness), 0, 1
-                )
+                self._stores.with_credentials(uri).with_attempts(1).read(uris.redact(uri), 0, 1)
             except StoreError as error:
-                may_pass |= error.cause == "unavailable"
+                if error.cause == "unavailable":
+                    any_transient = True
             except SetupError:
                 continue
             else:
-                self._known_good[uris.scheme(witness)] = witness
+                self._known_good[uris.scheme(uri)] = uri
                 return "readable"
-        return "unavailable" if may_pass else "refused"
+        return "unavailable" if any_transient else "unreadable"
 
-    def _candidates(self, failing: str) -> list[str]:
-        kind = uris.scheme(failing)
-        if self._known_good.get(kind, failing) != failing:
-            return [self._known_good[kind]]
+    def _candidates(self, failing_uri: str) -> list[str]:
+        """The objects to probe: one known to be good, or an even sample of the same scheme."""
+        scheme = uris.scheme(failing_uri)
+        known_good = self._known_good.get(scheme)
+        if known_good is not None and known_good != failing_uri:
+            return [known_good]
         with self._finding:
-            if self._found is None:
-                self._found = self._find()
-        others = [uri for uri in dict.fromkeys(self._found) if uri != failing]
-        alike = [uri for uri in others if uris.scheme(uri) == kind] or others
-        return alike[:: len(alike) // _MOST_WITNESSES + 1]
+            if self._others is None:
+                self._others = self._find_others()
+        others = [uri for uri in dict.fromkeys(self._others) if uri != failing_uri]
+        candidates = [uri for uri in others if uris.scheme(uri) == scheme] or others
+        step = len(candidates) // _MAX_PROBED_OBJECTS + 1
+        return candidates[::step]

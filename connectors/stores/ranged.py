@@ -6,14 +6,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
-RANGE_BYTES = 2 << 20
-
 
 @contextmanager
-def opened(
-    fetch: Callable[[int, int], bytes], size: int, buffer: int = RANGE_BYTES
-) -> Iterator[BinaryIO]:
-    """`fetch` takes a start and a length. If it fails, that error is the one raised."""
+def open_ranged(fetch: Callable[[int, int], bytes], size: int, buffer: int) -> Iterator[BinaryIO]:
+    """Open a buffered file of `size` bytes over `fetch(start, length)`.
+
+    If `fetch` fails, its error is raised on exit, in place of any other.
+    """
     file = _RangedFile(fetch, size)
     try:
         yield io.BufferedReader(file, max(min(buffer, size), 1))
@@ -23,7 +22,10 @@ def opened(
 
 
 class _RangedFile(io.RawIOBase):
-    """Remembers a failed fetch, since decoders written in C swallow errors or call it damage."""
+    """A raw file that fetches each read, and records a failed fetch instead of raising it.
+
+    Decoders written in C would swallow the error, or report it as a corrupt file.
+    """
 
     def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
         self._fetch = fetch
@@ -38,8 +40,11 @@ class _RangedFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        origin = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}[whence]
-        self._position = max(origin + offset, 0)
+        if whence == os.SEEK_CUR:
+            offset += self._position
+        elif whence == os.SEEK_END:
+            offset += self._size
+        self._position = max(offset, 0)
         return self._position
 
     def readinto(self, buffer: Any) -> int:

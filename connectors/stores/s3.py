@@ -6,11 +6,16 @@ from contextlib import contextmanager
 import boto3
 from botocore import exceptions
 from botocore.config import Config
-from urllib3.exceptions import HTTPError
 
+from shardwork.connectors.aws import NETWORK_ERRORS, AwsErrorReply, configuration_error
 from shardwork.connectors.errors import FatalError, StoreError
-from shardwork.connectors.stores.driver import Entry, Page, refuse_content_encoding, status_error
-from shardwork.connectors.stores.s3_shortcuts import QuickReads, parse_contents
+from shardwork.connectors.stores.driver import (
+    Entry,
+    ListingPage,
+    check_content_encoding,
+    status_error,
+)
+from shardwork.connectors.stores.s3_shortcuts import DirectReader, parse_contents
 from shardwork.connectors.threads import IN_FLIGHT
 from shardwork.connectors.uris import split
 
@@ -21,16 +26,14 @@ _BAD_CREDENTIALS = {
     "SignatureDoesNotMatch",
     "TokenRefreshRequired",
 }
-_TRANSIENT_ERRORS = (
-    exceptions.ConnectionError,
-    exceptions.HTTPClientError,
-    exceptions.IncompleteReadError,
-    exceptions.FlexibleChecksumError,
-    HTTPError,
-)
+# S3 sends these transient errors with a status of 400 or 200.
+_TRANSIENT_CODES = {"RequestTimeout", "InternalError"}
+_TRANSIENT_ERRORS = (*NETWORK_ERRORS, exceptions.FlexibleChecksumError)
 
 
 class S3Driver:
+    """The driver for `s3://` URLs."""
+
     def __init__(self) -> None:
         config = Config(
             retries={"total_max_attempts": 1},
@@ -41,21 +44,22 @@ class S3Driver:
         with _translate_errors():
             session = boto3.Session()
             self._client = session.client("s3", config=config)
-            self._quick = QuickReads(self._client, session.get_credentials())
+            self._direct = DirectReader(self._client, session.get_credentials())
         self._client.meta.events.register("before-parse.s3.ListObjectsV2", parse_contents)
 
-    def page(self, prefix: str, token: str | None, shallow: bool) -> Page:
+    def page(self, prefix: str, token: str | None, shallow: bool) -> ListingPage:
         bucket, key = split(prefix)
         options = {"ContinuationToken": token} if token else {}
-        options |= {"Delimiter": "/"} if shallow else {}
+        if shallow:
+            options["Delimiter"] = "/"
         with _translate_errors():
             reply = self._client.list_objects_v2(Bucket=bucket, Prefix=key, **options)
         entries = [
-            _entry(f"s3://{bucket}/{found['Key']}", found["Size"], found["ETag"])
-            for found in reply.get("Contents", [])
+            _entry(f"s3://{bucket}/{item['Key']}", item["Size"], item["ETag"])
+            for item in reply.get("Contents", [])
         ]
-        folders = [f"s3://{bucket}/{found['Prefix']}" for found in reply.get("CommonPrefixes", [])]
-        return Page(entries, reply.get("NextContinuationToken"), folders)
+        folders = [f"s3://{bucket}/{item['Prefix']}" for item in reply.get("CommonPrefixes", [])]
+        return ListingPage(entries, reply.get("NextContinuationToken"), folders)
 
     def stat(self, uri: str) -> Entry | None:
         bucket, key = split(uri)
@@ -67,19 +71,20 @@ class S3Driver:
 
     def read(self, uri: str, start: int, length: int | None) -> bytes:
         bucket, key = split(uri)
-        span = f"bytes={start}-{'' if length is None else start + length - 1}"
+        byte_range = f"bytes={start}-" if length is None else f"bytes={start}-{start + length - 1}"
         with _translate_errors():
-            if (quick := self._quick.read(bucket, key, span)) is not None:
-                return quick
+            direct = self._direct.read(bucket, key, byte_range)
+            if direct is not None:
+                return direct
             try:
-                reply = self._client.get_object(Bucket=bucket, Key=key, Range=span)
+                reply = self._client.get_object(Bucket=bucket, Key=key, Range=byte_range)
             except exceptions.ClientError as error:
-                if error.response["ResponseMetadata"]["HTTPStatusCode"] == 416:
+                if AwsErrorReply.of(error).status == 416:
                     return b""
                 raise
             data: bytes = reply["Body"].read()
-        refuse_content_encoding(uri, reply.get("ContentEncoding"))
-        self._quick.learn(bucket, key)
+        check_content_encoding(uri, reply.get("ContentEncoding"))
+        self._direct.learn(bucket, key)
         return data
 
     def write(self, uri: str, data: bytes) -> None:
@@ -92,7 +97,8 @@ class S3Driver:
             self._client.upload_fileobj(file, *split(uri))
 
     def promote(self, source: str, target: str) -> None:
-        (from_bucket, from_key), (bucket, key) = split(source), split(target)
+        from_bucket, from_key = split(source)
+        bucket, key = split(target)
         with _translate_errors():
             origin = {"Bucket": from_bucket, "Key": from_key}
             self._client.copy_object(Bucket=bucket, Key=key, CopySource=origin)
@@ -112,19 +118,16 @@ def _translate_errors() -> Iterator[None]:
     try:
         yield
     except exceptions.ClientError as error:
-        code = error.response["Error"].get("Code", "")
-        status = error.response["ResponseMetadata"]["HTTPStatusCode"]
-        detail = f"{code}: {error.response['Error'].get('Message', '')}"
+        code, message, status = AwsErrorReply.of(error)
+        detail = f"{code}: {message}"
         if code in _BAD_CREDENTIALS:
             raise FatalError(f"{detail} Renew the AWS credentials.") from error
         if code == "InvalidObjectState":
             raise StoreError("archived", f"{detail}. Restore it, then retry.") from error
-        # S3 gives these two a status of 400 or 200, though both may pass.
-        may_pass = code in ("RequestTimeout", "InternalError")
-        raise status_error(500 if may_pass else status, detail) from error
+        raise status_error(500 if code in _TRANSIENT_CODES else status, detail) from error
     except _TRANSIENT_ERRORS as error:
         raise StoreError("unavailable", str(error)) from error
     except exceptions.ParamValidationError as error:
         raise StoreError("missing", "not a valid bucket and key") from error
     except exceptions.BotoCoreError as error:
-        raise FatalError(f"{error}. Check the AWS credentials and settings.") from error
+        raise configuration_error(error) from error

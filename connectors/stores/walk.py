@@ -1,4 +1,4 @@
-"""Lists prefixes side by side, and the large folders below them too."""
+"""A parallel listing of several prefixes, and of the large folders below them."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -7,54 +7,67 @@ from typing import NamedTuple
 
 from shardwork.connectors import uris
 from shardwork.connectors.stores.client import Stores
-from shardwork.connectors.stores.driver import Entry, Page
+from shardwork.connectors.stores.driver import Entry, ListingPage
 from shardwork.connectors.threads import IN_FLIGHT
 
-# A page that spans more folders than this shows that a request for each would be mostly empty.
-_MOST_FOLDERS_IN_A_PAGE = 8
 
+class _PageRequest(NamedTuple):
+    """A page that is still to be listed."""
 
-class _Request(NamedTuple):
-    origin: int
+    root: int
+    """The index of the prefix given to `walk` that it lies below."""
     prefix: str
     token: object = None
     shallow: bool = False
 
 
-def walk(stores: Stores, begun: Sequence[tuple[str, Page]]) -> Iterator[tuple[int, list[Entry]]]:
-    """Goes on from each prefix's first page. Gives pages with the position of their prefix.
+def walk(
+    stores: Stores, first_pages: Sequence[tuple[str, ListingPage]]
+) -> Iterator[tuple[int, list[Entry]]]:
+    """Yield the objects below each prefix, a page at a time, with the index of that prefix.
 
-    The order is the same each time, and no more than IN_FLIGHT pages are fetched ahead.
+    `first_pages` has each prefix with its first page. The order is the same each time, and at most
+    IN_FLIGHT pages are prefetched.
     """
-    waiting: deque[_Request] = deque()
-    for origin, (prefix, page) in enumerate(begun):
-        yield origin, _follow(_Request(origin, prefix), page, waiting)
+    max_folders = stores.tuning.listing_max_folders
+    queue: deque[_PageRequest] = deque()
+    for root, (prefix, page) in enumerate(first_pages):
+        yield root, _follow(_PageRequest(root, prefix), page, queue, max_folders)
     pool = ThreadPoolExecutor(IN_FLIGHT)
-    ahead: deque[tuple[_Request, Future[Page]]] = deque()
+    in_flight: deque[tuple[_PageRequest, Future[ListingPage]]] = deque()
     try:
-        while waiting or ahead:
-            while waiting and len(ahead) < IN_FLIGHT:
-                request = waiting.popleft()
-                ahead.append((request, pool.submit(stores.page, *request[1:])))
-            request, answer = ahead.popleft()
-            yield request.origin, _follow(request, answer.result(), waiting)
+        while queue or in_flight:
+            while queue and len(in_flight) < IN_FLIGHT:
+                request = queue.popleft()
+                future = pool.submit(stores.page, request.prefix, request.token, request.shallow)
+                in_flight.append((request, future))
+            request, future = in_flight.popleft()
+            yield request.root, _follow(request, future.result(), queue, max_folders)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _follow(request: _Request, page: Page, waiting: deque[_Request]) -> list[Entry]:
-    """Queues what a page leads to, and gives those of its entries that will not come again."""
-    if page.token and not (request.token or request.shallow) and _splits_well(request.prefix, page):
-        waiting.appendleft(request._replace(shallow=True))
-        return []
-    if page.token:
-        waiting.append(request._replace(token=page.token))
-    waiting.extendleft(_Request(request.origin, folder) for folder in reversed(page.folders))
-    return page.entries
+def has_large_folders(prefix: str, page: ListingPage, max_folders: int) -> bool:
+    """Whether a full page shows folders that are large enough to list in parallel.
 
-
-def _splits_well(prefix: str, page: Page) -> bool:
+    If it spans more than `max_folders`, a request for each would be mostly empty.
+    """
     if uris.scheme(prefix) == "file":
         return False
-    below = (entry.uri[len(prefix) :].partition("/") for entry in page.entries)
-    return 0 < len({name for name, slash, _ in below if slash}) <= _MOST_FOLDERS_IN_A_PAGE
+    paths = (entry.uri[len(prefix) :].partition("/") for entry in page.entries)
+    folders = {name for name, slash, _ in paths if slash}
+    return 0 < len(folders) <= max_folders
+
+
+def _follow(
+    request: _PageRequest, page: ListingPage, queue: deque[_PageRequest], max_folders: int
+) -> list[Entry]:
+    """Queue the requests that follow a page, and return the entries that they will not repeat."""
+    if page.token:
+        is_first_page = not (request.token or request.shallow)
+        if is_first_page and has_large_folders(request.prefix, page, max_folders):
+            queue.appendleft(request._replace(shallow=True))
+            return []
+        queue.append(request._replace(token=page.token))
+    queue.extendleft(_PageRequest(request.root, folder) for folder in reversed(page.folders))
+    return page.entries

@@ -17,7 +17,7 @@ from shardwork.inference.endpoints.requests import RequestEncoder
 from shardwork.inference.settings import MediaLimits, TaskName, has_media
 
 if TYPE_CHECKING:
-    from shardwork.connectors.cloud_batch.vertex import Placement
+    from shardwork.connectors.cloud_batch.vertex_spec import Placement
 
 # Hugging Face's containers take these for any format, and so does `serve`.
 _MIXED = {"transcribe": "audio/x-audio", "detect": "image/x-image"}
@@ -71,7 +71,7 @@ def placement(settings: VertexBatchSettings) -> "Placement":
     with needs_extra("vertex-batch", "backend.type: vertex-batch"):
         from google.cloud.aiplatform_v1 import AcceleratorType
 
-        from shardwork.connectors.cloud_batch.vertex import Placement
+        from shardwork.connectors.cloud_batch.vertex_spec import Placement
 
     if (
         accelerator := settings.accelerator_type

@@ -23,8 +23,8 @@ def render(job: Job, destination: Path) -> str:
         )
     sources = [_source(uri, job.reads_records) for uri in job.input.uri]
     place = placement(settings)
-    from shardwork.connectors.cloud_batch.vertex import Prediction
     from shardwork.connectors.cloud_batch.vertex_pipeline import compiled
+    from shardwork.connectors.cloud_batch.vertex_spec import Prediction
 
     size = settings.rows_in_a_request(has_media=job.task != "predict")
     asked = Prediction("shardwork-predict", sources, settings.staging, size)
