@@ -16,26 +16,24 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardwork import JobError
-from shardwork.connectors import formats
-from shardwork.connectors.formats import base, jsonl
-from shardwork.connectors.formats.base import Fields
-from shardwork.connectors.stores.client import Stores
+from shardwork.connectors.formats.base import Fields, Split
+from shardwork.connectors.formats.registry import detect_format, read_records, split_file
 from tests.support import harness
-from tests.support.harness import echo_job, errors, numbered, put, rows, run
+from tests.support.harness import echo_job, errors, numbered, put, rows, run, tuned
 
 TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\ufeff"), max_size=12)
 PACKERS = {"": bytes, ".gz": gzip.compress, ".zst": lambda d: pa.compress(d, "zstd", asbytes=True)}
 
 
-def read_in_pieces(name, data, rows_each, span):
-    stores = Stores()
+def read_in_splits(name, data, max_rows, max_bytes, **tuning):
+    stores = tuned(**tuning)
     with tempfile.TemporaryDirectory() as folder:
         file = stores.stat(f"file://{put(Path(folder, name), data)}")
-        rest, splits = base.Split.whole(file, formats.format_of(name, True)), []
+        rest, splits = Split.whole(file, detect_format(name, named=True).name), []
         while rest:
-            splits += formats.cut(stores, rest, rows_each, span, most=2)
+            splits += split_file(stores, rest, max_rows, max_bytes, max_splits=2)
             rest = splits[-1].rest
-        return [record for part in splits for record in formats.read(stores, part, Fields())]
+        return [record for split in splits for record in read_records(stores, split, Fields())]
 
 
 def seen(base):
@@ -48,12 +46,12 @@ def seen(base):
     bom=st.booleans(),
     last_ending=st.booleans(),
     suffix=st.sampled_from(list(PACKERS)),
-    blind=st.booleans(),
+    by_bytes=st.booleans(),
     rows_each=st.integers(1, 5),
     span=st.integers(1, 200),
 )
-def test_pieces_cover_any_jsonl_once(
-    lines, ending, bom, last_ending, suffix, blind, rows_each, span
+def test_splits_cover_any_jsonl_once(
+    lines, ending, bom, last_ending, suffix, by_bytes, rows_each, span
 ):
     data, expected = BOM_UTF8 * bom, []
     for index, line in enumerate(lines):
@@ -62,10 +60,8 @@ def test_pieces_cover_any_jsonl_once(
             expected.append((len(expected) if suffix else offset, None if line == "{" else line))
         data += (line if isinstance(line, str) else json.dumps(line, ensure_ascii=False)).encode()
         data += ending * (last_ending or index < len(lines) - 1)
-    with pytest.MonkeyPatch.context() as patch:
-        if blind:
-            patch.setattr(jsonl, "_SAMPLE_BYTES", 8)
-        found = read_in_pieces(f"a.jsonl{suffix}", PACKERS[suffix](data), rows_each, span)
+    tuning = {"jsonl_sample_bytes": 8} if by_bytes else {}
+    found = read_in_splits(f"a.jsonl{suffix}", PACKERS[suffix](data), rows_each, span, **tuning)
     assert [
         (r.position, r.fields if isinstance(r.fields, dict) else None) for r in found
     ] == expected
@@ -78,12 +74,12 @@ def test_pieces_cover_any_jsonl_once(
     suffix=st.sampled_from(list(PACKERS)),
     rows_each=st.integers(1, 5),
 )
-def test_pieces_cover_any_csv_once(cells, ending, encoding, suffix, rows_each):
+def test_splits_cover_any_csv_once(cells, ending, encoding, suffix, rows_each):
     text = io.StringIO()
     writer = csv.writer(text, lineterminator=ending, quoting=csv.QUOTE_ALL)
     writer.writerows([("n", "t"), *enumerate(cells)])
     data = PACKERS[suffix](text.getvalue().encode(encoding))
-    found = read_in_pieces(f"a.csv{suffix}", data, rows_each, 1000)
+    found = read_in_splits(f"a.csv{suffix}", data, rows_each, 1000)
     assert [r[:2] for r in found] == [(n, {"n": str(n), "t": t}) for n, t in enumerate(cells)]
 
 
@@ -93,10 +89,10 @@ def test_pieces_cover_any_csv_once(cells, ending, encoding, suffix, rows_each):
     rows_each=st.integers(1, 15),
     heavy=st.booleans(),
 )
-def test_pieces_cover_any_parquet_once(count, group, rows_each, heavy):
+def test_splits_cover_any_parquet_once(count, group, rows_each, heavy):
     file = io.BytesIO()
     pq.write_table(pa.table({"n": pa.array(range(count), pa.int64())}), file, row_group_size=group)
-    found = read_in_pieces("a.parquet", file.getvalue(), rows_each, 50 if heavy else 10_000)
+    found = read_in_splits("a.parquet", file.getvalue(), rows_each, 50 if heavy else 10_000)
     assert [record[:2] for record in found] == [(n, {"n": n}) for n in range(count)]
 
 
@@ -123,20 +119,25 @@ def test_values_reach_the_model_unchanged(tmp_path, bom):
     put(tmp_path / "in/a.JSONL", bom + lines.encode())
     put(tmp_path / "in/empty.jsonl", b"")
     run(echo_job(tmp_path, input__keep=["tag", "meta"]))
-    landed = rows(tmp_path / "out")
-    assert {id: row["seen"] for id, row in landed.items()} == {
+    written = rows(tmp_path / "out")
+    assert {id: row["seen"] for id, row in written.items()} == {
         str(record["id"]): json.dumps(record) for record in given
     }
-    assert [landed[str(r["id"])]["input_tag"] for r in given[:4]] == ["1", "a", '[0, 4, "x"]', None]
-    assert landed["2024-01-02"]["input_meta"] == "{}"
+    assert [written[str(r["id"])]["input_tag"] for r in given[:4]] == [
+        "1",
+        "a",
+        '[0, 4, "x"]',
+        None,
+    ]
+    assert written["2024-01-02"]["input_meta"] == "{}"
 
 
 def test_ids_are_exact_text_or_the_source(tmp_path):
     put(tmp_path / "in/a.jsonl", '{"id": null}\n{"id": 1.10}\n{"id": "\\ud83d"}\nnot json\n')
     run(echo_job(tmp_path))
-    landed = rows(tmp_path / "out")
-    assert landed.keys() == {"a.jsonl#0", "1.10", "\\ud83d", "a.jsonl#43"}
-    assert landed["1.10"]["source"] == f"file://{tmp_path}/in/a.jsonl#13"
+    written = rows(tmp_path / "out")
+    assert written.keys() == {"a.jsonl#0", "1.10", "\\ud83d", "a.jsonl#43"}
+    assert written["1.10"]["source"] == f"file://{tmp_path}/in/a.jsonl#13"
 
 
 def test_repeated_ids_are_all_kept(tmp_path):
@@ -153,8 +154,8 @@ def test_every_part_has_one_schema_whatever_it_holds(tmp_path):
     schemas = [pq.read_schema(part) for part in (tmp_path / "out").glob("part-*")]
     assert len(schemas) == 8
     assert all(schema == schemas[0] for schema in schemas)
-    landed = rows(tmp_path / "out")
-    assert {id: row["input_lang"] for id, row in landed.items() if row["input_lang"]} == {
+    written = rows(tmp_path / "out")
+    assert {id: row["input_lang"] for id, row in written.items() if row["input_lang"]} == {
         "late": "de"
     }
 
@@ -166,10 +167,10 @@ def test_declared_types_are_enforced_row_by_row(tmp_path):
         harness.jsonl({"id": k, "age": v} for k, v in ages.items()),
     )
     run(echo_job(tmp_path, input__keep={"age": "int64", "day": "date32"}))
-    landed = rows(tmp_path / "out")
-    assert [landed[id]["input_age"] for id in "abcf"] == [30, 31, None, 2]
+    written = rows(tmp_path / "out")
+    assert [written[id]["input_age"] for id in "abcf"] == [30, 31, None, 2]
     assert errors(tmp_path / "out") == dict.fromkeys("deg", "invalid_record")
-    assert {row["input_day"] for row in landed.values()} == {datetime.date(2026, 1, 2)}
+    assert {row["input_day"] for row in written.values()} == {datetime.date(2026, 1, 2)}
     with pytest.raises(JobError, match="integer is not a type"):
         run(echo_job(tmp_path, input__keep={"age": "integer"}), overwrite=True)
 
@@ -186,11 +187,11 @@ def test_a_list_keeps_parquet_types(tmp_path):
     (tmp_path / "in").mkdir()
     pq.write_table(table, tmp_path / "in/a.parquet")
     run(echo_job(tmp_path, input__keep=["at", "tags", "kind"]))
-    landed = pq.read_table(tmp_path / "out")
-    assert landed["id"].to_pylist() == ["9007199254740993", "a.parquet#1"]
-    assert landed["input_at"] == table["at"]
-    assert landed["input_tags"].to_pylist() == [["a"], []]
-    assert landed["input_kind"].to_pylist() == ["x", "y"]
+    written = pq.read_table(tmp_path / "out")
+    assert written["id"].to_pylist() == ["9007199254740993", "a.parquet#1"]
+    assert written["input_at"] == table["at"]
+    assert written["input_tags"].to_pylist() == [["a"], []]
+    assert written["input_kind"].to_pylist() == ["x", "y"]
 
 
 @pytest.mark.parametrize(
@@ -204,10 +205,9 @@ def test_a_list_keeps_parquet_types(tmp_path):
     ],
     ids=["array", "latin-1", "deep", "very deep", "huge"],
 )
-def test_a_bad_line_costs_one_row(tmp_path, monkeypatch, line, cause, words):
-    monkeypatch.setattr(base, "MAX_RECORD_BYTES", 100_000)
+def test_a_bad_line_costs_one_row(tmp_path, line, cause, words):
     put(tmp_path / "in/a.jsonl", b'{"id": "a"}\n' + line + b'\n{"id": "b"}\n')
-    run(echo_job(tmp_path))
+    run(echo_job(tmp_path), stores=tuned(max_record_bytes=100_000))
     assert seen(tmp_path).keys() == {"a", "b"}
     assert errors(tmp_path / "out") == {"a.jsonl#12": cause}
     assert words in rows(tmp_path / "out")["a.jsonl#12"]["error_message"]
@@ -230,6 +230,21 @@ def test_files_that_are_not_what_they_say_cost_one_row_each(tmp_path):
     put(tmp_path / "in/d.jsonl", numbered(2))
     assert run(echo_job(tmp_path)).causes == {"corrupt": 3}
     assert seen(tmp_path).keys() == {"0", "1"}
+
+
+def test_a_csv_row_over_the_limit_fails_alone(tmp_path):
+    put(tmp_path / "in/a.csv", f"id,text\na,x\nb,{'x' * 300}\nc,x\n")
+    run(echo_job(tmp_path), stores=tuned(max_record_bytes=100))
+    assert seen(tmp_path).keys() == {"a", "c"}
+    assert errors(tmp_path / "out") == {"a.csv#1": "too_large"}
+
+
+def test_a_parquet_value_that_python_cannot_hold_fails_alone():
+    file = io.BytesIO()
+    pq.write_table(pa.table({"day": pa.array([0, 1, 2**30, 3, 2**30], pa.date32())}), file)
+    found = read_in_splits("a.parquet", file.getvalue(), 10, 10_000)
+    assert [found[row].fields["day"].day for row in (0, 1, 3)] == [1, 2, 4]
+    assert [found[row].fields.cause for row in (2, 4)] == ["invalid_record"] * 2
 
 
 def test_csv_as_people_save_it(tmp_path):
@@ -277,7 +292,7 @@ def test_a_json_array_is_refused_and_json_lines_by_that_name_are_read(tmp_path):
     assert run(job).succeeded == 2
 
 
-def test_kept_values_are_never_bent(tmp_path):
+def test_kept_values_are_never_altered(tmp_path):
     (tmp_path / "in").mkdir()
     for name, type in (("a", pa.float32()), ("b", pa.float64())):
         table = pa.table({"id": [name], "x": pa.array([123456789.123], type)})

@@ -5,7 +5,10 @@ import os
 import pytest
 
 from shardwork import JobError
+from shardwork.connectors.errors import StoreError
 from shardwork.connectors.stores.client import Stores
+from shardwork.connectors.stores.local import LocalDriver
+from tests.support.drivers import Intercept
 from tests.support.harness import (
     changed,
     echo_job,
@@ -15,15 +18,16 @@ from tests.support.harness import (
     put,
     rows,
     run,
+    tuned,
     wav,
 )
 
 
 def ids(store, job):
     run(job, overwrite=True)
-    landed = store.rows("out")
-    assert not [row["error_message"] for row in landed if row["error"]]
-    return sorted(row["id"] for row in landed)
+    written = store.rows("out")
+    assert not [row["error_message"] for row in written if row["error"]]
+    return sorted(row["id"] for row in written)
 
 
 def test_keys_are_exact(store):
@@ -78,7 +82,7 @@ def test_globs_and_lists(local, names, expected):
     assert ids(local, job) == expected
 
 
-def test_hidden_files_other_kinds_and_outputs_are_passed_over(tmp_path):
+def test_hidden_files_other_kinds_and_outputs_are_skipped(tmp_path):
     put(tmp_path / "in/a.jsonl", numbered(3))
     for name in ("._a.jsonl", ".cache/b.jsonl", "_temporary/0/a.jsonl", "README.md"):
         put(tmp_path / "in" / name, "x")
@@ -87,6 +91,28 @@ def test_hidden_files_other_kinds_and_outputs_are_passed_over(tmp_path):
     again = run(job)
     assert (again.rows, again.processed) == (3, 0)
     assert again.passed_over["output"] > 0
+
+
+@pytest.mark.parametrize("names", [["in", "in/*.bin", "in/*"], ["in/*.bin", "in", "in/*"]])
+def test_a_file_that_several_names_match_counts_once(tmp_path, names):
+    for name in ("a.wav", "b.bin", "notes.txt"):
+        put(tmp_path / "in" / name, wav())
+    summary = run(listener_job(tmp_path, input=[f"{tmp_path}/{name}" for name in names]))
+    assert (summary.rows, summary.passed_over) == (2, {"other_kind": 1})
+
+
+def test_a_local_listing_continues_after_a_page_that_failed(tmp_path):
+    names = [put(tmp_path / f"{number}", "").as_uri() for number in range(7)]
+
+    def fail_second_call(call):
+        if len(driver.calls) == 2:
+            raise StoreError("unavailable", "down")
+        return call.proceed()
+
+    driver = Intercept(fail_second_call, connect=lambda scheme: LocalDriver(page_size=3))
+    stores = tuned(connect=driver, backoff_scale=0)
+    assert [file.uri for file in stores.list(f"file://{tmp_path}/")] == names
+    assert [call.method for call in driver.calls] == ["page"] * 4
 
 
 def test_one_job_can_read_the_output_of_another(tmp_path):
@@ -120,7 +146,11 @@ def test_links_and_names_that_are_not_utf8(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "words"),
-    [("typo", "does not exist"), ("in", "1 file of another kind"), ("in/a.csv", "input.media")],
+    [
+        ("typo", "does not exist"),
+        ("in", "Skipped: 1 file with an unsupported extension"),
+        ("in/a.csv", "input.media"),
+    ],
 )
 def test_matching_nothing_is_an_error(store, name, words):
     store.put("in/a.csv", b"audio\n")

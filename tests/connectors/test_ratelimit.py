@@ -1,4 +1,4 @@
-"""One quota for the cluster, and what a fault costs, over minutes of simulated time."""
+"""One quota for the cluster, and what an error costs, over minutes of simulated time."""
 
 import math
 import random
@@ -9,36 +9,36 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardwork.connectors.endpoints.calls import CallError, wait_asked
+from shardwork.connectors.endpoints.calls import CallError, parse_retry_after
 from shardwork.connectors.ratelimit.coordinator import Quota
 from tests.support.simulation import Server, backfill, bucket, throttle, windows
 
 AUTO = Quota(search=True)
 
 
-def whole(server, rows, *arguments, **options):
+def assert_all_succeed(server, rows, *arguments, **options):
     outcomes, stop = backfill(server, rows, *arguments, **options)
     assert (outcomes, stop) == (dict.fromkeys(range(rows)), None)
     return server
 
 
 def sometimes(share, kind):
-    crowded = kind == "throttled"
-    return lambda *call: CallError(kind, "", 0, crowded) if random.random() < share else None
+    overloaded = kind == "throttled"
+    return lambda *call: CallError(kind, "", 0, overloaded) if random.random() < share else None
 
 
 @settings(max_examples=15)
 @given(st.sampled_from([0.5, 3, 40, 200]), st.integers(1, 40), st.integers(1, 12))
 def test_both_ceilings_hold_for_any_number_of_workers_with_retries(rate, slots, workers):
     server = Server(sometimes(0.1, "unavailable"), lambda server: random.uniform(0.01, 0.3))
-    whole(server, min(round(20 * rate), 300), Quota(rate, slots), workers)
-    assert server.most_in_flight <= slots
+    assert_all_succeed(server, min(round(20 * rate), 300), Quota(rate, slots), workers)
+    assert server.max_in_flight <= slots
     assert server.worst_second <= 1.05 * rate + 2
 
 
 @pytest.mark.parametrize(("quota", "ideal"), [(Quota(100), 100), (Quota(slots=8), 160)])
 def test_a_stated_quota_is_filled(quota, ideal):
-    assert 0.95 < whole(Server(), 3000, quota).goodput() / ideal < 1.02
+    assert 0.95 < assert_all_succeed(Server(), 3000, quota).goodput() / ideal < 1.02
 
 
 @pytest.mark.parametrize(
@@ -52,32 +52,39 @@ def test_a_stated_quota_is_filled(quota, ideal):
     ],
 )
 def test_an_unknown_limit_is_found(quota, judge, limit):
-    server = whole(Server(judge), 60 * limit, quota)
+    server = assert_all_succeed(Server(judge), 60 * limit, quota)
     assert server.goodput() > 0.85 * limit
-    assert server.refused < 0.05
+    assert server.failed_share < 0.05
 
 
 def test_the_rate_climbs_again_but_not_past_the_stated_one():
-    server = whole(Server(bucket(lambda now: 10 if now < 30 else 500, 10)), 6000, Quota(80))
+    server = assert_all_succeed(
+        Server(bucket(lambda now: 10 if now < 30 else 500, 10)), 6000, Quota(80)
+    )
     assert server.goodput(10, 30) < 11
     assert 78 < server.goodput(75) < 81
 
 
 def test_the_search_does_not_fill_the_queue_of_a_server_that_never_throttles():
-    assert whole(Server(latency=lambda s: 0.2 * s.in_flight), 600, AUTO).most_in_flight < 40
+    assert (
+        assert_all_succeed(Server(latency=lambda s: 0.2 * s.in_flight), 600, AUTO).max_in_flight
+        < 40
+    )
 
 
 def test_throttles_that_come_at_any_rate_do_not_stall_the_job():
-    assert whole(Server(sometimes(0.1, "throttled")), 4000, Quota(100)).goodput() > 50
+    assert assert_all_succeed(Server(sometimes(0.1, "throttled")), 4000, Quota(100)).goodput() > 50
 
 
 def test_retry_after_pauses_every_worker():
-    server = whole(Server(lambda now, row, s: throttle(20) if len(s.calls) == 300 else None), 600)
-    asked = server.calls[300][0]
-    assert not [at for at, _, _ in server.calls if asked + 0.15 < at < asked + 20]
+    server = assert_all_succeed(
+        Server(lambda now, row, s: throttle(20) if len(s.calls) == 300 else None), 600
+    )
+    paused_at = server.calls[300][0]
+    assert not [at for at, _, _ in server.calls if paused_at + 0.15 < at < paused_at + 20]
 
 
-def test_a_wait_longer_than_the_patience_stops_the_run():
+def test_a_wait_longer_than_the_outage_timeout_stops_the_run():
     outcomes, stop = backfill(Server(lambda *call: throttle(3600)), 50, Quota(10))
     assert not outcomes
     assert "a wait of 3600 s" in stop
@@ -102,9 +109,11 @@ def test_the_budget_is_spent_exactly(budget, workers):
 
 @pytest.mark.parametrize("kind", ["unavailable", "throttled", "model_error", "bad_response"])
 def test_an_outage_costs_no_row_and_few_calls(kind):
-    crowded = kind in ("unavailable", "throttled")
-    server = Server(lambda now, row, s: CallError(kind, "", 0, crowded) if 5 < now < 300 else None)
-    whole(server, 3000, Quota(100))
+    overloaded = kind in ("unavailable", "throttled")
+    server = Server(
+        lambda now, row, s: CallError(kind, "", 0, overloaded) if 5 < now < 300 else None
+    )
+    assert_all_succeed(server, 3000, Quota(100))
     assert sum(5 < at < 300 for at, _, _ in server.calls) < 400
     assert server.goodput(315) > 90
 
@@ -114,12 +123,12 @@ def test_a_short_spell_of_maintenance_pages_costs_no_row(rate, seconds):
     server = Server(
         lambda now, *call: CallError("bad_response", "") if 5 < now < 5 + seconds else None
     )
-    whole(server, round(rate * (seconds + 8)), Quota(rate))
+    assert_all_succeed(server, round(rate * (seconds + 8)), Quota(rate))
 
 
 def test_rows_that_always_draw_a_503_do_not_slow_the_others():
     server = Server(
-        lambda now, row, s: CallError("unavailable", "", 0, True) if row % 50 == 7 else None
+        lambda now, row, s: CallError("unavailable", "", overloaded=True) if row % 50 == 7 else None
     )
     outcomes, stop = backfill(server, 1500, Quota(100))
     assert (Counter(outcomes.values()), stop) == ({None: 1470, "unavailable": 30}, None)
@@ -127,7 +136,7 @@ def test_rows_that_always_draw_a_503_do_not_slow_the_others():
 
 
 def test_a_very_low_quota_is_no_outage():
-    whole(Server(bucket(3 / 60, 1, wait=20)), 60, Quota(slots=8))
+    assert_all_succeed(Server(bucket(3 / 60, 1, wait=20)), 60, Quota(slots=8))
 
 
 def test_an_outage_that_lasts_leaves_its_rows_pending():
@@ -139,15 +148,15 @@ def test_an_outage_that_lasts_leaves_its_rows_pending():
 
 
 @pytest.mark.parametrize("kind", ["unavailable", "model_error"])
-def test_random_faults_cost_no_row(kind):
-    whole(Server(sometimes(0.2, kind)), 3000, Quota(100))
+def test_random_errors_cost_no_row(kind):
+    assert_all_succeed(Server(sometimes(0.2, kind)), 3000, Quota(100))
 
 
 @pytest.mark.parametrize(
     ("kind", "tries"), [("unavailable", 10), ("model_error", 3), ("timeout", 2), ("rejected", 1)]
 )
 @pytest.mark.parametrize("bad", [range(5, 6), range(199, 200), range(100, 160)])
-def test_rows_at_fault_land_wherever_they_are(kind, tries, bad):
+def test_bad_rows_fail_wherever_they_are(kind, tries, bad):
     server = Server(lambda now, row, s: CallError(kind, "") if row in bad else None)
     outcomes, stop = backfill(server, 200, Quota(100), workers=1)
     assert (outcomes, stop) == ({row: kind if row in bad else None for row in range(200)}, None)
@@ -174,4 +183,4 @@ def test_quick_refusals_do_not_stop_a_job_whose_answers_are_slow():
     ],
 )
 def test_the_forms_of_a_wait(headers, seconds):
-    assert math.isclose(wait_asked(headers), seconds)
+    assert math.isclose(parse_retry_after(headers), seconds)

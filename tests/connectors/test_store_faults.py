@@ -1,4 +1,4 @@
-"""A store that refuses or fails: one object's fault lands a row, and an outage costs none."""
+"""A store that refuses or fails: one bad object fails one row, and an outage fails none."""
 
 import errno
 import gzip
@@ -9,16 +9,27 @@ import threading
 import pytest
 
 from shardwork import JobError, Stopped
-from shardwork.connectors import media, stores
-from shardwork.connectors.stores import outage, ranged
 from tests.support import harness
-from tests.support.harness import changed, echo_job, jsonl, listener_job, numbered, run, wav
+from tests.support.drivers import Intercept
+from tests.support.harness import (
+    InProcessExecutor,
+    changed,
+    echo_job,
+    jsonl,
+    listener_job,
+    numbered,
+    tuned,
+    wav,
+)
 
 
-@pytest.fixture(autouse=True)
-def quick(monkeypatch):
-    for module in (stores, outage):
-        monkeypatch.setattr(module, "backoff", lambda tries: 0.01)
+def run(job, stores=None, **options):
+    return harness.run(job, stores=stores or quick(), **options)
+
+
+def quick(**tuning):
+    """Stores that retry almost at once."""
+    return tuned(backoff_scale=0.01, **tuning)
 
 
 @pytest.fixture
@@ -32,7 +43,7 @@ def causes(s3):
     return {row["id"]: row["error"] for row in s3.rows("out")}
 
 
-def test_objects_at_fault_land_with_their_cause_and_can_be_retried(job, s3, proxy):
+def test_bad_objects_are_written_with_their_cause_and_can_be_retried(job, s3, proxy):
     s3.put("in/d.wav", wav(), StorageClass="GLACIER")
     faults = {"a.wav": (403, "AccessDenied"), "b.wav": (500, "InternalError")}
     proxy.fault = lambda method, path: faults.get(path.rpartition("/")[2])
@@ -69,14 +80,13 @@ def test_random_failures_cost_no_row(job, s3, proxy):
     assert run(job).succeeded == len(causes(s3)) == 4
 
 
-def test_a_failure_inside_a_decoder_is_not_taken_for_damage(job, s3, proxy, monkeypatch):
-    monkeypatch.setattr(media, "_HEAD_BYTES", 10)
-    monkeypatch.setattr(ranged, "RANGE_BYTES", 2000)
+def test_a_failure_inside_a_decoder_is_not_taken_for_damage(job, s3, proxy):
+    stores = quick(media_head_bytes=10, range_bytes=2000)
     # The head and the size are served, and then the first range is not.
     served = iter([None, None])
     proxy.fault = lambda method, path: next(served, "reset") if path.endswith(".wav") else None
     with pytest.raises(Stopped, match="kept failing"):
-        run(changed(job, limits__outage_timeout=0.2))
+        run(changed(job, limits__outage_timeout=0.2), stores)
     assert not causes(s3)
 
 
@@ -92,18 +102,21 @@ def test_an_unreadable_record_file_is_one_row_until_it_is_retried(s3, proxy, sta
     assert causes(s3) == dict.fromkeys(["a0", "a1", "a2", "b0", "b1", "b2"])
 
 
-def test_a_file_that_was_denied_only_while_limit_counted_it_loses_no_row(s3, proxy, monkeypatch):
+def test_a_file_that_was_denied_only_while_limit_counted_it_loses_no_row(s3, proxy):
     s3.put("in/a.jsonl", numbered(3, "a"))
     s3.put("in/b.jsonl", numbered(3, "b"))
     proxy.fault = lambda method, path: (403, "Fault") if path.endswith("a.jsonl") else None
-    read = harness.encode_stage
 
-    def allow_then_read(*arguments):
-        proxy.fault = lambda method, path: None
-        return read(*arguments)
+    def allow_before_each(work_items):
+        for work in work_items:
+            proxy.fault = lambda method, path: None
+            yield work
 
-    monkeypatch.setattr(harness, "encode_stage", allow_then_read)
-    assert run(echo_job(s3.uri), limit=4).rows == 4
+    class AllowingExecutor(InProcessExecutor):
+        def run(self, context, work_items, *arguments):
+            return super().run(context, allow_before_each(work_items), *arguments)
+
+    assert run(echo_job(s3.uri), executor=AllowingExecutor(), limit=4).rows == 4
     assert run(echo_job(s3.uri)).succeeded == 6
 
 
@@ -146,12 +159,25 @@ def test_an_object_with_a_content_encoding_is_refused_by_name(s3):
     assert "Content-Encoding" in run(echo_job(s3.uri)).examples["corrupt"]
 
 
-def test_the_slices_of_a_large_recording_share_their_requests(s3, proxy, monkeypatch):
-    monkeypatch.setattr(media, "_HEAD_BYTES", 1000)
+def test_media_is_fetched_by_its_head_and_then_by_ranges(local):
+    local.put("in/a.wav", wav(10))
+    driver = Intercept()
+    stores = quick(connect=driver, media_head_bytes=1000, range_bytes=200_000)
+    assert run(listener_job(local.uri), stores).succeeded == 1
+    reads = [
+        call.arguments
+        for call in driver.calls
+        if call.method == "read" and call.uri.endswith("a.wav")
+    ]
+    assert reads[:2] == [(0, 1000), (1000, 200_000)]
+
+
+def test_the_slices_of_a_large_recording_share_their_requests(s3, proxy):
     s3.put("in/a.wav", wav(60))
     s3.put("in/m.jsonl", jsonl({"audio": "a.wav", "at": at, "for": 1} for at in range(50)))
-    asked = []
-    proxy.fault = lambda method, path: asked.append(path)
+    requested = []
+    proxy.fault = lambda method, path: requested.append(path)
     slices = {"input__media": "audio", "input__offset": "at", "input__duration": "for"}
-    assert run(listener_job(s3.uri, resources__unit_rows=50, **slices)).succeeded == 50
-    assert sum(path.endswith("a.wav") for path in asked) == 3
+    job = listener_job(s3.uri, resources__unit_rows=50, **slices)
+    assert run(job, quick(media_head_bytes=1000)).succeeded == 50
+    assert sum(path.endswith("a.wav") for path in requested) == 3

@@ -1,4 +1,4 @@
-"""The real governor, gates and callers against model servers, on a clock that never waits."""
+"""A simulation of the real coordinator, limiters and retrying clients, on a virtual clock."""
 
 import asyncio
 import random
@@ -13,7 +13,9 @@ from shardwork.connectors.ratelimit.limiter import RateLimiter
 from shardwork.connectors.ratelimit.retrying_client import Exchange, RetryingClient
 
 
-class _Skipping(selectors.DefaultSelector):
+class _VirtualClock(selectors.DefaultSelector):
+    """A selector that advances the clock instead of waiting."""
+
     now = 1000.0
 
     def select(self, timeout=None):
@@ -24,8 +26,9 @@ class _Skipping(selectors.DefaultSelector):
 
 
 def simulate(work):
+    """Run a coroutine on the virtual clock."""
     random.seed(0)
-    selector = _Skipping()
+    selector = _VirtualClock()
     loop = asyncio.SelectorEventLoop(selector)
     loop.time = lambda: selector.now
     with asyncio.Runner(loop_factory=lambda: loop) as runner:
@@ -33,7 +36,7 @@ def simulate(work):
 
 
 def throttle(wait=0):
-    return CallError("throttled", "429", wait, crowded=True)
+    return CallError("throttled", "429", wait, overloaded=True)
 
 
 def bucket(rate, burst, wait=0):
@@ -53,37 +56,39 @@ def bucket(rate, burst, wait=0):
 
 
 def windows(count, seconds, wait=False):
-    """So many calls in each period of the clock."""
+    """A fixed-window limit of `count` calls. With `wait`, a throttle has a Retry-After."""
     used = Counter()
 
     def judge(now, row, server):
         used[now // seconds] += 1
-        return throttle(wait * (seconds - now % seconds)) if used[now // seconds] > count else None
+        if used[now // seconds] <= count:
+            return None
+        return throttle(seconds - now % seconds if wait else 0)
 
     return judge
 
 
 @dataclass
 class Server:
-    """`judge(now, row, server)` gives a Fault, or None to answer."""
+    """A model server. `judge(now, row, server)` returns a CallError, or None to answer."""
 
     judge: object = lambda now, row, server: None
     latency: object = lambda server: random.uniform(0.03, 0.07)
     calls: list = field(default_factory=list)
     """Each one's time, row and whether it was answered."""
     in_flight: int = 0
-    most_in_flight: int = 0
+    max_in_flight: int = 0
     secrets = ()
 
     async def send(self, call):
-        now, row = asyncio.get_running_loop().time() - _Skipping.now, int(call.body)
-        fault = self.judge(now, row, self)
-        self.calls.append((now, row, not fault))
-        if fault:
+        now, row = asyncio.get_running_loop().time() - _VirtualClock.now, int(call.body)
+        error = self.judge(now, row, self)
+        self.calls.append((now, row, not error))
+        if error:
             await asyncio.sleep(0.002)
-            raise fault
+            raise error
         self.in_flight += 1
-        self.most_in_flight = max(self.most_in_flight, self.in_flight)
+        self.max_in_flight = max(self.max_in_flight, self.in_flight)
         try:
             await asyncio.sleep(self.latency(self))
         finally:
@@ -95,7 +100,7 @@ class Server:
         return sum(ok and start <= at <= end for at, _, ok in self.calls) / (end - start)
 
     @property
-    def refused(self):
+    def failed_share(self):
         return sum(not ok for _, _, ok in self.calls) / len(self.calls)
 
     @property
@@ -109,44 +114,49 @@ class Server:
 
 
 def backfill(server, rows, quota=None, workers=3, dies_at=None, outage_timeout=600, timeout=300):
-    """Gives each row's cause, None for a success, and the message that the run stopped with.
+    """Run a job. Returns each row's cause (None for a success), and any message of a stop.
 
-    The first worker falls silent at `dies_at`, and the rows that it held are left out.
+    The first worker dies at `dies_at`, and the rows that it held are left out.
     """
 
     async def run():
-        loop, governor = asyncio.get_running_loop(), RateCoordinator(quota or Quota())
+        loop = asyncio.get_running_loop()
+        coordinator = RateCoordinator(quota or Quota())
         todo, outcomes, stops = iter(range(rows)), {}, set()
 
         async def link(report):
             await asyncio.sleep(random.uniform(0.001, 0.004))
-            grant = governor.grant(report, loop.time())
+            grant = coordinator.grant(report, loop.time())
             await asyncio.sleep(random.uniform(0.001, 0.004))
             return grant
 
-        async def nothing():
+        async def no_good_call():
             return None
 
         async def worker(number):
             await asyncio.sleep(0.37 * number)
             before = asyncio.all_tasks()
-            gate = RateLimiter(link)
+            limiter = RateLimiter(link)
             (reporter,) = asyncio.all_tasks() - before
-            caller, ahead = (
-                RetryingClient(server, gate, timeout, outage_timeout, nothing),
-                asyncio.Semaphore(32),
-            )
+            client = RetryingClient(server, limiter, timeout, outage_timeout, no_good_call)
+            unsent = asyncio.Semaphore(32)
 
             async def ask(row):
-                held = [True]
+                released = False
+
+                def sent():
+                    nonlocal released
+                    if not released:
+                        released = True
+                        unsent.release()
+
                 try:
                     exchange = Exchange(Call(b"%d" % row, "text/plain"), int)
-                    sent = lambda: held and held.pop() and ahead.release()  # noqa: E731
-                    assert await caller.ask(exchange, sent) == row
+                    assert await client.ask(exchange, sent) == row
                     outcomes[row] = None
-                except CallError as fault:
-                    outcomes[row] = fault.kind
-                    gate.refused(str(fault))
+                except CallError as error:
+                    outcomes[row] = error.kind
+                    limiter.refused(str(error))
                 except FatalError:
                     pass
                 finally:
@@ -154,15 +164,15 @@ def backfill(server, rows, quota=None, workers=3, dies_at=None, outage_timeout=6
 
             try:
                 async with asyncio.TaskGroup() as group:
-                    while await ahead.acquire() and not gate.stop:
+                    while await unsent.acquire() and not limiter.stop:
                         if (row := next(todo, None)) is None:
                             break
                         group.create_task(ask(row))
             except asyncio.CancelledError:
                 reporter.cancel()
                 return
-            await gate.report()
-            stops.add(gate.stop and gate.stop.message)
+            await limiter.report()
+            stops.add(limiter.stop and limiter.stop.message)
 
         tasks = [asyncio.create_task(worker(number)) for number in range(workers)]
         if dies_at:
