@@ -91,7 +91,7 @@ def report(
 ) -> None:
     """Write one HTML page about an output, also while it is being written."""
     from shardwork.jobs.commands import texts
-    from shardwork.jobs.commands.review import report
+    from shardwork.jobs.commands.report import report
 
     with plain_errors(as_json):
         made = report.report(output, to, reference, by, raw, not no_media)
@@ -109,7 +109,7 @@ def compare(
 ) -> None:
     """Join two outputs by id, and show how they differ."""
     from shardwork.jobs.commands import texts
-    from shardwork.jobs.commands.review import compare
+    from shardwork.jobs.commands.compare import compare
 
     with plain_errors(as_json):
         result = compare.compare(first, second, reference, raw, to, not no_media)

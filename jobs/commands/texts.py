@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardwork.connectors.text import counted
+from shardwork.jobs.commands.compare.compare import Comparison
 from shardwork.jobs.commands.export.export import Exported
-from shardwork.jobs.commands.review.compare import Comparison
 from shardwork.jobs.commands.review.pages import number, percent
 from shardwork.jobs.commands.verify.verify import ASIDE, Verdict
 

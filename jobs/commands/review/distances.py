@@ -9,7 +9,7 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardwork.jobs.commands.review.sketches import floats
+from shardwork.jobs.commands.report.charts import floats
 from shardwork.jobs.commands.scoring.wer import Words
 
 Distances = npt.NDArray[np.float64]

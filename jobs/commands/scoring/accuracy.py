@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from shardwork.connectors.errors import SetupError
 from shardwork.connectors.text import counted
-from shardwork.jobs.commands.review.sketches import Least
+from shardwork.jobs.commands.report.charts import Least
 from shardwork.jobs.commands.scoring.coco import Annotations, Detections, Evaluation
 from shardwork.jobs.commands.scoring.wer import Ratio, Words
 from shardwork.jobs.output.reader import OutputReader

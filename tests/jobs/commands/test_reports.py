@@ -17,10 +17,10 @@ from selenium.webdriver.common.by import By
 
 from shardwork.connectors.errors import SetupError
 from shardwork.jobs.commands import buckets
+from shardwork.jobs.commands.compare.compare import compare
 from shardwork.jobs.commands.export.export import export
-from shardwork.jobs.commands.review import sketches
-from shardwork.jobs.commands.review.compare import compare
-from shardwork.jobs.commands.review.report import report
+from shardwork.jobs.commands.report import charts as sketches
+from shardwork.jobs.commands.report.report import report
 from shardwork.jobs.commands.scoring.wer import Ratio
 from tests.support.harness import changed, cli, echo_job, numbered, put, run, wait_for
 from tests.support.outputs import detections, photo, transcripts

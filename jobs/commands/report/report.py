@@ -9,9 +9,9 @@ import numpy.typing as npt
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardwork.jobs.commands.report.charts import Bar, Categories, Least, Numbers, floats
 from shardwork.jobs.commands.review.cards import card, clipped
 from shardwork.jobs.commands.review.pages import REPORT, number, page_destination, write_page
-from shardwork.jobs.commands.review.sketches import Bar, Categories, Least, Numbers, floats
 from shardwork.jobs.commands.scoring import accuracy
 from shardwork.jobs.commands.scoring.accuracy import SHOWN_ROWS
 from shardwork.jobs.output.reader import OutputReader

@@ -12,11 +12,11 @@ from pydantic import BaseModel
 
 from shardwork.connectors.errors import SetupError
 from shardwork.inference.columns import as_text
+from shardwork.jobs.commands.compare.join import OF_B, Pairing
+from shardwork.jobs.commands.report.charts import Least
 from shardwork.jobs.commands.review import distances
 from shardwork.jobs.commands.review.cards import Card, card, clipped
 from shardwork.jobs.commands.review.pages import page_destination, write_page
-from shardwork.jobs.commands.review.pairing import OF_B, Pairing
-from shardwork.jobs.commands.review.sketches import Least
 from shardwork.jobs.commands.scoring.accuracy import (
     SHOWN_ROWS,
     BoxScorer,

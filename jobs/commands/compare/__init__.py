@@ -1,0 +1,1 @@
+"""`compare`: joins two outputs by id and shows how they differ."""

@@ -1,0 +1,1 @@
+"""`report`: writes an HTML page about one output."""
