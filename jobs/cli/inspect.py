@@ -7,11 +7,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from shardwork.jobs.cli.options import (
-    Causes,
-    Json,
-    OutputArgument,
-)
+from shardwork.jobs.cli.options import Causes, Json, OutputArgument
 from shardwork.jobs.cli.output import plain_errors, show, tell
 from shardwork.jobs.monitoring.logs import printable
 
@@ -26,11 +22,11 @@ NoMedia = Annotated[
 
 
 def status(output: OutputArgument, as_json: Json = False) -> None:
-    """Show how far an output has come, also while it is being written."""
-    from shardwork.jobs.commands import status as inspection
+    """Show the progress of an output, also while it is being written."""
+    from shardwork.jobs.commands import status as command
 
     with plain_errors(as_json):
-        show(inspection.status(output), as_json)
+        show(command.status(output), as_json)
 
 
 def failures(
@@ -45,8 +41,8 @@ def failures(
     with plain_errors(as_json):
         rows = islice(failed_rows(output, causes or ()), limit)
         if as_json:
-            found = list(rows)
-            print(json.dumps({"failed": len(found), "failures": found}))
+            listed = list(rows)
+            print(json.dumps({"failed": len(listed), "failures": listed}))
             return
         count = 0
         for row in rows:
@@ -62,18 +58,17 @@ def verify(
         bool, typer.Option("--repair", help="Move damaged parts and stray files aside.")
     ] = False,
     quick: Annotated[
-        bool, typer.Option("--quick", help="Do not read record files to find absent rows.")
+        bool, typer.Option("--quick", help="Do not read record files to find missing rows.")
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Prove that each row of the corpus is in the output once. Exits 1 on any fault."""
-    from shardwork.jobs.commands import texts
-    from shardwork.jobs.commands.verify import verify
+    """Check that each row of the corpus is in the output exactly once. Exits 1 on any fault."""
+    from shardwork.jobs.commands.verify import text, verify
 
     with plain_errors(as_json):
-        verdict = verify.verify(output, repair, quick)
-    tell(verdict, texts.of_verdict(verdict), as_json)
-    raise typer.Exit(0 if verdict.ok else 1)
+        result = verify.verify(output, repair=repair, quick=quick)
+    tell(result, text.verify_lines(result), as_json)
+    raise typer.Exit(0 if result.ok else 1)
 
 
 def report(
@@ -90,12 +85,13 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Write one HTML page about an output, also while it is being written."""
-    from shardwork.jobs.commands import texts
-    from shardwork.jobs.commands.report import report
+    from shardwork.jobs.commands.report import report, text
 
     with plain_errors(as_json):
-        made = report.report(output, to, reference, by, raw, not no_media)
-    tell(made, texts.of_report(made), as_json)
+        result = report.report(
+            output, to=to, reference=reference, by=by, raw=raw, media=not no_media
+        )
+    tell(result, text.report_lines(result), as_json)
 
 
 def compare(
@@ -108,12 +104,13 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Join two outputs by id, and show how they differ."""
-    from shardwork.jobs.commands import texts
-    from shardwork.jobs.commands.compare import compare
+    from shardwork.jobs.commands.compare import compare, text
 
     with plain_errors(as_json):
-        result = compare.compare(first, second, reference, raw, to, not no_media)
-    tell(result, texts.of_comparison(result), as_json)
+        result = compare.compare(
+            first, second, reference=reference, raw=raw, to=to, media=not no_media
+        )
+    tell(result, text.comparison_lines(result), as_json)
 
 
 def export(
@@ -130,9 +127,10 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Copy an output's rows into another format."""
-    from shardwork.jobs.commands import texts
-    from shardwork.jobs.commands.export import export
+    from shardwork.jobs.commands.export import export, text
 
     with plain_errors(as_json):
-        result = export.export(output, destination, format, reference, overwrite)
-    tell(result, texts.of_export(result), as_json)
+        result = export.export(
+            output, destination, format=format, reference=reference, overwrite=overwrite
+        )
+    tell(result, text.export_lines(result), as_json)

@@ -1,26 +1,25 @@
-"""Looks at an output without changing it, for `status`, `failures` and `retry`."""
+"""Read-only views of an output, for `status`, `failures` and `retry`."""
 
 from collections.abc import Iterator, Sequence
 
-from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError
 from shardwork.connectors.parts import JOB
-from shardwork.connectors.stores.client import Stores
 from shardwork.jobs.config.job import Job
 from shardwork.jobs.config.load import build_job, read_job
-from shardwork.jobs.output.lease import claims, is_dead
+from shardwork.jobs.output.reader import is_running, output_at
 from shardwork.jobs.output.resume import keys_with_secrets
-from shardwork.jobs.output.state import Output
 from shardwork.jobs.summary import Summary
 
 
 def status(location: str) -> Summary:
+    """The counts of an output's committed rows, and whether a run is writing it."""
     output = output_at(location)
     output.require_job_file()
     return output.load().summary(output.uri).model_copy(update={"running": is_running(output)})
 
 
 def failed_rows(location: str, causes: Sequence[str]) -> Iterator[dict[str, str]]:
+    """The rows that failed with one of these causes, or with any cause if none is given."""
     output = output_at(location)
     output.require_job_file()
     return (row for _, rows in output.failures(output.load(), causes) for row in rows)
@@ -33,18 +32,9 @@ def job_to_retry(location: str, overrides: Sequence[str]) -> Job:
         return read_job(location, overrides)
     stored_job = output.require_job_file()
     job = build_job({**stored_job.nested_settings(), "output": location}, overrides)
-    if lacking := set(stored_job.with_secrets) - {"output", *keys_with_secrets(job)}:
+    if missing := set(stored_job.with_secrets) - {"output", *keys_with_secrets(job)}:
         raise SetupError(
-            f"The output does not store the secrets in {', '.join(sorted(lacking))}. Give `retry` "
+            f"The output does not store the secrets in {', '.join(sorted(missing))}. Give `retry` "
             "the job file, or give them with --set."
         )
     return job
-
-
-def output_at(location: str) -> Output:
-    full = uris.absolute(location)
-    return Output(Stores().with_credentials(full), uris.redact(full))
-
-
-def is_running(output: Output) -> bool:
-    return any(not is_dead(owner) for _, owner in claims(output))

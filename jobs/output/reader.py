@@ -1,4 +1,4 @@
-"""An output as it is now, read a few parts at a time."""
+"""Read-only access to an output's rows, a few parts at a time."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -8,21 +8,40 @@ import pyarrow as pa
 from shardwork.connectors import uris
 from shardwork.connectors.errors import FatalError, SetupError, StoreError
 from shardwork.connectors.parts import part_name
+from shardwork.connectors.stores.client import Stores
 from shardwork.connectors.threads import thread_map
-from shardwork.inference.settings import TaskName
-from shardwork.jobs.commands.status import is_running, output_at
+from shardwork.inference.tasks.base import COLUMNS
 from shardwork.jobs.config.job import Job
 from shardwork.jobs.config.load import build_job
+from shardwork.jobs.output.lease import claims, is_dead
 from shardwork.jobs.output.schema import COMMON, kept_column
+from shardwork.jobs.output.state import Output
 
-UNIT = "_unit"
+UNIT = "_shardwork_unit"
+"""The column in which `OutputReader.tables` gives each row's unit."""
 
-_PARTS_AHEAD = 8
-_ROWS_AT_ONCE = 32_768
+BATCH_ROWS = 32_768
+
+_BATCH_BYTES = 16 << 20
+_PREFETCH_PARTS = 8
+
+
+def output_at(location: str) -> Output:
+    """The output at a path or URI as the user gave it, which may hold credentials."""
+    uri = uris.absolute(location)
+    return Output(Stores().with_credentials(uri), uris.redact(uri))
+
+
+def is_running(output: Output) -> bool:
+    """Whether a run that may still be alive holds the output's lease."""
+    return any(not is_dead(owner) for _, owner in claims(output))
 
 
 class OutputReader:
-    def __init__(self, location: str) -> None:
+    """The job, counts and committed rows of an output, which a run may still be writing."""
+
+    def __init__(self, location: str, batch_rows: int = BATCH_ROWS) -> None:
+        self._batch_rows = batch_rows
         self.output = output_at(location)
         self.stored_job = self.output.require_job_file()
         self.state = self.output.load()
@@ -31,11 +50,21 @@ class OutputReader:
                 f"{part_name(min(strays))} belongs to no unit, so rows may be there twice. Run "
                 "`shardwork verify` on the output."
             )
-        self.schema, self.name = self.stored_job.columns, uris.display(self.output.uri)
+        self.name = uris.display(self.output.uri)
+        self.schema = self.stored_job.columns
         self.summary = self.state.summary(self.output.uri)
         self.summary.running = is_running(self.output)
-        self.prepared = self.stored_job.settings["backend.type"] == "prepare"
-        self.task: TaskName = "predict" if self.prepared else self.stored_job.settings["task"]
+        self.is_prepared = self.stored_job.settings["backend.type"] == "prepare"
+        # `prepare` runs no model, so its output has none of the task's columns.
+        self.task_name = "predict" if self.is_prepared else self.stored_job.settings["task"]
+        self.task_columns: pa.Schema = COLUMNS[self.task_name]
+
+    @property
+    def task_media(self) -> str | None:
+        """What the task decodes from each row: "audio", "image" or nothing."""
+        if "detections" in self.task_columns.names:
+            return "image"
+        return "audio" if "segments" in self.task_columns.names else None
 
     @cached_property
     def job(self) -> Job:
@@ -43,36 +72,65 @@ class OutputReader:
 
     @property
     def model(self) -> str:
+        """The model's name and version, for display."""
         settings = self.stored_job.settings
         names = (settings.get(f"backend.{key}") for key in ("model", "class", "endpoint", "url"))
-        words = (next(filter(None, names), settings["backend.type"]), settings["backend.version"])
-        return " ".join(filter(None, words))
+        name = next(filter(None, names), settings["backend.type"])
+        version = settings["backend.version"]
+        return f"{name} {version}" if version else str(name)
 
     @property
-    def kept(self) -> list[str]:
+    def kept_fields(self) -> list[str]:
         return list(self.stored_job.settings["input.keep"])
 
     @property
-    def answers(self) -> list[str]:
-        """The columns that the model gave."""
-        return [] if self.prepared else self.schema.names[len(COMMON) + len(self.kept) :]
+    def answer_columns(self) -> list[str]:
+        """The columns that the task and the model produced."""
+        if self.is_prepared:
+            return []
+        return list(self.schema.names[len(COMMON) + len(self.kept_fields) :])
+
+    @property
+    def warnings(self) -> list[str]:
+        """What a command should say about the rows that it reads from here."""
+        if self.summary.complete:
+            return []
+        return [f"{self.name} is not complete. These are its rows so far."]
 
     def kept_column(self, option: str, name: str) -> str:
-        """For a field by its own name, or by its column's."""
-        for field in self.kept:
+        """The column of the kept field that `option` names, by the field's name or the column's."""
+        for field in self.kept_fields:
             if name in (field, kept_column(field)):
                 return kept_column(field)
-        kept = f"It has {', '.join(self.kept)}." if self.kept else "It has none."
-        raise SetupError(f"{option}: {self.name} has no kept field {name!r} (input.keep). {kept}")
+        available = ", ".join(self.kept_fields) or "none"
+        raise SetupError(
+            f"{option}: {self.name} has no kept field {name!r} (input.keep). It has {available}."
+        )
 
     def tables(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
-        """Its rows with their UNIT, in tables of a bounded size."""
+        """Yield all rows, with the given columns and UNIT, in tables of a bounded size."""
+        buffered: list[pa.Table] = []
+        rows = size = 0
+        for part in self._parts(columns):
+            for start in range(0, len(part), self._batch_rows):
+                batch = part.slice(start, self._batch_rows)
+                buffered.append(batch)
+                rows += len(batch)
+                size += batch.nbytes
+                if rows >= self._batch_rows // 2 or size > _BATCH_BYTES:
+                    yield pa.concat_tables(buffered).combine_chunks()
+                    buffered = []
+                    rows = size = 0
+        if buffered:
+            yield pa.concat_tables(buffered).combine_chunks()
+
+    def _parts(self, columns: Sequence[str] | None) -> Iterator[pa.Table]:
         names = list(dict.fromkeys(columns or self.schema.names))
         schema = pa.schema(map(self.schema.field, names))
 
         def read(unit: str) -> pa.Table:
             try:
-                part = self.output.read_part(unit, columns and names, schema)
+                part = self.output.read_part(unit, names if columns else None, schema)
             except StoreError as error:
                 # A run may be replacing its rows.
                 if error.cause != "missing":
@@ -80,20 +138,6 @@ class OutputReader:
                 part = schema.empty_table()
             return part.append_column(UNIT, pa.repeat(unit, len(part)))
 
-        ahead = 1 if self.prepared and not columns else _PARTS_AHEAD
-        waiting: list[pa.Table] = []
-        rows = size = 0
-        for part in thread_map(read, sorted(self.state.parts), ahead):
-            for start in range(0, len(part), _ROWS_AT_ONCE):
-                waiting.append(part.slice(start, _ROWS_AT_ONCE))
-                rows, size = rows + len(waiting[-1]), size + waiting[-1].nbytes
-                if rows >= _ROWS_AT_ONCE // 2 or size > 16 << 20:
-                    yield pa.concat_tables(waiting).combine_chunks()
-                    waiting, rows, size = [], 0, 0
-        if waiting:
-            yield pa.concat_tables(waiting).combine_chunks()
-
-    @property
-    def caveat(self) -> list[str]:
-        done = self.summary.complete
-        return [] if done else [f"{self.name} is not complete. These are its rows so far."]
+        # A whole prepared part holds its rows' media, so it is large.
+        prefetch = 1 if self.is_prepared and not columns else _PREFETCH_PARTS
+        return thread_map(read, sorted(self.state.parts), prefetch)

@@ -1,59 +1,78 @@
-"""Joins the rows of two outputs by id. Rows that share an id are paired in order of source."""
+"""Joins the rows of two outputs by id, in DuckDB."""
 
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from shardwork.jobs.commands.buckets import bucket_count, bucketed
+from shardwork.jobs.commands.compare import transport
+from shardwork.jobs.commands.database import TempDatabase
 
-OF_B = "(of B) "
-"""What the second output's columns begin with."""
+# Numbers the rows of each id. A shorter source has a smaller offset, so length sorts first.
+_NUMBERED = """(
+    SELECT *, row_number() OVER (PARTITION BY id ORDER BY strlen(source), source, position) AS nth
+    FROM {}
+)"""
 
-_PAIRS_AT_ONCE = 16_384
-_BYTES_AT_ONCE = 4 << 20
+
+class IdJoin:
+    """An inner join of two streams of rows. Rows that share an id are paired in order of source."""
+
+    def __init__(self, database: TempDatabase, a: Iterable[pa.Table], b: Iterable[pa.Table]):
+        self._database = database
+        self._a = _JoinInput(database, "a", a)
+        self._b = _JoinInput(database, "b", b)
+        self._joined = 0
+        self.has_repeated_ids = self._a.has_repeated_ids() or self._b.has_repeated_ids()
+
+    def pairs(self) -> Iterator[tuple[pa.Table, pa.Table]]:
+        """Yield tables of A's rows and of their partners in B, in the order of A."""
+        if not (self._a.rows and self._b.rows):
+            return
+        joined = "a JOIN b ON a.id = b.id"
+        if self.has_repeated_ids:
+            a, b = _NUMBERED.format("a"), _NUMBERED.format("b")
+            joined = f"{a} AS a JOIN {b} AS b ON a.id = b.id AND a.nth = b.nth"
+        columns = ", ".join([*self._a.select_list(), *self._b.select_list()])
+        for batch in self._database.query(f"SELECT {columns} FROM {joined} ORDER BY a.position"):
+            self._joined += len(batch)
+            yield self._a.decode(batch), self._b.decode(batch)
+
+    def unmatched(self) -> tuple[int, int]:
+        """How many rows of A and of B have no partner, once `pairs` has ended."""
+        return self._a.rows - self._joined, self._b.rows - self._joined
 
 
-class Pairing:
-    def __init__(self) -> None:
-        self.alone, self.repeats = [0, 0], False
+class _JoinInput:
+    """One side of the join. Its columns are stored under numbers, so no user's name reaches SQL."""
 
-    def pairs(self, a: Iterable[pa.Table], b: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
-        a = iter(a)
-        first = list(islice(a, 1))
-        row_bytes = max(sum(table.nbytes // max(len(table), 1) for table in first), 1)
-        a, count = chain(first, a), bucket_count(rows, row_bytes)
-        at_once = max(min(_PAIRS_AT_ONCE, _BYTES_AT_ONCE // row_bytes), 1)
-        for old, new in zip(bucketed(a, "id", count), bucketed(b, "id", count), strict=True):
-            keys = self._keys(old, "a"), self._keys(new, "b")
-            joined = keys[0].join(keys[1], ["id", "nth"], join_type="inner").sort_by("a")
-            self.alone = [
-                n + len(side) - len(joined) for n, side in zip(self.alone, keys, strict=True)
-            ]
-            if not (old and new):
-                continue
-            names = [*old.column_names, *(OF_B + name for name in new.column_names)]
-            # Taking rows from many chunks would join them anew each time.
-            old, new = old.combine_chunks(), new.combine_chunks()
-            for some in joined.to_batches(at_once):
-                yield pa.table([*old.take(some["a"]).columns, *new.take(some["b"]).columns], names)
+    def __init__(self, database: TempDatabase, name: str, tables: Iterable[pa.Table]) -> None:
+        self._database = database
+        self._name = name
+        self._schema = pa.schema([])
+        self.rows = 0
+        for table in tables:
+            self._schema = table.schema
+            columns = {"position": pa.array(np.arange(self.rows, self.rows + len(table)))}
+            for stored_name, column in zip(self._stored_names(), table.columns, strict=True):
+                columns[stored_name] = transport.encode(column)
+            database.insert(name, pa.table(columns))
+            self.rows += len(table)
 
-    def _keys(self, rows: pa.Table | None, side: str) -> pa.Table:
-        ids = rows["id"].combine_chunks() if rows else pa.array([], pa.string())
-        places, nth = np.arange(len(ids)), np.zeros(len(ids), np.int64)
-        if rows and pc.count_distinct(ids).as_py() < len(ids):
-            self.repeats = True
-            # A shorter offset is a smaller one.
-            work = pa.table(
-                {"id": ids, "size": pc.binary_length(rows["source"]), "at": rows["source"]}
-            )
-            places = pc.sort_indices(
-                work, [(name, "ascending") for name in work.column_names]
-            ).to_numpy()
-            ids = ids.take(places)
-            begins = np.concatenate([[True], pc.not_equal(ids[1:], ids[:-1]).to_numpy(False)])
-            steps = np.arange(len(ids))
-            nth = steps - np.maximum.accumulate(np.where(begins, steps, 0))
-        return pa.table({"id": ids, "nth": nth, side: places})
+    def has_repeated_ids(self) -> bool:
+        return next(self._database.repeated_values(self._name, "id"), None) is not None
+
+    def select_list(self) -> list[str]:
+        return [f"{self._name}.{name} AS {self._name}_{name}" for name in self._stored_names()]
+
+    def decode(self, joined: pa.Table) -> pa.Table:
+        """This side's columns of the joined rows, with their own names and types."""
+        columns = [
+            transport.decode(joined[f"{self._name}_{name}"], field.type)
+            for name, field in zip(self._stored_names(), self._schema, strict=True)
+        ]
+        return pa.table(columns, self._schema.names)
+
+    def _stored_names(self) -> list[str]:
+        names = enumerate(self._schema.names)
+        return [name if name in ("id", "source") else f"c{number}" for number, name in names]

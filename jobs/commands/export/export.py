@@ -5,7 +5,8 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from itertools import chain, count
+from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -17,20 +18,34 @@ from pydantic import BaseModel
 from shardwork.connectors import uris
 from shardwork.connectors.errors import FatalError, SetupError
 from shardwork.connectors.threads import thread_map
-from shardwork.jobs.commands.buckets import repeated
+from shardwork.jobs.commands.database import repeated_keys
+from shardwork.jobs.commands.destination import destination
 from shardwork.jobs.commands.export import formats, subtitles
-from shardwork.jobs.commands.review.pages import destination
-from shardwork.jobs.commands.scoring.coco import Annotations
-from shardwork.jobs.output.reader import UNIT, OutputReader
+from shardwork.jobs.commands.review.registry import reviewer_for
+from shardwork.jobs.commands.scoring.coco import CocoAnnotations
+from shardwork.jobs.output.reader import BATCH_ROWS, UNIT, OutputReader
 
-Format = Literal["parquet", "jsonl", "csv", "srt", "vtt", "coco"]
+ExportFormat = Literal["parquet", "jsonl", "csv", "srt", "vtt", "coco"]
 
-FILE_BYTES = 512 << 20
-_GROUP_BYTES = 64 << 20
-_TASKS = {"srt": "transcribe", "vtt": "transcribe", "coco": "detect"}
+_SUBTITLE_FORMATS = ("srt", "vtt")
+_PARQUET_FILE_NAME = re.compile(r"data-\d{5,}\.parquet")
 
 
-class Exported(BaseModel):
+@dataclass(frozen=True)
+class ExportSizes:
+    """The sizes in which an export reads rows and writes Parquet."""
+
+    batch_rows: int = BATCH_ROWS
+    row_group_bytes: int = 64 << 20
+    file_bytes: int = 512 << 20
+
+
+DEFAULT_SIZES = ExportSizes()
+
+
+class ExportResult(BaseModel):
+    """The result of `export`, as `--json` prints it."""
+
     destination: str
     format: str
     rows: int = 0
@@ -40,173 +55,202 @@ class Exported(BaseModel):
 
 
 def export(
-    location: str, to: str, format: Format | None, reference: str | None, overwrite: bool
-) -> Exported:
-    landed, extension = (
-        OutputReader(location),
-        uris.name(uris.redact(to)).rpartition(".")[2].lower(),
-    )
+    location: str,
+    to: str,
+    *,
+    format: ExportFormat | None = None,
+    reference: str | None = None,
+    overwrite: bool = False,
+    sizes: ExportSizes = DEFAULT_SIZES,
+) -> ExportResult:
+    """Export an output. With no `format`, the extension of `to` decides."""
+    reader = OutputReader(location, sizes.batch_rows)
+    extension = _extension(to)
     chosen = format or ("coco" if extension == "json" else extension)
-    if chosen not in get_args(Format):
-        raise SetupError(f"Give --format: one of {', '.join(get_args(Format))}.")
-    if landed.task != _TASKS.get(chosen, landed.task):
-        raise SetupError(f"--format {chosen} is for task: {_TASKS[chosen]}.")
+    if chosen not in get_args(ExportFormat):
+        raise SetupError(f"Give --format: one of {', '.join(get_args(ExportFormat))}.")
+    allowed = reviewer_for(reader.task_columns).export_formats
+    if chosen not in allowed:
+        raise SetupError(
+            f"--format {chosen} does not apply to task: {reader.task_name}. Use one of "
+            f"{', '.join(allowed)}."
+        )
     if reference and chosen != "coco":
         raise SetupError("--reference gives the ids for --format coco.")
-    job = _Export(landed, to, chosen, extension, overwrite)
-    if chosen in ("srt", "vtt"):
-        job.write_subtitles()
+    exporter = _Exporter(reader, to, chosen, sizes, overwrite=overwrite)
+    if chosen in _SUBTITLE_FORMATS:
+        exporter.write_subtitles()
     elif chosen == "parquet":
-        job.write_parquet()
+        exporter.write_parquet()
+    elif chosen == "coco":
+        exporter.write_coco(CocoAnnotations(reference) if reference else None)
     else:
-        job.write_text(Annotations(reference) if reference else None)
-    return job.result
+        exporter.write_text()
+    return exporter.result
 
 
-class _Export:
+class _Exporter:
+    """Checks the destination of one export, and writes its files."""
+
     def __init__(
-        self, landed: OutputReader, to: str, format: str, extension: str, overwrite: bool
+        self, reader: OutputReader, to: str, format: str, sizes: ExportSizes, *, overwrite: bool
     ) -> None:
-        self._landed, self._format = landed, format
-        self._stores, self._uri = destination(to, landed)
-        self._is_folder = format in ("srt", "vtt") or (format == "parquet" != extension)
+        self._reader = reader
+        self._format = format
+        self._sizes = sizes
+        self._stores, self._uri = destination(to, reader)
+        if format == "parquet":
+            self._writes_folder = _extension(to) != "parquet"
+        else:
+            self._writes_folder = format in _SUBTITLE_FORMATS
         self._had_files = next(self._stores.list(self._uri + "/"), None) is not None
-        is_folder = to.endswith("/") or self._had_files or self._is_local_folder()
-        if is_folder and not self._is_folder:
-            self._uri += f"/results.{'json' if format == 'coco' else format}"
-        exists = self._stores.stat(self._uri) is not None
-        if exists and self._is_folder:
+        names_folder = to.endswith("/") or self._had_files or self._is_local_folder()
+        if names_folder and not self._writes_folder:
+            self._uri += "/results.json" if format == "coco" else f"/results.{format}"
+        is_file = self._stores.stat(self._uri) is not None
+        if is_file and self._writes_folder:
             raise SetupError(f"{to} is a file, and --format {format} writes a folder.")
-        if (exists or (self._is_folder and self._had_files)) and not overwrite:
-            raise SetupError(
-                f"{uris.display(self._uri)} exists. Choose another, or use --overwrite."
-            )
+        name = uris.display(self._uri)
         if overwrite:
-            self._refuse_harm()
-        self.result = Exported(
-            destination=uris.display(self._uri), format=format, warnings=landed.caveat
-        )
+            self._check_safe_to_overwrite()
+        elif is_file or (self._writes_folder and self._had_files):
+            raise SetupError(f"{name} exists. Choose another, or use --overwrite.")
+        self.result = ExportResult(destination=name, format=format, warnings=reader.warnings)
 
-    def write_text(self, annotations: Annotations | None) -> None:
+    def write_text(self) -> None:
         with self._staged(self._uri) as path, path.open("wb") as file:
-            if self._format == "coco":
-                tables = self._tables(["id", "source", "error", "detections"])
-                numbered = not (annotations or next(self._clashing(formats.image_number), None))
-                self.result.left_out = dict(formats.write_coco(tables, annotations, numbered, file))
-            elif self._format == "csv":
-                formats.write_csv(self._tables(), self._landed.schema, file)
+            if self._format == "csv":
+                formats.write_csv(self._tables(), self._reader.schema, file)
             else:
                 formats.write_jsonl(self._tables(), file)
 
+    def write_coco(self, annotations: CocoAnnotations | None) -> None:
+        # With no annotations, an image's id is the number in its name, unless those repeat.
+        by_number = False
+        if not annotations:
+            by_number = not _NameSet(self._repeated_names(formats.image_number))
+        tables = self._tables(["id", "source", "error", "detections"])
+        with self._staged(self._uri) as path, path.open("wb") as file:
+            skipped = formats.write_coco(tables, annotations, file, by_number=by_number)
+        self.result.left_out = dict(skipped)
+
     def write_parquet(self) -> None:
-        schema, groups = self._landed.schema.remove_metadata(), self._groups()
-        first, written = next(groups, schema.empty_table()), set()
-        for number in count():
-            uri = f"{self._uri}/data-{number:05}.parquet" if self._is_folder else self._uri
+        schema = self._reader.schema.remove_metadata()
+        groups = self._row_groups()
+        first_group = next(groups, schema.empty_table())
+        written: set[str] = set()
+        while first_group is not None:
+            uri = self._uri
+            if self._writes_folder:
+                uri += f"/data-{len(written):05}.parquet"
             with (
                 self._staged(uri) as path,
                 pq.ParquetWriter(path, schema, compression="zstd") as file,
             ):
-                for group in chain([first], groups):
+                for group in chain([first_group], groups):
                     file.write_table(group)
-                    if self._is_folder and path.stat().st_size >= FILE_BYTES:
+                    if self._writes_folder and path.stat().st_size >= self._sizes.file_bytes:
                         break
             written.add(uri)
-            if (first := next(groups, None)) is None:
-                break
-        # Those of an earlier, larger export would double their rows.
-        for old in list(self._stores.list(f"{self._uri}/data-")) if self._is_folder else ():
-            if old.uri not in written and re.fullmatch(
-                r"data-\d{5,}\.parquet", uris.below(self._uri, old.uri)
-            ):
-                self._stores.delete(old.uri)
+            first_group = next(groups, None)
+        if self._writes_folder:
+            self._delete_stale_parquet(written)
 
     def write_subtitles(self) -> None:
-        result, seen = self.result, Counter[str]()
-        clashes = _Hashes(
-            key for key, _ in self._clashing(lambda id: subtitles.key(subtitles.stem(id)))
+        result = self.result
+        counts = Counter[str]()
+        collisions = _NameSet(
+            self._repeated_names(lambda id: subtitles.collision_key(subtitles.stem(id)))
         )
 
         def files() -> Iterator[tuple[str, bytes]]:
-            for table in self._tables(["id", "source", "error", "text", "duration", "segments"]):
-                for row in (row for batch in table.to_batches(256) for row in batch.to_pylist()):
-                    seen["failed" if row["error"] else "untimed"] += bool(
-                        row["error"] or (row["text"] and not row["segments"])
-                    )
-                    if not row["error"]:
-                        name = subtitles.file_name(row, clashes, self._format)
-                        yield f"{self._uri}/{name}", subtitles.subtitles(row, self._format).encode()
+            columns = ["id", "source", "error", "text", "duration", "segments"]
+            tables = self._tables([name for name in columns if name in self._reader.schema.names])
+            for row in formats.iter_rows(tables, batch_rows=256):
+                if row["error"]:
+                    counts["failed"] += 1
+                    continue
+                if row["text"] and not row["segments"]:
+                    counts["untimed"] += 1
+                name = subtitles.file_name(row, collisions, self._format)
+                yield f"{self._uri}/{name}", subtitles.render(row, self._format).encode()
 
         result.files = sum(1 for _ in thread_map(lambda file: self._stores.write(*file), files()))
-        result.left_out = {"failed row": seen["failed"]} if seen["failed"] else {}
-        if seen["untimed"]:
+        if counts["failed"]:
+            result.left_out = {"failed row": counts["failed"]}
+        if counts["untimed"]:
             result.warnings.append(
-                f"{seen['untimed']:,} of the rows have no segments, so each is one subtitle. "
+                f"{counts['untimed']:,} of the rows have no segments, so each is one subtitle. "
                 "For times, run the job with backend.timestamps: true."
             )
         if self._had_files:
-            result.warnings.append(
-                "Files of an earlier export stay, where no row has replaced them."
-            )
-        if clashes:
+            result.warnings.append("Files of an earlier export stay, unless a row replaced them.")
+        if collisions:
             result.warnings.append("Rows whose files would share a name got a suffix.")
 
-    def _clashing(self, name: Callable[[str], object]) -> Iterator[tuple[str, int]]:
-        ids = (table["id"].to_pylist() for table in self._landed.tables(["id"]))
-        keys = (pa.table({"key": [str(name(id)) for id in some]}) for some in ids)
-        return repeated(keys, "key", self._landed.summary.rows)
+    def _repeated_names(self, name_of: Callable[[str], object]) -> Iterator[str]:
+        """Yield the names that `name_of` gives to the ids of more than one row."""
 
-    def _refuse_harm(self) -> None:
-        """Even --overwrite replaces no input, and puts nothing among an output's parts."""
-        shown, plan = uris.display(self._uri), self._landed.state.plan
-        if self._is_folder and uris.holds(self._uri, self._landed.output.uri):
-            raise SetupError(f"{shown} holds the output. Choose a folder of its own.")
-        place = (
-            f"{self._uri}/data-"
-            if self._format == "parquet" and self._is_folder
-            else self._uri + "\n"
-        )
-        if any(
-            (split.uri + "\n").startswith(place)
-            for unit in plan.rows
-            for split in plan.splits(unit)
-        ):
-            raise SetupError(f"{shown} has the job's own input. Choose another place.")
+        def names(table: pa.Table) -> pa.Array:
+            return pa.array([str(name_of(id)) for id in table["id"].to_pylist()], pa.string())
+
+        return (name for name, _ in repeated_keys(map(names, self._reader.tables(["id"]))))
+
+    def _delete_stale_parquet(self, written: set[str]) -> None:
+        """Delete the extra files of an earlier, larger export, which would duplicate rows."""
+        for file in list(self._stores.list(f"{self._uri}/data-")):
+            name = uris.below(self._uri, file.uri)
+            if file.uri not in written and _PARQUET_FILE_NAME.fullmatch(name):
+                self._stores.delete(file.uri)
+
+    def _check_safe_to_overwrite(self) -> None:
+        """Refuse, even with --overwrite, to replace an input or to write around the output."""
+        name = uris.display(self._uri)
+        if self._writes_folder and uris.holds(self._uri, self._reader.output.uri):
+            raise SetupError(f"{name} holds the output. Choose a folder of its own.")
+        plan = self._reader.state.plan
+        inputs = (split.uri for unit in plan.rows for split in plan.splits(unit))
+        if self._format == "parquet" and self._writes_folder:
+            replaces_input = any(uri.startswith(f"{self._uri}/data-") for uri in inputs)
+        else:
+            replaces_input = self._uri in inputs
+        if replaces_input:
+            raise SetupError(f"{name} has the job's own input. Choose another place.")
 
     def _tables(self, columns: list[str] | None = None) -> Iterator[pa.Table]:
-        for table in self._landed.tables(columns):
+        for table in self._reader.tables(columns):
             self.result.rows += len(table)
             yield table.drop_columns(UNIT)
 
-    def _groups(self) -> Iterator[pa.Table]:
-        waiting: list[pa.Table] = []
+    def _row_groups(self) -> Iterator[pa.Table]:
+        buffered: list[pa.Table] = []
         for table in self._tables():
-            waiting.append(table)
-            if sum(one.nbytes for one in waiting) >= _GROUP_BYTES:
-                yield pa.concat_tables(waiting)
-                waiting = []
-        if waiting:
-            yield pa.concat_tables(waiting)
+            buffered.append(table)
+            if sum(table.nbytes for table in buffered) >= self._sizes.row_group_bytes:
+                yield pa.concat_tables(buffered)
+                buffered = []
+        if buffered:
+            yield pa.concat_tables(buffered)
 
     @contextmanager
     def _staged(self, uri: str) -> Iterator[Path]:
-        """A file appears whole, or not at all."""
+        """Yield a local path and upload it afterwards, so that the file appears atomically."""
         with tempfile.TemporaryDirectory(prefix="shardwork-") as folder:
+            path = Path(folder, "export")
             try:
-                yield Path(folder, "export")
+                yield path
             except OSError as error:
                 raise FatalError(f"{folder} cannot hold the file. Set TMPDIR. {error}") from error
-            self._stores.upload(Path(folder, "export"), uri)
+            self._stores.upload(path, uri)
         self.result.files += 1
 
     def _is_local_folder(self) -> bool:
-        return (
-            uris.scheme(self._uri) == "file" and Path(self._uri.removeprefix(uris.LOCAL)).is_dir()
-        )
+        is_local = uris.scheme(self._uri) == "file"
+        return is_local and Path(self._uri.removeprefix(uris.LOCAL)).is_dir()
 
 
-class _Hashes:
-    """A set of millions of names. One that is taken for another only gets a needless suffix."""
+class _NameSet:
+    """A set of millions of names, held as hashes. A false match only adds a needless suffix."""
 
     def __init__(self, names: Iterable[str]) -> None:
         self._hashes = np.sort(np.fromiter(map(hash, names), np.int64))
@@ -215,5 +259,9 @@ class _Hashes:
         return len(self._hashes)
 
     def __contains__(self, name: object) -> bool:
-        at = self._hashes.searchsorted(hash(name))
-        return bool(at < len(self) and self._hashes[at] == hash(name))
+        index = self._hashes.searchsorted(hash(name))
+        return bool(index < len(self) and self._hashes[index] == hash(name))
+
+
+def _extension(location: str) -> str:
+    return uris.name(uris.redact(location)).rpartition(".")[2].lower()

@@ -1,9 +1,9 @@
-"""Writes tables of rows into one file of another format."""
+"""Writers for the single-file formats: JSON Lines, CSV and COCO results."""
 
 import base64
 from codecs import BOM_UTF8
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import PurePosixPath
 from typing import Any, BinaryIO
 
@@ -15,63 +15,94 @@ import pyarrow.csv
 from shardwork.jobs.commands.scoring import coco
 
 _JSON = msgspec.json.Encoder(enc_hook=str)
-# Spreadsheets skip blanks before one of these, and take the full-width forms too.
+# The start of a spreadsheet formula. Spreadsheets skip blanks first, and take full-width forms too.
 _FORMULA = r"^([\t\r\n]|\s*[=+\-@\x{FF1D}\x{FF0B}\x{FF0D}\x{FF20}])"
-_OWN_CATEGORIES_FROM = 1001
+_FIRST_CUSTOM_CATEGORY = 1001
+_BATCH_ROWS = 4096
+
+
+def iter_rows(
+    tables: Iterable[pa.Table], batch_rows: int = _BATCH_ROWS
+) -> Iterator[dict[str, Any]]:
+    """Yield rows as dicts, converting only `batch_rows` of them at a time."""
+    for table in tables:
+        for batch in table.to_batches(batch_rows):
+            yield from batch.to_pylist()
 
 
 def write_jsonl(tables: Iterable[pa.Table], file: BinaryIO) -> None:
     for table in tables:
-        columns = [_time_as_text(column) for column in table.columns]
-        for rows in pa.table(columns, table.column_names).to_batches(4096):
-            file.write(_JSON.encode_lines(rows.to_pylist()))
+        columns = [_timestamps_as_text(column) for column in table.columns]
+        for batch in pa.table(columns, table.column_names).to_batches(_BATCH_ROWS):
+            file.write(_JSON.encode_lines(batch.to_pylist()))
 
 
 def write_csv(tables: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO) -> None:
-    """With the mark by which Excel knows UTF-8."""
+    """Write CSV, with the byte order mark by which Excel recognizes UTF-8."""
     names = _as_cells(pa.chunked_array([schema.names])).to_pylist()
     file.write(BOM_UTF8)
-    pyarrow.csv.write_csv(pa.table([pa.array([], pa.string())] * len(names), names), file)
+    header = pa.table([pa.array([], pa.string()) for _ in names], names)
+    pyarrow.csv.write_csv(header, file)
     options = pyarrow.csv.WriteOptions(include_header=False)
     for table in tables:
         pyarrow.csv.write_csv(pa.table(list(map(_as_cells, table.columns)), names), file, options)
 
 
 def write_coco(
-    tables: Iterable[pa.Table], annotations: coco.Annotations | None, numbered: bool, file: BinaryIO
+    tables: Iterable[pa.Table],
+    annotations: coco.CocoAnnotations | None,
+    file: BinaryIO,
+    *,
+    by_number: bool,
 ) -> Counter[str]:
-    """Gives what it left out. Without annotations, the numbers are COCO's own where they can be."""
-    labels = dict(coco.CATEGORIES)
-    left_out, separator = Counter[str](), b"[\n"
-    for row in (
-        row for table in tables for batch in table.to_batches(4096) for row in batch.to_pylist()
-    ):
-        image: Any = image_number(row["id"]) if numbered else row["id"]
+    """Write COCO results, and return the counts of what was skipped, by reason.
+
+    With no annotations, categories get COCO's own ids where they can, and an image's id is the
+    row's, or with `by_number` the number in it.
+    """
+    categories = dict(coco.CATEGORIES)
+
+    def image_of(row: dict[str, Any]) -> coco.CocoId | None:
         if annotations:
-            image = annotations.image_of(row["id"], row["source"])
-        if row["error"] or image is None:
-            left_out["failed row" if row["error"] else "row that the annotations lack"] += 1
+            return annotations.image_of(row["id"], row["source"])
+        return image_number(row["id"]) if by_number else str(row["id"])
+
+    def category_of(label: str) -> coco.CocoId | None:
+        if annotations:
+            return annotations.category(label)
+        next_custom = _FIRST_CUSTOM_CATEGORY + len(categories) - len(coco.CATEGORIES)
+        return categories.setdefault(label, next_custom)
+
+    skipped = Counter[str]()
+    is_empty = True
+    for row in iter_rows(tables):
+        if row["error"]:
+            skipped["failed row"] += 1
             continue
-        for one in row["detections"] or ():
-            own = _OWN_CATEGORIES_FROM + len(labels) - len(coco.CATEGORIES)
-            label = one["label"]
-            category = annotations.category(label) if annotations else labels.setdefault(label, own)
+        image = image_of(row)
+        if image is None:
+            skipped["row that the annotations lack"] += 1
+            continue
+        for detection in row["detections"] or ():
+            category = category_of(detection["label"])
             if category is None:
-                left_out["box with a label that the annotations lack"] += 1
+                skipped["box with a label that the annotations lack"] += 1
                 continue
-            found = coco.result(image, category, one)
-            file.write(separator + _JSON.encode({**found, "row": row["id"], "label": one["label"]}))
-            separator = b",\n"
-    file.write(b"[]\n" if separator == b"[\n" else b"\n]\n")
-    return left_out
+            entry = coco.result_entry(image, category, detection)
+            file.write(b"[\n" if is_empty else b",\n")
+            file.write(_JSON.encode({**entry, "row": row["id"], "label": detection["label"]}))
+            is_empty = False
+    file.write(b"[]\n" if is_empty else b"\n]\n")
+    return skipped
 
 
 def image_number(id: str) -> int | str:
+    """The number that is an id's file name, as in `000139.jpg`, or else the id itself."""
     stem = PurePosixPath(id).stem
     return int(stem) if stem.isdecimal() and len(stem) < 19 else id
 
 
-def _time_as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
+def _timestamps_as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
     if not pa.types.is_timestamp(column.type):
         return column
     # A part has one time, and formatting it for each row would take most of the export.
@@ -81,18 +112,19 @@ def _time_as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def _as_cells(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """A column as CSV cells, none of which a spreadsheet would run as a formula."""
     type = column.type
     if pa.types.is_integer(type) or pa.types.is_floating(type) or pa.types.is_boolean(type):
         return column
     if pa.types.is_decimal(type) or pa.types.is_timestamp(type):
-        return _time_as_text(column)
+        return _timestamps_as_text(column)
     if not pa.types.is_string(type):
-        column = pa.chunked_array([[_text(value) for value in column.to_pylist()]], pa.string())
+        column = pa.chunked_array([list(map(_cell_text, column.to_pylist()))], pa.string())
     quoted = pc.binary_join_element_wise("'", column, "")
     return pc.if_else(pc.match_substring_regex(column, _FORMULA), quoted, column)
 
 
-def _text(value: Any) -> str | None:
+def _cell_text(value: Any) -> str | None:
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
     if isinstance(value, list | dict):

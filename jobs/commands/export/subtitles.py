@@ -1,4 +1,4 @@
-"""A transcript as SRT or WebVTT, and a file name for it that stays inside its folder."""
+"""Transcripts as SRT or WebVTT, and file names for them that stay inside their folder."""
 
 import hashlib
 import html
@@ -10,63 +10,69 @@ from typing import Any
 from shardwork.inference.media.audio.formats import EXTENSIONS
 
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f<>:"|?*]|^[. ]|[. ]$')
-_NAME_BYTES = 120
-_MOST_FOLDERS = 5
+_MAX_NAME_BYTES = 120
+_MAX_FOLDERS = 5
 
 
 def stem(id: str) -> str:
-    """The id's folders are kept, and a recording's extension is not, so players find the file."""
+    """A safe relative path for an id. It drops an audio extension, so players find the file."""
     base, dot, extension = id.rpartition(".")
-    names = re.split(r"[/\\]+", base if dot and extension.lower() in EXTENSIONS else id)
-    short = (name.encode()[:_NAME_BYTES].decode(errors="ignore") for name in names if name)
-    *folders, last = [_UNSAFE.sub("_", name) for name in short] or ["_"]
+    path = base if dot and extension.lower() in EXTENSIONS else id
+    names = [_safe_name(name) for name in re.split(r"[/\\]+", path) if name]
+    *folders, last = names or ["_"]
     # A folder must not take the name of another row's file.
-    folders = [re.sub(r"(?i)\.(srt|vtt)$", r"_\1", name) for name in folders[-_MOST_FOLDERS:]]
+    folders = [re.sub(r"(?i)\.(srt|vtt)$", r"_\1", name) for name in folders[-_MAX_FOLDERS:]]
     return "/".join([*folders, last])
 
 
-def key(stem: str) -> str:
-    """Equal for names that some file system would not tell apart."""
+def collision_key(stem: str) -> str:
+    """A key that is equal for names that some file system would not tell apart."""
     return unicodedata.normalize("NFD", stem).casefold()
 
 
-def file_name(row: dict[str, Any], clashes: Container[str], format: str) -> str:
+def file_name(row: dict[str, Any], collisions: Container[str], format: str) -> str:
+    """A row's file name, with a hash of its source if its key is among the `collisions`."""
     name = stem(row["id"])
-    if key(name) in clashes:
+    if collision_key(name) in collisions:
         name += "-" + hashlib.sha256(row["source"].encode()).hexdigest()[:16]
     return f"{name}.{format}"
 
 
-def subtitles(row: dict[str, Any], format: str) -> str:
-    lines = ["WEBVTT\n"] if format == "vtt" else []
+def render(row: dict[str, Any], format: str) -> str:
+    """The contents of a row's subtitle file."""
+    blocks = ["WEBVTT\n"] if format == "vtt" else []
     for number, (start, end, channel, text) in enumerate(_cues(row), 1):
-        times = " --> ".join(_time(seconds, format) for seconds in (start, max(end, start + 0.001)))
+        times = f"{_timestamp(start, format)} --> {_timestamp(max(end, start + 0.001), format)}"
         if format == "vtt":
             voice = "" if channel is None else f"<v Channel {channel}>"
-            lines.append(f"{times}\n{voice}{html.escape(text, quote=False)}\n")
+            blocks.append(f"{times}\n{voice}{html.escape(text, quote=False)}\n")
         else:
+            voice = "" if channel is None else f"[{channel}] "
             # SRT has no escapes. An invisible word joiner keeps a player from seeing a tag.
-            inert = re.sub(r"([<{]|--(?=>))", "\\1\u2060", text)
-            lines.append(
-                f"{number}\n{times}\n{'' if channel is None else f'[{channel}] '}{inert}\n"
-            )
-    return "\n".join(lines)
+            escaped = re.sub(r"([<{]|--(?=>))", "\\1\u2060", text)
+            blocks.append(f"{number}\n{times}\n{voice}{escaped}\n")
+    return "\n".join(blocks)
+
+
+def _safe_name(name: str) -> str:
+    return _UNSAFE.sub("_", name.encode()[:_MAX_NAME_BYTES].decode(errors="ignore"))
 
 
 def _cues(row: dict[str, Any]) -> Iterator[tuple[float, float, int | None, str]]:
-    whole = [{"start": 0, "end": row["duration"], "channel": None, "text": row["text"]}]
-    for one in row["segments"] or whole:
-        if text := " ".join((one["text"] or "").split()):
-            start = one["start"] or 0
-            yield (
-                start,
-                row["duration"] or start if one["end"] is None else one["end"],
-                one["channel"],
-                text,
-            )
+    """Yield the start, end, channel and text of each segment, or of the whole if it has none."""
+    whole = {"start": 0, "end": None, "text": row["text"]}
+    for segment in row["segments"] or [whole]:
+        text = " ".join((segment["text"] or "").split())
+        if not text:
+            continue
+        start = segment["start"] or 0
+        end = segment["end"]
+        if end is None:
+            end = row.get("duration") or start
+        yield start, end, segment.get("channel"), text
 
 
-def _time(seconds: float, format: str) -> str:
-    whole, thousandths = divmod(round(min(max(0, seconds), 1e9) * 1000), 1000)
-    clock = f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}"
-    return f"{clock}{'.' if format == 'vtt' else ','}{thousandths:03}"
+def _timestamp(seconds: float, format: str) -> str:
+    whole, milliseconds = divmod(round(min(max(0, seconds), 1e9) * 1000), 1000)
+    separator = "." if format == "vtt" else ","
+    return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{separator}{milliseconds:03}"

@@ -1,1 +1,4 @@
-"""What is done with an output afterwards: verify, report, compare and export. All of it streams."""
+"""How each kind of answer is shown and compared, for `report`, `compare`, `export` and `plan`.
+
+`reviewer.py` has the interface and its generic default, and `registry.py` picks one for a task.
+"""

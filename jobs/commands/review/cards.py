@@ -1,167 +1,98 @@
-"""A row as a page shows it: its answer, beside its own clip or photo."""
+"""Cards: single rows as a page shows them."""
 
-import base64
-import io
 import json
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from itertools import takewhile
+from typing import Any
 
 import numpy as np
 
-from shardwork.connectors.errors import RowError, describe
-from shardwork.connectors.formats.registry import format_of
-from shardwork.connectors.media import EmbeddedMedia, Media, fetch
-from shardwork.connectors.stores.outage import OutageProbe
-from shardwork.inference.media.audio.recording import RATE
-from shardwork.inference.tasks.base import RowInput
-from shardwork.jobs.output import row_keys
-from shardwork.jobs.output.reader import UNIT, OutputReader
-from shardwork.jobs.output.schema import kept_column
-from shardwork.jobs.worker.read import split_rows
+from shardwork.inference.columns import as_text
+from shardwork.jobs.commands.scoring.top_rows import Row
 
-_CLIP_SECONDS = 30
-_PHOTO_PIXELS = 640
-_MOST_BOXES = 100
-_NAMED_BOXES = 5
-_MOST_CHARACTERS = 700
-_MOST_STRETCHES = 120
+_MAX_CHARACTERS = 700
+_MAX_DIFF_RUNS = 120
+_MAX_BOXES = 100
+# Only a few wide boxes show their label, or the labels would hide the photo.
+_MAX_LABELLED_BOXES = 5
+_MIN_LABELLED_WIDTH = 12
+_EXCERPT_CONTEXT = 150
 
 
-class Box(NamedTuple):
-    """In percent of the upright photo."""
+@dataclass
+class BoxOverlay:
+    """A box drawn over a photo, in percent of the upright photo's size."""
 
     left: float
     top: float
     width: float
     height: float
     label: str
-    kind: str
-    is_named: bool = False
-    """Only a few show their label, or the labels would hide the photo."""
+    shows_label: bool = False
 
 
 @dataclass
 class Card:
-    id: str
+    """One row on a page: its answer, beside its own clip or photo."""
+
+    row: Row
     note: str = ""
     text: str | None = None
-    stretches: Sequence[tuple[str, str]] = ()
     fields: list[tuple[str, str]] = field(default_factory=list)
-    boxes: list[Box] = field(default_factory=list)
-    audio: str | None = None
-    image: str | None = None
-    aside: str = ""
-    """What there is to say about its media."""
+    word_diff: list[tuple[str, str]] = field(default_factory=list)
+    predicted_boxes: list[BoxOverlay] = field(default_factory=list)
+    reference_boxes: list[BoxOverlay] = field(default_factory=list)
+    audio_url: str | None = None
+    image_url: str | None = None
+    media_note: str = ""
+
+    @property
+    def id(self) -> str:
+        return clipped(self.row["id"], 200)
+
+    def set_word_diff(self, runs: Sequence[tuple[str, str]]) -> None:
+        self.word_diff = [(kind, clipped(words, 200)) for kind, words in runs[:_MAX_DIFF_RUNS]]
+
+    def set_predicted_boxes(self, detections: Sequence[dict[str, Any]]) -> None:
+        self.predicted_boxes = list(map(self._overlay, detections[:_MAX_BOXES]))
+        wide = [box for box in self.predicted_boxes if box.width > _MIN_LABELLED_WIDTH]
+        for box in wide[:_MAX_LABELLED_BOXES]:
+            box.shows_label = True
+
+    def set_reference_boxes(self, detections: Sequence[dict[str, Any]]) -> None:
+        self.reference_boxes = list(map(self._overlay, detections[:_MAX_BOXES]))
+
+    def _overlay(self, detection: dict[str, Any]) -> BoxOverlay:
+        size = np.array([self.row.get("width") or 1, self.row.get("height") or 1] * 2)
+        corners = np.nan_to_num(100 * np.array(detection["box"], np.float64) / size).clip(0, 100)
+        left, top, right, bottom = corners.round(2).tolist()
+        label = clipped(detection.get("label") or "", 40)
+        if detection.get("score") is not None:
+            label += f" {detection['score']:.2f}"
+        return BoxOverlay(left, top, round(right - left, 2), round(bottom - top, 2), label)
 
 
-def clipped(value: object, most: int = _MOST_CHARACTERS) -> str:
+def clipped(value: object, max_length: int = _MAX_CHARACTERS) -> str:
+    """Any value as text, truncated with an ellipsis."""
     if isinstance(value, float):
         return f"{value:.4g}"
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-    return text if len(text) <= most else text[:most] + "…"
+    return text if len(text) <= max_length else text[:max_length] + "…"
 
 
 def labels_of(detections: Sequence[dict[str, Any]] | None) -> str:
-    counts = Counter(one["label"] or "(none)" for one in detections or ()).most_common()
-    return clipped(", ".join(name + f" ({count})" * (count > 1) for name, count in counts), 300)
+    """The labels with their counts, as in `cat (2), dog`."""
+    counts = Counter(detection["label"] or "(none)" for detection in detections or ())
+    labels = (f"{name} ({count})" if count > 1 else name for name, count in counts.most_common())
+    return clipped(", ".join(labels), 300)
 
 
-def card(landed: OutputReader, row: dict[str, Any], with_media: bool) -> Card:
-    """Besides its columns, a row may have a `note`, `stretches` of words and `truth` boxes."""
-    made = Card(clipped(row["id"], 200), row.get("note", ""))
-    if row.get("stretches"):
-        made.stretches = [
-            (kind, clipped(words, 200)) for kind, words in row["stretches"][:_MOST_STRETCHES]
-        ]
-    if landed.task == "transcribe":
-        made.text = clipped(row["text"] or "")
-        facts = (
-            ("duration", "{:.1f} s"),
-            ("language", "{:.20}"),
-            ("confidence", "confidence {:.2f}"),
-        )
-        told = (form.format(row[name]) for name, form in facts if row.get(name) is not None)
-        made.note = made.note or " · ".join(told)
-    elif landed.task == "detect":
-        for kind, name in (("truth", "truth"), ("found", "detections")):
-            made.boxes += [_box(one, row, kind) for one in (row.get(name) or [])[:_MOST_BOXES]]
-        wide = [at for at, box in enumerate(made.boxes) if box.kind == "found" and box.width > 12]
-        for at in wide[:_NAMED_BOXES]:
-            made.boxes[at] = made.boxes[at]._replace(is_named=True)
-        made.text = labels_of(row["detections"]) or "Nothing was found."
-    else:
-        # A page gets forwarded, so of a record it shows only the fields that were kept.
-        names = [*map(kept_column, landed.kept[:6]), *landed.answers[:12]]
-        made.fields = row.get("fields") or [(name, clipped(row[name], 300)) for name in names]
-    if with_media and landed.task != "predict":
-        try:
-            _add_input(landed, row, made)
-        # Decoders raise all manner of errors, and a page is of use without its media.
-        except Exception as error:
-            reason = error if isinstance(error, RowError) else describe(error)
-            made.aside = clipped(f"Its input cannot be shown. {reason}", 300)
-    return made
-
-
-def _box(detection: dict[str, Any], row: dict[str, Any], kind: str) -> Box:
-    size = np.array([row["width"] or 1, row["height"] or 1] * 2)
-    corners = np.nan_to_num(100 * np.array(detection["box"], np.float64) / size).clip(0, 100)
-    left, top, right, bottom = corners.round(2).tolist()
-    score = "" if detection.get("score") is None else f" {detection['score']:.2f}"
-    label = clipped(detection.get("label") or "", 40) + score
-    return Box(left, top, round(right - left, 2), round(bottom - top, 2), label, kind)
-
-
-def _add_input(landed: OutputReader, row: dict[str, Any], made: Card) -> None:
-    stores, plan, job = landed.output.stores.with_attempts(2), landed.state.plan, landed.job
-    splits = plan.splits(row[UNIT])
-    file = row_keys.file_finder(splits)(row["source"])
-    split = next(split for split in splits if split.uri == file)
-    # A retry reads a recording as it is then.
-    version = plan.version(split) if format_of(split).is_one_row else split.version
-    if not (now := stores.stat(split.uri)) or now.version != version:
-        raise RowError("missing", "The file has changed since, or is gone.")
-    found = next(one for one in split_rows(stores, job, split) if one.source == row["source"])
-    if not isinstance(request := found.request, RowInput):
-        raise request
-    media: Media | RowError
-    if isinstance(found.media, str):
-        hasty = replace(landed.output.stores, outage_timeout=2)
-        media = fetch(hasty, OutageProbe(hasty, list), found.media)
-    else:
-        media = EmbeddedMedia(found.media or b"")
-    if isinstance(media, RowError):
-        raise media
-    if landed.task == "detect":
-        made.image = _photo(media, job.limits.max_image_pixels)
-    else:
-        made.audio = _clip(media, request)
-        made.aside = f"The first {_CLIP_SECONDS} s." * ((row["duration"] or 0) > _CLIP_SECONDS)
-
-
-def _clip(media: Media, request: RowInput) -> str | None:
-    import soundfile
-
-    from shardwork.inference.media.audio.decoding import Slice, decode
-
-    part = Slice(request.offset, min(request.duration or _CLIP_SECONDS, _CLIP_SECONDS))
-    samples, file = np.concatenate([[0.0], *decode(media, part, 2 * _CLIP_SECONDS)]), io.BytesIO()
-    soundfile.write(file, samples.clip(-1, 1), RATE, format="MP3")
-    return _data_url("audio/mpeg", file)
-
-
-def _photo(media: Media, max_pixels: int) -> str:
-    from PIL import Image
-
-    from shardwork.inference.media.images.decoding import decode
-
-    image, file = Image.fromarray(decode(media, max_pixels, _PHOTO_PIXELS).pixels), io.BytesIO()
-    image.thumbnail((_PHOTO_PIXELS, _PHOTO_PIXELS))
-    image.save(file, "JPEG", quality=75)
-    return _data_url("image/jpeg", file)
-
-
-def _data_url(type: str, file: io.BytesIO) -> str:
-    return f"data:{type};base64,{base64.b64encode(file.getvalue()).decode()}"
+def excerpts(old: object, new: object) -> tuple[str, str]:
+    """Two values as short texts that start a little before their first difference."""
+    a, b = as_text(old) or "", as_text(new) or ""
+    shared_prefix = sum(takewhile(bool, map(str.__eq__, a, b)))
+    start = max(shared_prefix - _EXCERPT_CONTEXT, 0)
+    ellipsis = "…" if start else ""
+    return ellipsis + clipped(a[start:], 300), ellipsis + clipped(b[start:], 300)

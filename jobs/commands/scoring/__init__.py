@@ -1,1 +1,1 @@
-"""Accuracy against references, for `report` and `compare`."""
+"""Accuracy against references (WER and mAP), for `report` and `compare`."""

@@ -1,69 +1,87 @@
-"""Word errors against a kept field, as jiwer counts them."""
+"""Word error rate (WER) against a kept field, as jiwer counts it."""
 
 import sys
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
 import jiwer
 import numpy as np
 import numpy.typing as npt
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardwork.connectors.errors import SetupError
+from shardwork.jobs.commands.scoring.accuracy import (
+    Accuracy,
+    AccuracyChange,
+    GroupAccuracy,
+    WorstRow,
+    group_name,
+    value_label,
+)
+from shardwork.jobs.commands.scoring.top_rows import TopRows
+from shardwork.jobs.output.reader import OutputReader
 
 Counts = npt.NDArray[np.int64]
 
-_Z = 1.96
+_Z_95 = 1.96
+_SMOOTHING_WORDS = 5
 
 
 @dataclass(frozen=True)
-class Words:
-    raw: bool = False
-    """Case and punctuation count."""
+class WordAligner:
+    """Normalizes texts and aligns them word by word."""
 
-    def normal(self, text: str | None) -> str:
+    raw: bool = False
+    """Whether case and punctuation count."""
+
+    def normalize(self, text: str | None) -> str:
         text = unicodedata.normalize("NFC", text or "")
-        return " ".join((text if self.raw else text.lower().translate(_punctuation())).split())
+        if not self.raw:
+            text = text.lower().translate(_punctuation())
+        return " ".join(text.split())
 
     def errors(
-        self, said: Sequence[str | None], heard: Sequence[str | None]
+        self, references: Sequence[str | None], hypotheses: Sequence[str | None]
     ) -> tuple[Counts, Counts]:
-        """For each row, its errors and the words of its reference."""
-        references, texts = list(map(self.normal, said)), list(map(self.normal, heard))
-        words = np.array([text.count(" ") + bool(text) for text in references], np.int64)
+        """For each row, its word errors and the number of words in its reference."""
+        expected = list(map(self.normalize, references))
+        actual = list(map(self.normalize, hypotheses))
+        words = np.array([text.count(" ") + 1 if text else 0 for text in expected], np.int64)
         errors = np.zeros_like(words)
-        if rows := [row for row, text in enumerate(texts) if text != references[row]]:
-            split = jiwer.ReduceToListOfListOfWords()
-            pairs = [references[row] for row in rows], [texts[row] for row in rows]
-            errors[rows] = [
-                sum(
-                    max(one.ref_end_idx - one.ref_start_idx, one.hyp_end_idx - one.hyp_start_idx)
-                    for one in chunks
-                    if one.type != "equal"
-                )
-                for chunks in jiwer.process_words(*pairs, split, split).alignments
-            ]
+        if rows := [row for row, text in enumerate(actual) if text != expected[row]]:
+            aligned = _align([expected[row] for row in rows], [actual[row] for row in rows])
+            errors[rows] = list(map(_edit_count, aligned.alignments))
         return errors, words
 
-    def differences(self, said: str | None, heard: str | None) -> Iterator[tuple[str, str]]:
-        """Stretches of words, each as `same`, `lost` or `added`."""
-        split = jiwer.ReduceToListOfListOfWords()
-        found = jiwer.process_words(self.normal(said), self.normal(heard), split, split)
-        for one in found.alignments[0]:
-            old = " ".join(found.references[0][one.ref_start_idx : one.ref_end_idx])
-            new = " ".join(found.hypotheses[0][one.hyp_start_idx : one.hyp_end_idx])
-            stretches = [("same", old)] if one.type == "equal" else [("lost", old), ("added", new)]
-            yield from (stretch for stretch in stretches if stretch[1])
+    def diff(self, reference: str | None, hypothesis: str | None) -> list[tuple[str, str]]:
+        """Runs of words, each marked as `same`, `deleted` or `inserted`."""
+        aligned = _align([self.normalize(reference)], [self.normalize(hypothesis)])
+        runs = []
+        for chunk in aligned.alignments[0]:
+            old = " ".join(aligned.references[0][chunk.ref_start_idx : chunk.ref_end_idx])
+            new = " ".join(aligned.hypotheses[0][chunk.hyp_start_idx : chunk.hyp_end_idx])
+            if chunk.type == "equal":
+                runs.append(("same", old))
+            else:
+                runs += [("deleted", old), ("inserted", new)]
+        return [(kind, words) for kind, words in runs if words]
 
 
-class Ratio:
-    """A sum over a sum, such as errors over words, with the rows as the independent samples."""
+class RatioEstimator:
+    """A ratio of two sums, such as errors over words, with rows as the independent samples."""
 
     def __init__(self) -> None:
-        self.rows, self._sums, self._products = 0, np.zeros(2), np.zeros((2, 2))
+        self.rows = 0
+        self._sums = np.zeros(2)
+        self._products = np.zeros((2, 2))
 
-    def add(self, above: Counts, below: Counts) -> None:
-        both = np.stack([above, below]).astype(np.float64)
-        self.rows += len(above)
+    def add(self, numerators: Counts, denominators: Counts) -> None:
+        both = np.stack([numerators, denominators]).astype(np.float64)
+        self.rows += len(numerators)
         self._sums += both.sum(axis=1)
         self._products += both @ both.T
 
@@ -73,16 +91,149 @@ class Ratio:
 
     @property
     def interval(self) -> tuple[float, float] | None:
-        """At 95%, by the delta method."""
-        if (value := self.value) is None or self.rows < 2:
+        """The 95% confidence interval, by the delta method."""
+        value = self.value
+        if value is None or self.rows < 2:
             return None
         weights = np.array([1, -value])
         squares = max(weights @ self._products @ weights, 0) * self.rows / (self.rows - 1)
-        margin = float(_Z * np.sqrt(squares) / self._sums[1])
+        margin = float(_Z_95 * np.sqrt(squares) / self._sums[1])
         return value - margin, value + margin
+
+
+class WerScorer:
+    """The WER of an output's `text` column: overall, by group, and its worst rows."""
+
+    def __init__(self, reference: str, by: str | None, aligner: WordAligner) -> None:
+        self._reference = reference
+        self._by = by
+        self._aligner = aligner
+        self.columns = [reference, by] if by else [reference]
+        self._all = RatioEstimator()
+        self._succeeded = RatioEstimator()
+        self._groups: dict[str, RatioEstimator] = defaultdict(RatioEstimator)
+        self._unscored = 0
+        self._worst = TopRows()
+
+    def add(self, table: pa.Table) -> None:
+        self._unscored += table[self._reference].null_count
+        table = table.filter(pc.is_valid(table[self._reference]))
+        if not table:
+            return
+        references = table[self._reference].to_pylist()
+        errors, words = self._aligner.errors(references, table["text"].to_pylist())
+        succeeded = table["error"].is_null().to_numpy()
+        self._all.add(errors, words)
+        self._succeeded.add(errors[succeeded], words[succeeded])
+        has_errors = succeeded & (errors > 0)
+        self._worst.add(table, np.where(has_errors, -smoothed_rate(errors, words), np.nan))
+        if self._by:
+            rows_by_label: dict[str, list[int]] = defaultdict(list)
+            for row, value in enumerate(table[self._by].to_pylist()):
+                rows_by_label[value_label(value)].append(row)
+            for label, rows in rows_by_label.items():
+                self._groups[group_name(label, self._groups)].add(errors[rows], words[rows])
+
+    def finish(self) -> tuple[Accuracy, list[WorstRow]]:
+        groups = [
+            GroupAccuracy(name=name, rows=ratio.rows, value=ratio.value)
+            for name, ratio in self._groups.items()
+        ]
+        accuracy = Accuracy(
+            metric="WER",
+            value=self._all.value,
+            without_failed=self._succeeded.value,
+            rows=self._all.rows,
+            failed=self._all.rows - self._succeeded.rows,
+            unscored=self._unscored,
+            method=_method(self._reference, self._aligner),
+            by=self._by,
+            groups=sorted(groups, key=lambda group: -(group.value or 0)),
+        )
+        worst = [
+            WorstRow(row, word_diff=self._aligner.diff(row[self._reference], row["text"]))
+            for row in self._worst.rows
+        ]
+        return accuracy, worst
+
+
+class WerPairScorer:
+    """The change in WER between two outputs, of which one has the reference column."""
+
+    def __init__(self, reference: str, aligner: WordAligner, *, is_in_b: bool) -> None:
+        self._reference = reference
+        self._aligner = aligner
+        self._is_in_b = is_in_b
+        self.columns: tuple[list[str], list[str]]
+        self.columns = ([], [reference]) if is_in_b else ([reference], [])
+        self._a = RatioEstimator()
+        self._b = RatioEstimator()
+        self._change = RatioEstimator()
+        self._failed_in_a = 0
+        self._failed_in_b = 0
+
+    def add(self, a: pa.Table, b: pa.Table) -> None:
+        column = (b if self._is_in_b else a)[self._reference]
+        references = column.drop_null().to_pylist()
+        a, b = a.filter(column.is_valid()), b.filter(column.is_valid())
+        errors_a, words = self._aligner.errors(references, a["text"].to_pylist())
+        errors_b, _ = self._aligner.errors(references, b["text"].to_pylist())
+        self._a.add(errors_a, words)
+        self._b.add(errors_b, words)
+        self._change.add(errors_b - errors_a, words)
+        self._failed_in_a += len(a) - a["error"].null_count
+        self._failed_in_b += len(b) - b["error"].null_count
+
+    def finish(self) -> AccuracyChange:
+        return AccuracyChange(
+            metric="WER",
+            a=self._a.value,
+            b=self._b.value,
+            change=self._change.value,
+            interval=self._change.interval,
+            rows=self._change.rows,
+            failed=(self._failed_in_a, self._failed_in_b),
+            method=_method(self._reference, self._aligner),
+        )
+
+
+def smoothed_rate(errors: Counts, words: Counts) -> npt.NDArray[np.float64]:
+    """An error rate for ranking rows. It is damped, since short rows reach any rate by chance."""
+    return errors / (words + _SMOOTHING_WORDS)
+
+
+def reference_column(reader: OutputReader, reference: str) -> str:
+    """The column that `--reference` names, after checking that WER applies to the output."""
+    if "text" not in reader.answer_columns or reader.schema.field("text").type != pa.string():
+        raise SetupError(
+            "--reference scores transcripts and detections, and this output has neither."
+        )
+    column = reader.kept_column("--reference", reference)
+    if reader.schema.field(column).type not in (pa.string(), pa.large_string()):
+        raise SetupError(f"--reference: the kept field {reference!r} is not text.")
+    return column
+
+
+def _method(column: str, aligner: WordAligner) -> str:
+    how = "as they are" if aligner.raw else "in lower case and without punctuation"
+    return f"Words are compared with {column} {how}. A failed row counts with all its words missed."
+
+
+def _align(references: list[str], hypotheses: list[str]) -> jiwer.WordOutput:
+    split = jiwer.ReduceToListOfListOfWords()
+    return jiwer.process_words(references, hypotheses, split, split)
+
+
+def _edit_count(chunks: list[jiwer.AlignmentChunk]) -> int:
+    return sum(
+        max(chunk.ref_end_idx - chunk.ref_start_idx, chunk.hyp_end_idx - chunk.hyp_start_idx)
+        for chunk in chunks
+        if chunk.type != "equal"
+    )
 
 
 @cache
 def _punctuation() -> dict[int, None]:
+    """A `str.translate` table that deletes all Unicode punctuation."""
     codes = range(sys.maxunicode + 1)
     return dict.fromkeys(code for code in codes if unicodedata.category(chr(code))[0] == "P")

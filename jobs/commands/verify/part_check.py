@@ -1,8 +1,8 @@
-"""Proves one part: it can be read, is this output's, and has its unit's rows once each."""
+"""Checks one part: that it is readable, belongs to this output, and has its unit's rows once."""
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -18,107 +18,154 @@ from shardwork.jobs.output import row_keys
 from shardwork.jobs.output.resume import IDENTITY
 from shardwork.jobs.output.state import Output, OutputState
 
-Kind = Literal[
+FaultKind = Literal[
     "missing", "unreadable", "schema", "foreign", "rows", "stray", "unfinished", "corpus"
 ]
 
+_CHECKED_COLUMNS = ["id", "source", "error_message"]
 
-class Proof:
-    def __init__(self, output: Output, state: OutputState, columns: pa.Schema, quick: bool) -> None:
-        self._output, self._state, self._quick = output, state, quick
+
+class InvalidPart(NamedTuple):
+    """Why a part's rows cannot be used. The message follows the part's name."""
+
+    kind: FaultKind
+    message: str
+
+
+class PartChecker:
+    """Reads an output's parts, and compares their rows with the plan."""
+
+    def __init__(self, output: Output, state: OutputState, columns: pa.Schema, *, quick: bool):
+        self._output = output
+        self._state = state
+        self._quick = quick
         self._schema = _as_stored(columns)
-        self.skipped = False
-        self.unread: set[str] = set()
-        """Record files that could not be read as they were planned."""
+        self.skipped_records = False
+        """Whether `quick` has left any record file unread."""
+        self.unreadable_inputs: set[str] = set()
+        """Record files that could not be read in the version that was planned."""
 
-    def read(self, unit: str) -> pa.Table | tuple[Kind, str]:
-        """Every page is decoded, and checked against its checksum."""
+    def read(self, unit: str) -> pa.Table | InvalidPart:
+        """Read a part's key columns, after decoding every page and verifying its checksum."""
         try:
             data = self._output.stores.read(self._output.part(unit))
         except StoreError as error:
             if error.cause != "missing":
                 raise
-            return "missing", "has just been deleted."
+            return InvalidPart("missing", "has just been deleted.")
         try:
             file = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
-            schema, wanted = file.schema_arrow, ["id", "source", "error_message"]
+            schema = file.schema_arrow
             if not schema.equals(self._schema):
-                return "schema", f"has other columns than the output: {some(schema.names)}."
+                names = some(schema.names)
+                return InvalidPart("schema", f"has other columns than the output: {names}.")
             if (schema.metadata or {}).get(IDENTITY) != self._schema.metadata[IDENTITY]:
-                return "foreign", "was not written for this output."
-            groups = (
-                file.read_row_group(group).select(wanted) for group in range(file.num_row_groups)
-            )
-            return pa.concat_tables([schema.empty_table().select(wanted), *groups])
+                return InvalidPart("foreign", "was not written for this output.")
+            tables = [schema.empty_table().select(_CHECKED_COLUMNS)]
+            for group in range(file.num_row_groups):
+                tables.append(file.read_row_group(group).select(_CHECKED_COLUMNS))
+            return pa.concat_tables(tables)
         except (pa.ArrowException, OSError, ValueError) as error:
-            return "unreadable", f"cannot be read: {str(error).strip()[:200]}"
+            return InvalidPart("unreadable", f"cannot be read: {str(error).strip()[:200]}")
 
-    def wrong_rows(self, unit: str, part: pa.Table) -> str | None:
-        """Units share no row, so each row is there once if each part has its own unit's."""
-        landed, splits = part["source"].to_pylist(), self._state.plan.splits(unit)
-        if None in landed or part["id"].null_count:
+    def row_problem(self, unit: str, part: pa.Table) -> str | None:
+        """What is wrong with a part's rows, if anything.
+
+        Units share no row, so the output has each row exactly once if every part passes.
+        """
+        sources = part["source"].to_pylist()
+        if None in sources or part["id"].null_count:
             return "has a row with no id or source."
-        if len(found := set(landed)) < len(landed):
-            return f"has a row twice: {Counter(landed).most_common(1)[0][0]}"
-        breaks = pc.starts_with(part["error_message"], BREAKS_OFF)
-        broken = set(part["source"].filter(breaks).to_pylist())
-        expected, unsure = set[str](), list[Split]()
-        each = thread_map if len(splits) > 1 and not format_of(splits[0]).is_one_row else map
-        for split, named in zip(
-            splits, each(lambda p: self._sources(p, found, broken), splits), strict=True
-        ):
-            expected.update(named or ())
-            unsure += [split] * (named is None)
-        if others := _beyond(found - expected, unsure):
-            return f"has {counted(len(others), 'row')} of another unit, such as {min(others)}"
-        if (absent := expected - found) and unit not in self._state.open:
-            return f"lacks {counted(len(absent), 'row')}, such as {min(absent)}"
+        written = set(sources)
+        if len(written) < len(sources):
+            return f"has a row twice: {Counter(sources).most_common(1)[0][0]}"
+        is_truncation = pc.starts_with(part["error_message"], BREAKS_OFF)
+        truncations = set(part["source"].filter(is_truncation).to_pylist())
+        expected, unchecked = self._expected_sources(unit, written, truncations)
+        if foreign := _outside_splits(written - expected, unchecked):
+            return f"has {counted(len(foreign), 'row')} of another unit, such as {min(foreign)}"
+        missing = expected - written
+        if missing and unit not in self._state.open:
+            return f"lacks {counted(len(missing), 'row')}, such as {min(missing)}"
         return None
 
-    def _sources(self, split: Split, landed: set[str], broken: set[str]) -> list[str] | None:
-        """What a piece's rows must be. None where that needs it read, and it is not."""
+    def _expected_sources(
+        self, unit: str, written: set[str], truncations: set[str]
+    ) -> tuple[set[str], list[Split]]:
+        """The sources that a unit must have, and its splits whose sources are unknown."""
+
+        def sources_of(split: Split) -> list[str] | None:
+            return self._split_sources(split, written, truncations)
+
+        splits = self._state.plan.splits(unit)
+        if len(splits) > 1 and not format_of(splits[0]).is_one_row:
+            results = thread_map(sources_of, splits)
+        else:
+            results = map(sources_of, splits)
+        expected: set[str] = set()
+        unchecked = []
+        for split, sources in zip(splits, results, strict=True):
+            if sources is None:
+                unchecked.append(split)
+            else:
+                expected.update(sources)
+        return expected, unchecked
+
+    def _split_sources(
+        self, split: Split, written: set[str], truncations: set[str]
+    ) -> list[str] | None:
+        """The sources of a split's rows, or None if that takes a read that is skipped or fails."""
         format = format_of(split)
-        if format.is_one_row or row_keys.of_split(split) in landed:
+        if format.is_one_row or row_keys.of_split(split) in written:
             return [row_keys.of_split(split)]
-        if (positions := format.exact_positions(split)) is not None:
-            named = row_keys.of_records(split, positions)
-            # A file that breaks off ends with a row that says so.
-            last = max((at for at, source in enumerate(named) if source in landed), default=-1)
-            return named[: last + 1] if named and named[last] in broken else named
+        positions = format.exact_positions(split)
+        if positions is not None:
+            sources = row_keys.of_records(split, positions)
+            # A truncated file ends with an error row that says so.
+            last = max((n for n, source in enumerate(sources) if source in written), default=-1)
+            return sources[: last + 1] if sources and sources[last] in truncations else sources
         if self._quick:
-            self.skipped = True
+            self.skipped_records = True
             return None
+        read = self._read_sources(split)
+        if read is None:
+            self.unreadable_inputs.add(split.uri)
+        return read
+
+    def _read_sources(self, split: Split) -> list[str] | None:
+        """Read a split's sources from the corpus. None if its file has changed or is unreadable."""
         stores = self._output.stores.with_attempts(3)
         try:
-            if (now := stores.stat(split.uri)) and now.version == split.version:
-                found = read_records(stores, split, Fields(frozenset(["source"])))
-                named = row_keys.of_records(split, [record.position for record in found])
-                if not format.has_own_keys:
-                    return named
-                stored = (record.fields for record in found)
-                return [
-                    r["source"] if isinstance(r, dict) else s
-                    for r, s in zip(stored, named, strict=True)
-                ]
+            current = stores.stat(split.uri)
+            if not current or current.version != split.version:
+                return None
+            records = read_records(stores, split, Fields(frozenset(["source"])))
         except (StoreError, FatalError, SetupError):
-            pass
-        self.unread.add(split.uri)
-        return None
+            return None
+        sources = row_keys.of_records(split, [record.position for record in records])
+        if not format_of(split).has_own_keys:
+            return sources
+        return [
+            record.fields["source"] if isinstance(record.fields, dict) else source
+            for record, source in zip(records, sources, strict=True)
+        ]
 
 
-def _beyond(extra: set[str], splits: Sequence[Split]) -> set[str]:
-    """Those of some sources that lie in none of these pieces of text files."""
+def _outside_splits(sources: set[str], splits: Sequence[Split]) -> set[str]:
+    """The sources whose position lies in none of these splits of text files."""
     if any(format_of(split).has_own_keys for split in splits):
         return set()
     ranges = {storable(split.uri): format_of(split).positions(split) for split in splits}
-    parts = ((source, *source.rpartition("#")) for source in extra)
-    return {
-        s for s, file, _, at in parts if not (at.isdecimal() and int(at) in ranges.get(file, ()))
-    }
+    outside = set()
+    for source in sources:
+        file, _, position = source.rpartition("#")
+        if not (position.isdecimal() and int(position) in ranges.get(file, ())):
+            outside.add(source)
+    return outside
 
 
 def _as_stored(schema: pa.Schema) -> pa.Schema:
-    """Parquet changes some types, such as a timestamp in seconds."""
+    """The schema as it reads back from Parquet, which changes some types, such as timestamp[s]."""
     file = pa.BufferOutputStream()
     pq.write_table(schema.empty_table(), file)
     return pq.read_schema(pa.BufferReader(file.getvalue()))

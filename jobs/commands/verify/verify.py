@@ -1,8 +1,7 @@
-"""Checks an output against its plan and its corpus, and clears away what is damaged."""
+"""Checks an output against its plan and its corpus, and moves damaged files aside."""
 
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack
 
 import pyarrow as pa
 from pydantic import BaseModel
@@ -12,188 +11,208 @@ from shardwork.connectors.errors import FatalError, SetupError, StoreError
 from shardwork.connectors.parts import STATE_FOLDER, SUCCESS, part_name, unit_of
 from shardwork.connectors.text import counted, storable
 from shardwork.connectors.threads import thread_map
-from shardwork.jobs.commands.buckets import repeated
-from shardwork.jobs.commands.status import is_running, output_at
-from shardwork.jobs.commands.verify.part_check import Kind, Proof
+from shardwork.jobs.commands.database import repeated_keys
+from shardwork.jobs.commands.verify.part_check import FaultKind, InvalidPart, PartChecker
 from shardwork.jobs.config.load import build_job
 from shardwork.jobs.monitoring.summary_text import some
 from shardwork.jobs.output.counts import RowCounts
 from shardwork.jobs.output.lease import Lease
+from shardwork.jobs.output.reader import is_running, output_at
 from shardwork.jobs.output.state import INTENT, OPEN, Output, OutputState
 from shardwork.jobs.output.writer import Writer
 from shardwork.jobs.planning import discovery
 from shardwork.jobs.planning.diff import ListingDiff
 
-ASIDE = ".set-aside"
+SET_ASIDE_FOLDER = ".set-aside"
 
-_PARTS_AHEAD = 4
+_PREFETCH_PARTS = 4
+_MAX_EXAMPLES = 5
+_MAX_LISTED_MISSING_PARTS = 20
 
 
-class Fault(BaseModel):
-    kind: Kind
+class OutputFault(BaseModel):
+    """One thing that is wrong with an output."""
+
+    kind: FaultKind
     file: str | None = None
-    """Its name in the output."""
+    """The file's name within the output."""
     message: str
 
 
-class Verdict(BaseModel):
+class VerifyResult(BaseModel):
+    """The result of `verify`, as `--json` prints it."""
+
     output: str
     ok: bool = False
     rows: int = 0
     parts: int = 0
-    faults: list[Fault] = []
+    faults: list[OutputFault] = []
     warnings: list[str] = []
     repeated_ids: int = 0
     corpus_checked: bool = False
     repaired: list[str] = []
 
 
-def verify(location: str, repair: bool, quick: bool) -> Verdict:
+def verify(location: str, *, repair: bool = False, quick: bool = False) -> VerifyResult:
+    """Check an output. With `repair`, also take its lease and move damaged files aside."""
     output = output_at(location)
     output.require_job_file()
-    with ExitStack() as stack:
-        writer = Writer(output, stack.enter_context(Lease(output))) if repair else None
-        if writer:
+    if repair:
+        with Lease(output) as lease:
+            writer = Writer(output, lease)
             writer.finish_intent()
-        running = not writer and is_running(output)
-        verdict = _Audit(output, quick).verdict
-        verdict.warnings += ["A run holds this output, so it may be changing."] * running
-        if writer:
-            _repair(output, writer, verdict)
-    return verdict
+            result = _Verifier(output, quick=quick).run()
+            _repair(output, writer, result)
+        return result
+    running = is_running(output)
+    result = _Verifier(output, quick=quick).run()
+    if running:
+        result.warnings.append("A run holds this output, so it may be changing.")
+    return result
 
 
-class _Audit:
-    def __init__(self, output: Output, quick: bool) -> None:
-        self._output, self._quick = output, quick
-        self._stored_job, self.verdict = (
-            output.require_job_file(),
-            Verdict(output=uris.display(output.uri)),
-        )
-        marked = output.stores.stat(output.success) is not None
-        # As in `Output.load`, the parts come before the plan that a live run writes first.
-        names = [name for name in output.names() if not name.startswith((".", f"{STATE_FOLDER}/"))]
+class _Verifier:
+    """Runs all checks on one output, and collects their faults and warnings."""
+
+    def __init__(self, output: Output, *, quick: bool) -> None:
+        self._output = output
+        self._stored_job = output.require_job_file()
+        self._result = VerifyResult(output=uris.display(output.uri))
+        self._has_success_marker = output.stores.stat(output.success) is not None
+        # As in `Output.load`, list the parts before reading the plan, which a run writes first.
+        hidden = (".", f"{STATE_FOLDER}/")
+        self._names = [name for name in output.names() if not name.startswith(hidden)]
         self._state = OutputState(
             self._stored_job, open=output.open_units(), plan=output.read_plan()
         )
-        plan = self._state.plan
-        for name in names:
-            if (unit := unit_of(name)) in plan.rows and unit:
+        self._checker = PartChecker(output, self._state, self._stored_job.columns, quick=quick)
+
+    def run(self) -> VerifyResult:
+        self._check_names()
+        self._check_parts()
+        self._check_completeness()
+        self._check_corpus()
+        self._result.ok = not self._result.faults
+        return self._result
+
+    def _add_fault(self, kind: FaultKind, message: str, file: str | None = None) -> None:
+        if file:
+            file = storable(file)
+            message = f"{file} {message}"
+        self._result.faults.append(OutputFault(kind=kind, file=file, message=message))
+
+    def _check_names(self) -> None:
+        """Sort the output's files into the plan's parts and strays."""
+        for name in self._names:
+            unit = unit_of(name)
+            if unit and unit in self._state.plan.rows:
                 self._state.parts[unit] = RowCounts()
             elif name != SUCCESS:
-                self._fault("stray", name, "belongs to no unit of the plan.")
-        self._check_parts()
-        self._check_completeness(marked)
-        self._check_corpus()
-        self.verdict.ok = not self.verdict.faults
-
-    def _fault(self, kind: Kind, name: str | None, message: str) -> None:
-        name = name and storable(name)
-        text = f"{name} {message}" if name else message
-        self.verdict.faults.append(Fault(kind=kind, file=name, message=text))
+                self._add_fault("stray", "belongs to no unit of the plan.", name)
 
     def _check_parts(self) -> None:
-        plan, verdict = self._state.plan, self.verdict
-        proof = Proof(self._output, self._state, self._stored_job.columns, self._quick)
-
-        def ids() -> Iterator[pa.Table]:
-            units = sorted(self._state.parts)
-            for unit, part in zip(units, thread_map(proof.read, units, _PARTS_AHEAD), strict=True):
-                if isinstance(part, tuple):
-                    self._fault(part[0], part_name(unit), part[1])
-                elif problem := proof.wrong_rows(unit, part):
-                    self._fault("rows", part_name(unit), problem)
-                else:
-                    verdict.rows, verdict.parts = verdict.rows + len(part), verdict.parts + 1
-                    yield part
-
+        result = self._result
         examples: list[str] = []
-        for id, count in repeated(ids(), "id", sum(plan.rows.values())):
-            verdict.repeated_ids += 1
-            examples += [f"{id[:80]!r} ({count} rows)"] * (len(examples) < 5)
+        for id, count in repeated_keys(part["id"] for part in self._valid_parts()):
+            result.repeated_ids += 1
+            if len(examples) < _MAX_EXAMPLES:
+                examples.append(f"{id[:80]!r} ({count} rows)")
         if examples:
-            verdict.warnings.append(
-                f"There are repeated ids ({verdict.repeated_ids:,}), such as "
+            result.warnings.append(
+                f"There are repeated ids ({result.repeated_ids:,}), such as "
                 f"{', '.join(examples)}. Each row is kept, and has its own source."
             )
-        if proof.skipped:
-            verdict.warnings.append("With --quick, absent records were not looked for.")
-        if proof.unread:
-            verdict.warnings.append(
-                f"These record files cannot be read as they were, so a row of theirs could be "
-                f"absent unnoticed: {some(sorted(map(uris.display, proof.unread)))}."
+        if self._checker.skipped_records:
+            result.warnings.append("With --quick, missing records were not looked for.")
+        if unreadable := self._checker.unreadable_inputs:
+            result.warnings.append(
+                "These record files have changed or cannot be read, so a missing row of theirs "
+                f"would go unnoticed: {some(sorted(map(uris.display, unreadable)))}."
             )
 
-    def _check_completeness(self, marked: bool) -> None:
+    def _valid_parts(self) -> Iterator[pa.Table]:
+        """Yield and count the parts that pass, and add a fault for each of the others."""
+        units = sorted(self._state.parts)
+        parts = thread_map(self._checker.read, units, _PREFETCH_PARTS)
+        for unit, part in zip(units, parts, strict=True):
+            if isinstance(part, InvalidPart):
+                self._add_fault(part.kind, part.message, part_name(unit))
+            elif problem := self._checker.row_problem(unit, part):
+                self._add_fault("rows", problem, part_name(unit))
+            else:
+                self._result.rows += len(part)
+                self._result.parts += 1
+                yield part
+
+    def _check_completeness(self) -> None:
         state, plan = self._state, self._state.plan
-        absent = [unit for unit in plan.rows if unit not in state.parts]
-        if marked or len(absent) <= 20:
-            for unit in absent:
-                self._fault(
-                    "missing",
-                    part_name(unit),
-                    f"is missing, with {counted(plan.rows[unit], 'row')}.",
-                )
+        missing = [unit for unit in plan.rows if unit not in state.parts]
+        if self._has_success_marker or len(missing) <= _MAX_LISTED_MISSING_PARTS:
+            for unit in missing:
+                rows = counted(plan.rows[unit], "row")
+                self._add_fault("missing", f"is missing, with {rows}.", part_name(unit))
         else:
-            names = some([part_name(unit) for unit in absent])
-            self._fault(
-                "unfinished", None, f"{counted(len(absent), 'part')} are still to come: {names}."
-            )
+            parts = counted(len(missing), "part")
+            names = some([part_name(unit) for unit in missing])
+            self._add_fault("unfinished", f"{parts} are not written yet: {names}.")
         for unit in sorted(state.open & state.parts.keys()):
-            self._fault("unfinished", part_name(unit), "has only some of its rows so far.")
+            self._add_fault("unfinished", "has only some of its rows so far.", part_name(unit))
         if self._output.stores.stat(self._output.own(INTENT)):
-            self._fault("unfinished", None, "A run stopped in the middle of a change.")
+            self._add_fault("unfinished", "A run stopped in the middle of a change.")
         elif not plan.listed or plan.uncut:
-            self._fault("unfinished", None, "The plan does not hold all of the corpus yet.")
-        elif not (marked or self.verdict.faults):
-            self._fault("unfinished", SUCCESS, "is missing.")
+            self._add_fault("unfinished", "The plan does not cover all of the corpus yet.")
+        elif not self._has_success_marker and not self._result.faults:
+            self._add_fault("unfinished", "is missing.", SUCCESS)
 
     def _check_corpus(self) -> None:
-        new, examples = 0, list[str]()
+        warnings = self._result.warnings
+        new_files = 0
+        examples: list[str] = []
         try:
             job = build_job({**self._stored_job.nested_settings(), "output": self._output.uri})
             listing = discovery.list_job(self._output.stores, job)
-            survey = ListingDiff(self._output, self._state)
+            diff = ListingDiff(self._output, self._state)
             while not listing.ended:
-                files = survey.new_files(listing.batch())
-                new, examples = new + len(files), (examples + [file.uri for file in files[:5]])[:5]
-            changed, removed, outside = survey.differences(listing.covers)
+                files = diff.new_files(listing.batch())
+                new_files += len(files)
+                examples += [file.uri for file in files[: _MAX_EXAMPLES - len(examples)]]
+            changed, removed, outside = diff.differences(listing.covers)
         except (SetupError, FatalError, StoreError) as error:
-            self.verdict.warnings.append(f"The corpus could not be compared. {error}")
+            warnings.append(f"The corpus could not be compared. {error}")
             return
-        self.verdict.corpus_checked = not outside
+        self._result.corpus_checked = not outside
         if outside:
-            self.verdict.warnings.append(
-                f"Not compared, being outside input.uri: the files of {counted(outside, 'unit')}."
-            )
-        if new:
-            such = ", ".join(map(uris.display, examples))
-            self._fault(
-                "corpus", None, f"The corpus has {counted(new, 'new file')}, such as {such}."
-            )
+            units = counted(outside, "unit")
+            warnings.append(f"The files of {units} are outside input.uri, and were not compared.")
+        if new_files:
+            count = counted(new_files, "new file")
+            names = ", ".join(map(uris.display, examples))
+            self._add_fault("corpus", f"The corpus has {count}, such as {names}.")
         for uri in changed:
-            self._fault(
-                "corpus", None, f"{uris.display(uri)} has changed. A run follows input.on_change."
-            )
+            message = f"{uris.display(uri)} has changed. A run follows input.on_change."
+            self._add_fault("corpus", message)
         if removed:
             names = some(list(map(uris.display, removed)))
-            self.verdict.warnings.append(
-                f"Gone from the corpus, so rows of theirs cannot be redone: {names}."
+            warnings.append(
+                f"These files are gone from the corpus, so their rows cannot be redone: {names}."
             )
 
 
-def _repair(output: Output, writer: Writer, verdict: Verdict) -> None:
-    """Nothing is deleted: a stray file may be someone's own."""
-    folder = f"{output.uri}/{ASIDE}/{uuid.uuid4().hex[:8]}"
+def _repair(output: Output, writer: Writer, result: VerifyResult) -> None:
+    """Move damaged parts and stray files aside. A stray may be someone's, so none is deleted."""
+    folder = f"{output.uri}/{SET_ASIDE_FOLDER}/{uuid.uuid4().hex[:8]}"
     names = {storable(name): name for name in output.names()}
-    for fault in verdict.faults:
-        if fault.file and fault.kind not in ("stray", "unfinished"):
+    for fault in result.faults:
+        if not fault.file or fault.kind == "unfinished":
+            continue
+        if fault.kind != "stray":
             writer.stores.delete(output.success)
-        if fault.file in names and fault.kind != "unfinished":
-            # Its new ending keeps it from any reader's glob.
+        if fault.file in names:
             name = names[fault.file]
-            writer.stores.write(f"{folder}/{name}.aside", b"")
-            writer.stores.move(f"{output.uri}/{name}", f"{folder}/{name}.aside")
+            # The new extension hides it from any reader's glob.
+            target = f"{folder}/{name}.aside"
+            writer.stores.write(target, b"")
+            writer.stores.move(f"{output.uri}/{name}", target)
             if unit := unit_of(name):
                 writer.stores.delete(output.own(OPEN + unit))
-            verdict.repaired.append(fault.file)
+            result.repaired.append(fault.file)

@@ -14,12 +14,11 @@ from hypothesis import strategies as st
 from shardwork.connectors.errors import FatalError, SetupError
 from shardwork.jobs.commands.export import export as exporting
 from shardwork.jobs.commands.export import subtitles
-from shardwork.jobs.output import reader
 from tests.support.harness import cli, rows
 from tests.support.outputs import detections, transcripts
 
 IDS = ["../../up.wav", "/etc/passwd", "calls/a.wav", "calls/A.mp3", "=1+1", "C:\\x", "failed"]
-HEARD = [
+HYPOTHESES = [
     "=cmd|' /C calc'!A0",
     " +1",
     '-ish, "so"\nto say',
@@ -30,13 +29,13 @@ HEARD = [
 ]
 
 
-def export(output, to, format=None, overwrite=False):
-    return exporting.export(str(output), str(to), format, None, overwrite)
+def export(output, to, format=None, **options):
+    return exporting.export(str(output), str(to), format=format, **options)
 
 
 @pytest.fixture
 def output(tmp_path):
-    return transcripts(tmp_path / "job", ["said"] * 7, HEARD, ids=IDS)
+    return transcripts(tmp_path / "job", ["reference"] * 7, HYPOTHESES, ids=IDS)
 
 
 def test_json_lines_in_every_store(output, store):
@@ -55,16 +54,17 @@ def test_no_cell_is_a_formula(output, tmp_path):
     table = list(
         csv.DictReader(io.StringIO((tmp_path / "results.csv").read_bytes().decode("utf-8-sig")))
     )
-    assert [row["text"] for row in table] == [*(f"'{text}" for text in HEARD[:4]), *HEARD[4:6], ""]
+    assert [row["text"] for row in table] == [
+        *(f"'{text}" for text in HYPOTHESES[:4]),
+        *HYPOTHESES[4:6],
+        "",
+    ]
     assert (table[4]["id"], json.loads(table[5]["segments"])[0]["text"]) == ("'=1+1", "é")
 
 
-def test_parquet_is_compacted_and_leaves_no_older_file(output, tmp_path, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(reader, "_ROWS_AT_ONCE", 4)
-        patch.setattr(exporting, "FILE_BYTES", 1)
-        patch.setattr(exporting, "_GROUP_BYTES", 1)
-        assert export(output, tmp_path / "few", "parquet").files == 3
+def test_parquet_is_compacted_and_leaves_no_older_file(output, tmp_path):
+    tiny = exporting.ExportSizes(batch_rows=4, row_group_bytes=1, file_bytes=1)
+    assert export(output, tmp_path / "few", "parquet", sizes=tiny).files == 3
     assert pq.read_table(tmp_path / "few").to_pylist() == pq.read_table(output).to_pylist()
     assert export(output, tmp_path / "few", "parquet", overwrite=True).files == 1
     export(output, tmp_path / "one.parquet")
@@ -108,7 +108,7 @@ def test_coco_with_no_annotations_and_formats_that_do_not_fit(tmp_path):
     first = json.loads((tmp_path / "found.json").read_text())[0]
     assert (first["image_id"], first["category_id"], first["bbox"]) == (1, 21, [20, 30, 40, 60])
     for to, format, words in [
-        ("x", "srt", "task: transcribe"),
+        ("x", "srt", "does not apply to task: detect. Use one of parquet, jsonl, csv, coco"),
         ("x", None, "Give --format"),
         ("out/x", "csv", "inside the output"),
     ]:

@@ -16,18 +16,20 @@ from selenium import webdriver
 from selenium.webdriver.common.by import By
 
 from shardwork.connectors.errors import SetupError
-from shardwork.jobs.commands import buckets
 from shardwork.jobs.commands.compare.compare import compare
+from shardwork.jobs.commands.database import DatabaseLimits, TempDatabase
 from shardwork.jobs.commands.export.export import export
-from shardwork.jobs.commands.report import charts as sketches
+from shardwork.jobs.commands.report.charts import Distributions
 from shardwork.jobs.commands.report.report import report
-from shardwork.jobs.commands.scoring.wer import Ratio
+from shardwork.jobs.commands.review.registry import reviewer_for
+from shardwork.jobs.commands.review.reviewer import Measure, Reviewer
+from shardwork.jobs.commands.scoring.wer import RatioEstimator
 from tests.support.harness import changed, cli, echo_job, numbered, put, run, wait_for
 from tests.support.outputs import detections, photo, transcripts
 from tests.support.servers import require
 
-SAID = ["Hello, world!", "it's a fine day", "", "one two three", "Ça va?", None, "a b c d"]
-HEARD = ["hello world", "its a fun day today", "um", "raise", "ca va", "unscored", "a d"]
+REFERENCES = ["Hello, world!", "it's a fine day", "", "one two three", "Ça va?", None, "a b c d"]
+HYPOTHESES = ["hello world", "its a fun day today", "um", "raise", "ca va", "unscored", "a d"]
 PLAIN = jiwer.Compose([jiwer.ToLowerCase(), jiwer.RemovePunctuation(), jiwer.wer_default])
 MARKUP = (
     '<img src=//127.0.0.1:9/x onerror="document.title=1"></td><script>document.title=1</script>'
@@ -35,20 +37,20 @@ MARKUP = (
 
 
 def reported(output, to=None, reference=None, by=None, raw=False):
-    return report(str(output), to and str(to), reference, by, raw, media=True)
+    return report(str(output), to=to and str(to), reference=reference, by=by, raw=raw)
 
 
-def compared(a, b, reference=None, to=None):
-    return compare(str(a), str(b), reference, False, to and str(to), media=True)
+def compared(a, b, reference=None, to=None, **options):
+    return compare(str(a), str(b), reference=reference, to=to and str(to), **options)
 
 
-def wer(rows, heard=HEARD, transform=PLAIN):
-    texts = [SAID[n] for n in rows], [heard[n].replace("raise", "") for n in rows]
+def wer(rows, hypotheses=HYPOTHESES, transform=PLAIN):
+    texts = [REFERENCES[n] for n in rows], [hypotheses[n].replace("raise", "") for n in rows]
     return jiwer.wer(*texts, transform, transform)
 
 
 def mean_ap(tmp_path, output, images=range(1, 10)):
-    export(output, f"{tmp_path}/found.json", None, f"{tmp_path}/truth.json", overwrite=True)
+    export(output, f"{tmp_path}/found.json", reference=f"{tmp_path}/truth.json", overwrite=True)
     truth = COCO(tmp_path / "truth.json")
     scoring = COCOeval(truth, truth.loadRes(f"{tmp_path}/found.json"), "bbox")
     scoring.params.imgIds = list(images)
@@ -59,7 +61,7 @@ def mean_ap(tmp_path, output, images=range(1, 10)):
 
 
 def test_wer_is_jiwers_with_failed_rows_counted(tmp_path):
-    output = transcripts(tmp_path, SAID, HEARD)
+    output = transcripts(tmp_path, REFERENCES, HYPOTHESES)
     scored = reported(output, reference="text", by="speaker")["accuracy"]
     assert (scored["value"], scored["without_failed"]) == (
         wer([0, 1, 2, 3, 4, 6]),
@@ -105,7 +107,7 @@ def test_map_is_that_of_pycocotools(tmp_path):
     )
     assert (more["accuracy"]["value"], more["accuracy"]["unscored"]) == (scored["value"], 1)
     (tmp_path / "in/other/001.jpg").unlink()
-    with pytest.raises(SetupError, match="no COCO annotations file"):
+    with pytest.raises(SetupError, match="not a COCO annotations file"):
         reported(output, reference=f"{tmp_path}/found.json")
 
     better = detections(tmp_path, "better")
@@ -115,19 +117,23 @@ def test_map_is_that_of_pycocotools(tmp_path):
     assert (result.both_succeeded, result.agreeing, result.both_failed) == (8, 7, 1)
 
 
-def test_two_transcriptions_side_by_side(tmp_path, monkeypatch):
-    monkeypatch.setattr(buckets, "ROWS_IN_A_BUCKET", 2)
+def test_two_transcriptions_side_by_side(tmp_path):
     later = ["Hello World.", "it's a fine day", "raise", "one two three", "ca va", "unscored", "x"]
     ids = ["same", "same", "c", "d", "e", "f", "g"]
-    a, b = transcripts(tmp_path, SAID, HEARD, ids=ids), transcripts(tmp_path, SAID, later, "later")
-    result, rows = compared(a, b, "text"), [0, 1, 2, 3, 4, 6]
+    a, b = (
+        transcripts(tmp_path, REFERENCES, HYPOTHESES, ids=ids),
+        transcripts(tmp_path, REFERENCES, later, "later"),
+    )
+    result = compared(a, b, "text", limits=DatabaseLimits(batch_rows=2))
+    rows = [0, 1, 2, 3, 4, 6]
     assert (result.joined, result.both_succeeded, result.agreeing) == (7, 5, 3)
-    assert (result.mended_examples[0]["id"], result.newly_failed_examples[0]["id"]) == ("d", "c")
+    assert (result.fixed_examples[0]["id"], result.newly_failed_examples[0]["id"]) == ("d", "c")
     assert {row["id"] for row in result.largest_differences} == {"same", "g"}
     assert (result.accuracy.a, result.accuracy.b) == (wer(rows), wer(rows, later))
     assert (result.accuracy.failed, result.speedup > 0) == ((1, 1), True)
+    assert (result.model_dump()["mended"], len(result.model_dump()["mended_examples"])) == (1, 1)
     printed = cli("compare", a, b, "--reference", "text").stdout
-    assert "B mended 1 row, and 1 newly failed" in printed
+    assert "B fixed 1 row, and 1 newly failed" in printed
 
 
 def test_records_that_only_one_side_has_and_an_unfinished_job(tmp_path):
@@ -152,20 +158,54 @@ def test_records_that_only_one_side_has_and_an_unfinished_job(tmp_path):
 def test_the_interval_of_a_ratio_holds_the_truth_19_times_in_20():
     draw, held = np.random.default_rng(0), 0
     for _ in range(400):
-        words, ratio = draw.integers(1, 40, 200), Ratio()
+        words, ratio = draw.integers(1, 40, 200), RatioEstimator()
         ratio.add(draw.binomial(words, draw.uniform(0, 0.2, 200)), words)
         held += ratio.interval[0] < 0.1 < ratio.interval[1]
     assert 368 <= held <= 392
+
+
+def histogram(values, **options):
+    with TempDatabase() as database:
+        distributions = Distributions(database, len(values), **options)
+        distributions.add([Measure("x", pa.array(values, pa.float64()))], len(values))
+        (chart,) = distributions.charts()
+    return chart
 
 
 @pytest.mark.parametrize(
     "values", [[5], [0.5, 0.5], [1e300, -1e300], [None, 1, 2, 2], range(500_000)]
 )
 def test_a_histogram_holds_every_value(values):
-    numbers = sketches.Numbers()
-    numbers.add(pa.array([*values, float("nan")], pa.float64()))
     count = sum(value is not None for value in values)
-    assert sum(bar.value for bar in numbers.bars()) == pytest.approx(count, rel=0.02)
+    assert sum(bar.value for bar in histogram([*values, float("nan")]).bars) == count
+
+
+def test_a_histogram_is_numpys():
+    values = np.random.default_rng(0).lognormal(size=300_000)
+    chart = histogram(values)
+    low, high = np.quantile(values, [0.005, 0.995], method="nearest")
+    counts, _ = np.histogram(values.clip(low, high), 20)
+    assert [bar.value for bar in chart.bars] == counts.tolist()
+    assert chart.caption == f"Median {np.median(values):.3g}, mean {values.mean():.3g}."
+    assert histogram([3, 1, 1, 4]).bars == [("1", 2), ("2", 0), ("3", 1), ("4", 1)]
+
+
+def test_too_many_values_are_sampled():
+    chart = histogram(range(500_000), max_values=100_000)
+    assert sum(bar.value for bar in chart.bars) == pytest.approx(500_000, rel=0.02)
+    assert "from a sample" in chart.caption
+
+
+def test_a_reviewer_is_chosen_by_the_columns_of_a_task():
+    def preview(**row):
+        columns = pa.Table.from_pylist([row]).schema
+        return reviewer_for(columns).preview({"id": "a", **row}, columns.names)
+
+    assert type(reviewer_for(pa.schema([("text", pa.string())]))) is Reviewer
+    assert preview(label="cat", score=0.123456) == {"id": "a", "label": "cat", "score": "0.1235"}
+    assert preview(text="hello", segments=[]) == {"id": "a", "text": "hello"}
+    boxes = [{"label": label} for label in ("dog", "cat", "cat")]
+    assert preview(width=1, detections=boxes) == {"id": "a", "detections": "cat (2), dog"}
 
 
 @pytest.fixture(scope="module")
@@ -174,11 +214,10 @@ def browser():
     options.binary_location = str(require("chromium"))
     quiet = ("gpu", "quic", "background-networking", "component-update", "sync", "dev-shm-usage")
     flags = ["headless", "no-first-run", "host-resolver-rules=MAP * ~NOTFOUND"]
-    for flag in (
-        *flags,
-        *(f"disable-{one}" for one in quiet),
-        *["no-sandbox"] * (not os.geteuid()),
-    ):
+    flags += [f"disable-{feature}" for feature in quiet]
+    if os.geteuid() == 0:
+        flags.append("no-sandbox")
+    for flag in flags:
         options.add_argument(f"--{flag}")
     options.set_capability("goog:loggingPrefs", {"performance": "ALL", "browser": "ALL"})
     with webdriver.Chrome(options, webdriver.ChromeService(str(require("chromedriver")))) as chrome:
@@ -186,16 +225,16 @@ def browser():
 
 
 def opened(browser, page, width):
-    """Having checked that it asks for nothing, and fits the window."""
+    """Open a page, and check that it makes no request and fits the window."""
     size = {"width": width, "height": 900, "deviceScaleFactor": 1, "mobile": False}
     browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
     browser.get_log("performance")
     browser.get(page.as_uri())
     events = [json.loads(entry["message"])["message"] for entry in browser.get_log("performance")]
-    asked = [
+    requested = [
         e["params"]["request"]["url"] for e in events if e["method"] == "Network.requestWillBeSent"
     ]
-    assert [url for url in asked if not url.startswith(("data:", "chrome"))] == [page.as_uri()]
+    assert [url for url in requested if not url.startswith(("data:", "chrome"))] == [page.as_uri()]
     assert not [entry for entry in browser.get_log("browser") if entry["level"] == "SEVERE"]
     assert browser.execute_script("return document.documentElement.scrollWidth") <= width
     return browser.find_element(By.TAG_NAME, "main")
@@ -221,7 +260,7 @@ def test_clips_load_and_markup_stays_text(browser, tmp_path, width):
 
 
 @pytest.mark.parametrize("width", [1280, 360])
-def test_boxes_sit_on_their_objects_also_in_turned_photos(browser, tmp_path, width):
+def test_boxes_sit_on_their_objects_also_in_rotated_photos(browser, tmp_path, width):
     reported(detections(tmp_path), tmp_path / "report.html")
     cards = opened(browser, tmp_path / "report.html", width).find_elements(
         By.CSS_SELECTOR, "#random article"

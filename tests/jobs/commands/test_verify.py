@@ -1,4 +1,4 @@
-"""`verify` finds each kind of damage, and after `--repair` a run makes the output whole."""
+"""`verify` finds each kind of damage, and after `--repair` a run completes the output."""
 
 import json
 import shutil
@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from shardwork.jobs.commands.verify.text import verify_lines
 from shardwork.jobs.commands.verify.verify import verify
 from shardwork.jobs.planning.prepared_input import preparation
 from tests.jobs.planning.test_streaming import huge
@@ -33,8 +34,7 @@ def job(tmp_path):
 
 
 def faults(output, **options):
-    verdict = verify(str(output), **{"repair": False, "quick": False} | options)
-    return [(fault.kind, fault.file) for fault in verdict.faults]
+    return [(fault.kind, fault.file) for fault in verify(str(output), **options).faults]
 
 
 def flip_a_bit(part):
@@ -78,17 +78,21 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("name", DAMAGE)
-def test_damage_is_found_and_mended(job, tmp_path, name):
+def test_damage_is_found_and_repaired(job, tmp_path, name):
     out, (damage, kind, file) = tmp_path / "out", DAMAGE[name]
     assert faults(out) == []
     damage(out / FIRST)
     assert faults(out) == [(kind, file)]
-    assert faults(out, quick=True) == [(kind, file)] * (name != "a row less")
+    assert faults(out, quick=True) == ([] if name == "a row less" else [(kind, file)])
     assert faults(out, repair=True) == [(kind, file)]
     assert (out / "_SUCCESS").exists() == (kind == "stray")
     assert len(list(out.glob(".set-aside/*/*"))) == (name != "deleted")
     assert run(job).processed == (0 if kind == "stray" else 5)
     assert (faults(out), len(rows(out))) == ([], 20)
+
+
+def test_a_valid_output_is_reported_as_ok(job, tmp_path):
+    assert next(verify_lines(verify(f"{tmp_path}/out"))).startswith("OK: 20 rows in 4 valid files")
 
 
 def test_in_every_store(store):
@@ -102,10 +106,10 @@ def test_in_every_store(store):
 
 
 @pytest.mark.parametrize("name", ["a.jsonl.gz", "a.csv", "a.parquet"])
-@pytest.mark.parametrize("cut", [False, True])
-def test_sound_outputs_of_each_format_pass(tmp_path, name, cut):
+@pytest.mark.parametrize("truncated", [False, True])
+def test_valid_outputs_of_each_format_pass(tmp_path, name, truncated):
     data = huge(name, 50)
-    put(tmp_path / "in" / name, data[: len(data) // 2] if cut else data)
+    put(tmp_path / "in" / name, data[: len(data) // 2] if truncated else data)
     job = echo_job(tmp_path, resources__unit_rows=7)
     run(job)
     run(preparation(str(job_file(tmp_path, job)), f"{tmp_path}/packed", []).model_dump())
@@ -122,8 +126,8 @@ def test_the_corpus_is_compared_and_repeated_ids_are_named(job, tmp_path):
     run(job)
     (tmp_path / "in/b.jsonl").unlink()
     result = cli("verify", tmp_path / "out", "--json")
-    verdict = json.loads(result.stdout)
-    assert (result.returncode, verdict["repeated_ids"], len(verdict["warnings"])) == (0, 2, 3)
+    printed = json.loads(result.stdout)
+    assert (result.returncode, printed["repeated_ids"], len(printed["warnings"])) == (0, 2, 3)
     put(tmp_path / "in/a.jsonl", numbered(21))
     result = cli("verify", tmp_path / "out")
     assert (result.returncode, "a.jsonl has changed" in result.stdout) == (1, True)

@@ -1,0 +1,173 @@
+"""A temporary DuckDB database, for joins, group-bys and sorts that do not fit in memory.
+
+Tables and query results are Arrow files in a temporary folder. So DuckDB never reads from a store,
+and holds memory only while a query runs. All of its configuration is here.
+"""
+
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+import pyarrow as pa
+
+from shardwork.connectors.errors import FatalError
+
+if TYPE_CHECKING:
+    import duckdb
+
+_IPC_OPTIONS = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
+_IPC_READ_OPTIONS = pa.ipc.IpcReadOptions(use_threads=False)
+
+
+@dataclass(frozen=True)
+class DatabaseLimits:
+    """How much memory a `TempDatabase` uses."""
+
+    memory_bytes: int = 96 << 20
+    """DuckDB spills to disk beyond this."""
+    max_memory_bytes: int = 4 << 30
+    """DuckDB needs thousands of rows in memory at once, so very wide rows may take up to this."""
+    threads: int = 1
+    batch_rows: int = 16_384
+    batch_bytes: int = 4 << 20
+
+
+DEFAULT_LIMITS = DatabaseLimits()
+
+
+class TempDatabase:
+    """Tables that are filled from Arrow and queried with SQL. Use it as a context manager.
+
+    Table and column names go into SQL as they are, so they must never come from a user.
+    """
+
+    def __init__(self, limits: DatabaseLimits = DEFAULT_LIMITS) -> None:
+        self._limits = limits
+        self._writers: dict[str, pa.RecordBatchStreamWriter] = {}
+        self._row_bytes: dict[str, int] = {}
+        """For each table, the highest mean size of a row among its inserts."""
+        self._queries = 0
+
+    def __enter__(self) -> Self:
+        with _translate_disk_errors():
+            self._folder = tempfile.TemporaryDirectory(prefix="shardwork-")
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for writer in self._writers.values():
+            with suppress(OSError):
+                writer.close()
+        self._folder.cleanup()
+
+    def insert(self, name: str, rows: pa.Table) -> None:
+        """Append rows to a table, which the first insert creates."""
+        row_bytes = rows.nbytes // max(len(rows), 1)
+        self._row_bytes[name] = max(self._row_bytes.get(name, 0), row_bytes)
+        with _translate_disk_errors():
+            if name not in self._writers:
+                path = self._path(name)
+                self._writers[name] = pa.ipc.new_stream(path, rows.schema, options=_IPC_OPTIONS)
+            self._writers[name].write_table(rows, self._batch_rows(row_bytes))
+
+    def has_table(self, name: str) -> bool:
+        return name in self._writers
+
+    def query(self, sql: str, parameters: Sequence[object] = ()) -> Iterator[pa.Table]:
+        """Run a query, which may scan each table once, and yield its result in batches."""
+        self._queries += 1
+        result = self._path(f"result-{self._queries}")
+        with _translate_disk_errors():
+            self._run_with_enough_memory(sql, parameters, result)
+            with pa.OSFile(result) as file:
+                for batch in pa.ipc.open_stream(file, options=_IPC_READ_OPTIONS):
+                    yield pa.Table.from_batches([batch])
+            Path(result).unlink()
+
+    def repeated_values(self, table: str, column: str) -> Iterator[tuple[str, int]]:
+        """Yield each value that a column holds more than once, with its count, in sorted order."""
+        if not self.has_table(table):
+            return
+        sql = f"SELECT {column} AS value, count(*) AS n FROM {table} GROUP BY 1 HAVING n > 1"
+        for batch in self.query(f"{sql} ORDER BY 1"):
+            yield from zip(batch["value"].to_pylist(), batch["n"].to_pylist(), strict=True)
+
+    def _run_with_enough_memory(self, sql: str, parameters: Sequence[object], result: str) -> None:
+        import duckdb
+
+        memory_bytes = self._limits.memory_bytes
+        while True:
+            # Arrow keeps the memory that it has freed, and DuckDB cannot use that.
+            pa.default_memory_pool().release_unused()
+            try:
+                self._run(sql, parameters, result, memory_bytes)
+                return
+            # An error that comes while the result is being read has passed through Arrow.
+            except (duckdb.Error, OSError, pa.ArrowException) as error:
+                if "Out of Memory" in str(error) and memory_bytes < self._limits.max_memory_bytes:
+                    memory_bytes *= 2
+                elif "Out of Memory" in str(error):
+                    raise FatalError(
+                        f"The rows are too large to process in {memory_bytes >> 20:,} MiB."
+                    ) from error
+                elif isinstance(error, duckdb.IOException):
+                    raise OSError(str(error)) from error
+                else:
+                    raise
+
+    def _run(self, sql: str, parameters: Sequence[object], result: str, memory_bytes: int) -> None:
+        with ExitStack() as stack:
+            connection = stack.enter_context(self._connect(memory_bytes))
+            for name in self._writers:
+                file = stack.enter_context(pa.OSFile(self._path(name)))
+                connection.register(name, pa.ipc.open_stream(file, options=_IPC_READ_OPTIONS))
+            batch_rows = self._batch_rows(sum(self._row_bytes.values()))
+            batches = connection.sql(sql, params=list(parameters)).to_arrow_reader(batch_rows)
+            with batches, pa.ipc.new_stream(result, batches.schema, options=_IPC_OPTIONS) as writer:
+                for batch in batches:
+                    writer.write_batch(batch)
+
+    def _connect(self, memory_bytes: int) -> "duckdb.DuckDBPyConnection":
+        import duckdb
+
+        connection = duckdb.connect(
+            config={
+                "memory_limit": f"{memory_bytes}B",
+                "threads": self._limits.threads,
+                "temp_directory": self._path("spill"),
+                # DuckDB reports its own cap on the spill folder as a lack of memory.
+                "max_temp_directory_size": "1000TB",
+                "autoinstall_known_extensions": False,
+                "autoload_known_extensions": False,
+            }
+        )
+        # This comes last, since it freezes the spill folder too.
+        connection.execute("SET enable_external_access = false")
+        return connection
+
+    def _batch_rows(self, row_bytes: int) -> int:
+        fitting = self._limits.batch_bytes // max(row_bytes, 1)
+        return max(min(self._limits.batch_rows, fitting), 1)
+
+    def _path(self, name: str) -> str:
+        return str(Path(self._folder.name, name))
+
+
+def repeated_keys(keys: Iterable[pa.ChunkedArray]) -> Iterator[tuple[str, int]]:
+    """Yield each key that occurs more than once, with its count."""
+    with TempDatabase() as database:
+        for column in keys:
+            database.insert("keys", pa.table({"key": column}))
+        yield from database.repeated_values("keys", "key")
+
+
+@contextmanager
+def _translate_disk_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise FatalError(
+            f"Cannot write temporary files. Set TMPDIR to a folder with more space. {error}"
+        ) from error

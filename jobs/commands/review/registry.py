@@ -1,0 +1,17 @@
+"""Chooses the reviewer for a task."""
+
+import pyarrow as pa
+
+from shardwork.jobs.commands.review.detections import DetectionReviewer
+from shardwork.jobs.commands.review.reviewer import Reviewer
+from shardwork.jobs.commands.review.transcripts import TranscriptReviewer
+
+_SPECIALIZED = (DetectionReviewer(), TranscriptReviewer())
+
+
+def reviewer_for(task_columns: pa.Schema) -> Reviewer:
+    """The first reviewer that understands the columns a task declares, or else the generic one."""
+    for reviewer in _SPECIALIZED:
+        if set(reviewer.main_columns + reviewer.required_columns) <= set(task_columns.names):
+            return reviewer
+    return Reviewer()
