@@ -26,7 +26,7 @@ _IPC_READ_OPTIONS = pa.ipc.IpcReadOptions(use_threads=False)
 class DatabaseLimits:
     """How much memory a `TempDatabase` uses."""
 
-    memory_bytes: int = 96 << 20
+    memory_bytes: int = 192 << 20
     """DuckDB spills to disk beyond this."""
     max_memory_bytes: int = 4 << 30
     """DuckDB needs thousands of rows in memory at once, so very wide rows may take up to this."""
@@ -36,6 +36,8 @@ class DatabaseLimits:
 
 
 DEFAULT_LIMITS = DatabaseLimits()
+# A single column of keys needs far less than a join.
+_KEY_LIMITS = DatabaseLimits(memory_bytes=48 << 20)
 
 
 class TempDatabase:
@@ -157,7 +159,7 @@ class TempDatabase:
 
 def repeated_keys(keys: Iterable[pa.ChunkedArray]) -> Iterator[tuple[str, int]]:
     """Yield each key that occurs more than once, with its count."""
-    with TempDatabase() as database:
+    with TempDatabase(_KEY_LIMITS) as database:
         for column in keys:
             database.insert("keys", pa.table({"key": column}))
         yield from database.repeated_values("keys", "key")

@@ -8,6 +8,10 @@ import pyarrow as pa
 from shardwork.jobs.commands.compare import transport
 from shardwork.jobs.commands.database import TempDatabase
 
+# Up to this many pairs come in the order of A, so that the examples are its first rows. Sorting more
+# would double the time and memory of the join.
+_MAX_SORTED_ROWS = 200_000
+
 # Numbers the rows of each id. A shorter source has a smaller offset, so length sorts first.
 _NUMBERED = """(
     SELECT *, row_number() OVER (PARTITION BY id ORDER BY strlen(source), source, position) AS nth
@@ -26,7 +30,7 @@ class IdJoin:
         self.has_repeated_ids = self._a.has_repeated_ids() or self._b.has_repeated_ids()
 
     def pairs(self) -> Iterator[tuple[pa.Table, pa.Table]]:
-        """Yield tables of A's rows and of their partners in B, in the order of A."""
+        """Yield tables of A's rows and of their partners in B."""
         if not (self._a.rows and self._b.rows):
             return
         joined = "a JOIN b ON a.id = b.id"
@@ -34,7 +38,10 @@ class IdJoin:
             a, b = _NUMBERED.format("a"), _NUMBERED.format("b")
             joined = f"{a} AS a JOIN {b} AS b ON a.id = b.id AND a.nth = b.nth"
         columns = ", ".join([*self._a.select_list(), *self._b.select_list()])
-        for batch in self._database.query(f"SELECT {columns} FROM {joined} ORDER BY a.position"):
+        sql = f"SELECT {columns} FROM {joined}"
+        if self._a.rows <= _MAX_SORTED_ROWS:
+            sql += " ORDER BY a.position"
+        for batch in self._database.query(sql):
             self._joined += len(batch)
             yield self._a.decode(batch), self._b.decode(batch)
 
