@@ -55,8 +55,10 @@ class OutputReader:
         self.summary = self.state.summary(self.output.uri)
         self.summary.running = is_running(self.output)
         self.is_prepared = self.stored_job.settings["backend.type"] == "prepare"
-        # `prepare` runs no model, so its output has none of the task's columns.
-        self.task_name = "predict" if self.is_prepared else self.stored_job.settings["task"]
+        self.task_name = self.stored_job.settings["task"]
+        if self.is_prepared:
+            # `prepare` runs no model, so its output has none of the task's columns.
+            self.task_name = "predict"
         self.task_columns: pa.Schema = COLUMNS[self.task_name]
 
     @property

@@ -8,7 +8,7 @@ import pyarrow as pa
 from shardwork.jobs.commands.compare import transport
 from shardwork.jobs.commands.database import TempDatabase
 
-# Up to this many pairs come in the order of A, so that the examples are its first rows. Sorting more
+# Up to this many pairs come in the order of A, so the examples are its first rows. Sorting more
 # would double the time and memory of the join.
 _MAX_SORTED_ROWS = 200_000
 
