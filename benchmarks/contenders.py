@@ -7,18 +7,20 @@ import numpy as np
 
 from benchmarks.corpora import Clip
 from benchmarks.race import Model
-from shardwork.connectors.stores.client import Stores
-from shardwork.inference.backends.torch import TorchBackend
+from shardwork.inference.backends.base import BackendContext
+from shardwork.inference.backends.torch import TorchSettings
 from shardwork.inference.media.audio.recording import RATE, Recording, Track
 from shardwork.inference.media.images.picture import Photo, Picture
-from shardwork.inference.settings import MediaLimits, TorchSettings
+from shardwork.inference.tasks.registry import load_task
 
 
 def our_speech(model: str, mode: str = "exact", detect_speech: bool = False) -> Model:
     from shardwork.inference.media.audio.vad import SpeechDetector
 
     settings = TorchSettings.model_validate({"model": model, "mode": mode})
-    loaded = TorchBackend(settings, "transcribe", Stores()).load(None, threads=1, gpu=False)
+    loaded = settings.build(BackendContext(load_task("transcribe"))).load(
+        None, threads=1, gpu=False
+    )
 
     def recording(clip: Clip) -> Recording:
         speech = None
@@ -90,9 +92,9 @@ def stock_ctc(name: str, batch_size: int) -> Model:
 
 def our_detector(model: str, threshold: float, mode: str = "exact") -> Model:
     settings = TorchSettings.model_validate({"model": model, "threshold": threshold, "mode": mode})
-    backend = TorchBackend(settings, "detect", Stores())
+    backend = settings.build(BackendContext(load_task("detect")))
     loaded = backend.load(None, threads=1, gpu=False)
-    task: Any = backend.task(MediaLimits(), None)
+    task: Any = backend.preprocessor(None)
 
     def detect(photos: Sequence[Photo]) -> list[Any]:
         pictures = [Picture(p.width, p.height, list(task.framing(p))) for p in photos]

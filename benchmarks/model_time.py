@@ -14,7 +14,7 @@ from benchmarks.race import CORES, race
 from benchmarks.scores import Result, identical, mean_ap, wer, wer_beside
 from shardwork.connectors.media import EmbeddedMedia
 from shardwork.inference.media.images.decoding import decode
-from shardwork.inference.settings import DEFAULT_DETECTOR
+from shardwork.inference.tasks.detect import DEFAULT_DETECTOR
 
 WAV2VEC2 = "facebook/wav2vec2-base-960h"
 

@@ -71,12 +71,12 @@ class _Backend:
         from shardwork.jobs.deploy.serve import local_backend
 
         backend = local_backend(job)
-        self._task = backend.task(job.limits, None)
+        self._task = backend.preprocessor(None)
         self._model = backend.load(None, len(os.sched_getaffinity(0)), False)
 
     def __call__(self, files: Sequence[bytes]) -> list[str]:
         from shardwork.connectors.media import EmbeddedMedia
-        from shardwork.inference.tasks.base import RowInput
+        from shardwork.inference.rows import RowInput
 
         encoded = [self._task.encode(RowInput({}), EmbeddedMedia(file), 1 << 30) for file in files]
         order, texts = sorted(range(len(files)), key=lambda row: encoded[row][1]), {}

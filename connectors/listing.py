@@ -65,7 +65,7 @@ class Listing:
         self._patterns = list(thread_map(partial(_resolve, stores), names))
         self.folders = [pattern.folder for pattern in self._patterns]
         """For each name given, the deepest folder that holds all it can match."""
-        self.passed_over = Counter[str]()
+        self.skipped = Counter[str]()
         """How many files were skipped, by reason."""
         self.ended = False
         """Whether the last batch has been taken."""
@@ -137,7 +137,7 @@ class Listing:
             if status == _INCLUDED:
                 yield entry
             else:
-                self.passed_over[status] += 1
+                self.skipped[status] += 1
 
     def _update_overlap(self, uri: str, status: str) -> bool:
         """Record the status of a file that several patterns match. False if it changes nothing.
@@ -148,7 +148,7 @@ class Listing:
         if earlier is not None:
             if earlier == _INCLUDED or status != _INCLUDED:
                 return False
-            self.passed_over -= Counter([earlier])
+            self.skipped -= Counter([earlier])
         self._overlap_status[uri] = status
         return True
 

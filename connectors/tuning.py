@@ -19,7 +19,7 @@ class Tuning:
 
     cloud_poll_seconds: float = 1.0
     """The first interval at which a cloud job is polled."""
-    cloud_settle_seconds: float = 60.0
+    cloud_create_seconds: float = 60.0
     """After this long, a request to create a cloud job has failed or shows in listings."""
 
     listing_batch_files: int = 25_000

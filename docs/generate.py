@@ -3,16 +3,17 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from pydantic import BaseModel
 
-from shardwork.inference.backends.remote import Rate
+from shardwork.inference.backends.endpoint import Rate
+from shardwork.inference.backends.registry import BACKENDS as BACKEND_TYPES
 from shardwork.inference.endpoints.config import Column, RequestSettings
-from shardwork.jobs.config.job import AnyBackend, Container, Input, Job, Limits, Resources
+from shardwork.jobs.config.job import Container, Input, Job, Limits, Resources
 
 HERE = Path(__file__).parent
-BACKENDS = [one for one in get_args(AnyBackend) if one.model_fields["type"].default != "prepare"]
+BACKENDS = [one for one in BACKEND_TYPES.values() if one.model_fields["type"].default != "prepare"]
 
 _OPENING = """# Reference
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from shardwork.connectors.errors import RowError, SetupError, describe
-from shardwork.inference.user_code import imported
+from shardwork.inference.user_code import import_reference
 
 RAW_TEXT = "raw_text"
 
@@ -48,7 +48,9 @@ STEPS: dict[str, Callable[[str], str]] = {
 
 class Cleaner:
     def __init__(self, steps: Sequence[str], folder: str) -> None:
-        self._steps = [(name, STEPS.get(name) or imported("clean", name, folder)) for name in steps]
+        self._steps = [
+            (name, STEPS.get(name) or import_reference("clean", name, folder)) for name in steps
+        ]
         if strange := [name for name, step in self._steps if not callable(step)]:
             raise SetupError(f"clean: {strange[0]} must be a function from text to text.")
 

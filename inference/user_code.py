@@ -14,8 +14,12 @@ def is_reference(text: str) -> bool:
     return bool(module) and name.isidentifier() and "/" not in module and not module.endswith(".py")
 
 
-def imported(setting: str, reference: str, folder: str) -> Any:
-    """`folder` is the driver's current directory."""
+def module_of(reference: str) -> str:
+    return reference.partition(":")[0]
+
+
+def import_reference(setting: str, reference: str, folder: str) -> Any:
+    """Import `module:name`. `folder` is the driver's current directory."""
     module, _, name = reference.partition(":")
     # On another node the folder may not exist; there Ray's working directory has the module.
     if folder not in sys.path and os.path.isdir(folder):

@@ -31,7 +31,7 @@ def run(
     except EXPECTED as error:
         raise public_error(error) from None
 
-    from shardwork.jobs.driver.dispatch import RunOptions
+    from shardwork.jobs.driver.options import RunOptions
     from shardwork.jobs.driver.run import execute
 
-    return execute(job, RunOptions(limit, overwrite, allow_change))
+    return execute(job, RunOptions(limit=limit, overwrite=overwrite, allow_change=allow_change))

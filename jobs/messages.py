@@ -1,33 +1,25 @@
 """What passes between the driver and the workers."""
 
-import pickle
 import sys
 import traceback
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Generator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any
 
 import pyarrow as pa
 
 from shardwork.connectors.formats.base import Split
-from shardwork.connectors.formats.jsonl import parse_line
 from shardwork.connectors.ratelimit.coordinator import Quota, Usage
 from shardwork.connectors.secrets import find, scrub
 from shardwork.connectors.text import storable
 from shardwork.inference.backends.base import Backend
-from shardwork.inference.tasks.base import Preprocessor
-from shardwork.jobs.config.job import Job
-from shardwork.jobs.executors.sizing import InsufficientResources, Node, Pool
+from shardwork.jobs.config.job import Job, build_backend
 from shardwork.jobs.monitoring.timing import Timing
 from shardwork.jobs.output.counts import RowCounts
 from shardwork.jobs.output.state import Output
-from shardwork.jobs.worker.backends import backend_for
 
-if TYPE_CHECKING:
-    from shardwork.jobs.executors.requirements import NodeRequirements
-
-_MESSAGE_LENGTH = 1000
+_MAX_MESSAGE_LENGTH = 1000
 
 
 @dataclass(frozen=True)
@@ -37,50 +29,47 @@ class RunContext:
     job: Job
     output: Output
     schema: pa.Schema
-    commit: str | None
+    pin: str | None
+    """The model's hub commit."""
     folder: str
     """The driver's current directory."""
     staging: str
+    """Where workers put parts, for the driver to commit."""
     claim: str
     """While this object exists, the run is alive."""
-    witnesses: list[Split]
-    """Pieces from all over the corpus, to tell one bad object from a failing store."""
+    probe_splits: list[Split]
+    """Splits from all over the corpus, to tell one bad object from a failing store."""
     has_success: bool
-    """Whether the output already holds a success."""
+    """Whether the output already holds a success, or failures are to be written regardless."""
     cloud_folder: str | None = None
     """For a batch service: where the workers stage its requests."""
-    needs: "NodeRequirements | None" = None
-    """Where there may be other nodes."""
 
     @property
-    def task(self) -> Preprocessor:
-        return self.backend.task(self.job.limits, self.commit)
-
-    @property
-    def backend(self) -> Backend:
-        return backend_for(self.job, self.output.stores, self.folder)
+    def backend(self) -> Backend[Any]:
+        return build_backend(self.job, self.output.stores, self.folder)
 
     @property
     def quota(self) -> Quota:
-        if not (endpoint := self.job.endpoint):
-            return Quota()
-        return Quota(*endpoint.ceilings, self.job.limits.max_requests, self.has_success)
+        """The limits that this run's calls share."""
+        quota = self.backend.profile.quota or Quota()
+        return quota._replace(budget=self.job.limits.max_requests, has_success=self.has_success)
 
     @cached_property
     def secrets(self) -> list[str]:
         return list(find(self.job.model_dump()))
 
     def message(self, error: object) -> str:
-        return storable(scrub(str(error), self.secrets))[:_MESSAGE_LENGTH]
+        """An error as it may be stored and shown: short, and without secrets."""
+        return storable(scrub(str(error), self.secrets))[:_MAX_MESSAGE_LENGTH]
 
     def log_traceback(self) -> None:
-        """For an error in the user's code: a worker's stderr goes to the run's log."""
+        """Log the error being handled. A worker's stderr goes to the run's log."""
         print(scrub(traceback.format_exc(), self.secrets), file=sys.stderr)
 
 
 @dataclass(frozen=True)
 class WorkItem:
-    """What to do with one unit in this run."""
+    """What to do with one unit in this run: all of it, some of its rows, or its failed ones."""
 
     unit: str
     splits: list[Split]
@@ -90,73 +79,84 @@ class WorkItem:
     """The unit's part exists. Its rows are carried over, and not run again."""
     redo: frozenset[str] = frozenset()
     """For a retry: the sources of the failed rows to replace."""
-    take: int | None = None
+    limit: int | None = None
     """The most rows to run."""
     is_complete: bool = True
-    """Whether the part will hold all of the unit's rows, unless `take` cuts it short."""
+    """Whether the part will hold all of the unit's rows, unless `limit` stops it early."""
 
 
 @dataclass(frozen=True)
 class Shard:
+    """A unit after validation and preprocessing. A bad row is in it with its cause."""
+
     work: WorkItem
     table: pa.Table
-    """The columns that come from the input, then each good row's `item` and `effort`."""
+    """The columns that come from the input, then each good row's `item` and `sort_key`."""
     seconds: float = 0
-    unpacked: list[Any] | None = None
-    """The items, where the process that made the shard still has them."""
+    decoded: list[Any] | None = None
+    """The items as objects, where the process that made the shard still has them."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Shard, (self.work, self.table, self.seconds)
 
-
-def unpacked(item: bytes) -> Any:
-    """An item is a pickle, or a record's own line of JSON."""
-    return pickle.loads(item) if item.startswith(pickle.PROTO) else parse_line(item)
+    @property
+    def input_columns(self) -> pa.Table:
+        return self.table.drop_columns(["item", "sort_key"])
 
 
 @dataclass(frozen=True)
 class UnitResult:
+    """A part that a worker has staged."""
+
     unit: str
     staged: str
+    """Its URI."""
     is_complete: bool
     part: RowCounts
+    """All its rows."""
     processed: RowCounts
+    """Those of them that were run now."""
     usage: Usage = field(default_factory=Usage)
     timing: Timing = field(default_factory=Timing)
-    encoding: float = 0
+    preprocessing: float = 0
     """Seconds that the unit spent in another process."""
 
 
-class Abort(NamedTuple):
-    """Why a unit has no part, or not all of it."""
+@dataclass(frozen=True)
+class PartialResult:
+    """A unit that ended early, as all running ones do, because the whole run is stopping."""
+
+    unit: str
+    message: str
+    result: UnitResult | None
+    """The rows that were done by then."""
+    usage: Usage
+
+
+@dataclass(frozen=True)
+class InputChanged:
+    """A record file is not the version that was planned. The other files' units go on."""
+
+    uri: str
+
+
+@dataclass(frozen=True)
+class Abort:
+    """No row can succeed, and the run stops at once."""
 
     message: str
-    changed_file: str | None = None
-    """Set where only this file's units are lost, and the others can go on."""
-    unit: str | None = None
-    """Set where every worker has been told, and is ending its units as this one was ended."""
-    salvaged: UnitResult | None = None
-    """The rows that were done by then."""
-    usage: Usage = Usage()
 
 
-Outcomes = Generator[UnitResult | Abort, None, None]
+UnitOutcome = UnitResult | PartialResult | InputChanged | Abort
+Outcomes = Generator[UnitOutcome, None, None]
 
 
-class Executor(Protocol):
-    """Runs orders somewhere, and runs again those whose worker dies."""
+def staged_result(outcome: UnitOutcome) -> UnitResult | None:
+    """The part that an outcome brings, if it brings one."""
+    if isinstance(outcome, PartialResult):
+        return outcome.result
+    return outcome if isinstance(outcome, UnitResult) else None
 
-    can_grow: bool
-    starved: float
-    """The share of the last run's time in which it had room for an order, and none was ready."""
 
-    def nodes(self) -> list[Node]: ...
-
-    def wait_for_room(
-        self, short: Callable[[], InsufficientResources | None], outage_timeout: float
-    ) -> None: ...
-
-    def probe(self, needs: "NodeRequirements") -> None: ...
-
-    def run(self, context: RunContext, work_items: Iterable[WorkItem], pool: Pool) -> Outcomes:
-        """One result per order, as they finish. Closing the generator stops the workers."""
+def usage_of(outcome: UnitOutcome) -> Usage:
+    return outcome.usage if isinstance(outcome, UnitResult | PartialResult) else Usage()

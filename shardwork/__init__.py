@@ -1,8 +1,10 @@
-"""Batch inference on Ray Data in which every input row lands exactly once."""
+"""Batch inference on Ray Data that writes every input row exactly once."""
 
 import importlib
 import os
 from typing import TYPE_CHECKING
+
+__version__ = "0.2.0"
 
 # In a checkout, jobs/, inference/ and connectors/ lie beside this folder. A wheel has them inside.
 if not os.path.isdir(os.path.join(__path__[0], "jobs")):

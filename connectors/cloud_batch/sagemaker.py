@@ -12,7 +12,12 @@ from botocore import exceptions
 
 from shardwork.connectors import uris
 from shardwork.connectors.aws import AwsErrorReply, configuration_error
-from shardwork.connectors.cloud_batch.service import Found, Status, Submission, TransientError
+from shardwork.connectors.cloud_batch.service import (
+    CloudJobSpec,
+    CloudJobStatus,
+    CloudResult,
+    TransientError,
+)
 from shardwork.connectors.endpoints.calls import excerpt
 from shardwork.connectors.endpoints.sagemaker import TRANSIENT_ERRORS, aws_client
 from shardwork.connectors.errors import FatalError, RowError, SetupError, describe
@@ -65,7 +70,7 @@ class BatchTransform:
                     f"backend.model must name a model, not an endpoint. {error}"
                 ) from None
 
-    def find(self, submission: Submission) -> str | None:
+    def find(self, submission: CloudJobSpec) -> str | None:
         try:
             description = self._describe(submission.name)
         except _SageMakerRefusal as error:
@@ -76,7 +81,7 @@ class BatchTransform:
             raise FatalError(f"The transform job {submission.name} exists, and is not this run's.")
         return submission.name
 
-    def submit(self, submission: Submission, write: Callable[[str, bytes], None]) -> str:
+    def submit(self, submission: CloudJobSpec, write: Callable[[str, bytes], None]) -> str:
         prefix = _bucket_prefix(submission)
         manifest = f"{submission.folder}/manifest.json"
         names = [uri.removeprefix(prefix) for uri in submission.inputs]
@@ -112,17 +117,19 @@ class BatchTransform:
             raise
         return submission.name
 
-    def status(self, job: str) -> Status:
+    def status(self, job: str) -> CloudJobStatus:
         description = self._describe(job)
         state = description.get("TransformJobStatus", "Unknown")
         reason = description.get("FailureReason", "")
         if state in ("Completed", "Failed"):
-            return Status(
+            return CloudJobStatus(
                 state, "aborted" if _SERVICE_FAILURE.search(reason) else "finished", reason
             )
-        return Status(state, "cancelled" if state == "Stopped" else None)
+        return CloudJobStatus(state, "cancelled" if state == "Stopped" else None)
 
-    def results(self, submission: Submission, status: Status, stores: Stores) -> Iterator[Found]:
+    def results(
+        self, submission: CloudJobSpec, status: CloudJobStatus, stores: Stores
+    ) -> Iterator[CloudResult]:
         prefix = _bucket_prefix(submission)
         inputs_by_name = defaultdict(list)
         for uri in submission.inputs:
@@ -138,7 +145,7 @@ class BatchTransform:
                 if f"/{path}".endswith(uri.removeprefix(prefix[:-1])) or uri.endswith(f"/{path}")
             ]
 
-        def read(entry: Entry) -> list[Found]:
+        def read(entry: Entry) -> list[CloudResult]:
             inputs = possible_inputs(entry.uri.removeprefix(submission.output).removesuffix(".out"))
             if len(inputs) != 1 or not entry.uri.endswith(".out"):
                 return []
@@ -156,11 +163,11 @@ class BatchTransform:
             return self._client.describe_transform_job(TransformJobName=name)
 
 
-def _bucket_prefix(submission: Submission) -> str:
+def _bucket_prefix(submission: CloudJobSpec) -> str:
     return f"s3://{uris.split(submission.folder)[0]}/"
 
 
-def _match_answers(keys: Sequence[str], data: bytes) -> list[Found]:
+def _match_answers(keys: Sequence[str], data: bytes) -> list[CloudResult]:
     """Pair the answers in an output file with the keys of its input, by position.
 
     Answers carry no key, so they count only if there is exactly one for each input line.
@@ -171,10 +178,10 @@ def _match_answers(keys: Sequence[str], data: bytes) -> list[Found]:
         problem = "The reply is not JSON."
     else:
         if len(answers) == len(keys):
-            return [Found(*pair) for pair in zip(keys, answers, strict=True)]
+            return [CloudResult(*pair) for pair in zip(keys, answers, strict=True)]
         problem = f"The reply has {len(answers)} answer(s) for {len(keys)} row(s)."
     error = RowError("bad_response", f"{problem} {excerpt(data, ())}")
-    return [Found(key, error=error) for key in keys]
+    return [CloudResult(key, error=error) for key in keys]
 
 
 def _parse_json_values(text: str) -> list[Any]:

@@ -10,7 +10,7 @@ KEY = "shardwork_key"
 """The field that identifies a request in a staged line, where the service passes it through."""
 
 
-class Submission(NamedTuple):
+class CloudJobSpec(NamedTuple):
     """The description of one cloud job to submit."""
 
     name: str
@@ -28,7 +28,7 @@ class Submission(NamedTuple):
         return f"{self.folder}/out/"
 
 
-class Status(NamedTuple):
+class CloudJobStatus(NamedTuple):
     """The status of a cloud job."""
 
     state: str
@@ -41,7 +41,7 @@ class Status(NamedTuple):
     """The output folder that the service reports."""
 
 
-class Found(NamedTuple):
+class CloudResult(NamedTuple):
     """An answer or an error in a cloud job's output. An error that names no row has no key."""
 
     key: str | None
@@ -64,15 +64,17 @@ class BatchService(Protocol):
     def check(self) -> None:
         """Raise SetupError for what the service is sure to refuse."""
 
-    def find(self, submission: Submission) -> str | None:
+    def find(self, submission: CloudJobSpec) -> str | None:
         """The id of the job that was created for a submission, if there is one."""
 
-    def submit(self, submission: Submission, write: Callable[[str, bytes], None]) -> str:
+    def submit(self, submission: CloudJobSpec, write: Callable[[str, bytes], None]) -> str:
         """Create a job and return its id. `write` stores any manifest that it needs."""
 
-    def status(self, job: str) -> Status: ...
+    def status(self, job: str) -> CloudJobStatus: ...
 
-    def results(self, submission: Submission, status: Status, stores: Stores) -> Iterator[Found]:
+    def results(
+        self, submission: CloudJobSpec, status: CloudJobStatus, stores: Stores
+    ) -> Iterator[CloudResult]:
         """Read the output of a job that has ended."""
 
     def how_to_cancel(self, job: str) -> str:

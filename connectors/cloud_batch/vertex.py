@@ -11,8 +11,14 @@ from google.auth.exceptions import GoogleAuthError, TransportError
 from google.cloud import aiplatform_v1
 
 from shardwork.connectors import uris
-from shardwork.connectors.cloud_batch.service import KEY, Found, Status, Submission, TransientError
-from shardwork.connectors.cloud_batch.vertex_spec import LABEL, Placement, Prediction
+from shardwork.connectors.cloud_batch.service import (
+    KEY,
+    CloudJobSpec,
+    CloudJobStatus,
+    CloudResult,
+    TransientError,
+)
+from shardwork.connectors.cloud_batch.vertex_spec import LABEL, PredictionSpec, VertexPlacement
 from shardwork.connectors.endpoints.calls import excerpt
 from shardwork.connectors.endpoints.vertex import credentials_for
 from shardwork.connectors.errors import FatalError, RowError, describe
@@ -21,7 +27,7 @@ from shardwork.connectors.stores.client import Stores
 CALL_SECONDS = 45
 
 _NO_RETRY: dict[str, Any] = {"retry": None, "timeout": CALL_SECONDS}
-_DELETED = Status("deleted", "cancelled")
+_DELETED = CloudJobStatus("deleted", "cancelled")
 _MAX_NAMED_FILES = 1000
 _OUTPUT_FILE = re.compile(r"prediction|error")
 
@@ -32,7 +38,7 @@ class BatchPrediction:
     idempotent = False
     loses_whole_files = False
 
-    def __init__(self, place: Placement, endpoint_url: str | None) -> None:
+    def __init__(self, place: VertexPlacement, endpoint_url: str | None) -> None:
         self._place = place
         url = endpoint_url or f"https://{place.location}-aiplatform.googleapis.com"
         self._url = url.rstrip("/")
@@ -43,14 +49,14 @@ class BatchPrediction:
         with _translate_errors():
             self._jobs_with_label("none")
 
-    def find(self, submission: Submission) -> str | None:
+    def find(self, submission: CloudJobSpec) -> str | None:
         with _translate_errors():
             jobs = self._jobs_with_label(submission.name)
         if len(jobs) > 1:
             raise FatalError(f"Several jobs have the label {LABEL}={submission.name}: {jobs}.")
         return jobs[0] if jobs else None
 
-    def submit(self, submission: Submission, write: Callable[[str, bytes], None]) -> str:
+    def submit(self, submission: CloudJobSpec, write: Callable[[str, bytes], None]) -> str:
         place = self._place
         prediction = _prediction(submission, write)
         machine = {
@@ -81,7 +87,7 @@ class BatchPrediction:
             create = self._client.create_batch_prediction_job
             return str(create(parent=place.parent, batch_prediction_job=job, **_NO_RETRY).name)
 
-    def status(self, job: str) -> Status:
+    def status(self, job: str) -> CloudJobStatus:
         # The SDK's own wait never ends on PARTIALLY_SUCCEEDED or EXPIRED.
         with _translate_errors():
             try:
@@ -90,7 +96,7 @@ class BatchPrediction:
                 return _DELETED
         state = _state_name(description.state)
         counts = description.completion_stats
-        status = Status(
+        status = CloudJobStatus(
             state,
             reason=description.error.message,
             answered=counts.successful_count,
@@ -105,7 +111,9 @@ class BatchPrediction:
             ending="finished" if has_run and counts.incomplete_count <= 0 else "aborted"
         )
 
-    def results(self, submission: Submission, status: Status, stores: Stores) -> Iterator[Found]:
+    def results(
+        self, submission: CloudJobSpec, status: CloudJobStatus, stores: Stores
+    ) -> Iterator[CloudResult]:
         folder = f"{status.output.rstrip('/')}/" if status.output else submission.output
         for entry in stores.list(folder):
             if entry.size and _OUTPUT_FILE.match(uris.name(entry.uri)):
@@ -132,17 +140,17 @@ class PipelinePrediction(BatchPrediction):
 
     idempotent = True
 
-    def __init__(self, place: Placement, endpoint_url: str | None) -> None:
+    def __init__(self, place: VertexPlacement, endpoint_url: str | None) -> None:
         super().__init__(place, endpoint_url)
         self._pipelines = self._connect(aiplatform_v1.PipelineServiceClient)
 
     def check(self) -> None:
-        from shardwork.connectors.cloud_batch.vertex_pipeline import compiled
+        from shardwork.connectors.cloud_batch.vertex_pipeline import compile_pipeline
 
-        compiled(self._place, Prediction("check", ["gs://check/a"], "gs://check/b", 1))
+        compile_pipeline(self._place, PredictionSpec("check", ["gs://check/a"], "gs://check/b", 1))
         super().check()
 
-    def find(self, submission: Submission) -> str | None:
+    def find(self, submission: CloudJobSpec) -> str | None:
         name = f"{self._place.parent}/pipelineJobs/{submission.name}"
         with _translate_errors():
             try:
@@ -150,15 +158,18 @@ class PipelinePrediction(BatchPrediction):
             except exceptions.NotFound:
                 return None
 
-    def submit(self, submission: Submission, write: Callable[[str, bytes], None]) -> str:
-        from shardwork.connectors.cloud_batch.vertex_pipeline import compiled, parameter_values
+    def submit(self, submission: CloudJobSpec, write: Callable[[str, bytes], None]) -> str:
+        from shardwork.connectors.cloud_batch.vertex_pipeline import (
+            compile_pipeline,
+            parameter_values,
+        )
 
         place = self._place
         prediction = _prediction(submission, write)
         job = aiplatform_v1.PipelineJob(
             display_name=prediction.name,
             labels={LABEL: prediction.name},
-            pipeline_spec=compiled(place, prediction),
+            pipeline_spec=compile_pipeline(place, prediction),
             service_account=place.service_account,
         )
         job.runtime_config.gcs_output_directory = f"{submission.folder}/pipeline"
@@ -170,7 +181,7 @@ class PipelinePrediction(BatchPrediction):
             except exceptions.Conflict:
                 return f"{place.parent}/pipelineJobs/{prediction.name}"
 
-    def status(self, job: str) -> Status:
+    def status(self, job: str) -> CloudJobStatus:
         with _translate_errors():
             try:
                 description = self._pipelines.get_pipeline_job(name=job, **_NO_RETRY)
@@ -178,20 +189,20 @@ class PipelinePrediction(BatchPrediction):
                 return _DELETED
             state = _state_name(description.state)
             if state not in ("SUCCEEDED", "FAILED"):
-                return Status(state, "cancelled" if state == "CANCELLED" else None)
+                return CloudJobStatus(state, "cancelled" if state == "CANCELLED" else None)
             started = self._jobs_with_label(uris.name(job))
         # A pipeline can fail while the prediction that it started continues, so that one decides.
         if started:
             return super().status(started[0])
-        return Status(
+        return CloudJobStatus(
             state, "finished" if state == "SUCCEEDED" else "aborted", description.error.message
         )
 
 
-def _prediction(submission: Submission, write: Callable[[str, bytes], None]) -> Prediction:
+def _prediction(submission: CloudJobSpec, write: Callable[[str, bytes], None]) -> PredictionSpec:
     """Describe a submission's job. Whole files are named in a list, which `write` stores."""
     files = list(submission.inputs)
-    prediction = Prediction(
+    prediction = PredictionSpec(
         submission.name, files, submission.output.rstrip("/"), submission.batch_size
     )
     if submission.lines:
@@ -203,7 +214,7 @@ def _prediction(submission: Submission, write: Callable[[str, bytes], None]) -> 
     return prediction._replace(sources=[file_list], format="file-list")
 
 
-def _parse_result(line: bytes) -> Found:
+def _parse_result(line: bytes) -> CloudResult:
     """Parse one line of a job's output."""
     try:
         result = json.loads(line)
@@ -211,13 +222,13 @@ def _parse_result(line: bytes) -> Found:
         result = None
     if not isinstance(result, dict):
         # A custom container's errors come as text that names no row.
-        return Found(None, error=RowError("rejected", excerpt(line, ())))
+        return CloudResult(None, error=RowError("rejected", excerpt(line, ())))
     key = _key_of(result)
     error = result.get("error") or result.get("status")
     if "prediction" in result and not error:
-        return Found(key, result["prediction"])
+        return CloudResult(key, result["prediction"])
     detail = excerpt(json.dumps(error), ())
-    return Found(key, error=RowError("rejected", f"The service says: {detail}"))
+    return CloudResult(key, error=RowError("rejected", f"The service says: {detail}"))
 
 
 def _key_of(result: dict[str, Any]) -> str | None:

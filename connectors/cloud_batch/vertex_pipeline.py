@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from shardwork.connectors.cloud_batch.vertex_spec import LABEL, Placement, Prediction
+from shardwork.connectors.cloud_batch.vertex_spec import LABEL, PredictionSpec, VertexPlacement
 from shardwork.connectors.errors import SetupError, needs_extra
 
 with needs_extra("pipelines", "A Vertex pipeline"), warnings.catch_warnings(action="ignore"):
@@ -16,7 +16,7 @@ with needs_extra("pipelines", "A Vertex pipeline"), warnings.catch_warnings(acti
     from kfp import compiler, dsl
 
 
-def parameter_values(prediction: Prediction) -> dict[str, Any]:
+def parameter_values(prediction: PredictionSpec) -> dict[str, Any]:
     """The pipeline's two parameters: its sources and its destination.
 
     The component pastes both into JSON unescaped, so the sources must be a list.
@@ -29,7 +29,7 @@ def parameter_values(prediction: Prediction) -> dict[str, Any]:
     return {"gcs_source_uris": sources, "gcs_destination_output_uri_prefix": prediction.output}
 
 
-def compiled(place: Placement, prediction: Prediction) -> dict[str, Any]:
+def compile_pipeline(place: VertexPlacement, prediction: PredictionSpec) -> dict[str, Any]:
     """Compile the pipeline, and return its specification."""
     sources, destination = parameter_values(prediction).values()
 

@@ -7,7 +7,7 @@ LABEL = "shardwork-job"
 """The label by which a submitted job is found again."""
 
 
-class Placement(NamedTuple):
+class VertexPlacement(NamedTuple):
     """The project, model and machines that all the jobs of one run share."""
 
     project: str
@@ -27,7 +27,7 @@ class Placement(NamedTuple):
         return f"projects/{self.project}/locations/{self.location}"
 
 
-class Prediction(NamedTuple):
+class PredictionSpec(NamedTuple):
     """The name, input and output of one job."""
 
     name: str

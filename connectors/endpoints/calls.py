@@ -37,7 +37,7 @@ class Call(NamedTuple):
 class CallError(Exception):
     """The failure of one call. `RetryingClient` decides whether it fails the call's rows."""
 
-    of_each_row = False
+    is_per_row = False
     """The reply has an answer for each row, so splitting the batch would show nothing."""
     stop_message = ""
     """If set, the run stops with this message unless other calls succeed."""
@@ -64,7 +64,7 @@ class CallError(Exception):
         return RowError(self.kind, str(self))
 
 
-class Client(Protocol):
+class EndpointClient(Protocol):
     """The client of one endpoint. It tries once and classifies errors."""
 
     secrets: list[str]

@@ -27,7 +27,7 @@ from shardwork.connectors.errors import FatalError, SetupError, describe
 TRANSIENT_ERRORS = (*NETWORK_ERRORS, exceptions.CredentialRetrievalError)
 
 
-class Target(NamedTuple):
+class SageMakerTarget(NamedTuple):
     """A SageMaker endpoint, and where to reach it."""
 
     region: str | None
@@ -62,7 +62,9 @@ def aws_client(service: str, region: str | None, endpoint_url: str | None, timeo
 class SageMakerClient:
     """A client that calls InvokeEndpoint from a pool of threads."""
 
-    def __init__(self, target: Target, timeout: float, max_bytes: int, secrets: list[str]) -> None:
+    def __init__(
+        self, target: SageMakerTarget, timeout: float, max_bytes: int, secrets: list[str]
+    ) -> None:
         self.secrets = secrets
         self._target = target
         self._timeout = timeout

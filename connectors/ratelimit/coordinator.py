@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shardwork.connectors.endpoints.calls import MAX_WORKER_CONCURRENCY as MAX_WORKER_CONCURRENCY
+from shardwork.connectors.endpoints.calls import MAX_WORKER_CONCURRENCY
 from shardwork.connectors.ratelimit.adaptive import AdaptiveConcurrency, AdaptiveRate, Traffic
 from shardwork.connectors.text import counted
 
@@ -17,7 +17,7 @@ REPORT_SECONDS = 0.1
 """The interval between the reports of an active worker."""
 GRANT_SECONDS = 2.0
 """How long a grant is valid. A worker that gets no new one stops sending."""
-REFUSALS_TO_STOP = 20
+FAILED_ROWS_TO_STOP = 20
 """The run stops when this many rows have failed and none has succeeded."""
 
 _WORKER_TIMEOUT_SECONDS = 3.0
@@ -29,7 +29,7 @@ class Quota(NamedTuple):
 
     rate: float = math.inf
     """Requests a second."""
-    slots: float = math.inf
+    concurrency: float = math.inf
     """Requests in flight."""
     search: bool = False
     """Whether to start low and search for the endpoint's own limits."""
@@ -39,16 +39,16 @@ class Quota(NamedTuple):
     """Whether some row is known to have succeeded."""
 
 
-class Stop(NamedTuple):
+class StopRequest(NamedTuple):
     """An instruction to every worker to stop calling the endpoint."""
 
     message: str
-    at_once: bool = True
+    cancel_in_flight: bool = True
     """Whether calls in flight are cancelled instead of awaited."""
 
 
 @dataclass(slots=True)
-class Report:
+class WorkerReport:
     """A worker's message to the coordinator: its state, and its counts since its last report."""
 
     worker: str
@@ -77,7 +77,7 @@ class Report:
     """The seconds that remain of a wait that the endpoint asked for."""
     failed_rows: int = 0
     failure_message: str = ""
-    stop: Stop | None = None
+    stop: StopRequest | None = None
 
 
 class Usage(NamedTuple):
@@ -85,7 +85,7 @@ class Usage(NamedTuple):
 
     requests: int = 0
     throttled: int = 0
-    crowded: float = 0
+    saturated_share: float = 0
     """The share of the time in which the concurrency limit made calls wait."""
     latency: float = 0
     """The mean seconds of a call that succeeded."""
@@ -108,7 +108,7 @@ class Grant(NamedTuple):
     decreases: int = 0
     successes: int = 0
     has_success: bool = False
-    stop: Stop | None = None
+    stop: StopRequest | None = None
     usage: Usage = Usage()
 
 
@@ -145,9 +145,9 @@ class RateCoordinator:
         self._first_failure = ""
         self._active_reports = 0
         self._saturated_reports = 0
-        self._stop: Stop | None = None
+        self._stop: StopRequest | None = None
 
-    def grant(self, report: Report, now: float) -> Grant:
+    def grant(self, report: WorkerReport, now: float) -> Grant:
         """Record a worker's report, and return what it may send until its next one."""
         self._adapt(report, now)
         self._add_to_totals(report)
@@ -185,13 +185,17 @@ class RateCoordinator:
 
     @property
     def _max_concurrency(self) -> float:
-        return self._adaptive_concurrency.concurrency if self._quota.search else self._quota.slots
+        return (
+            self._adaptive_concurrency.concurrency
+            if self._quota.search
+            else self._quota.concurrency
+        )
 
     @property
     def _all_rows_fail(self) -> bool:
-        return self._failed_rows >= REFUSALS_TO_STOP and not self._has_success
+        return self._failed_rows >= FAILED_ROWS_TO_STOP and not self._has_success
 
-    def _adapt(self, report: Report, now: float) -> None:
+    def _adapt(self, report: WorkerReport, now: float) -> None:
         """Advance the ticks, and update the rate, the concurrency and the pause."""
         previous = now if self._last_report_at is None else self._last_report_at
         self._last_report_at = now
@@ -213,7 +217,7 @@ class RateCoordinator:
         self._adaptive_concurrency.observe(seconds, report.succeeded, report.total_latency)
         self._paused_until = max(self._paused_until, now + report.pause)
 
-    def _add_to_totals(self, report: Report) -> None:
+    def _add_to_totals(self, report: WorkerReport) -> None:
         self._successes += report.succeeded
         self._total_latency += report.total_latency
         if report.succeeded:
@@ -226,7 +230,7 @@ class RateCoordinator:
             if report.waiting and report.in_flight >= report.concurrency:
                 self._saturated_reports += 1
 
-    def _register(self, report: Report, now: float) -> _WorkerShare:
+    def _register(self, report: WorkerReport, now: float) -> _WorkerShare:
         """Replace the worker's share with what it reports, and time out the silent workers."""
         self._timed_out.pop(report.worker, None)
         self._live[report.worker] = share = _WorkerShare(
@@ -264,7 +268,9 @@ class RateCoordinator:
         share.concurrency = max(share.concurrency, concurrency)
         return concurrency
 
-    def _allowance(self, report: Report, all_shares: list[_WorkerShare], senders: int) -> float:
+    def _allowance(
+        self, report: WorkerReport, all_shares: list[_WorkerShare], senders: int
+    ) -> float:
         """How many more calls to give this worker from the request budget."""
         if self._quota.budget is None:
             return math.inf
@@ -272,10 +278,10 @@ class RateCoordinator:
         wanted = max(2 * report.sent, _MIN_ALLOWANCE) - report.allowance
         return max(min(wanted, math.ceil(remaining / senders)), 0)
 
-    def _reason_to_stop(self, report: Report, total_sent: int) -> Stop | None:
+    def _reason_to_stop(self, report: WorkerReport, total_sent: int) -> StopRequest | None:
         # Rejections come back sooner than answers, so the calls in flight are awaited first.
         if self._all_rows_fail and not any(share.in_flight for share in self._live.values()):
-            return Stop(
+            return StopRequest(
                 f"The first {self._failed_rows} rows all failed, so they stay pending. Fix "
                 "backend.request or backend.response, or set limits.max_failure_rate to 1 to write "
                 f"them as failed rows. {self._first_failure}"
@@ -286,5 +292,5 @@ class RateCoordinator:
             spent = total_sent + sum(share.allowance for share in self._timed_out.values())
             if spent >= budget:
                 message = f"limits.max_requests is spent ({counted(budget, 'request')})."
-                return Stop(message, at_once=False)
+                return StopRequest(message, cancel_in_flight=False)
         return None

@@ -12,12 +12,12 @@ from shardwork.connectors.ratelimit.coordinator import (
     GRANT_SECONDS,
     REPORT_SECONDS,
     Grant,
-    Report,
-    Stop,
+    StopRequest,
     Usage,
+    WorkerReport,
 )
 
-Link = Callable[[Report], Awaitable[Grant]]
+CoordinatorLink = Callable[[WorkerReport], Awaitable[Grant]]
 """Sends a report to the `RateCoordinator`, and returns its reply."""
 
 # A tick that a busy machine has missed by more than this is dropped, so that none pile up.
@@ -38,13 +38,13 @@ class RateLimiter:
     Create and use it on one event loop.
     """
 
-    def __init__(self, link: Link) -> None:
-        self.stop: Stop | None = None
+    def __init__(self, link: CoordinatorLink) -> None:
+        self.stop: StopRequest | None = None
         self.last_success = -math.inf
         """When this worker last learned that a call had succeeded, on any worker."""
         self._link = link
         self._loop = asyncio.get_running_loop()
-        self._report = Report(uuid.uuid4().hex)
+        self._report = WorkerReport(uuid.uuid4().hex)
         self._grant = Grant()
         self._granted_at = -math.inf
         self._allowance = 0.0
@@ -75,8 +75,8 @@ class RateLimiter:
         """Whether some row has succeeded, on any worker or in an earlier run."""
         return self._grant.has_success
 
-    async def enter(self, judged: bool, urgent: bool) -> Permit:
-        """Wait until a call may be sent. Call `leave` when it has ended.
+    async def acquire(self, judged: bool, urgent: bool) -> Permit:
+        """Wait until a call may be sent. Call `release` when it has ended.
 
         With `judged`, the call counts as evidence about the rate. With `urgent`, it goes to the
         front of the queue. Raises FatalError once the run has stopped.
@@ -96,25 +96,25 @@ class RateLimiter:
         self._sending_tasks.add(asyncio.current_task())
         return permit
 
-    def leave(self) -> None:
+    def release(self) -> None:
         """Record that the current task's call has ended."""
         self._sending_tasks.discard(asyncio.current_task())
         self._in_flight -= 1
         if not self._timer:
             self._admit()
 
-    def succeeded(self, permit: Permit) -> None:
+    def record_success(self, permit: Permit) -> None:
         """Record that a call has succeeded."""
         self._report.succeeded += 1
         self._report.total_latency += self._loop.time() - permit.sent_at
 
-    def throttled(self, permit: Permit) -> None:
+    def record_throttle(self, permit: Permit) -> None:
         """Record that a call was throttled."""
         self._report.throttled += 1
         if permit.decreases == self._grant.decreases:
             self._report.measured_throttled += 1
 
-    def refused(self, message: str) -> None:
+    def record_failed_row(self, message: str) -> None:
         """Record that a row has failed permanently."""
         self._report.failed_rows += 1
         self._report.failure_message = message
@@ -127,14 +127,14 @@ class RateLimiter:
         self._report.pause = seconds
         self._report_due.set()
 
-    def space(self, seconds: float) -> None:
+    def set_min_interval(self, seconds: float) -> None:
         """Set the minimum interval between this worker's calls. 0 removes it."""
         if bool(seconds) != bool(self._min_interval):
             self._interval_ends_at = self._loop.time() + seconds
             self._loop.call_soon(self._admit)
         self._min_interval = seconds
 
-    def halt(self, stop: Stop) -> None:
+    def halt(self, stop: StopRequest) -> None:
         """Stop the whole run."""
         if self.stop:
             return
@@ -143,7 +143,7 @@ class RateLimiter:
         while self._waiting:
             admitted, _ = self._waiting.popleft()
             admitted.cancel()
-        if stop.at_once:
+        if stop.cancel_in_flight:
             for task in self._sending_tasks - {asyncio.current_task()}:
                 assert task
                 task.cancel()
@@ -154,7 +154,7 @@ class RateLimiter:
             try:
                 grant = await self._link(self._finish_report())
             except Exception as error:
-                self.halt(Stop(f"The run's driver cannot be reached. {describe(error)}"))
+                self.halt(StopRequest(f"The run's driver cannot be reached. {describe(error)}"))
             else:
                 self._apply(grant)
             return self._grant.usage
@@ -169,10 +169,10 @@ class RateLimiter:
                 await self._report_due.wait()
                 timer.cancel()
 
-    def _finish_report(self) -> Report:
+    def _finish_report(self) -> WorkerReport:
         """Complete the current report, and start the next. An idle worker releases its share."""
         report = self._report
-        self._report = Report(report.worker, self._grant.decreases)
+        self._report = WorkerReport(report.worker, self._grant.decreases)
         self._active = bool(self._waiting or report.sent)
         if not (self._active and self._grant.concurrency):
             self._grant = self._grant._replace(concurrency=0)

@@ -8,9 +8,9 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from shardwork.connectors.endpoints.calls import Call, CallError, Client
+from shardwork.connectors.endpoints.calls import Call, CallError, EndpointClient
 from shardwork.connectors.errors import FatalError
-from shardwork.connectors.ratelimit.coordinator import Stop
+from shardwork.connectors.ratelimit.coordinator import StopRequest
 from shardwork.connectors.ratelimit.limiter import Permit, RateLimiter
 from shardwork.connectors.retry import backoff
 
@@ -47,17 +47,17 @@ class RetryingClient:
 
     def __init__(
         self,
-        client: Client,
+        client: EndpointClient,
         limiter: RateLimiter,
         timeout: float,
         outage_timeout: float,
         find_good: Callable[[], Awaitable[Exchange[object] | None]],
-        lands_all: bool = False,
+        accepts_all_failures: bool = False,
         delay: Callable[[int], float] = backoff,
     ) -> None:
         """Wrap `client`.
 
-        `find_good` returns a call that has succeeded elsewhere, if one has. `lands_all` is set when
+        `find_good` returns a call that has succeeded elsewhere, if one has. `accepts_all_failures` is set when
         the job accepts any failure rate. `delay` gives the backoff after so many failures.
         """
         self._client = client
@@ -65,7 +65,7 @@ class RetryingClient:
         self._timeout = timeout
         self._outage_timeout = outage_timeout
         self._find_good = find_good
-        self._accepts_all_failures = lands_all
+        self._accepts_all_failures = accepts_all_failures
         self._delay = delay
         self._clock = asyncio.get_running_loop().time
 
@@ -81,7 +81,7 @@ class RetryingClient:
         self._success_sent_at = -math.inf
         self._warned_at = -math.inf
 
-    async def ask(self, exchange: Exchange[T], sent: Callable[[], None] = lambda: None) -> T:
+    async def send(self, exchange: Exchange[T], sent: Callable[[], None] = lambda: None) -> T:
         """Send a call until it is answered, and return the parsed reply.
 
         `sent` is called at each attempt. Raises CallError if the call itself is the cause, and
@@ -101,7 +101,7 @@ class RetryingClient:
                     await self._stop_unless_others_succeed(error.stop_message)
                     raise
                 elif error.is_refusal:
-                    if exchange.rows > 1 and not error.of_each_row:
+                    if exchange.rows > 1 and not error.is_per_row:
                         raise
                     if await self._is_refusal_final(repeated=error.kind in kinds_seen):
                         raise
@@ -146,7 +146,7 @@ class RetryingClient:
         if not await self._wait_for_success(failed_at):
             await self._probe()
         if self._success_sent_at < failed_at:
-            self._limiter.halt(Stop(message))
+            self._limiter.halt(StopRequest(message))
             raise FatalError(message)
 
     async def _back_off_and_attribute(self, error: CallError, attempts: int, rows: int) -> bool:
@@ -195,7 +195,7 @@ class RetryingClient:
     ) -> T:
         """Make one attempt, within the rate limit, and record its outcome."""
         # A call that fails repeatedly is no evidence about the rate.
-        permit = await self._limiter.enter(judged=is_first, urgent=urgent)
+        permit = await self._limiter.acquire(judged=is_first, urgent=urgent)
         try:
             sent()
             answer = exchange.read(await self._send_with_timeout(exchange.call))
@@ -203,13 +203,13 @@ class RetryingClient:
             self._record_failure(error, exchange.call, permit)
             raise
         except FatalError as error:
-            self._limiter.halt(Stop(str(error)))
+            self._limiter.halt(StopRequest(str(error)))
             raise
         else:
             self._record_success(exchange, permit)
             return answer
         finally:
-            self._limiter.leave()
+            self._limiter.release()
 
     async def _send_with_timeout(self, call: Call) -> bytes:
         try:
@@ -220,7 +220,7 @@ class RetryingClient:
             raise CallError("timeout", message) from None
 
     def _record_success(self, exchange: Exchange[object], permit: Permit) -> None:
-        self._limiter.succeeded(permit)
+        self._limiter.record_success(permit)
         self._success_sent_at = max(self._success_sent_at, permit.sent_at)
         # The smallest good call is the cheapest probe.
         if not self._known_good or len(exchange.call.body) < len(self._known_good.call.body):
@@ -230,13 +230,13 @@ class RetryingClient:
 
     def _record_failure(self, error: CallError, call: Call, permit: Permit) -> None:
         if error.overloaded:
-            self._limiter.throttled(permit)
+            self._limiter.record_throttle(permit)
         if error.retry_after > self._outage_timeout:
             message = (
                 f"The endpoint asks for a wait of {error.retry_after:g} s, which is longer than "
                 f"limits.outage_timeout. {error}"
             )
-            self._limiter.halt(Stop(message))
+            self._limiter.halt(StopRequest(message))
         elif error.retry_after:
             self._limiter.pause(error.retry_after)
 
@@ -250,7 +250,7 @@ class RetryingClient:
             # The longer an outage lasts, the further apart the calls are.
             outage_seconds = self._clock() - self._streak_began_at
             interval = min(max(outage_seconds / 6, 0.1), 4)
-            self._limiter.space(interval * random.uniform(0.75, 1.25))
+            self._limiter.set_min_interval(interval * random.uniform(0.75, 1.25))
         if (self._in_outage and not error.is_refusal) or error.kind == "timeout":
             self._warn_or_stop(error, call)
 
@@ -264,11 +264,11 @@ class RetryingClient:
             failing_since = max(failing_since, self._limiter.last_success)
         if now - failing_since > self._outage_timeout:
             message = f"The endpoint kept failing for {self._outage_timeout:g} s. {detail}"
-            self._limiter.halt(Stop(message))
+            self._limiter.halt(StopRequest(message))
         elif now - failing_since > 2 and now - self._warned_at > _SECONDS_BETWEEN_WARNINGS:
             self._warned_at = now
             _log.warning("Waiting up to %g s for the endpoint. %s", self._outage_timeout, detail)
 
     def _end_streak(self) -> None:
         self._streak = 0
-        self._limiter.space(0)
+        self._limiter.set_min_interval(0)

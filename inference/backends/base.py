@@ -1,57 +1,252 @@
-"""The contract between the engine and a backend. A backend knows nothing of Ray or Parquet."""
+"""The protocol between the engine and a backend. A backend knows nothing of Ray or Parquet.
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import starmap
-from typing import Any, Protocol, runtime_checkable
+The driver builds a `Backend` from its settings, checks it and reads its `Profile`. Each worker
+opens a `Runner`, and gives it one shard's `Items` after another.
 
-import pyarrow as pa
+Every backend's module is imported to read a job file, so it imports numpy, pyarrow and SDKs late.
+"""
 
-from shardwork.inference.settings import BackendSettings, MediaLimits
-from shardwork.inference.tasks.base import Answer, LocalPreprocessor, Preprocessor
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, Protocol, Self, TypeVar
+
+from pydantic import Field
+
+from shardwork.connectors.errors import FatalError, RowError
+from shardwork.connectors.ratelimit.coordinator import Quota, Usage
+from shardwork.connectors.ratelimit.limiter import CoordinatorLink
+from shardwork.connectors.stores.client import Stores
+from shardwork.inference.rows import Answer, Preprocessor
+from shardwork.inference.settings import MediaLimits, Settings
+from shardwork.inference.unit_size import UnitSize
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from shardwork.inference.endpoints.requests import StagedRow
+    from shardwork.inference.tasks.base import Task
+
+
+class BackendSettings(Settings):
+    """The `backend` section of a job. A subclass gives `type` its one value, and has `build`."""
+
+    type: str
+    version: str | None = Field(
+        None, description="Free text, for a model that changes behind the same name."
+    )
+
+    @abstractmethod
+    def build(self, context: BackendContext) -> Backend[Any]:
+        """Make the backend. This is cheap, and imports no optional package."""
+
+    def with_defaults(self, task: Task) -> Self:
+        """The settings with the defaults that depend on the task."""
+        return self
+
+    def check_task(self, task: Task, media_field: str | None) -> None:
+        """Raise ValueError if these settings cannot run the task."""
+
+    def paths(self) -> dict[str, str]:
+        """The settings that name files which workers read, with their values."""
+        return {}
+
+
+@dataclass(frozen=True)
+class BackendContext:
+    """What a backend is told of the rest of its job."""
+
+    task: Task
+    media_field: str | None = None
+    reads_records: bool = False
+    """Whether rows come from record files, and are not whole media files."""
+    limits: MediaLimits = field(default_factory=MediaLimits)
+    stores: Stores = field(default_factory=Stores)
+    folder: str = "."
+    """The driver's current directory, where the user's modules are."""
+
+    @property
+    def has_media(self) -> bool:
+        return self.task.has_media(self.media_field)
+
+
+@dataclass(frozen=True)
+class Profile:
+    """What the engine may know of a backend in order to schedule it."""
+
+    is_remote: bool = False
+    """The model runs elsewhere. Workers mostly wait, and reserve no CPU or GPU."""
+    expects_gpu: bool = False
+    """The model is meant for a GPU, so a cluster is given some, or warns that it has none."""
+    workers_per_preprocessor: int = 1
+    """How many workers one preprocessing process keeps busy."""
+    concurrent_shards: int = 1
+    """How many shards one runner is given at once, each from its own thread."""
+    takes_records: bool = False
+    """An item is the row's record, unchanged."""
+    stores_input: bool = False
+    """Its answers hold the input itself, in place of the task's columns."""
+
+    quota: Quota | None = None
+    """The limits on its calls, if each is paid for. The workers share them."""
+    rows_per_call: int = 1
+    overload_advice: str | None = None
+    """What to tell the user if calls mostly waited for the concurrency limit."""
+    staging: str | None = None
+    """Where it stages requests, if a cloud job answers them all later."""
+
+    fields: Mapping[str, set[str]] = field(default_factory=dict)
+    """The fields of a record that it reads, by the setting that names them."""
+    modules: tuple[str, ...] = ()
+    """The user's modules that it imports."""
+    packages: tuple[str, ...] = ()
+    """The optional packages that a container needs for it."""
 
 
 @dataclass(frozen=True)
 class BackendCheck:
     """What the driver learns of a backend without loading its model."""
 
-    columns: pa.Schema = field(default_factory=lambda: pa.schema([]))
-    """Those beyond the task's own."""
-    commit: str | None = None
-    """The hub commit to pin."""
+    columns: Sequence[pa.Field] = ()
+    """The columns beyond the task's own."""
+    pin: str | None = None
+    """The hub commit that later runs keep to."""
     memory: int = 0
     """Roughly the bytes that one worker needs on a CPU, where that is known."""
     settings: BackendSettings | None = None
     """For this run's workers, where the check has found out more than the job says."""
 
 
-class Model(Protocol):
-    """A backend once loaded, in one worker."""
+@dataclass(frozen=True)
+class WorkerEnv:
+    """What a worker gives the runner that it opens."""
+
+    pin: str | None
+    threads: int
+    gpu: bool
+    row_timeout: float
+    outage_timeout: float
+    has_success: bool
+    """Whether some row is known to have succeeded, or failures are to be written regardless."""
+    fail_fast: bool
+    """Whether the run stops if its first rows all fail."""
+    rate_link: CoordinatorLink
+    """The way to the coordinator that shares out the profile's quota."""
+    find_good_item: Callable[[], Any]
+    """Returns the item of a row that has succeeded, or None."""
+    scrub: Callable[[object], str]
+    """Turns an error into text without the job's secrets."""
+    log_traceback: Callable[[], None]
+    staging_folder: str | None = None
+    """For a batch service: where this run's requests go."""
+
+
+class Items(Protocol):
+    """The preprocessed rows of one shard, each known by its position."""
 
     @property
-    def batch_size(self) -> int: ...
+    def name(self) -> str:
+        """A label that no other shard of the run has."""
 
-    def __call__(self, items: Sequence[Any]) -> Sequence[Answer]:
-        """One answer per item, in order. Raising fails the batch, which the engine then splits."""
+    def rows(self) -> list[int]:
+        """The rows that need an answer."""
 
+    def batches(self, size: int) -> Iterator[list[int]]:
+        """The same rows, in the batches and the order in which a model should get them."""
 
-class Backend(Protocol):
-    def check(self, commit: str | None) -> BackendCheck:
-        """Raise SetupError if the backend cannot work. `commit` is an earlier run's pin."""
-
-    def task(self, limits: MediaLimits, commit: str | None) -> Preprocessor:
-        """How the CPU stage is to encode rows for this backend."""
-
-
-@runtime_checkable
-class LocalBackend(Backend, Protocol):
-    def task(self, limits: MediaLimits, commit: str | None) -> LocalPreprocessor: ...
-
-    def load(self, commit: str | None, threads: int, gpu: bool) -> Model: ...
+    def take(self, rows: Sequence[int], fresh: bool = False) -> list[Any]:
+        """Their items. Ask for `fresh` copies on a second try, since a model may change them."""
 
 
-def answered(model: Model, task: LocalPreprocessor, items: Sequence[Any]) -> list[Answer]:
-    answers = model(items)
-    if strange := [kind for kind in set(map(type, answers)) if not issubclass(kind, dict)]:
-        raise TypeError(f"each answer must be a dict, not {strange[0].__name__}")
-    return list(starmap(task.complete, zip(items, answers, strict=True)))
+class CrashGuard(Protocol):
+    """What a runner uses so that a crash or a hang is blamed on the right rows."""
+
+    def watch(self, rows: Sequence[int]) -> AbstractContextManager[None]:
+        """If the process dies or hangs inside this block, these rows are the suspects."""
+
+    def abandon(self, reason: str) -> NoReturn:
+        """End a process that cannot go on, as a crash on the rows being watched."""
+
+
+class Answered(NamedTuple):
+    """Rows that have succeeded."""
+
+    rows: list[int]
+    answers: Sequence[Answer]
+
+
+class Failed(NamedTuple):
+    """A row that has failed."""
+
+    row: int
+    error: RowError
+
+
+class Staged(NamedTuple):
+    """A row whose requests wait for a cloud job."""
+
+    row: int
+    requests: StagedRow
+
+
+RowOutcome = Answered | Failed | Staged
+
+
+class RunStopping(FatalError):
+    """Every runner of the run has been told to stop. The outcomes given so far are kept."""
+
+
+class Runner(ABC):
+    """A backend opened in one worker."""
+
+    @abstractmethod
+    def run(self, items: Items, guard: CrashGuard) -> Iterator[RowOutcome]:
+        """Yield the rows' outcomes in any order. Raises FatalError if no row can succeed.
+
+        Only with `RunStopping` may a row be left without one. It then stays pending.
+        """
+
+    @property
+    def usage(self) -> Usage:
+        """The calls that the whole run has made so far."""
+        return Usage()
+
+    def close(self) -> None:  # noqa: B027
+        """Release its connections and threads."""
+
+
+S = TypeVar("S", bound=BackendSettings)
+
+
+@dataclass(frozen=True)
+class Backend(ABC, Generic[S]):
+    """The model or service that answers rows. Only `open` has no default."""
+
+    settings: S
+    context: BackendContext
+
+    @property
+    def profile(self) -> Profile:
+        return Profile()
+
+    def require_packages(self) -> None:
+        """Raise SetupError if this machine lacks a package or a module that the backend needs."""
+
+    def check(self, pin: str | None) -> BackendCheck:
+        """Raise SetupError if the backend cannot work. It makes no paid call."""
+        return BackendCheck()
+
+    def unit_size(self, workers: int, gpu: bool) -> UnitSize:
+        """How many rows make some seconds of work for one of so many workers."""
+        return replace(self.context.task.unit_size(gpu, self.context.has_media), workers=workers)
+
+    def preprocessor(self, pin: str | None) -> Preprocessor:
+        """What turns rows into this backend's items."""
+        return self.context.task.media.preprocessor(self.context.limits)
+
+    @abstractmethod
+    def open(self, env: WorkerEnv) -> Runner:
+        """Load the model, or connect to the service."""

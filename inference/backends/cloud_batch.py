@@ -1,110 +1,93 @@
-"""The `sagemaker-batch` and `vertex-batch` backends: from settings to a task and a service."""
+"""What the backends share that hand a whole corpus to a cloud's batch service."""
 
+import re
+from abc import abstractmethod
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import Annotated, ClassVar, TypeVar
+
+from pydantic import Field, field_validator
 
 from shardwork.connectors.cloud_batch.service import BatchService, TransientError
-from shardwork.connectors.errors import SetupError, needs_extra
-from shardwork.inference.backends.base import BackendCheck
-from shardwork.inference.backends.cloud_batch_settings import (
-    CloudBatchSettings,
-    SageMakerBatchSettings,
-    VertexBatchSettings,
-)
-from shardwork.inference.backends.endpoint import uploading
-from shardwork.inference.endpoints.requests import RequestEncoder
-from shardwork.inference.settings import MediaLimits, TaskName, has_media
-
-if TYPE_CHECKING:
-    from shardwork.connectors.cloud_batch.vertex_spec import Placement
-
-# Hugging Face's containers take these for any format, and so does `serve`.
-_MIXED = {"transcribe": "audio/x-audio", "detect": "image/x-image"}
+from shardwork.inference.backends.base import BackendCheck, Profile, Runner, WorkerEnv
+from shardwork.inference.backends.remote import RemoteBackend, RemoteSettings, Url
+from shardwork.inference.settings import MayChange
+from shardwork.inference.unit_size import UnitSize
 
 
-@dataclass(frozen=True)
-class CloudBatchBackend:
-    settings: CloudBatchSettings
-    task_name: TaskName
-    media_field: str | None
+class CloudBatchSettings(RemoteSettings):
+    """The settings of any batch service."""
 
-    def check(self, commit: str | None) -> BackendCheck:
-        columns = self.task(MediaLimits(), commit).reader.columns
-        with suppress(TransientError):
-            self.service().check()
-        return BackendCheck(columns)
+    SCHEME: ClassVar[str]
 
-    def task(self, limits: MediaLimits, commit: str | None) -> RequestEncoder:
-        return uploading(self.settings, self.task_name, self.media_field, limits)
+    staging: Annotated[str, MayChange] = Field(
+        description="A bucket prefix for the service's input and output."
+    )
+    endpoint_url: Annotated[Url | None, MayChange] = Field(
+        None, description="A private link or a test server."
+    )
+
+    @field_validator("staging")
+    @classmethod
+    def _in_its_cloud(cls, uri: str) -> str:
+        if not re.fullmatch(rf"{cls.SCHEME}://[^/]+(/[^*?\[\n]*)?", uri):
+            raise ValueError(f"write it as {cls.SCHEME}://bucket/prefix, with no wildcard")
+        return uri.rstrip("/")
+
+    def _refuse_lists(self) -> None:
+        if self.request.encoding == "multipart" or self.request.list_field:
+            raise ValueError(
+                "backend.request: a batch service sends files as they are, or a line at a time, "
+                "so there is no multipart and no list_field"
+            )
+
+
+C = TypeVar("C", bound=CloudBatchSettings)
+
+
+class CloudBatchBackend(RemoteBackend[C]):
+    """A backend whose workers only stage requests. The driver then has a cloud job answer them."""
+
+    @property
+    def profile(self) -> Profile:
+        return replace(super().profile, staging=self.settings.staging)
+
+    @property
+    @abstractmethod
+    def machines(self) -> int:
+        """How many machines a cloud job gets."""
 
     @property
     def batch_size(self) -> int:
-        settings = self.settings
-        if isinstance(settings, VertexBatchSettings):
-            return settings.rows_in_a_request(has_media(self.task_name, self.media_field))
-        return settings.request.batch_size or 1
+        """How many rows the service sends the model in one request."""
+        return self.settings.request.batch_size or 1
+
+    @abstractmethod
+    def service(self) -> BatchService: ...
+
+    def line(self, key: str, body: bytes) -> bytes:
+        """A request as a line of a staged file. Raises RowError if it cannot be one."""
+        return body
 
     def content_type(self, types: set[str]) -> str:
-        """A job has one, whatever its objects are."""
+        """The one content type of a cloud job whose requests have these."""
         if len(types) == 1:
             return next(iter(types))
-        return self.settings.request.content_type or _MIXED.get(
-            self.task_name, "application/octet-stream"
-        )
+        return self.settings.request.content_type or self.context.task.media.mixed_content_type
 
-    def service(self) -> BatchService:
-        settings = self.settings
-        if isinstance(settings, SageMakerBatchSettings):
-            with needs_extra("sagemaker", "backend.type: sagemaker-batch"):
-                from shardwork.connectors.cloud_batch.sagemaker import BatchTransform
-            return BatchTransform(settings.region, settings.endpoint_url, _transform(settings))
-        assert isinstance(settings, VertexBatchSettings)
-        place = placement(settings)
-        from shardwork.connectors.cloud_batch.vertex import BatchPrediction, PipelinePrediction
+    def check(self, pin: str | None) -> BackendCheck:
+        checked = super().check(pin)
+        with suppress(TransientError):
+            self.service().check()
+        return checked
 
-        service = PipelinePrediction if settings.via == "pipeline" else BatchPrediction
-        return service(place, settings.endpoint_url)
+    def unit_size(self, workers: int, gpu: bool) -> UnitSize:
+        # A unit's lines are one file, and the service shares work out by file.
+        return UnitSize(16, 128 if self.context.has_media else 4096, 64 << 20, self.machines)
 
+    def open(self, env: WorkerEnv) -> Runner:
+        from shardwork.inference.backends.staging_runner import StagingRunner
 
-def placement(settings: VertexBatchSettings) -> "Placement":
-    with needs_extra("vertex-batch", "backend.type: vertex-batch"):
-        from google.cloud.aiplatform_v1 import AcceleratorType
-
-        from shardwork.connectors.cloud_batch.vertex_spec import Placement
-
-    if (
-        accelerator := settings.accelerator_type
-    ) and accelerator not in AcceleratorType.__members__:
-        known = ", ".join(list(AcceleratorType.__members__)[1:])
-        raise SetupError(f"backend.accelerator_type must be one of {known}.")
-    return Placement(
-        settings.project,
-        settings.location,
-        settings.model,
-        settings.machine_type,
-        settings.replicas,
-        accelerator,
-        settings.accelerator_count if accelerator else 0,
-        settings.service_account,
-        dict(settings.request.params),
-    )
-
-
-def _transform(settings: SageMakerBatchSettings) -> dict[str, Any]:
-    request: dict[str, Any] = {
-        "ModelName": settings.model,
-        "MaxPayloadInMB": settings.megabytes,
-        "ModelClientConfig": {"InvocationsTimeoutInSeconds": settings.timeout},
-        "TransformOutput": {"Accept": settings.request.accept},
-        "TransformResources": {
-            "InstanceType": settings.instance_type,
-            "InstanceCount": settings.instance_count,
-        },
-    }
-    # Left unset, the container chooses, and its choice is made for payloads of the usual size.
-    if settings.concurrency or settings.megabytes > settings.MOST_BYTES >> 20:
-        request["MaxConcurrentTransforms"] = settings.concurrency or 1
-    if settings.kms_key:
-        request["TransformOutput"]["KmsKeyId"] = settings.kms_key
-    return request
+        assert env.staging_folder
+        encoder = self.preprocessor(None)
+        return StagingRunner(encoder, self.line, self.context.stores, env.staging_folder)

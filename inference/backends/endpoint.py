@@ -1,124 +1,105 @@
-"""The `sagemaker`, `vertex`, `openai` and `http` backends: from settings to a task and a client."""
+"""What the backends that call an online endpoint share: their rate limit, and their runner."""
 
-from dataclasses import dataclass
-from typing import Any
+import math
+from abc import abstractmethod
+from dataclasses import replace
+from typing import Annotated, Literal, TypeVar
 
-from shardwork.connectors import secrets, uris
-from shardwork.connectors.endpoints.calls import Client
-from shardwork.connectors.errors import RowError, SetupError, needs_extra
-from shardwork.inference.backends.base import BackendCheck
-from shardwork.inference.backends.remote import (
-    EndpointSettings,
-    HttpSettings,
-    OpenAISettings,
-    RemoteSettings,
-    SageMakerSettings,
-    VertexSettings,
+from pydantic import (
+    Discriminator,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    Tag,
 )
-from shardwork.inference.endpoints.requests import RequestEncoder
-from shardwork.inference.endpoints.responses import ResponseReader
-from shardwork.inference.endpoints.serialize import Blob, BodySerializer
-from shardwork.inference.settings import MediaLimits, TaskName
 
-_OPENAI_FORMATS = frozenset({"flac", "m4a", "mp3", "ogg", "wav", "webm"})
-_DEDICATED_BYTES = 10_000_000
+from shardwork.connectors import secrets
+from shardwork.connectors.endpoints.calls import EndpointClient
+from shardwork.connectors.ratelimit.adaptive import DEFAULT_CONCURRENCY
+from shardwork.connectors.ratelimit.coordinator import Quota
+from shardwork.inference.backends.base import (
+    Profile,
+    Runner,
+    WorkerEnv,
+)
+from shardwork.inference.backends.remote import RemoteBackend, RemoteSettings
+from shardwork.inference.settings import MayChange, Settings
+from shardwork.inference.unit_size import UnitSize
+
+_UNIT_SECONDS = 10
+# So that a shard that waits for one slow call holds nothing up.
+_CONCURRENT_SHARDS = 4
+_DEFAULT_CONCURRENCY_ADVICE = (
+    f"The default of {DEFAULT_CONCURRENCY} calls in flight was the limit. If the endpoint can take "
+    "more, set backend.rate to its quota, or to auto."
+)
 
 
-def uploading(
-    settings: RemoteSettings, task: TaskName, media_field: str | None, limits: MediaLimits
-) -> RequestEncoder:
-    request = settings.wire(task, media_field)
-    field = {"transcribe": "audio", "detect": "image", "predict": media_field}[task]
-    # A form has its own default, and {"b64": ...} can be a whole instance.
-    bare = request.encoding == "multipart" or (request.binary == "b64" and task != "predict")
-    parts = (
-        BodySerializer(request, None if bare else field),
-        ResponseReader(settings, request, task),
-        limits,
+class Rate(Settings):
+    """An endpoint's rate limit."""
+
+    requests_per_second: PositiveFloat | None = Field(None, description="For the whole cluster.")
+    max_concurrency: PositiveInt | None = Field(None, description="Calls in flight, likewise.")
+
+
+class EndpointSettings(RemoteSettings):
+    """The settings of any online endpoint."""
+
+    rate: Annotated[
+        Annotated[Literal["auto"], Tag("")] | Annotated[Rate, Tag("given")],
+        Discriminator(lambda value: "given" if isinstance(value, dict | Rate) else ""),
+        MayChange,
+    ] = Field(Rate(), description="Ceilings for the whole cluster, or `auto` to search for them.")
+    max_response_bytes: Annotated[PositiveInt, MayChange] = Field(
+        16 << 20, description="The longest reply to read."
     )
-    if task == "predict":
-        return RequestEncoder(*parts)
-    try:
-        parts[0].room({"language": "en"}, Blob(b"", "", ""), 0)
-    except RowError as error:
-        place = "b64" if bare and not request.field else request.field or field
-        raise SetupError(f"backend.{error} The media is under {place!r}.") from None
-    if task == "detect":
-        from shardwork.inference.endpoints.images import ImageRequestEncoder
 
-        return ImageRequestEncoder(*parts)
-    from shardwork.inference.endpoints.audio import AudioRequestEncoder
-
-    return AudioRequestEncoder(
-        *parts, _OPENAI_FORMATS if isinstance(settings, OpenAISettings) else None
-    )
+    @property
+    def quota(self) -> Quota:
+        if self.rate == "auto":
+            return Quota(search=True)
+        rate, concurrency = self.rate.requests_per_second, self.rate.max_concurrency
+        if not (rate or concurrency):
+            concurrency = DEFAULT_CONCURRENCY
+        return Quota(rate or math.inf, concurrency or math.inf)
 
 
-@dataclass(frozen=True)
-class EndpointBackend:
-    settings: EndpointSettings
-    task_name: TaskName
-    media_field: str | None
+E = TypeVar("E", bound=EndpointSettings)
 
-    def check(self, commit: str | None) -> BackendCheck:
-        """Makes no call that is paid for."""
-        settings, columns = self.settings, self.task(MediaLimits(), commit).reader.columns
-        if isinstance(settings, SageMakerSettings):
-            with needs_extra("sagemaker", "backend.type: sagemaker"):
-                from shardwork.connectors.endpoints.sagemaker import Target
-            Target(settings.region, settings.endpoint_url, {}).connect()
-        if not isinstance(settings, VertexSettings):
-            return BackendCheck(columns)
-        with needs_extra("vertex", "backend.type: vertex"):
-            from shardwork.connectors.endpoints.vertex import dedicated_host
-        url = _vertex_url(settings)
-        host = dedicated_host(url)
-        if not (host or uris.split(url)[0].endswith(".prediction.vertexai.goog")):
-            return BackendCheck(columns)
-        most = {"max_bytes": settings.request.max_bytes or _DEDICATED_BYTES}
-        found: dict[str, Any] = {"request": settings.request.model_copy(update=most)}
-        # A private link is kept to. A server without TLS stands in for the shared host.
-        if host and not (settings.endpoint_url or "").startswith("https:"):
-            found["endpoint_url"] = f"{uris.scheme(url)}://{host}"
-        return BackendCheck(columns, settings=settings.model_copy(update=found))
 
-    def task(self, limits: MediaLimits, commit: str | None) -> RequestEncoder:
-        return uploading(self.settings, self.task_name, self.media_field, limits)
+class EndpointBackend(RemoteBackend[E]):
+    """A backend that sends each request as it comes. A service adds only `connect`."""
 
-    def connect(self, timeout: float) -> Client:
-        """On the event loop that will make the calls."""
+    @property
+    def profile(self) -> Profile:
         settings = self.settings
-        hidden, most = list(secrets.find(settings.model_dump())), settings.max_response_bytes
-        headers = {"accept": settings.request.accept}
-        if isinstance(settings, HttpSettings):
-            from shardwork.connectors.endpoints.http import HttpClient
+        return replace(
+            super().profile,
+            concurrent_shards=_CONCURRENT_SHARDS,
+            quota=settings.quota,
+            rows_per_call=settings.request.batch_size or 1,
+            overload_advice=_DEFAULT_CONCURRENCY_ADVICE if settings.rate == Rate() else None,
+        )
 
-            return HttpClient(settings.address, headers | settings.all_headers, most, hidden)
-        if isinstance(settings, VertexSettings):
-            from shardwork.connectors.endpoints.vertex import VertexClient
+    def unit_size(self, workers: int, gpu: bool) -> UnitSize:
+        quota, has_media = self.settings.quota, self.context.has_media
+        # Some seconds of a stated rate, or enough rounds of calls for any latency.
+        rounds = 8 if has_media else 64
+        calls = max(min(_UNIT_SECONDS * quota.rate / workers, quota.concurrency * rounds), 4)
+        rows = int(min(calls * self.profile.rows_per_call, 256 if has_media else 2048))
+        return UnitSize(min(rows, 16), rows, 32 << 20, workers)
 
-            return VertexClient(_vertex_url(settings, f":{settings.verb}"), headers, most, hidden)
-        assert isinstance(settings, SageMakerSettings)
-        from shardwork.connectors.endpoints.sagemaker import SageMakerClient, Target
+    def open(self, env: WorkerEnv) -> Runner:
+        from shardwork.inference.backends.endpoint_runner import EndpointRunner
 
-        arguments = {
-            "EndpointName": settings.endpoint,
-            "Accept": settings.request.accept,
-            "TargetVariant": settings.variant,
-            "TargetModel": settings.target_model,
-            "InferenceComponentName": settings.inference_component,
-            "TargetContainerHostname": settings.container,
-            "CustomAttributes": settings.custom_attributes,
-        }
-        given = {name: value for name, value in arguments.items() if value}
-        target = Target(settings.region, settings.endpoint_url, given)
-        return SageMakerClient(target, timeout, most, hidden)
+        hidden = list(secrets.find(self.settings.model_dump()))
+        return EndpointRunner(
+            self.preprocessor(None),
+            lambda: self.connect(env.row_timeout, hidden),
+            env,
+            self.context.stores.backoff,
+        )
 
-
-def _vertex_url(settings: VertexSettings, verb: str = "") -> str:
-    base = settings.endpoint_url or f"https://{settings.location}-aiplatform.googleapis.com"
-    base, mark, query = base.partition("?")
-    name = (
-        f"projects/{settings.project}/locations/{settings.location}/endpoints/{settings.endpoint}"
-    )
-    return f"{base.rstrip('/').removesuffix('/v1')}/v1/{name}{verb}{mark}{query}"
+    @abstractmethod
+    def connect(self, timeout: float, hidden: list[str]) -> EndpointClient:
+        """Make the client, on the event loop that will use it. `hidden` are the job's secrets."""

@@ -1,97 +1,81 @@
 """The `python` backend: a class that the user wrote."""
 
 import inspect
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, Literal
 
-import pyarrow as pa
+from pydantic import Field, PositiveInt, field_validator
 
 from shardwork.connectors.errors import SetupError
-from shardwork.inference.backends.base import BackendCheck
-from shardwork.inference.media.audio.recording import Recording
-from shardwork.inference.media.images.picture import Picture
-from shardwork.inference.settings import MediaLimits, PythonSettings, TaskName
-from shardwork.inference.tasks.base import (
-    Answer,
-    Detect,
-    LocalPreprocessor,
-    Predict,
-    Transcribe,
-    UnreadRecord,
-)
-from shardwork.inference.user_code import imported
-
-_BATCH_ROWS = {"transcribe": 16, "detect": 8, "predict": 64}
-_BATCH_MEDIA_BYTES = 256 << 20
+from shardwork.inference.backends.base import BackendCheck, BackendContext, BackendSettings, Profile
+from shardwork.inference.backends.local import LocalBackend
+from shardwork.inference.rows import Model
+from shardwork.inference.settings import MayChange
+from shardwork.inference.unit_size import UnitSize
+from shardwork.inference.user_code import import_reference, is_reference, module_of
 
 
-@dataclass(frozen=True)
-class PythonBackend:
-    settings: PythonSettings
-    task_name: TaskName
-    folder: str
+class PythonSettings(BackendSettings):
+    """Your own class."""
 
-    def check(self, commit: str | None) -> BackendCheck:
-        found, name = self._class(), self.settings.class_
-        if not inspect.isclass(found) or "__call__" not in dir(found):
+    type: Literal["python"] = "python"
+    class_: str = Field(alias="class", description="`module:Name`, found from the current folder.")
+    options: dict[str, Any] = Field({}, description="Keyword arguments for the class.")
+    batch_size: Annotated[PositiveInt | None, MayChange] = Field(
+        None, description="Rows per call of the class."
+    )
+
+    @field_validator("class_")
+    @classmethod
+    def _module_and_name(cls, value: str) -> str:
+        if not is_reference(value):
+            raise ValueError("write it as module:Name, such as my_model:Sentiment")
+        return value
+
+    def build(self, context: BackendContext) -> "PythonBackend":
+        return PythonBackend(self, context)
+
+
+class PythonBackend(LocalBackend[PythonSettings]):
+    """Checks the user's class on the driver, and makes one instance in each worker."""
+
+    @property
+    def profile(self) -> Profile:
+        module = module_of(self.settings.class_)
+        return Profile(takes_records=not self.context.has_media, modules=(module,))
+
+    def require_packages(self) -> None:
+        self._import_class()
+
+    def check(self, pin: str | None) -> BackendCheck:
+        import pyarrow as pa
+
+        user_class = self._import_class()
+        name = self.settings.class_
+        if not inspect.isclass(user_class) or "__call__" not in dir(user_class):
             raise SetupError(f"backend.class: {name} must be a class with __call__(self, batch).")
         try:
-            inspect.signature(found).bind(**self.settings.options)
+            inspect.signature(user_class).bind(**self.settings.options)
         except TypeError as error:
             raise SetupError(f"backend.options do not fit {name}: {error}.") from error
-        columns = getattr(found, "columns", pa.schema([]))
-        if not isinstance(columns, pa.Schema) or (self.task_name == "predict" and not columns):
+        columns = getattr(user_class, "columns", pa.schema([]))
+        if not isinstance(columns, pa.Schema) or not (columns or self.context.task.columns):
             raise SetupError(
                 f"backend.class: {name} must declare its answer's columns on the class, such as "
                 'columns = pa.schema([("label", pa.string())]).'
             )
         return BackendCheck(columns)
 
-    def task(self, limits: MediaLimits, commit: str | None) -> LocalPreprocessor:
-        if self.task_name == "transcribe":
-            return Transcribe(limits.max_audio_seconds)
-        return Detect(limits.max_image_pixels) if self.task_name == "detect" else Predict()
+    def unit_size(self, workers: int, gpu: bool) -> UnitSize:
+        if gpu or self.context.reads_records:
+            return super().unit_size(workers, gpu)
+        # Bytes bound the work, so that tiny files do not each make a tiny part.
+        return UnitSize(4, 256, 8 << 20, workers)
 
-    def load(self, commit: str | None, threads: int, gpu: bool) -> "_UserModel":
-        batch_size = self.settings.batch_size or _BATCH_ROWS[self.task_name]
-        return _UserModel(self._class()(**self.settings.options), batch_size)
+    def load(self, pin: str | None, threads: int, gpu: bool) -> Model:
+        from shardwork.inference.backends.user_model import UserModel
 
-    def _class(self) -> Any:
-        return imported("backend.class", self.settings.class_, self.folder)
+        batch_size = self.settings.batch_size or self.context.task.batch_size
+        return UserModel(self._import_class()(**self.settings.options), batch_size)
 
-
-@dataclass(frozen=True)
-class _UserModel:
-    call: Callable[[list[Any]], Sequence[Answer]]
-    batch_size: int
-
-    def __call__(self, items: Sequence[Any]) -> Sequence[Answer]:
-        if set(map(type, items)) == {dict}:
-            return self._checked(list(items))
-        # The class takes whole arrays, so hours of audio or huge photos do not all come at once.
-        if sum(map(_decoded_bytes, items)) > _BATCH_MEDIA_BYTES and (half := len(items) // 2):
-            return [*self(items[:half]), *self(items[half:])]
-        return self._checked([_plain(item) for item in items])
-
-    def _checked(self, items: list[Any]) -> Sequence[Answer]:
-        count, answers = len(items), self.call(items)
-        if not isinstance(answers, list | tuple) or len(answers) != count:
-            got = len(answers) if isinstance(answers, list) else f"a {type(answers).__name__}"
-            raise TypeError(f"__call__ must return a list of {count} dicts, and gave {got}")
-        return answers
-
-
-def _decoded_bytes(item: Any) -> int:
-    if isinstance(item, Picture):
-        return 3 * item.width * item.height
-    return 4 * item.length if isinstance(item, Recording) else 0
-
-
-def _plain(item: Any) -> Any:
-    if isinstance(item, Picture):
-        (view,) = item.views()
-        return view.pixels
-    if isinstance(item, Recording):
-        return item.samples()
-    return item.read() if isinstance(item, UnreadRecord) else item
+    def _import_class(self) -> Any:
+        return import_reference("backend.class", self.settings.class_, self.context.folder)

@@ -1,40 +1,27 @@
-"""The settings of each service, and the request that it takes unless told otherwise."""
+"""What backends with a remote model share: the request for a row, and reading its response."""
 
-import math
+from __future__ import annotations
+
 import re
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, ClassVar, TypeVar
 from urllib.parse import urlsplit
 
-from pydantic import (
-    AfterValidator,
-    Discriminator,
-    Field,
-    PositiveFloat,
-    PositiveInt,
-    Tag,
-    field_validator,
-    model_validator,
+from pydantic import AfterValidator, Field
+
+from shardwork.connectors.errors import RowError, SetupError
+from shardwork.inference.backends.base import (
+    Backend,
+    BackendCheck,
+    BackendSettings,
+    Profile,
 )
+from shardwork.inference.endpoints.config import RequestSettings, Response, fields_read
+from shardwork.inference.endpoints.serialize import Blob, BodySerializer
+from shardwork.inference.tasks.registry import all_tasks, task_names
 
-from shardwork.connectors.ratelimit.adaptive import DEFAULT_CONCURRENCY
-from shardwork.inference.endpoints.config import (
-    HeaderText,
-    RequestSettings,
-    Response,
-    refuse_misplaced,
-)
-from shardwork.inference.settings import BackendSettings, Settings, TaskName, has_media
-
-
-def with_resource_name(given: Any, key: str) -> Any:
-    """Vertex settings, with a full name under `key` taken apart."""
-    pattern = rf"projects/(?P<project>[^/]+)/locations/(?P<location>[^/]+)/{key}s/(?P<{key}>[^/]+)"
-    if not (isinstance(given, dict) and (name := re.fullmatch(pattern, str(given.get(key))))):
-        return given
-    # A project has both an id and a number, so only the location can be compared.
-    if given.get("location", name["location"]) != name["location"]:
-        raise ValueError(f"location is {given['location']}, but the {key} is in {name['location']}")
-    return {**given, **name.groupdict()}
+if TYPE_CHECKING:
+    from shardwork.inference.endpoints.requests import RequestEncoder
+    from shardwork.inference.tasks.base import Task
 
 
 def _plain_name(name: str) -> str:
@@ -58,178 +45,113 @@ Url = Annotated[str, AfterValidator(_web_address)]
 Name = Annotated[str, AfterValidator(_plain_name)]
 
 
-class Rate(Settings):
-    requests_per_second: PositiveFloat | None = Field(None, description="For the whole cluster.")
-    max_concurrency: PositiveInt | None = Field(None, description="Calls in flight, likewise.")
-
-
 class RemoteSettings(BackendSettings):
-    """A model that runs elsewhere, and is sent requests."""
+    """The settings of a model that runs elsewhere, and is sent requests."""
 
-    MOST_BYTES: ClassVar[int]
+    MAX_BYTES: ClassVar[int]
+    """The largest request that the service takes."""
 
     request: RequestSettings = Field(RequestSettings(), description="What is sent for a row.")
     response: Response = Field({}, description="A JMESPath for each column.")
     keep_response: bool = Field(False, description="Keep each answer, as `raw_response`.")
 
-    def wire(self, task: TaskName, media_field: str | None) -> RequestSettings:
-        """`request` with this service's defaults. Raises ValueError where it cannot work."""
-        refuse_misplaced(self.response, task)
-        request = self._adapted(task, has_media(task, media_field))
-        plain = task != "predict" and not request.implies_json
-        filled: dict[str, Any] = {
-            "encoding": request.encoding or ("raw" if plain else "json"),
-            "max_bytes": request.max_bytes or self.MOST_BYTES,
-        }
-        request = request.model_copy(update=filled)
-        request.refuse_what_cannot_work(task, has_media(task, media_field))
-        return request
+    def check_task(self, task: Task, media_field: str | None) -> None:
+        if not task.remote:
+            raise ValueError(f"backend.type: {self.type} cannot run task: {task.name}")
+        _check_response(self.response, task)
+        request = self.resolved_request(task, media_field)
+        _check_media_settings(request, task)
+        request.check(task.has_media(media_field), task.media.example_content_type)
 
-    def _adapted(self, task: TaskName, has_media: bool) -> RequestSettings:
+    def resolved_request(self, task: Task, media_field: str | None) -> RequestSettings:
+        """`request` with this service's defaults. Raises ValueError where it cannot work."""
+        request = self._with_service_defaults(task, task.has_media(media_field))
+        is_json = task.media.is_record or request.implies_json
+        defaults = {
+            "encoding": request.encoding or ("json" if is_json else "raw"),
+            "max_bytes": request.max_bytes or self.MAX_BYTES,
+        }
+        return request.model_copy(update=defaults)
+
+    def _with_service_defaults(self, task: Task, has_media: bool) -> RequestSettings:
         return self.request
 
 
-class EndpointSettings(RemoteSettings):
-    rate: Annotated[
-        Annotated[Literal["auto"], Tag("")] | Annotated[Rate, Tag("given")],
-        Discriminator(lambda value: "given" if isinstance(value, dict | Rate) else ""),
-    ] = Field(Rate(), description="Ceilings for the whole cluster, or `auto` to search for them.")
-    max_response_bytes: PositiveInt = Field(16 << 20, description="The longest reply to read.")
+R = TypeVar("R", bound=RemoteSettings)
+
+
+class RemoteBackend(Backend[R]):
+    """A backend whose items are requests."""
+
+    audio_formats: ClassVar[frozenset[str] | None] = None
+    """The extensions of the audio that the service takes, where that is known."""
 
     @property
-    def ceilings(self) -> tuple[float, float, bool]:
-        """Requests a second, calls in flight, and whether to search for both."""
-        if self.rate == "auto":
-            return math.inf, math.inf, True
-        rate, slots = self.rate.requests_per_second, self.rate.max_concurrency
-        return rate or math.inf, slots or (math.inf if rate else DEFAULT_CONCURRENCY), False
+    def profile(self) -> Profile:
+        body = self.settings.request.body
+        if body and not self.context.has_media:
+            return Profile(is_remote=True, fields={"backend.request.body": fields_read(body)})
+        return Profile(is_remote=True)
 
+    def check(self, pin: str | None) -> BackendCheck:
+        return BackendCheck(self.preprocessor(pin).reader.columns)
 
-class SageMakerSettings(EndpointSettings):
-    MOST_BYTES = 6 << 20
+    def preprocessor(self, pin: str | None) -> RequestEncoder:
+        from shardwork.inference.endpoints.responses import ResponseReader
 
-    type: Literal["sagemaker"] = "sagemaker"
-    endpoint: Name = Field(description="The endpoint's name.")
-    region: str | None = Field(None, description="From the AWS settings if unset.")
-    endpoint_url: Url | None = Field(None, description="A private link or a test server.")
-    variant: Name | None = Field(None, description="One production variant.")
-    target_model: HeaderText | None = Field(None, description="On a multi-model endpoint.")
-    inference_component: Name | None = Field(None, description="On an endpoint that hosts them.")
-    container: Name | None = Field(None, description="On a multi-container endpoint.")
-    custom_attributes: HeaderText | None = Field(
-        None, max_length=1024, description="Passed on to the container."
-    )
-
-
-class VertexSettings(EndpointSettings):
-    MOST_BYTES = 1_500_000
-
-    type: Literal["vertex"] = "vertex"
-    project: Name = Field(description="The project's id or number.")
-    location: str = Field(pattern=r"^[a-z0-9-]+$", description="Such as us-central1.")
-    endpoint: Name = Field(description="The endpoint's id, or its full resource name.")
-    endpoint_url: Url | None = Field(None, description="A private link or a test server.")
-    method: Literal["predict", "rawPredict"] | None = Field(
-        None, description="`predict`, unless request.encoding is raw or multipart."
-    )
-
-    @model_validator(mode="before")
-    @classmethod
-    def _resource_name(cls, given: Any) -> Any:
-        return with_resource_name(given, "endpoint")
-
-    @property
-    def verb(self) -> str:
-        is_json = self.request.encoding in (None, "json")
-        return self.method or ("predict" if is_json else "rawPredict")
-
-    def _adapted(self, task: TaskName, has_media: bool) -> RequestSettings:
-        return as_instances(self.request, has_media) if self.verb == "predict" else self.request
-
-
-def as_instances(request: RequestSettings, has_media: bool) -> RequestSettings:
-    """The request in the form of Vertex's `predict`."""
-    if request.encoding not in (None, "json") or request.list_field or request.content_type:
-        raise ValueError(
-            "Vertex's `predict` takes JSON with a list of instances. For another "
-            "request.encoding, .list_field or .content_type, set backend.method: rawPredict"
+        settings, task = self.settings, self.context.task
+        assert task.remote
+        request = settings.resolved_request(task, self.context.media_field)
+        reader = ResponseReader(
+            settings.response,
+            request,
+            task.columns,
+            task.remote.columns,
+            keep_response=settings.keep_response,
         )
-    bare = has_media and not request.field
-    form = {
-        "encoding": "json",
-        "list_field": "instances",
-        "params": {"parameters": request.params} if request.params else {},
-        "binary": request.binary or ("b64" if bare else None),
-    }
-    return request.model_copy(update=form)
+        serializer = self._serializer(request)
+        return task.remote.encoder()(serializer, reader, self.context.limits, self.audio_formats)
+
+    def _serializer(self, request: RequestSettings) -> BodySerializer:
+        media = self.context.task.media
+        # A form has its own default field.
+        is_form = request.encoding == "multipart"
+        if media.is_record:
+            return BodySerializer(request, None if is_form else self.context.media_field)
+        # {"b64": ...} can be a whole instance.
+        is_bare = is_form or request.binary == "b64"
+        serializer = BodySerializer(request, None if is_bare else media.name)
+        try:
+            serializer.room({"language": "en"}, Blob(b"", "", ""), 0)
+        except RowError as error:
+            place = request.field or ("b64" if is_bare else media.name)
+            raise SetupError(f"backend.{error} The media is under {place!r}.") from None
+        return serializer
 
 
-class HttpSettings(EndpointSettings):
-    MOST_BYTES = 25 << 20
-
-    type: Literal["http"] = "http"
-    url: Url = Field(description="Where requests are posted.")
-    headers: dict[str, HeaderText] = Field({}, repr=False, description="Their values are secrets.")
-
-    @field_validator("headers")
-    @classmethod
-    def _header_names(cls, headers: dict[str, str]) -> dict[str, str]:
-        if not all(re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII) for name in headers):
-            raise ValueError("a header's name is one word, such as X-Api-Key, with no colon")
-        lower = {name.lower(): value for name, value in headers.items()}
-        if "content-type" in lower:
-            raise ValueError("set backend.request.content_type in place of Content-Type")
-        if ours := lower.keys() & {"content-length", "transfer-encoding"}:
-            raise ValueError(f"{ours.pop()} is set for each request, so leave it out")
-        return lower
-
-    @model_validator(mode="after")
-    def _one_authorization(self) -> Self:
-        if urlsplit(self.url).username is not None and "authorization" in self.all_headers:
-            raise ValueError("the url has a user name, so there can be no other authorization")
-        return self
-
-    @property
-    def address(self) -> str:
-        return self.url
-
-    @property
-    def all_headers(self) -> dict[str, str]:
-        return self.headers
+def _check_response(response: Response, task: Task) -> None:
+    assert task.remote
+    for name, column in response.items():
+        key = f"backend.response.{name}"
+        if name in task.remote.measured:
+            raise ValueError(f"{key}: Shardwork measures this itself. Give the column another name")
+        if name == task.remote.boxes:
+            continue
+        if column.boxes or column.names or column.format or column.normalized:
+            tasks = task_names(lambda other: other.remote and other.remote.boxes)
+            raise ValueError(f"{key}: boxes are only for `detections`, with task: {tasks}")
+        if not column.path:
+            raise ValueError(f"{key} needs a path")
 
 
-class OpenAISettings(HttpSettings):
-    type: Literal["openai"] = "openai"  # type: ignore[assignment]
-    url: Url = Field("https://api.openai.com/v1", description="The API's base, or the full route.")
-    model: str = Field(min_length=1, description="The model's name at that server.")
-    api_key: HeaderText | None = Field(None, repr=False, description="Sent as a bearer token.")
-
-    @property
-    def address(self) -> str:
-        parts = urlsplit(self.url)
-        path = parts.path.rstrip("/") or "/v1"
-        if not path.endswith(("/transcriptions", "/translations")):
-            path += "/audio/transcriptions"
-        return parts._replace(path=path).geturl()
-
-    @property
-    def all_headers(self) -> dict[str, str]:
-        return ({"authorization": f"Bearer {self.api_key}"} if self.api_key else {}) | self.headers
-
-    def _adapted(self, task: TaskName, has_media: bool) -> RequestSettings:
-        request = self.request
-        if task != "transcribe":
-            raise ValueError(f"backend.type: openai only transcribes. To {task}, use type: http")
-        if request.encoding not in (None, "multipart"):
-            raise ValueError("backend.request.encoding: openai takes multipart. Use type: http")
-        if request.params.get("response_format") in ("text", "srt", "vtt"):
-            raise ValueError(
-                "backend.request.params.response_format must give JSON, such as verbose_json"
-            )
-        # The API names a list in a form as PHP does.
-        params = {
-            f"{name.removesuffix('[]')}[]" if isinstance(value, list) else name: value
-            for name, value in request.params.items()
-        }
-        form = {"encoding": "multipart", "params": {**params, "model": self.model}}
-        return request.model_copy(update=form)
+def _check_media_settings(request: RequestSettings, task: Task) -> None:
+    """Refuse the settings that are for another kind of media."""
+    for other in all_tasks():
+        kind = other.media
+        if kind == task.media:
+            continue
+        misplaced = [name for name in kind.request_settings if getattr(request, name)]
+        if request.transcode in kind.transcodes:
+            misplaced.append(f"transcode: {request.transcode}")
+        if misplaced:
+            raise ValueError(f"backend.request.{misplaced[0]} is only for task: {other.name}")

@@ -14,11 +14,11 @@ from shardwork.inference.endpoints import transcripts
 from shardwork.inference.endpoints.config import MIN_CHUNK_SECONDS
 from shardwork.inference.endpoints.requests import Chunk, RequestEncoder, RowRequest
 from shardwork.inference.endpoints.serialize import Blob
-from shardwork.inference.media.audio.chunking import windows
+from shardwork.inference.media.audio.chunking import split_into_windows
 from shardwork.inference.media.audio.decoding import Slice, container_of, decode
 from shardwork.inference.media.audio.formats import MEDIA_TYPES
 from shardwork.inference.media.audio.recording import RATE
-from shardwork.inference.tasks.base import Answer, RowInput
+from shardwork.inference.rows import Answer, RowInput
 
 _FORMATS = (Blob(b"", "audio/wav", "wav"), Blob(b"", "audio/flac", "flac"))
 _HEADER_BYTES = 128
@@ -26,16 +26,13 @@ _HEADER_BYTES = 128
 
 @dataclass(frozen=True)
 class AudioRequestEncoder(RequestEncoder):
-    extensions: frozenset[str] | None = None
-    """The formats that the service takes, where that is known."""
-
     def examine(self, request: RowInput, media: Media) -> RowRequest:
         settings, part = self.wire.request, Slice(request.offset, request.duration)
         seconds = sum(map(len, decode(media, part, self.limits.max_audio_seconds))) / RATE
         media_type, extension = MEDIA_TYPES.get(container_of(media), ("", ""))
         usable = (
             extension
-            and (self.extensions is None or extension in self.extensions)
+            and (self.audio_formats is None or extension in self.audio_formats)
             and part == Slice()
             and not settings.transcode
             and seconds <= (settings.max_seconds or seconds)
@@ -63,7 +60,9 @@ class AudioRequestEncoder(RequestEncoder):
         longest = min(longest, round((self.wire.request.max_seconds or longest) * RATE))
         part, start = Slice(request.offset, request.duration), 0
         blocks = decode(media, part, self.limits.max_audio_seconds)
-        for window in windows(blocks, longest) if known["duration"] else [np.zeros(0, np.float32)]:
+        for window in (
+            split_into_windows(blocks, longest) if known["duration"] else [np.zeros(0, np.float32)]
+        ):
             file, samples = io.BytesIO(), np.clip(window * 32768, -32768, 32767).round()
             soundfile.write(file, samples.astype(np.int16), RATE, format=like.extension)
             entry = self.wire.entry(request.record, like._replace(data=file.getvalue()))

@@ -5,15 +5,16 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from shardwork.connectors.bisection import halves
 from shardwork.connectors.endpoints.calls import CallError, ErrorKind, excerpt
 from shardwork.connectors.errors import Cause, FatalError, RowError, describe
-from shardwork.connectors.ratelimit.coordinator import Stop
+from shardwork.connectors.ratelimit.coordinator import StopRequest
 from shardwork.connectors.ratelimit.limiter import RateLimiter
 from shardwork.connectors.ratelimit.retrying_client import Exchange, RetryingClient
 from shardwork.inference.endpoints.requests import Chunk, RequestEncoder, RowRequest
 from shardwork.inference.endpoints.responses import UNREADABLE, error_in
 from shardwork.inference.endpoints.serialize import form_of, json_bytes
-from shardwork.inference.tasks.base import Answer
+from shardwork.inference.rows import Answer
 
 Outcome = Answer | RowError | None
 """None for a row that the run stopped before."""
@@ -29,7 +30,7 @@ _log = logging.getLogger(__name__)
 class _Unreadable(CallError):
     """A reply with an answer for each row, of which none can be used."""
 
-    of_each_row = True
+    is_per_row = True
 
     def __init__(self, faults: Sequence[CallError]) -> None:
         super().__init__("bad_response", str(faults[0]))
@@ -121,8 +122,7 @@ class RequestBatcher:
             try:
                 read = await self._ask(pairs, await self._place(queue))
             except CallError:
-                halves = rows[: len(rows) // 2], rows[len(rows) // 2 :]
-                parts = (self._settle(uploads, half, into, queue=False) for half in halves)
+                parts = (self._settle(uploads, half, into, queue=False) for half in halves(rows))
                 await asyncio.gather(*parts, return_exceptions=True)
                 return
             for row, (upload, chunk), one in zip(rows, pairs, read, strict=True):
@@ -130,15 +130,15 @@ class RequestBatcher:
         except RowError as error:
             into[rows[0]] = error
         except FatalError as error:
-            self._limiter.halt(Stop(str(error)))
+            self._limiter.halt(StopRequest(str(error)))
         except Exception as error:
             message = excerpt(describe(error), self._secrets)
-            self._limiter.halt(Stop(f"The endpoint cannot be called. {message}"))
+            self._limiter.halt(StopRequest(f"The endpoint cannot be called. {message}"))
 
     def _land(self, into: list[Outcome], row: int, result: Answer | _Failure) -> None:
         if isinstance(result, _Failure):
             into[row] = result.error
-            self._limiter.refused(result.error.message)
+            self._limiter.record_failed_row(result.error.message)
         else:
             into[row] = result
 
@@ -191,7 +191,7 @@ class RequestBatcher:
                     if not chunk:
                         break
                     asked.append(asyncio.create_task(ask(chunk, leave)))
-                    made.append(chunk._replace(entry=chunk.entry._replace(body=b"")))
+                    made.append(chunk.without_body())
         finally:
             await asyncio.gather(*asked, return_exceptions=True)
         return self._joined(upload, made, [task.result() for task in asked])
@@ -224,7 +224,7 @@ class RequestBatcher:
         """Raises Fault for a batch that must be split."""
         try:
             one = exchange(self._task, pairs, self._secrets)
-            read = await self._caller.ask(one, leave)
+            read = await self._caller.send(one, leave)
         except _Unreadable as unreadable:
             read = unreadable.faults
         except CallError as fault:

@@ -14,14 +14,10 @@ from pydantic import (
     model_validator,
 )
 
-from shardwork.inference.settings import Settings, TaskName
+from shardwork.inference.settings import MayChange, Settings
 
 JSON_LINES = ("application/jsonlines", "application/jsonl", "application/x-ndjson")
 MIN_CHUNK_SECONDS = 3
-
-_MEASURED = {"transcribe": ("duration",), "detect": ("width", "height"), "predict": ()}
-_ONLY_FOR = {"max_seconds": "transcribe", "max_side": "detect"}
-_TRANSCODED = {"wav": "transcribe", "flac": "transcribe", "jpeg": "detect", "png": "detect"}
 
 
 def _compiles(path: str) -> str:
@@ -75,7 +71,7 @@ class RequestSettings(Settings):
         None, description='How JSON holds the media. `b64` is `{"b64": ...}`.'
     )
     list_field: str | None = Field(None, description="The key that holds a list of rows.")
-    batch_size: PositiveInt | None = Field(
+    batch_size: Annotated[PositiveInt | None, MayChange] = Field(
         None, description="Rows in a request, where it has a list."
     )
     content_type: HeaderText | None = Field(None, description="In place of the content's own.")
@@ -83,7 +79,9 @@ class RequestSettings(Settings):
     transcode: Literal["wav", "flac", "jpeg", "png"] | None = Field(
         None, description="Send all media in this format. Audio is 16 kHz, mono, 16-bit."
     )
-    max_bytes: int | None = Field(None, ge=256, description="The largest body to send.")
+    max_bytes: Annotated[int | None, MayChange] = Field(
+        None, ge=256, description="The largest body to send."
+    )
     max_seconds: float | None = Field(
         None, ge=MIN_CHUNK_SECONDS, description="Longer audio is cut at pauses."
     )
@@ -102,13 +100,11 @@ class RequestSettings(Settings):
     def implies_json(self) -> bool:
         return bool(self.field or self.params or self.body or self.binary or self.is_list)
 
-    def refuse_what_cannot_work(self, task: TaskName, has_media: bool) -> None:
-        """For settings whose `encoding` is resolved."""
-        tasks = {name: _ONLY_FOR[name] for name in _ONLY_FOR if getattr(self, name)}
-        if self.transcode:
-            tasks[f"transcode: {self.transcode}"] = _TRANSCODED[self.transcode]
-        for name, wanted in tasks.items():
-            _require(task == wanted, f"{name} is only for task: {wanted}")
+    def check(self, has_media: bool, example_type: str) -> None:
+        """Raise ValueError for settings that do not go together, once `encoding` is resolved.
+
+        `example_type` is a content type of the task's media. It is empty if that may be text.
+        """
         if not has_media:
             fix = "needs media. For a record, use encoding: json, and request.body to shape it"
             _require(self.encoding == "json", f"encoding: {self.encoding} {fix}")
@@ -119,9 +115,8 @@ class RequestSettings(Settings):
             "content_type: for a form, remove it and use encoding: multipart",
         )
         _require(self.field not in self.params, f"params has {self.field}, which is request.field")
-        # What `predict` sends may be text, which shows only when it is read.
-        if self.encoding == "raw" and task != "predict":
-            self.refuse_binary_as_text("image/jpeg" if task == "detect" else "audio/wav")
+        if self.encoding == "raw" and example_type:
+            self.refuse_binary_as_text(example_type)
         unused = {"raw": ("field", "params", "body"), "multipart": (), "json": None}
         if (names := unused[self.encoding or "json"]) is not None:
             for name in (*names, "binary", "list_field"):
@@ -182,19 +177,6 @@ def _short_column(value: object) -> object:
 
 
 Response = dict[str, Annotated[Column, BeforeValidator(_short_column)]]
-
-
-def refuse_misplaced(response: Response, task: TaskName) -> None:
-    for name, column in response.items():
-        key = f"backend.response.{name}"
-        if name in _MEASURED[task]:
-            raise ValueError(f"{key}: Shardwork measures this itself. Give the column another name")
-        if (name, task) == ("detections", "detect"):
-            continue
-        if column.boxes or column.names or column.format or column.normalized:
-            raise ValueError(f"{key}: boxes are only for `detections`, with task: detect")
-        if not column.path:
-            raise ValueError(f"{key} needs a path")
 
 
 def _require(holds: bool, problem: str) -> None:

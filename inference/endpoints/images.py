@@ -14,7 +14,7 @@ from shardwork.inference.endpoints.requests import Chunk, RequestEncoder, RowReq
 from shardwork.inference.endpoints.serialize import Blob
 from shardwork.inference.media.images.decoding import decode, upright_format
 from shardwork.inference.media.images.formats import MEDIA_TYPES
-from shardwork.inference.tasks.base import Answer, RowInput
+from shardwork.inference.rows import Answer, RowInput
 
 _FORMATS = (Blob(b"", "image/jpeg", "jpg"), Blob(b"", "image/png", "png"))
 _LONGEST_JPEG_SIDE = 65_500
@@ -27,7 +27,7 @@ class ImageRequestEncoder(RequestEncoder):
     def examine(self, request: RowInput, media: Media) -> RowRequest:
         settings = self.wire.request
         # A JPEG is read to its end at an eighth of its size too.
-        width, height, _ = decode(media, self.limits.max_image_pixels, least_side=1)
+        width, height, _ = decode(media, self.limits.max_image_pixels, min_side=1)
         format = upright_format(media)
         small = max(width, height) <= (settings.max_side or math.inf)
         usable = format in MEDIA_TYPES and small and not settings.transcode

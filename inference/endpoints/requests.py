@@ -1,6 +1,6 @@
 """A row as an endpoint is sent it: in one portion or, where that would be too big, in several."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -11,8 +11,8 @@ from shardwork.connectors.errors import FatalError, RowError
 from shardwork.connectors.media import Media
 from shardwork.inference.endpoints.responses import ResponseReader
 from shardwork.inference.endpoints.serialize import Blob, BodySerializer
+from shardwork.inference.rows import Answer, RowInput
 from shardwork.inference.settings import MediaLimits
-from shardwork.inference.tasks.base import Answer, RowInput
 
 _OTHER_NAMES = {"wav": ("wav",), "flac": ("flac",), "jpg": ("jpeg", "jpg"), "png": ("png",)}
 _GENERAL = ("octet-stream", "x-audio", "x-image")
@@ -28,6 +28,9 @@ class Chunk(NamedTuple):
     original: bool = False
     """It holds the media unchanged."""
 
+    def without_body(self) -> "Chunk":
+        return self._replace(entry=self.entry._replace(body=b""))
+
 
 @dataclass(frozen=True, slots=True)
 class RowRequest:
@@ -40,6 +43,20 @@ class RowRequest:
     original: Blob | None = None
     """The type of the media, with no data, if it may be sent as it is."""
 
+    def without_media(self) -> "RowRequest":
+        """Only what is needed to read the row's responses."""
+        language = self.request.language if self.request else None
+        return RowRequest(None, self.known, RowInput({}, language=language))
+
+
+class StagedRow(NamedTuple):
+    """A row's requests to a batch service, without their bytes."""
+
+    request: RowRequest
+    chunks: list[Chunk]
+    keys: list[str]
+    """For each chunk, the key that its response comes back under."""
+
 
 @dataclass(frozen=True)
 class RequestEncoder:
@@ -48,24 +65,34 @@ class RequestEncoder:
     wire: BodySerializer
     reader: ResponseReader
     limits: MediaLimits
+    audio_formats: frozenset[str] | None = None
+    """The extensions of the audio that the service takes, where that is known."""
 
     @property
     def max_bytes(self) -> int:
         assert self.wire.request.max_bytes
         return self.wire.request.max_bytes
 
-    def encode(self, request: RowInput, media: Media | None, room: int) -> tuple[RowRequest, int]:
+    def encode(
+        self, row: RowInput, media: Media | None, byte_budget: int
+    ) -> tuple[RowRequest, int]:
         if media is None:
-            entry = self.wire.entry(request.record, None)
+            entry = self.wire.entry(row.record, None)
             if (size := self.wire.size(len(entry.body))) > self.max_bytes:
                 raise too_large(size, self.max_bytes)
             return RowRequest([Chunk(entry)]), 0
-        upload, chunks = self.examine(request, media), []
-        for chunk in self.chunks(upload, self.max_bytes) if room else ():
+        upload, chunks = self.examine(row, media), []
+        for chunk in self.chunks(upload, self.max_bytes) if byte_budget else ():
             chunks.append(chunk)
-            if (room := room - len(chunk.entry.body)) <= 0:
+            if (byte_budget := byte_budget - len(chunk.entry.body)) <= 0:
                 break
-        return replace(upload, chunks=chunks if room > 0 else None, media=media.without_cache()), 0
+        return replace(
+            upload, chunks=chunks if byte_budget > 0 else None, media=media.without_cache()
+        ), 0
+
+    def all_chunks(self, upload: RowRequest) -> Iterable[Chunk]:
+        """The row's chunks, made now if they were too large to carry."""
+        return self.chunks(upload, self.max_bytes) if upload.chunks is None else upload.chunks
 
     def examine(self, request: RowInput, media: Media) -> RowRequest:
         """Validate the media."""

@@ -12,11 +12,9 @@ from jmespath.visitor import TreeInterpreter
 
 from shardwork.connectors.errors import Cause, RowError, SetupError
 from shardwork.connectors.text import storable
-from shardwork.inference.backends.remote import RemoteSettings
 from shardwork.inference.columns import UNCONVERTIBLE, as_text, exact_array, type_named
-from shardwork.inference.endpoints.config import JSON_LINES, RequestSettings
-from shardwork.inference.settings import TaskName
-from shardwork.inference.tasks.base import COLUMNS, Answer
+from shardwork.inference.endpoints.config import JSON_LINES, RequestSettings, Response
+from shardwork.inference.rows import Answer
 
 RAW = "raw_response"
 UNREADABLE = (ValueError, TypeError, OverflowError, RecursionError)
@@ -27,10 +25,19 @@ _LIST_KEYS = ("predictions", "outputs", "results", "data")
 class ResponseReader:
     """Its methods raise ValueError with a sentence on what is wrong with the reply."""
 
-    def __init__(self, settings: RemoteSettings, request: RequestSettings, task: TaskName) -> None:
-        self.response, self._request = settings.response, request
-        self._keep = settings.keep_response
-        own = ["prediction"] if task == "predict" else COLUMNS[task].names
+    def __init__(
+        self,
+        response: Response,
+        request: RequestSettings,
+        task_columns: pa.Schema,
+        fixed_columns: pa.Schema,
+        *,
+        keep_response: bool,
+    ) -> None:
+        """`fixed_columns` are those that every response adds to the task's."""
+        self.response, self._request = response, request
+        self._keep = keep_response
+        own = task_columns.names + fixed_columns.names
         self._types = {
             name: type_named(f"backend.response.{name}.type", column.type or "string")
             for name, column in self.response.items()
@@ -38,8 +45,9 @@ class ResponseReader:
         }
         if typed := [name for name in own if name in self.response and self.response[name].type]:
             raise SetupError(f"backend.response.{typed[0]}: this column has its own type.")
-        first = [("prediction", pa.string())] if task == "predict" else []
-        self.columns = pa.schema([*first, *self._types.items(), *[(RAW, pa.string())] * self._keep])
+        self.columns = pa.schema(
+            [*fixed_columns, *self._types.items(), *[(RAW, pa.string())] * self._keep]
+        )
 
     def answers(self, body: bytes, count: int) -> list[Any]:
         request = self._request

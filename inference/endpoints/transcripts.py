@@ -11,8 +11,8 @@ from shardwork.inference.endpoints.responses import ResponseReader, layers, nest
 from shardwork.inference.languages import code_or_name
 from shardwork.inference.media.audio.recording import RATE
 from shardwork.inference.models.speech.recognizer import Hypothesis
-from shardwork.inference.models.speech.transcript import Passage, together
-from shardwork.inference.tasks.base import Answer
+from shardwork.inference.models.speech.transcript import Passage, merge_passages
+from shardwork.inference.rows import Answer
 
 _TEXT_PATHS = ("text", "transcript", "results.transcripts[0].transcript", "processed_transcript")
 _TEXT = jmespath.compile(f"not_null({', '.join(_TEXT_PATHS)})")
@@ -62,7 +62,7 @@ def join(read: Sequence[Answer], seconds: Sequence[float], language: str | None)
     timed = [one["segments"] for one in read if one["text"] or one["segments"]]
     whole = timed and None not in timed
     segments = [segment for some in timed for segment in some] if whole else None
-    return {**together(passages, language), "segments": segments}
+    return {**merge_passages(passages, language), "segments": segments}
 
 
 def _candidates(answer: Any) -> Iterator[tuple[dict[str, Any], Any]]:

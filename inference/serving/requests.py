@@ -13,21 +13,13 @@ from shardwork.connectors.formats.jsonl import parse_line
 from shardwork.connectors.media import EmbeddedMedia
 from shardwork.inference.endpoints.config import JSON_LINES
 from shardwork.inference.endpoints.serialize import json_bytes
-from shardwork.inference.languages import code_or_name
-from shardwork.inference.settings import TaskName, has_media
-from shardwork.inference.tasks.base import RowInput
+from shardwork.inference.rows import RowInput
+from shardwork.inference.tasks.base import Task
 
 MOST_ROWS = 500_000
 
 _MEDIA_KEYS = ("b64", "data", "inputs", "content")
 _ENVELOPE = {"instances", "parameters"}
-_OWN_KEY = {"transcribe": "audio", "detect": "image"}
-_RAW_TYPES = {
-    "transcribe": ("audio/", "video/", "application/ogg", "application/octet-stream"),
-    "detect": ("image/", "application/x-image", "application/octet-stream"),
-    "predict": ("audio/", "video/", "image/", "application/pdf", "application/octet-stream"),
-}
-_EXAMPLE_TYPE = {"transcribe": "audio/wav", "detect": "image/jpeg"}
 _DATA_URI = re.compile(r"data:[\w/+.;=-]*;base64,")
 
 
@@ -42,7 +34,6 @@ class Refusal(Exception):
 class ParsedRow(NamedTuple):
     request: RowInput
     media: EmbeddedMedia | None = None
-    threshold: float | None = None
 
 
 class ParsedRequest(NamedTuple):
@@ -60,14 +51,14 @@ class Reply(NamedTuple):
 
 @dataclass(frozen=True)
 class Dialect:
-    task: TaskName
+    task: Task
     media_field: str | None
     """The job's `input.media`."""
 
     def accept(self, content_type: str) -> str:
         """The type without its parameters. Raises Refusal before the body is read."""
         essence = content_type.partition(";")[0].strip().lower()
-        raw = _RAW_TYPES[self.task] if has_media(self.task, self.media_field) else ()
+        raw = self.task.media.content_types if self.task.has_media(self.media_field) else ()
         if essence in ("application/json", *JSON_LINES) or essence.startswith(raw):
             return essence
         known = ", ".join([*(one.replace("/", "/*") if one[-1] == "/" else one for one in raw), ""])
@@ -99,7 +90,7 @@ class Dialect:
         if not (isinstance(document, dict) and "instances" in document):
             return ParsedRequest("one", [document])
         # A record of the user's may have a field of that name.
-        if self.task == "predict" and not from_vertex and document.keys() - _ENVELOPE:
+        if self.task.media.is_record and not from_vertex and document.keys() - _ENVELOPE:
             return ParsedRequest("one", [document])
         if not isinstance(document["instances"], list):
             raise Refusal(400, "`instances` must be a list.")
@@ -112,28 +103,27 @@ class Dialect:
             return item
         if isinstance(item, bytes) and isinstance(item := parse_line(item), RowError):
             raise item
-        if self.task == "predict" and not self.media_field:
+        if not self.task.has_media(self.media_field):
             return ParsedRow(RowInput(_an_object(item, "A record")))
         record = {"b64": item} if isinstance(item, str) else _an_object(item, "A row")
-        keys = [key for key in (self.media_field, _OWN_KEY.get(self.task), *_MEDIA_KEYS) if key]
-        # A manifest's own field may have come along, with a path in it.
-        keys = keys if self.task == "predict" else [_OWN_KEY[self.task], *keys]
-        if not (key := next((key for key in keys if key in record), None)):
-            raise RowError("invalid_record", f"Give the media as base64 under {keys[0]!r}.")
+        key = self._media_key(record)
         media = EmbeddedMedia(_decoded(record[key], key))
-        if self.task == "predict":
-            return ParsedRow(
-                RowInput({k: v for k, v in record.items() if k != key}, self.media_field), media
-            )
+        if self.task.media.is_record:
+            fields = {name: value for name, value in record.items() if name != key}
+            return ParsedRow(RowInput(fields, self.media_field), media)
         own = _an_object(record.get("parameters") or {}, "`parameters`")
-        given = {**_an_object(shared or {}, "`parameters`"), **own, **record}
-        if self.task == "detect":
-            return ParsedRow(RowInput({}), media, _threshold(given.get("threshold")))
-        try:
-            language = code_or_name(given["language"]) if given.get("language") else None
-        except ValueError as error:
-            raise RowError("invalid_record", f"language: {error}") from None
-        return ParsedRow(RowInput({}, language=language), media)
+        parameters = {**_an_object(shared or {}, "`parameters`"), **own, **record}
+        return ParsedRow(self.task.read_parameters(parameters), media)
+
+    def _media_key(self, record: dict[str, Any]) -> str:
+        keys = [key for key in (self.media_field, *_MEDIA_KEYS) if key]
+        if not self.task.media.is_record:
+            # A manifest's own field may have come along, with a path in it.
+            keys.insert(0, self.task.media.name)
+        for key in keys:
+            if key in record:
+                return key
+        raise RowError("invalid_record", f"Give the media as base64 under {keys[0]!r}.")
 
     def _count(self, rows: int) -> None:
         if rows > MOST_ROWS:
@@ -141,10 +131,10 @@ class Dialect:
 
     def _not_json(self, reason: object) -> Refusal:
         message = f"The body is not JSON ({reason})."
-        if self.task != "predict":
+        if not self.task.media.is_record:
             message += (
                 f" Send a file's bytes with their own Content-Type, such as "
-                f'{_EXAMPLE_TYPE[self.task]}, or as base64 in {{"{_OWN_KEY[self.task]}": "..."}}.'
+                f'{self.task.media.example_content_type}, or as base64 in {{"{self.task.media.name}": "..."}}.'
             )
         return Refusal(400, message)
 
@@ -186,9 +176,3 @@ def _decoded(value: Any, key: str) -> bytes:
     except (ValueError, TypeError):
         message = f"{key!r} must hold the media as base64. Paths and URLs are never opened."
         raise RowError("invalid_record", message) from None
-
-
-def _threshold(value: Any) -> float | None:
-    if value is not None and (type(value) not in (int, float) or not 0 <= value <= 1):
-        raise RowError("invalid_record", "threshold must be a number from 0 to 1.")
-    return value if value is None else float(value)

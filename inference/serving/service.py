@@ -3,19 +3,20 @@
 import logging
 import pickle
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import pyarrow as pa
 
+from shardwork.connectors.bisection import bisect
 from shardwork.connectors.errors import Cause, RowError, describe
-from shardwork.inference.backends.base import Model, answered
-from shardwork.inference.cleaning import RAW_TEXT, Cleaner, spaces
+from shardwork.inference.backends.local import call_model
+from shardwork.inference.cleaning import Cleaner
 from shardwork.inference.columns import as_table
 from shardwork.inference.endpoints.serialize import json_bytes
 from shardwork.inference.models.devices import is_out_of_memory
+from shardwork.inference.rows import Answer, Model, Preprocessor, RowInput
 from shardwork.inference.serving.requests import Dialect, ParsedRequest
-from shardwork.inference.tasks.base import Answer, LocalPreprocessor
 
 Result = bytes | RowError
 """An answer is JSON already, which is far smaller than its Python objects."""
@@ -29,13 +30,13 @@ _log = logging.getLogger(__name__)
 class Ready(NamedTuple):
     item: bytes
     """Pickled, since a model may change its items before it fails."""
-    threshold: float | None
+    input: RowInput
 
 
 @dataclass(frozen=True)
 class Service:
     dialect: Dialect
-    task: LocalPreprocessor
+    preprocessor: Preprocessor
     model: Model
     columns: pa.Schema
     cleaner: Cleaner
@@ -56,53 +57,48 @@ class Service:
         room = _DECODED_BYTES
         for given in asked.items[start : start + self.model.batch_size]:
             try:
-                request, media, threshold = self.dialect.row(given, asked.parameters)
-                item = self.task.encode(request, media, room)[0]
-                item = item if threshold is None else replace(item, threshold=threshold)
-                rows.append(ready := Ready(pickle.dumps(item), threshold))
+                row, media = self.dialect.row(given, asked.parameters)
+                item, _ = self.preprocessor.encode(row, media, room)
+                ready = Ready(pickle.dumps(item), row)
+                rows.append(ready)
                 room = max(room - len(ready.item), 0)
             except Exception as error:
                 rows.append(self._failure(error, "corrupt"))
         return rows
 
     def run(self, rows: Sequence[Ready]) -> list[Result]:
-        """Split a failing batch until the row at fault stands alone."""
+        """Answer one batch, and bisect it if the model raises."""
+        results: list[Result] = []
         if not rows:
-            return []
+            return results
+        for batch, answers in bisect(self._call, list(rows), RowError):
+            if isinstance(answers, RowError):
+                results.append(answers)
+            else:
+                results += map(self._serialize, answers, batch)
+        return results
+
+    def _call(self, rows: list[Ready]) -> list[Answer]:
         try:
-            answers = answered(self.model, self.task, [pickle.loads(row.item) for row in rows])
+            items = [pickle.loads(row.item) for row in rows]
+            return call_model(self.model, self.dialect.task.complete, items)
         except KeyboardInterrupt:
             raise
         except BaseException as error:
-            if half := len(rows) // 2:
-                return [*self.run(rows[:half]), *self.run(rows[half:])]
-            if not isinstance(error, RowError):
+            if len(rows) == 1 and not isinstance(error, RowError):
                 _log.warning("The model failed on a row. %s", self.scrub(describe(error)))
-            return [self._failure(error, "model_error")]
-        return [self._finished(*pair) for pair in zip(answers, rows, strict=True)]
+            raise self._failure(error, "model_error") from None
 
-    def _finished(self, answer: Answer, row: Ready) -> Result:
+    def _serialize(self, answer: Answer, row: Ready) -> Result:
+        """The answer as JSON, with the columns and types that a batch job would write."""
         try:
-            return json_bytes(self._columns(answer, row))
+            (columns,) = as_table([self.cleaner(answer)], self.columns).to_pylist()
+            return json_bytes(self.dialect.task.served_answer(row.input, columns))
         except Exception as error:
             return self._failure(error, "model_error")
-
-    def _columns(self, answer: Answer, row: Ready) -> Answer:
-        result: Answer = as_table([self.cleaner(answer)], self.columns).to_pylist()[0]
-        if row.threshold is not None and (found := result["detections"]):
-            result["detections"] = [one for one in found if _passes(one["score"], row.threshold)]
-        if self.dialect.task == "transcribe":
-            text, cleaned = result["text"], RAW_TEXT in result
-            result["transcript"] = result[RAW_TEXT] if cleaned else text
-            result["processed_transcript"] = text if cleaned else text and spaces(text)
-        return result
 
     def _failure(self, error: BaseException, cause: Cause) -> RowError:
         if isinstance(error, RowError):
             return RowError(error.cause, self.scrub(error.message))
         cause = "unavailable" if is_out_of_memory(error) else cause
         return RowError(cause, self.scrub(describe(error)))
-
-
-def _passes(score: Any, threshold: float) -> bool:
-    return score is None or bool(score > threshold)

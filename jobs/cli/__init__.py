@@ -4,9 +4,11 @@ import io
 import os
 import sys
 from collections.abc import Callable
+from typing import Annotated
 
 import typer
 
+from shardwork import __version__
 from shardwork.jobs.cli import deploy, inspect, run
 from shardwork.jobs.errors import Stopped
 
@@ -22,26 +24,42 @@ app = typer.Typer(
 )
 
 _COMMANDS: list[Callable[..., None]] = [
-    *(
-        run.plan,
-        run.run,
-        run.transcribe,
-        run.detect,
-        run.retry,
-        run.prepare,
-    ),
-    *(
-        inspect.status,
-        inspect.failures,
-        inspect.verify,
-        inspect.report,
-        inspect.compare,
-        inspect.export,
-    ),
-    *(deploy.submit, deploy.render, deploy.serve),
+    run.plan,
+    run.run,
+    run.transcribe,
+    run.detect,
+    run.retry,
+    run.prepare,
+    inspect.status,
+    inspect.failures,
+    inspect.verify,
+    inspect.report,
+    inspect.compare,
+    inspect.export,
+    deploy.submit,
+    deploy.render,
+    deploy.serve,
 ]
 for command in _COMMANDS:
     app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"shardwork {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -6,7 +6,6 @@ from typing import Annotated, Any
 
 import typer
 
-from shardwork.inference.settings import DEFAULT_DETECTOR
 from shardwork.jobs.cli.options import (
     AllowChange,
     Causes,
@@ -62,7 +61,7 @@ def detect(
     corpus: InputArgument,
     output: OutputArgument,
     model: Annotated[
-        str | None, typer.Option(help=f"A detection model. [default: {DEFAULT_DETECTOR}]")
+        str | None, typer.Option(help="A detection model. [default: facebook/detr-resnet-50]")
     ] = None,
     threshold: Annotated[float | None, typer.Option(help="The least score. [default: 0.5]")] = None,
     mode: Mode = None,
@@ -96,10 +95,11 @@ def plan(
     with plain_errors(as_json):
         planned = read_job(job, overrides or ())
         from shardwork.jobs.commands.plan import estimate, text
+        from shardwork.jobs.driver.preflight import Runtime
 
         asked = estimate.EstimateOptions(sample, price_per_hour, price_per_request, allow_change)
         with capturing() as terminal:
-            found = estimate.estimate(planned, asked, terminal)
+            found = estimate.estimate(planned, asked, Runtime(terminal))
     tell(found, text.of_estimate(found), as_json)
 
 
@@ -113,7 +113,7 @@ def prepare(
     as_json: Json = False,
 ) -> None:
     """Validate a job's input once, and pack it into large parts that any job can read."""
-    from shardwork.jobs.planning.prepared_input import preparation
+    from shardwork.jobs.commands.prepare import preparation
 
     options = {"limit": limit, "overwrite": overwrite, "allow_change": allow_change}
     _execute(lambda: preparation(job, destination, overrides or ()), options, as_json)
@@ -146,9 +146,10 @@ def _execute(make_job: Callable[[], Job], options: dict[str, Any], as_json: bool
         signal.signal(number, interrupt)
     with plain_errors(as_json):
         job = make_job()
-        from shardwork.jobs.driver.dispatch import RunOptions
+        from shardwork.jobs.driver.options import RunOptions
+        from shardwork.jobs.driver.preflight import Runtime
         from shardwork.jobs.driver.run import execute
 
         with capturing() as terminal:
-            summary = execute(job, RunOptions(**options), terminal)
+            summary = execute(job, RunOptions(**options), Runtime(terminal))
         show(summary, as_json)

@@ -1,30 +1,35 @@
-"""What a cloud job's lost requests mean: send them again, fail their rows, or stop."""
+"""Decides what a cloud job's unanswered requests mean: resubmit them, fail their rows, or stop."""
 
 from typing import Literal, NamedTuple
 
-from shardwork.connectors.ratelimit.coordinator import REFUSALS_TO_STOP
-
-Verdict = Literal["again", "fail", "stop"]
+from shardwork.connectors.ratelimit.coordinator import FAILED_ROWS_TO_STOP
 
 
 class Losses(NamedTuple):
+    """How one cloud job did."""
+
     ending: str | None
-    alone: bool
+    isolated: bool
     """No request could take another down."""
     lost: int
     gained: int
     """Requests that were answered for the first time."""
-    witness: bool | None
+    control_passed: bool | None
     """Whether a request that had been answered before was answered again. None if none was sent."""
 
 
-def judge(losses: Losses, has_success: bool, lands_all: bool) -> Verdict:
-    """`has_success` if the output has a success. `lands_all` for a retry, or any failure rate."""
-    ending, alone, lost, gained, witness = losses
-    if ending == "cancelled" or (not gained and (ending == "aborted" or witness is False)):
+def decide(
+    losses: Losses, *, has_success: bool, fail_fast: bool
+) -> Literal["resubmit", "fail", "stop"]:
+    """What to do with the lost requests. `has_success` if the output has a successful row."""
+    ending, isolated, lost, gained, control_passed = losses
+    job_is_at_fault = ending == "aborted" or control_passed is False
+    if ending == "cancelled" or (job_is_at_fault and not gained):
         return "stop"
-    many = lost >= REFUSALS_TO_STOP
-    # Where a job has lost most of its requests, it may have broken off without saying so.
-    if ending == "aborted" or not alone or witness is False or (many and lost > gained > 0):
-        return "again"
-    return "fail" if gained or witness or lands_all or (has_success and not many) else "stop"
+    lost_many = lost >= FAILED_ROWS_TO_STOP
+    # Where a job has lost most of its requests, it may have ended early without saying so.
+    if job_is_at_fault or not isolated or (lost_many and lost > gained > 0):
+        return "resubmit"
+    if gained or control_passed or not fail_fast or (has_success and not lost_many):
+        return "fail"
+    return "stop"

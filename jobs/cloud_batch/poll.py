@@ -1,4 +1,4 @@
-"""Brings one round's cloud job into being exactly once, and waits for its end."""
+"""Submits one round's cloud job exactly once, and polls it until it ends."""
 
 import logging
 import time
@@ -7,43 +7,53 @@ from typing import TypeVar
 
 from shardwork.connectors.cloud_batch.service import (
     BatchService,
-    Status,
-    Submission,
+    CloudJobSpec,
+    CloudJobStatus,
     TransientError,
 )
 from shardwork.connectors.errors import FatalError
-from shardwork.jobs.cloud_batch.state import Batch, BatchState
+from shardwork.connectors.retry import Retry
+from shardwork.jobs.cloud_batch.state import BatchState
+from shardwork.jobs.output.format import CloudBatch
 
 T = TypeVar("T")
 
-_LONGEST_POLL_SECONDS = 30
-_CREATE_TRIES = 4
+_MAX_POLL_SECONDS = 30
+_SUBMIT_ATTEMPTS = 4
 
 _log = logging.getLogger(__name__)
 
 
+def _is_transient(error: Exception) -> bool:
+    return isinstance(error, TransientError)
+
+
 class JobPoller:
+    """The driver's calls to a batch service, with their retries."""
+
     def __init__(
         self,
         service: BatchService,
-        ledger: BatchState,
+        batch_state: BatchState,
         outage_timeout: float,
         show: Callable[[str], None],
     ) -> None:
-        self._service, self._ledger, self._outage_timeout, self._show = (
-            service,
-            ledger,
-            outage_timeout,
-            show,
-        )
+        self._service = service
+        self._batch_state = batch_state
+        self._outage_timeout = outage_timeout
+        self._show = show
+        self._poll_seconds = batch_state.stores.tuning.cloud_poll_seconds
+        self._create_seconds = batch_state.stores.tuning.cloud_create_seconds
 
-    def submit_and_wait(self, batch: Batch, submission: Submission, fresh: bool) -> Status:
-        """For the last round. `fresh` if it is sure never to have been submitted."""
+    def submit_and_wait(
+        self, batch: CloudBatch, submission: CloudJobSpec, *, is_new: bool
+    ) -> CloudJobStatus:
+        """Run the last round to its end. `is_new` if it is sure never to have been submitted."""
         last = batch.rounds[-1]
         try:
             if not last.job:
-                last.job = self._ensure(batch, submission, fresh)
-                self._ledger.save(batch)
+                last.job = self._find_or_submit(batch, submission, is_new=is_new)
+                self._batch_state.save(batch)
             last.ended = self._wait(last.job, submission)
         except (KeyboardInterrupt, FatalError) as error:
             reason = "Interrupted." if isinstance(error, KeyboardInterrupt) else str(error)
@@ -58,78 +68,80 @@ class JobPoller:
                     "other is started. The same command looks for it again."
                 )
             raise FatalError(reason) from None
-        self._ledger.save(batch)
+        self._batch_state.save(batch)
         return last.ended
 
-    def running(self, batch: Batch, submission: Submission) -> str | None:
+    def running(self, batch: CloudBatch, submission: CloudJobSpec) -> str | None:
         """The id of the last round's job, if that has not ended."""
         last = batch.rounds[-1]
-        job = None if last.ended else last.job or self._look_for(submission)
-        return (
-            job if job and not self._patiently(lambda: self._service.status(job)).ending else None
-        )
+        if last.ended:
+            return None
+        job = last.job or self._find(submission)
+        return job if job and not self._status(job).ending else None
 
-    def _ensure(self, batch: Batch, submission: Submission, fresh: bool) -> str:
-        tries = 0
-        while fresh or not (job := self._look_for(submission)):
-            try:
-                job = self._service.submit(submission, self._ledger.stores.write)
-            except TransientError as error:
-                fresh, tries = False, tries + 1
-                if tries == _CREATE_TRIES:
-                    raise FatalError(f"The job cannot be submitted. {error}") from error
-                _log.warning("Submitting failed, or its reply was lost. %s", error)
-                time.sleep(self._ledger.stores.tuning.cloud_poll_seconds * 2**tries)
-            except FatalError:
-                batch.rounds.pop()
-                self._ledger.save(batch)
-                raise
-            else:
-                _log.info("Submitted the cloud job %s.", submission.name)
+    def _find_or_submit(self, batch: CloudBatch, submission: CloudJobSpec, *, is_new: bool) -> str:
+        may_exist = not is_new
+
+        def attempt() -> str:
+            nonlocal may_exist
+            if may_exist and (job := self._find(submission)):
+                _log.info("Found the cloud job %s.", submission.name)
                 return job
-        _log.info("Found the cloud job %s.", submission.name)
+            may_exist = True
+            return self._submit(batch, submission)
+
+        retry = Retry(lambda waits: self._poll_seconds * 2 ** (waits + 1), _SUBMIT_ATTEMPTS)
+        try:
+            return retry.run(attempt, _is_transient)
+        except TransientError as error:
+            raise FatalError(f"The job cannot be submitted. {error}") from error
+
+    def _submit(self, batch: CloudBatch, submission: CloudJobSpec) -> str:
+        try:
+            job = self._service.submit(submission, self._batch_state.stores.write)
+        except TransientError as error:
+            _log.warning("Submitting failed, or its reply was lost. %s", error)
+            raise
+        except FatalError:
+            # The service has refused, so no job exists.
+            batch.rounds.pop()
+            self._batch_state.save(batch)
+            raise
+        _log.info("Submitted the cloud job %s.", submission.name)
         return job
 
-    def _look_for(self, submission: Submission) -> str | None:
-        """Where a second job would be accepted, a request still on its way is waited for."""
+    def _find(self, submission: CloudJobSpec) -> str | None:
+        """The submission's job. Where a second would be accepted, one on its way is waited for."""
         self._show(f"Looking for the cloud job {submission.name}")
-        deadline = time.monotonic() + (
-            0 if self._service.idempotent else self._ledger.stores.tuning.cloud_settle_seconds
-        )
+        deadline = time.monotonic() + (0 if self._service.idempotent else self._create_seconds)
         while True:
-            last = time.monotonic() >= deadline
-            if (job := self._patiently(lambda: self._service.find(submission))) or last:
+            is_last_look = time.monotonic() >= deadline
+            job = self._with_retries(lambda: self._service.find(submission))
+            if job or is_last_look:
                 return job
-            time.sleep(2 * self._ledger.stores.tuning.cloud_poll_seconds)
+            time.sleep(2 * self._poll_seconds)
 
-    def _wait(self, job: str, submission: Submission) -> Status:
-        began, total = time.monotonic(), sum(map(len, submission.inputs.values()))
-        while not (status := self._patiently(lambda: self._service.status(job))).ending:
-            minutes, done = (time.monotonic() - began) / 60, status.answered
-            counts = f"{done:,}/{total:,} requests" if done else f"{total:,} requests"
-            self._show(f"{submission.name}: {status.state}, {counts}, {minutes:.0f} min")
-            time.sleep(
-                min(
-                    self._ledger.stores.tuning.cloud_poll_seconds + 6 * minutes,
-                    _LONGEST_POLL_SECONDS,
-                )
+    def _wait(self, job: str, submission: CloudJobSpec) -> CloudJobStatus:
+        began = time.monotonic()
+        total = sum(map(len, submission.inputs.values()))
+        while not (status := self._status(job)).ending:
+            minutes = (time.monotonic() - began) / 60
+            done = f"{status.answered:,}/" if status.answered else ""
+            self._show(
+                f"{submission.name}: {status.state}, {done}{total:,} requests, {minutes:.0f} min"
             )
+            time.sleep(min(self._poll_seconds + 6 * minutes, _MAX_POLL_SECONDS))
         return status
 
-    def _patiently(self, call: Callable[[], T]) -> T:
+    def _status(self, job: str) -> CloudJobStatus:
+        return self._with_retries(lambda: self._service.status(job))
+
+    def _with_retries(self, call: Callable[[], T]) -> T:
         began = time.monotonic()
-        while True:
-            try:
-                return call()
-            except TransientError as error:
-                if (failing := time.monotonic() - began) > self._outage_timeout:
-                    raise FatalError(
-                        f"The service kept failing for {self._outage_timeout:g} s. {error}"
-                    ) from None
-                _log.warning("Waiting up to %g s for the service. %s", self._outage_timeout, error)
-                time.sleep(
-                    min(
-                        self._ledger.stores.tuning.cloud_poll_seconds + failing / 4,
-                        _LONGEST_POLL_SECONDS,
-                    )
-                )
+
+        def delay(waits: int) -> float:
+            return min(self._poll_seconds + (time.monotonic() - began) / 4, _MAX_POLL_SECONDS)
+
+        return Retry(delay, timeout=self._outage_timeout, subject="service").run(
+            call, _is_transient
+        )

@@ -1,87 +1,66 @@
-"""The record of a batch, in `_shardwork/batch/`. Each step is written there before it is taken."""
+"""The stored record of a batch. Each step is written there before it is taken."""
 
-import gzip
-import json
 import uuid
-from typing import Self
-
-from pydantic import BaseModel
+from dataclasses import replace
 
 from shardwork.connectors import uris
-from shardwork.connectors.cloud_batch.service import Status, Submission
+from shardwork.connectors.cloud_batch.service import CloudJobSpec
 from shardwork.connectors.errors import FatalError
+from shardwork.connectors.parts import read_part
 from shardwork.connectors.stores.client import Stores
 from shardwork.connectors.threads import thread_map
-from shardwork.jobs.output.state import BATCH, Output
-
-
-class Round(BaseModel):
-    """One cloud job."""
-
-    job: str | None = None
-    """Its id. While that is unknown, the job may or may not exist."""
-    ended: Status | None = None
-
-
-class Batch(BaseModel):
-    name: str
-    folder: str
-    """In the staging bucket. All that is below it is this batch's."""
-    retry: bool
-    overwrite: bool
-    """What the command that began it asked for."""
-    units: list[str] = []
-    rounds: list[Round] = []
-
-    @classmethod
-    def new(cls, staging: str, retry: bool, overwrite: bool) -> Self:
-        name = f"shardwork-{uuid.uuid4().hex[:20]}"
-        return cls(name=name, folder=f"{staging}/{name}", retry=retry, overwrite=overwrite)
-
-    def round_folder(self, number: int) -> str:
-        """Rounds count from 1."""
-        return f"{self.folder}/{number}"
+from shardwork.jobs.output import format
+from shardwork.jobs.output.format import BATCH, BATCH_RECORD, CloudBatch, PendingRows, Round
+from shardwork.jobs.output.state import Output
 
 
 class BatchState:
+    """Reads and writes an output's `_shardwork/batch/`."""
+
     def __init__(self, output: Output, stores: Stores) -> None:
         """`stores` checks the lease before each change."""
-        self._output, self.stores = output, stores
-        self.record = output.own(f"{BATCH}batch.json")
+        self.stores = stores
+        self._output = output
         folder = uris.display(output.own(BATCH))
-        self.way_out = f"Once no cloud job of this output is running, delete {folder}."
+        self.advice = f"Once no cloud job of this output is running, delete {folder}."
+        """What to do where the record cannot be used."""
 
-    def read(self) -> Batch | None:
-        return self._output.parsed(self.record, Batch.model_validate_json, self.way_out)
+    def new_batch(self, staging: str, *, retry: bool, overwrite: bool) -> CloudBatch:
+        name = f"shardwork-{uuid.uuid4().hex[:20]}"
+        return CloudBatch(name, f"{staging}/{name}", retry=retry, overwrite=overwrite)
 
-    def save(self, batch: Batch) -> None:
-        self.stores.write(self.record, batch.model_dump_json(indent=1).encode())
+    def read(self) -> CloudBatch | None:
+        return self._output.read_own(BATCH_RECORD, format.decode_batch, self.advice)
 
-    def ticket(self, unit: str) -> str:
-        return self._output.own(f"{BATCH}ticket-{unit}")
+    def save(self, batch: CloudBatch) -> None:
+        self.stores.write(self._output.own(BATCH_RECORD), format.encode_batch(batch))
 
-    def submission(self, number: int) -> Submission:
-        def parse(data: bytes) -> Submission:
-            return Submission(**json.loads(gzip.decompress(data)))
+    def keep_pending_rows(self, unit: str, staged: str) -> None:
+        self.stores.move(staged, self._output.own(format.pending_rows_file(unit)))
 
-        if not (found := self._output.parsed(self._round(number), parse, self.way_out)):
-            raise FatalError(f"{uris.display(self._round(number))} is missing. {self.way_out}")
+    def pending_rows(self, unit: str) -> PendingRows:
+        uri = self._output.own(format.pending_rows_file(unit))
+        return format.decode_pending_rows(read_part(self.stores, uri))
+
+    def submission(self, number: int) -> CloudJobSpec:
+        name = format.round_file(number)
+        found = self._output.read_own(name, format.decode_submission, self.advice)
+        if not found:
+            raise FatalError(f"{uris.display(self._output.own(name))} is missing. {self.advice}")
         return found
 
-    def add_round(self, batch: Batch, submission: Submission) -> None:
-        data = gzip.compress(json.dumps(submission._asdict()).encode(), compresslevel=3)
-        self.stores.write(self._round(len(batch.rounds) + 1), data)
+    def add_round(self, batch: CloudBatch, submission: CloudJobSpec) -> None:
+        uri = self._output.own(format.round_file(len(batch.rounds) + 1))
+        self.stores.write(uri, format.encode_submission(submission))
         batch.rounds.append(Round())
         self.save(batch)
 
-    def close(self, batch: Batch) -> None:
+    def close(self, batch: CloudBatch) -> None:
         """Delete the staging folder and the record. A record with no rounds means only that."""
-        self.save(batch.model_copy(update={"rounds": [], "units": []}))
+        record = self._output.own(BATCH_RECORD)
+        self.save(replace(batch, rounds=[], units=[]))
         for prefix in (f"{batch.folder}/", self._output.own(BATCH)):
-            files = [entry.uri for entry in self.stores.list(prefix) if entry.uri != self.record]
+            files = [entry.uri for entry in self.stores.list(prefix) if entry.uri != record]
             list(thread_map(self.stores.delete, files))
-        self.stores.delete(self.record)
+        self.stores.delete(record)
         self.stores.delete(self._output.own(BATCH.rstrip("/")))
-
-    def _round(self, number: int) -> str:
-        return self._output.own(f"{BATCH}round-{number}.json.gz")

@@ -1,55 +1,35 @@
 """The job: every setting with its type, default and description."""
 
 import os
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, Union
 
 from pydantic import (
     BeforeValidator,
     Field,
     NonNegativeFloat,
+    PlainValidator,
     PositiveFloat,
     PositiveInt,
-    ValidationInfo,
+    SerializeAsAny,
     field_validator,
     model_validator,
 )
+from pydantic_core import PydanticCustomError
 
-from shardwork.inference.backends.cloud_batch_settings import (
-    CloudBatchSettings,
-    SageMakerBatchSettings,
-    VertexBatchSettings,
-)
-from shardwork.inference.backends.remote import (
-    EndpointSettings,
-    HttpSettings,
-    OpenAISettings,
-    RemoteSettings,
-    SageMakerSettings,
-    VertexSettings,
-)
+from shardwork.connectors import uris
+from shardwork.connectors.stores.client import Stores
+from shardwork.inference.backends.base import Backend, BackendContext, BackendSettings
+from shardwork.inference.backends.cloud_batch import CloudBatchSettings
+from shardwork.inference.backends.endpoint import EndpointSettings
+from shardwork.inference.backends.registry import BACKENDS
+from shardwork.inference.backends.torch import TorchSettings
 from shardwork.inference.cleaning import STEPS
-from shardwork.inference.settings import (
-    PrepareSettings,
-    PythonSettings,
-    ServingLimits,
-    Settings,
-    TaskName,
-    TorchSettings,
-    has_media,
-)
+from shardwork.inference.settings import MayChange, ServingLimits, Settings
+from shardwork.inference.tasks.registry import TASKS, load_task, task_names
 from shardwork.inference.user_code import is_reference
 
-AnyBackend = (
-    TorchSettings
-    | PythonSettings
-    | SageMakerSettings
-    | VertexSettings
-    | OpenAISettings
-    | HttpSettings
-    | SageMakerBatchSettings
-    | VertexBatchSettings
-    | PrepareSettings
-)
+if TYPE_CHECKING:
+    from shardwork.inference.tasks.base import Task
 
 
 def _path_as_text(value: object) -> object:
@@ -63,8 +43,28 @@ def _one_or_many(value: object) -> object:
 Location = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
 
 
+def backend_class(given: Any) -> type[BackendSettings]:
+    """The settings class for a `backend` section. Its `type` is torch, or python with a `class`."""
+    name = given.get("type", "python" if "class" in given else "torch")
+    if not isinstance(name, str) or name not in BACKENDS:
+        raise PydanticCustomError("unknown_backend", f"type must be one of {', '.join(BACKENDS)}")
+    return BACKENDS[name]
+
+
+def _backend_settings(given: object) -> BackendSettings:
+    if isinstance(given, BackendSettings):
+        return given
+    if not isinstance(given, dict):
+        raise PydanticCustomError("model_type", "Input should be a mapping of settings")
+    chosen = backend_class(given)
+    settings = {key: _path_as_text(value) for key, value in given.items()}
+    return chosen.model_validate({"type": chosen.model_fields["type"].default, **settings})
+
+
 class Input(Settings):
-    uri: Annotated[list[Location], BeforeValidator(_one_or_many)] = Field(
+    """The `input` section: where the corpus is, and how its rows are read."""
+
+    uri: Annotated[list[Location], BeforeValidator(_one_or_many), MayChange] = Field(
         min_length=1, description="A folder, a glob, a file, or a list of them."
     )
     root: Location | None = Field(
@@ -81,8 +81,8 @@ class Input(Settings):
     keep: Annotated[list[str] | dict[str, str], BeforeValidator(_one_or_many)] = Field(
         [], description="Fields or `key=value` folders to copy to the output as `input_<name>`."
     )
-    on_change: Literal["stop", "replace", "keep"] = Field(
-        "stop", description="What to do about a file that changed after its rows landed."
+    on_change: Annotated[Literal["stop", "replace", "keep"], MayChange] = Field(
+        "stop", description="What to do about a file that changed after its rows were written."
     )
     prepared: bool = Field(
         False, description="Whether `uri` is the output of `prepare`. A run finds that out itself."
@@ -90,6 +90,8 @@ class Input(Settings):
 
 
 class Resources(Settings):
+    """The `resources` section: how many workers there are, and what each gets."""
+
     workers: PositiveInt | tuple[PositiveInt, PositiveInt] | None = Field(
         None,
         description="Copies of the model: a number, or `[min, max]`. Unset, they fill the cluster.",
@@ -120,6 +122,8 @@ class Resources(Settings):
 
 
 class Limits(ServingLimits):
+    """The `limits` section: when a row fails, and when a run stops."""
+
     max_failure_rate: float = Field(
         0.1, ge=0, le=1, description="The share of failed rows above which a run exits 3."
     )
@@ -127,19 +131,22 @@ class Limits(ServingLimits):
         600, description="Seconds to wait for a failing store or endpoint before stopping."
     )
     cluster_timeout: NonNegativeFloat = Field(
-        1800, description="Seconds to wait for a cluster to have room for the fewest workers."
+        1800,
+        description="Seconds to wait for a cluster to have capacity for the minimum number of workers.",
     )
     max_requests: PositiveInt | None = Field(
         None, description="The most requests that one run sends to an endpoint, with retries."
     )
 
     @property
-    def lands_all(self) -> bool:
-        """Whether failures land even before any row has succeeded."""
-        return self.max_failure_rate == 1
+    def fail_fast(self) -> bool:
+        """Whether a run whose first rows all fail stops, and leaves them pending."""
+        return self.max_failure_rate < 1
 
 
 class Container(Settings):
+    """The `container` section, for `render container`."""
+
     server: Literal["shardwork", "sagemaker"] = Field(
         "shardwork", description="Our server, or handlers for SageMaker's PyTorch image."
     )
@@ -157,27 +164,37 @@ class Container(Settings):
 class Job(Settings):
     """A job, with the same keys as a job file."""
 
-    task: TaskName = Field(description="What is asked of each row.")
-    input: Input = Field(description="The corpus. A string or list is short for `{uri: ...}`.")
-    output: Location = Field(description="The folder for the parts.")
-    backend: AnyBackend = Field(
-        TorchSettings(),
-        discriminator="type",
-        validate_default=True,
-        description="What answers the rows. Its `type` is `torch`, or `python` with a `class`.",
+    task: str = Field(
+        description="What is asked of each row.", json_schema_extra={"enum": list(TASKS)}
     )
-    resources: Resources = Resources()
-    limits: Limits = Limits()
+    input: Input = Field(description="The corpus. A string or list is short for `{uri: ...}`.")
+    output: Annotated[Location, MayChange] = Field(description="The folder for the parts.")
+    backend: SerializeAsAny[
+        Annotated[
+            BackendSettings,
+            PlainValidator(_backend_settings, json_schema_input_type=Union[*BACKENDS.values()]),
+        ]
+    ] = Field(TorchSettings(), description="The model or service to run.")
+    resources: Annotated[Resources, MayChange] = Resources()
+    limits: Annotated[Limits, MayChange] = Limits()
     clean: Annotated[list[str], BeforeValidator(_one_or_many)] = Field(
         [], description="Steps applied to `text`: built in, or `module:function`."
     )
-    container: Container = Container()
+    container: Annotated[Container, MayChange] = Container()
+
+    @field_validator("task")
+    @classmethod
+    def _known_task(cls, name: str) -> str:
+        if name not in TASKS:
+            *others, last = map(repr, TASKS)
+            raise ValueError(f"should be {', '.join(others)} or {last}")
+        return name
 
     @field_validator("clean")
     @classmethod
     def _known_steps(cls, steps: list[str]) -> list[str]:
-        if strange := [step for step in steps if step not in STEPS and not is_reference(step)]:
-            raise ValueError(f"{strange[0]} is not one of {', '.join(STEPS)} or module:function")
+        if unknown := [step for step in steps if step not in STEPS and not is_reference(step)]:
+            raise ValueError(f"{unknown[0]} is not one of {', '.join(STEPS)} or module:function")
         return steps
 
     @field_validator("input", mode="before")
@@ -185,50 +202,76 @@ class Job(Settings):
     def _short_input(cls, value: object) -> object:
         return {"uri": value} if isinstance(value, str | os.PathLike | list | tuple) else value
 
-    @field_validator("backend", mode="before")
-    @classmethod
-    def _torch_unless_said(cls, value: object) -> object:
-        if not isinstance(value, dict):
-            return value
-        model = {"model": _path_as_text(value["model"])} if "model" in value else {}
-        return {"type": "python" if "class" in value else "torch", **value, **model}
-
-    @field_validator("backend")
-    @classmethod
-    def _for_the_task(cls, value: AnyBackend, info: ValidationInfo) -> AnyBackend:
-        task = info.data.get("task")
-        return value.for_task(task) if task and isinstance(value, TorchSettings) else value
-
     @model_validator(mode="after")
-    def _parts_agree(self) -> Self:
-        if self.task == "predict" and self.backend.type == "torch":
-            raise ValueError(
-                "task: predict needs a backend, such as {type: python, class: my_model:Name}"
-            )
+    def _sections_agree(self) -> Self:
+        task = task_of(self)
         for name in ("offset", "duration", "language"):
-            if getattr(self.input, name) and not (self.task == "transcribe" and self.input.media):
-                raise ValueError(f"input.{name} needs task: transcribe, and input.media")
+            if getattr(self.input, name) and not (task.media.is_timed and self.input.media):
+                tasks = task_names(lambda other: other.media.is_timed)
+                raise ValueError(f"input.{name} needs task: {tasks}, and input.media")
         if self.input.id and not self.reads_records:
             raise ValueError("input.id names a field of a manifest, so it needs input.media")
-        if self.clean and self.task != "transcribe":
-            raise ValueError("clean is only for task: transcribe")
-        if isinstance(self.backend, RemoteSettings):
-            self.backend.wire(self.task, self.input.media)
+        if self.clean and not task.can_clean:
+            raise ValueError(f"clean is only for task: {task_names(lambda other: other.can_clean)}")
+        self.backend.check_task(task, self.input.media)
+        # The job is frozen for everyone else.
+        vars(self)["backend"] = self.backend.with_defaults(task)
         return self
 
     @property
     def managed(self) -> CloudBatchSettings | None:
+        """The backend's settings, if it is a batch service."""
         return self.backend if isinstance(self.backend, CloudBatchSettings) else None
 
     @property
     def endpoint(self) -> EndpointSettings | None:
+        """The backend's settings, if it is an online endpoint."""
         return self.backend if isinstance(self.backend, EndpointSettings) else None
 
     @property
     def has_media(self) -> bool:
-        return has_media(self.task, self.input.media)
+        return task_of(self).has_media(self.input.media)
 
     @property
     def reads_records(self) -> bool:
         """Whether a row is a record, and not a whole media file."""
-        return self.task == "predict" or self.input.media is not None or self.input.prepared
+        given = self.input
+        return task_of(self).media.is_record or given.media is not None or given.prepared
+
+
+def task_of(job: Job) -> "Task":
+    return load_task(job.task)
+
+
+def build_backend(
+    job: Job, stores: Stores | None = None, folder: str | None = None
+) -> Backend[Any]:
+    """The job's backend. `folder` is the driver's current directory, which by default this is."""
+    context = BackendContext(
+        task=task_of(job),
+        media_field=job.input.media,
+        reads_records=job.reads_records,
+        limits=job.limits,
+        stores=stores or Stores(),
+        folder=folder or os.getcwd(),
+    )
+    return job.backend.build(context)
+
+
+def same_backend(job: Job, stored: dict[str, Any]) -> bool:
+    """Whether a job has the `backend.type` of these stored settings."""
+    return bool(stored["backend.type"] == job.backend.type)
+
+
+def with_absolute_paths(job: Job) -> Job:
+    """The job with full URIs, so that it means the same in any directory and on any node."""
+    input: dict[str, Any] = {"uri": [uris.absolute(uri) for uri in job.input.uri]}
+    if job.input.root:
+        input["root"] = uris.absolute(job.input.root)
+    paths = {name: uris.absolute(path) for name, path in job.backend.paths().items()}
+    update = {
+        "input": job.input.model_copy(update=input),
+        "output": uris.absolute(job.output),
+        "backend": job.backend.model_copy(update=paths),
+    }
+    return job.model_copy(update=update)

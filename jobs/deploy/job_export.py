@@ -6,9 +6,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from shardwork.connectors import secrets, uris
-from shardwork.jobs.config.job import Job
-from shardwork.jobs.config.load import VARIABLE, build_job, expand, overridden, read_settings
-from shardwork.jobs.output.resume import anchored
+from shardwork.jobs.config.job import Job, with_absolute_paths
+from shardwork.jobs.config.load import (
+    VARIABLE,
+    build_job,
+    expand,
+    overridden,
+    read_settings,
+    with_setting,
+)
 
 _STAND_IN = "unset"
 _SECRET_VARIABLE = re.compile(r"(?i)key|token|secret|pass|auth|credential|dsn|cookie")
@@ -40,7 +46,7 @@ def portable(location: str, overrides: Sequence[str], with_secrets: bool) -> Por
 
     settings = _each_text(given, lambda text: VARIABLE.sub(filled, text))
     settings = _with_full_paths(settings, job)
-    return Portable(settings if with_secrets else by_reference(settings), anchored(job))
+    return Portable(settings if with_secrets else by_reference(settings), with_absolute_paths(job))
 
 
 def by_reference(settings: dict[str, Any]) -> dict[str, Any]:
@@ -79,8 +85,8 @@ def _with_full_paths(settings: dict[str, Any], job: Job) -> dict[str, Any]:
     given = settings["input"] if isinstance(settings["input"], dict) else {"uri": settings["input"]}
     places = {key: _each_text(given[key], full) for key in ("uri", "root") if key in given}
     settings = {**settings, "input": given | places, "output": _each_text(settings["output"], full)}
-    if job.backend.type == "torch" and anchored(job).backend != job.backend:
-        settings["backend"] = {**settings["backend"], "model": full(settings["backend"]["model"])}
+    for name in job.backend.paths():
+        settings = with_setting(settings, f"backend.{name}", full(settings["backend"][name]))
     return settings
 
 

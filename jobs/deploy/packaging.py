@@ -9,7 +9,8 @@ from pathlib import Path
 import shardwork
 from shardwork.connectors.errors import SetupError
 from shardwork.inference.cleaning import STEPS
-from shardwork.jobs.config.job import Job
+from shardwork.inference.user_code import module_of
+from shardwork.jobs.config.job import Job, build_backend
 
 NOT_CODE = shutil.ignore_patterns("__pycache__", ".*")
 
@@ -31,9 +32,9 @@ def copy(source: Path, target: Path) -> None:
 
 
 def named_modules(job: Job) -> set[str]:
-    references = [step for step in job.clean if step not in STEPS]
-    references += [job.backend.class_] if job.backend.type == "python" else []
-    return {reference.partition(":")[0] for reference in references}
+    """The user's modules that the job names."""
+    steps = {module_of(step) for step in job.clean if step not in STEPS}
+    return steps.union(build_backend(job).profile.modules)
 
 
 def included(setting: str, name: str) -> Path:

@@ -5,30 +5,31 @@ import os
 import socket
 import sys
 from functools import partial
+from typing import Any
 
 import pyarrow as pa
 
 from shardwork.connectors import secrets, uris
 from shardwork.connectors.errors import FatalError, SetupError, describe, needs_extra
 from shardwork.connectors.stores.client import Stores
-from shardwork.inference.backends.base import LocalBackend
+from shardwork.inference.backends.local import LocalBackend
 from shardwork.inference.cleaning import Cleaner
 from shardwork.inference.serving.requests import Dialect
 from shardwork.inference.serving.service import Service
-from shardwork.jobs.config.job import Job
+from shardwork.jobs.config.job import Job, build_backend, task_of, with_absolute_paths
 from shardwork.jobs.errors import EXPECTED
-from shardwork.jobs.output.resume import anchored
 from shardwork.jobs.output.schema import answer_schema, output_schema
-from shardwork.jobs.worker.backends import backend_for
 
 # SageMaker kills the process 30 s after it asks it to end.
 _GRACE_SECONDS = 25
 
 
-def local_backend(job: Job) -> LocalBackend:
-    job = anchored(job)
-    model = job.backend.model if job.backend.type == "torch" else ""
-    backend = backend_for(job, Stores().with_credentials(model), os.getcwd())
+def local_backend(job: Job) -> LocalBackend[Any]:
+    job = with_absolute_paths(job)
+    stores = Stores()
+    for path in job.backend.paths().values():
+        stores = stores.with_credentials(path)
+    backend = build_backend(job, stores)
     if not isinstance(backend, LocalBackend):
         raise SetupError(f"Only a torch or python backend can be served, not {job.backend.type}.")
     return backend
@@ -42,13 +43,19 @@ def load_service(job: Job) -> Service:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     threads = max(int(job.resources.cpus_per_worker or cores or 1), 1)
     try:
-        model = backend.load(checked.commit, threads, _uses_gpu(job))
+        model = backend.load(checked.pin, threads, _uses_gpu(job))
     except EXPECTED:
         raise
     except (Exception, SystemExit) as error:
         raise FatalError(scrub(f"The model cannot be loaded. {describe(error)}")) from error
-    task = backend.task(job.limits, checked.commit)
-    return Service(Dialect(job.task, job.input.media), task, model, columns, cleaner, scrub)
+    return Service(
+        Dialect(task_of(job), job.input.media),
+        backend.preprocessor(checked.pin),
+        model,
+        columns,
+        cleaner,
+        scrub,
+    )
 
 
 def serve(job: Job, host: str, port: int) -> None:
@@ -58,7 +65,7 @@ def serve(job: Job, host: str, port: int) -> None:
 
         from shardwork.inference.serving.app import Server
 
-    local_backend(job)
+    local_backend(job).require_packages()
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family, backlog=1024)
@@ -105,7 +112,7 @@ def serve(job: Job, host: str, port: int) -> None:
 
 
 def _uses_gpu(job: Job) -> bool:
-    if job.resources.gpus_per_worker is not None or job.backend.type != "torch":
+    if job.resources.gpus_per_worker is not None or not build_backend(job).profile.expects_gpu:
         return bool(job.resources.gpus_per_worker)
     import torch
 

@@ -1,60 +1,105 @@
-"""Decides which of the workers' results are published, and when."""
+"""Decides which of the workers' staged parts are committed, and when a run stops early."""
 
+import threading
 from collections.abc import Iterable, Iterator
+from contextlib import closing
+from functools import partial
 
+from shardwork.connectors import uris
 from shardwork.connectors.errors import FatalError
-from shardwork.connectors.ratelimit.adaptive import DEFAULT_CONCURRENCY
 from shardwork.connectors.ratelimit.coordinator import Usage
-from shardwork.inference.backends.remote import Rate
-from shardwork.jobs.config.job import Job
-from shardwork.jobs.messages import Abort, RunContext, UnitResult
+from shardwork.jobs.driver.commit_pool import CommitPool
+from shardwork.jobs.messages import (
+    Abort,
+    InputChanged,
+    Outcomes,
+    PartialResult,
+    RunContext,
+    UnitOutcome,
+    UnitResult,
+    staged_result,
+    usage_of,
+)
+from shardwork.jobs.monitoring.progress import Progress
 from shardwork.jobs.monitoring.timing import Timing
 from shardwork.jobs.output.counts import RowCounts
+from shardwork.jobs.output.writer import Writer
 
 _ENDPOINT_CAUSES = {"rejected", "bad_response", "model_error", "too_large"}
-_MOST_HELD = 100
+_MAX_HELD_BACK = 100
 
 
-class Landing:
-    def __init__(self) -> None:
+class Committer:
+    """Commits a run's results, and keeps its totals."""
+
+    def __init__(self, writer: Writer, progress: Progress, *, is_retry: bool) -> None:
         self.changed_files: set[str] = set()
+        """Input files that changed while they were read."""
         self.usage = Usage()
         self.timing = Timing()
         self.processed = RowCounts()
-        """What has been published."""
+        """The rows that have been committed."""
+        self._writer = writer
+        self._progress = progress
+        self._is_retry = is_retry
+        self._counting = threading.Lock()
 
-    def receipts(
-        self, context: RunContext, results: Iterable[UnitResult | Abort]
+    def commit_all(
+        self,
+        context: RunContext,
+        outcomes: Outcomes,
+        expected_rows: dict[str, int],
+        *,
+        streams: bool,
+    ) -> None:
+        """Commit each unit of `expected_rows` once. Raises FatalError if the workers give up.
+
+        Unless the executor `streams`, all rows have been paid for, so failures stop nothing.
+        """
+        self._writer.mark_incomplete()
+        may_stop = streams and not self._is_retry
+        max_failure_rate = context.job.limits.max_failure_rate
+        # A cloud batch is closed as soon as its last result has been taken, so that must be stored.
+        concurrent = streams and uris.scheme(context.output.uri) != "file"
+        with CommitPool(concurrent=concurrent) as pool, closing(outcomes):
+            for result in self._results_to_commit(context, outcomes):
+                if result.unit not in expected_rows:
+                    continue
+                pool.submit(partial(self._commit, result, expected_rows.pop(result.unit)))
+                if may_stop and self.processed.should_stop(max_failure_rate):
+                    return
+
+    def _commit(self, result: UnitResult, expected_rows: int) -> None:
+        self._writer.commit(result.unit, result.staged, result.part, is_complete=result.is_complete)
+        with self._counting:
+            self.processed.add(result.processed)
+            self._progress.advance(result.processed, expected_rows)
+
+    def _results_to_commit(
+        self, context: RunContext, outcomes: Iterable[UnitOutcome]
     ) -> Iterator[UnitResult]:
-        """Raises FatalError at a halt.
+        """The staged parts among the outcomes.
 
         Until an endpoint has answered one row, its refusals may be the job's fault. They are held
         back, so that they stay pending if the run stops over them.
         """
-        doubtful = bool(context.job.endpoint) and not context.has_success
-        held: list[UnitResult] = []
-        for result in results:
-            self.usage = max(self.usage, result.usage)
-            if receipt := result.salvaged if isinstance(result, Abort) else result:
-                counts, self.timing = receipt.processed, self.timing + receipt.timing
-                doubtful &= counts.rows == counts.failed and len(held) < _MOST_HELD
-                if doubtful and _ENDPOINT_CAUSES & counts.causes.keys():
-                    held.append(receipt)
+        awaits_success = context.backend.profile.quota is not None and not context.has_success
+        held_back: list[UnitResult] = []
+        for outcome in outcomes:
+            self.usage = max(self.usage, usage_of(outcome))
+            if result := staged_result(outcome):
+                self.timing += result.timing
+                counts = result.processed
+                if counts.rows > counts.failed or len(held_back) >= _MAX_HELD_BACK:
+                    awaits_success = False
+                if awaits_success and _ENDPOINT_CAUSES & counts.causes.keys():
+                    held_back.append(result)
                 else:
-                    yield receipt
-                while held and not doubtful:
-                    yield held.pop()
-            if isinstance(result, Abort):
-                if not result.changed_file:
-                    raise FatalError(result.message)
-                self.changed_files.add(result.changed_file)
-        yield from held
-
-
-def limited_by(job: Job, usage: Usage) -> str | None:
-    if not job.endpoint or job.endpoint.rate != Rate() or usage.crowded < 0.5:
-        return None
-    return (
-        f"The default of {DEFAULT_CONCURRENCY} calls in flight was the limit. If the endpoint can take "
-        "more, set backend.rate to its quota, or to auto."
-    )
+                    yield result
+                while held_back and not awaits_success:
+                    yield held_back.pop()
+            if isinstance(outcome, Abort | PartialResult):
+                raise FatalError(outcome.message)
+            if isinstance(outcome, InputChanged):
+                self.changed_files.add(outcome.uri)
+        yield from held_back

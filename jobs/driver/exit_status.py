@@ -9,8 +9,9 @@ from shardwork.jobs.output.counts import RowCounts
 
 
 def for_changes(
-    midway: Collection[str], blocked: Collection[str], can_keep: bool
+    midway: Collection[str], blocked: Collection[str], *, can_keep: bool
 ) -> ShardworkError | None:
+    """The error for files that changed `midway`, or whose change has `blocked` the run."""
     if midway:
         return Stopped(f"These files changed while being read: {_names(midway)}. Run again.")
     if not blocked:
@@ -19,12 +20,13 @@ def for_changes(
     if can_keep:
         choice = "or to `keep` to accept the rows as they are"
     return Stopped(
-        f"These files changed after their rows landed: {_names(blocked)}. Run the job with "
+        f"These files changed after their rows were written: {_names(blocked)}. Run the job with "
         f"input.on_change set to `replace` to redo their rows, {choice}."
     )
 
 
 def for_failures(processed: RowCounts, output: RowCounts, max_rate: float) -> ShardworkError | None:
+    """The error for too many failures: in this call or, if it ran nothing, in the output."""
     judged, whose = (processed, "this call's") if processed.rows else (output, "the output's")
     if judged.failure_rate <= max_rate:
         return None

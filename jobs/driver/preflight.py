@@ -1,132 +1,145 @@
-"""What is checked before any work: the input's fields, the backend, and the output's columns."""
+"""The preflight that `run`, `retry` and `plan` share: every check that comes before any work."""
 
 import os
-from codecs import BOM_UTF8
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
 
 from shardwork.connectors import uris
-from shardwork.connectors.errors import SetupError, StoreError
-from shardwork.connectors.formats.base import Fields, Split
-from shardwork.connectors.formats.registry import read_records
+from shardwork.connectors.errors import SetupError
+from shardwork.connectors.formats.base import Split
+from shardwork.connectors.listing import Listing
 from shardwork.connectors.stores.client import Stores
 from shardwork.connectors.stores.driver import Entry
-from shardwork.inference.backends.remote import RemoteSettings
 from shardwork.inference.cleaning import Cleaner
-from shardwork.inference.endpoints.config import fields_read
-from shardwork.inference.endpoints.requests import RequestEncoder
-from shardwork.inference.settings import BackendSettings
-from shardwork.jobs.config.job import Job
-from shardwork.jobs.output.resume import ResolvedJob, StoredJob
-from shardwork.jobs.output.schema import kept_column, output_schema
+from shardwork.jobs.config.job import Job, build_backend, with_absolute_paths
+from shardwork.jobs.driver.field_checks import check_fields
+from shardwork.jobs.executors.base import Executor
+from shardwork.jobs.executors.cluster import ClusterSetup
+from shardwork.jobs.monitoring.logs import Terminal
+from shardwork.jobs.output.format import StoredJob
+from shardwork.jobs.output.resume import ResolvedJob
+from shardwork.jobs.output.schema import check_same_columns, output_schema, stored_kept_types
+from shardwork.jobs.output.state import Output, OutputState
 from shardwork.jobs.planning import discovery
-from shardwork.jobs.worker.backends import backend_for
+from shardwork.jobs.planning.prepared import with_prepared_input
 
-_SAMPLE_FILES = 4
-_SAMPLE_RECORDS = 50
+# Where Ray unpacks the working directory of a job.
+_RAY_JOB_FOLDER = "/runtime_resources/working_dir_files/"
 
-
-class Findings(NamedTuple):
-    stored_job: StoredJob
-    """What to store."""
-    memory: int = 0
-    """What a worker needs."""
-    warnings: Sequence[str] = ()
-    backend: BackendSettings | None = None
-    """What the workers use in place of the job's own."""
+StartExecutor = Callable[[Terminal], AbstractContextManager[Executor]]
 
 
-def check(stores: Stores, resolved: ResolvedJob, new: Sequence[Entry]) -> Findings:
-    job, earlier = resolved.job, resolved.earlier
-    sample = new[:_SAMPLE_FILES] if job.reads_records and not job.input.prepared else []
-    warnings = _check_fields(stores.with_attempts(3), job, sample, first_run=not earlier)
-    Cleaner(job.clean, os.getcwd())
-    backend = backend_for(job, stores, os.getcwd()).check(resolved.commit)
-    types = _stored_types(earlier, job) if earlier else discovery.kept_types(stores, job, new)
-    schema = output_schema(job, types, backend.columns)
-    if earlier:
-        _refuse_other_columns(earlier, schema)
-    stored_job = resolved.stored_job(schema, backend.commit)
-    return Findings(stored_job, backend.memory, warnings, backend.settings)
+def start_ray(terminal: Terminal) -> AbstractContextManager[Executor]:
+    from shardwork.jobs.executors.ray.connect import ray_executor
+
+    return ray_executor(terminal)
 
 
-def reread(stores: Stores, resolved: ResolvedJob, landed: bool) -> StoredJob:
-    """The state for reading answers that exist. Until rows have landed, columns may change."""
-    job, earlier = resolved.job, resolved.earlier
-    assert earlier
-    Cleaner(job.clean, os.getcwd())
-    task = backend_for(job, stores, os.getcwd()).task(job.limits, None)
-    assert isinstance(task, RequestEncoder)
-    schema = output_schema(job, _stored_types(earlier, job), task.reader.columns)
-    if landed:
-        _refuse_other_columns(earlier, schema)
-    return resolved.stored_job(schema, None)
+@dataclass(frozen=True)
+class Runtime:
+    """What a command runs with, apart from its job. Tests pass their own."""
+
+    terminal: Terminal = field(default_factory=Terminal)
+    start_executor: StartExecutor = start_ray
+    stores: Stores = field(default_factory=Stores)
+    """Brings the tunables and the store drivers."""
 
 
-def _stored_types(earlier: StoredJob, job: Job) -> dict[str, pa.DataType]:
-    stored = {column.name: column.type for column in earlier.columns}
-    return {name: stored.get(kept_column(name), pa.string()) for name in job.input.keep}
+class Preflight:
+    """The checks, as steps in the order of its methods. None of them changes the output.
+
+    Each step completes `job` a little further.
+    """
+
+    def __init__(self, job: Job, runtime: Runtime, show: Callable[[str], None]) -> None:
+        self.job = with_absolute_paths(job)
+        self.output = _output_of(self.job, runtime.stores)
+        self.listing: Listing | None = None
+        self.warnings: list[str] = []
+        self._runtime = runtime
+        self._show = show
+        self._resolved: ResolvedJob | None = None
+        self._worker_memory = 0
+
+    @property
+    def folders(self) -> Sequence[str]:
+        """The input's folders, once they have been listed."""
+        return self.listing.folders if self.listing else ()
+
+    def open_input(self) -> Listing:
+        """Check that the input exists and that the output is ours, and begin the listing."""
+        _check_not_temporary(self.output.uri)
+        self._show("Listing the input")
+        self.job = with_prepared_input(self.output.stores, self.job)
+        self.listing = discovery.list_job(self.output.stores, self.job)
+        self.output.check_no_foreign_files()
+        return self.listing
+
+    def open_for_retry(self) -> None:
+        """In place of `open_input`, since a retry lists nothing."""
+        _check_not_temporary(self.output.uri)
+        was_prepared = self.output.require_job_file().settings["input.prepared"]
+        if was_prepared and not self.job.input.prepared:
+            self.job = with_prepared_input(self.output.stores, self.job)
+        self.output.check_no_foreign_files()
+
+    def resolve(self, before: OutputState, *, allow_change: bool) -> ResolvedJob:
+        """Check the job against the output's earlier runs, and take on their defaults."""
+        self._resolved = ResolvedJob(self.job, before.stored_job, self.folders)
+        self._resolved.check_differences(allow_change=allow_change)
+        self.job = self._resolved.job
+        return self._resolved
+
+    def check_job(self, new_files: Sequence[Entry]) -> StoredJob:
+        """Check the input's fields, the backend and the columns. Returns the job to store."""
+        assert self._resolved
+        job, earlier, stores = self.job, self._resolved.earlier, self.output.stores
+        self._show("Checking the job")
+        warnings = check_fields(stores.with_attempts(3), job, new_files, first_run=not earlier)
+        Cleaner(job.clean, os.getcwd())
+        backend = build_backend(job, stores).check(self._resolved.pin)
+        kept_types: dict[str, pa.DataType]
+        if earlier:
+            kept_types = stored_kept_types(earlier, job)
+        else:
+            kept_types = discovery.kept_types(stores, job, new_files)
+        schema = output_schema(job, kept_types, backend.columns)
+        if earlier:
+            check_same_columns(earlier, schema)
+
+        self.warnings = warnings
+        self._worker_memory = backend.memory
+        if backend.settings:
+            self.job = job.model_copy(update={"backend": backend.settings})
+        return self._resolved.to_store(schema, backend.pin)
+
+    def start_cluster(self, stack: ExitStack, claim: str, sample: Sequence[Split]) -> ClusterSetup:
+        """Start the executor, which `stack` will stop, and check its nodes.
+
+        `claim` is an object in the output, and `sample` some of the input.
+        """
+        self._show("Starting Ray")
+        executor = stack.enter_context(self._runtime.start_executor(self._runtime.terminal))
+        cluster = ClusterSetup(executor, self.job, self._worker_memory)
+        cluster.prepare(self.output.stores, claim, sample, self._show)
+        return cluster
 
 
-def _refuse_other_columns(earlier: StoredJob, schema: pa.Schema) -> None:
-    if schema != earlier.columns:
+def _output_of(job: Job, stores: Stores) -> Output:
+    """The job's output, with stores that know the secrets in the job's URLs."""
+    places = [*job.input.uri, job.output, *job.backend.paths().values()]
+    private = tuple(place for place in places if uris.secrets(place))
+    stores = replace(stores, outage_timeout=job.limits.outage_timeout, private=private)
+    return Output(stores, uris.redact(job.output))
+
+
+def _check_not_temporary(output: str) -> None:
+    path = output.removeprefix(uris.LOCAL)
+    if uris.scheme(output) == "file" and _RAY_JOB_FOLDER in os.path.realpath(path) + "/":
         raise SetupError(
-            f"The output's columns would change ({_differences(earlier.columns, schema)}), "
-            "and all parts must have the same. Use another output, or --overwrite."
+            f"output: {path} is inside the Ray job's temporary working folder, which Ray deletes. "
+            "Use a bucket, or an absolute path that every node mounts."
         )
-
-
-def _check_fields(stores: Stores, job: Job, files: Sequence[Entry], first_run: bool) -> list[str]:
-    """Warnings about the fields of a few records. On a first run, a wrong `media` is an error."""
-    given = job.input
-    seen = {name for file in files for name in _field_names(stores, file)}
-    have = f"The first records have {sorted(seen)[:30]}."
-    if not seen:
-        return []
-    if given.media and given.media not in seen and first_run:
-        raise SetupError(
-            f"input.media: there is no field {given.media!r}. {have} A table needs its header in "
-            "the first row, with commas in a .csv and tabs in a .tsv."
-        )
-    known = seen.union(*(uris.partitions(file.uri) for file in files))
-    named = [(key, getattr(given, key)) for key in ("id", "offset", "duration", "language")]
-    warnings = [
-        f"input.{key}: no field {name!r} was seen. {have}"
-        for key, name in [*named, *(("keep", name) for name in given.keep)]
-        if name and name not in (known if key == "keep" else seen)
-    ]
-    body = job.backend.request.body if isinstance(job.backend, RemoteSettings) else None
-    if body and job.task == "predict" and not given.media:
-        unseen = sorted(fields_read(body) - seen)
-        warnings += [f"backend.request.body: no field {name!r} was seen. {have}" for name in unseen]
-    if job.task == "transcribe" and "offset" in seen and not given.offset:
-        warnings.append(
-            "The manifest has a field 'offset', but input.offset is not set, so each recording is "
-            "read from its start. For slices, set input.offset and input.duration."
-        )
-    return warnings
-
-
-def _field_names(stores: Stores, file: Entry) -> Iterator[str]:
-    format = discovery.record_format(file)
-    with suppress(StoreError):
-        length = min(file.size, 64) if file.uri.lower().endswith(".json") else 0
-        if length and stores.read(file.uri, 0, length).lstrip(BOM_UTF8).lstrip()[:1] == b"[":
-            raise SetupError(
-                f"{uris.display(file.uri)} is a JSON array. Write it as JSON Lines, one object a "
-                "line, for example with: jq -c '.[]'"
-            )
-        # Every record of a table has the same fields.
-        count = 1 if format.has_schema else _SAMPLE_RECORDS
-        for record in read_records(stores, Split.whole(file, format.name), Fields(), count):
-            yield from record.fields if isinstance(record.fields, dict) else ()
-
-
-def _differences(old: pa.Schema, new: pa.Schema) -> str:
-    was, now = ([f"{column.name}: {column.type}" for column in schema] for schema in (old, new))
-    lost = [f"without {column}" for column in was if column not in now]
-    gained = [f"with {column}" for column in now if column not in was]
-    return ", ".join(lost + gained) or "in their order"

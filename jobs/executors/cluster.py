@@ -6,59 +6,66 @@ from collections.abc import Callable, Sequence
 
 from shardwork.connectors.formats.base import Split
 from shardwork.connectors.stores.client import Stores
-from shardwork.jobs.config.job import Job
+from shardwork.jobs.config.job import Job, build_backend
+from shardwork.jobs.executors.base import Executor
 from shardwork.jobs.executors.requirements import NodeRequirements
 from shardwork.jobs.executors.sizing import (
     InsufficientResources,
     Node,
     Pool,
     choose_pool,
-    for_calling,
+    remote_resources,
 )
-from shardwork.jobs.messages import Executor
 
 _log = logging.getLogger(__name__)
 
 
 class ClusterSetup:
+    """An executor's nodes, and the pool of workers that a job gets on them."""
+
     def __init__(self, executor: Executor, job: Job, memory: int) -> None:
         """`memory` is what a worker needs on a CPU, or 0."""
-        self.executor, self._job, self._memory = executor, job, memory
-        self.needs: NodeRequirements | None = None
+        self.executor = executor
+        self._job = job
+        self._profile = build_backend(job).profile
+        self._memory = memory
         self._nodes: list[Node] = []
 
-    def gather(
+    def prepare(
         self, stores: Stores, claim: str, sample: Sequence[Split], show: Callable[[str], None]
-    ) -> Pool:
-        """`claim` is an object in the output, and `sample` some of the input."""
-        if self._shortfall() and self.executor.can_grow:
+    ) -> None:
+        """Wait for capacity, and check that every node can run the job.
+
+        `claim` is an object in the output, and `sample` some of the input.
+        """
+        job = self._job
+        if self._lacking() and self.executor.can_grow:
             show("Waiting for the cluster")
-            self.executor.wait_for_room(self._shortfall, self._job.limits.cluster_timeout)
+            self.executor.wait_for_capacity(self._lacking, job.limits.cluster_timeout)
         pool = self.pool()
-        if self.executor.can_grow:
-            undecided = self._job.resources.gpus_per_worker is None and not pool.gpus
-            if undecided and self._job.backend.type == "torch":
-                _log.warning(
-                    "Warning: no node has a GPU now, so the model runs on CPUs. To wait for GPUs, "
-                    "set resources.gpus_per_worker to 1."
-                )
-            show("Checking the nodes")
-            self.needs = NodeRequirements.of(self._job, stores, claim, sample)
-            self.executor.probe(self.needs)
-        return pool
+        if not self.executor.can_grow:
+            return
+        if self._profile.expects_gpu and job.resources.gpus_per_worker is None and not pool.gpus:
+            _log.warning(
+                "Warning: no node has a GPU now, so the model runs on CPUs. To wait for GPUs, "
+                "set resources.gpus_per_worker to 1."
+            )
+        show("Checking the nodes")
+        self.executor.probe(NodeRequirements.of(job, stores, claim, sample))
 
     def pool(self, units: int | None = None) -> Pool:
-        """For the nodes that were gathered: one that has left since is Ray's to replace."""
-        job, wanted = self._job, self._job.resources
-        if job.endpoint or job.managed:
-            slots = job.endpoint.ceilings[1] if job.endpoint else math.inf
-            wanted = for_calling(self._nodes, wanted, slots)
-        return choose_pool(self._nodes, wanted, self._memory, not self.executor.can_grow, units)
+        """The pool for so many units. A node that has left since `prepare` is Ray's to replace."""
+        wanted = self._job.resources
+        if self._profile.is_remote:
+            quota = self._profile.quota
+            wanted = remote_resources(self._nodes, wanted, quota.concurrency if quota else math.inf)
+        private = not self.executor.can_grow
+        return choose_pool(self._nodes, wanted, self._memory, private=private, units=units)
 
-    def _shortfall(self) -> InsufficientResources | None:
+    def _lacking(self) -> InsufficientResources | None:
         self._nodes = self.executor.nodes()
         try:
             self.pool()
-        except InsufficientResources as shortfall:
-            return shortfall
+        except InsufficientResources as error:
+            return error
         return None

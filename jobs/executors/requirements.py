@@ -1,55 +1,52 @@
 """What a job needs of every node: its packages, and the same local files that the driver sees."""
 
-import importlib
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Self
 
 from shardwork.connectors import uris
-from shardwork.connectors.errors import SetupError, StoreError, needs_extra
+from shardwork.connectors.errors import SetupError, StoreError
 from shardwork.connectors.formats.base import Split
 from shardwork.connectors.stores.client import Stores, require_driver
 from shardwork.connectors.stores.driver import Entry
 from shardwork.inference.cleaning import Cleaner
-from shardwork.inference.user_code import imported
-from shardwork.jobs.config.job import Job
-from shardwork.jobs.worker.backends import backend_for
+from shardwork.jobs.config.job import Job, build_backend
 from shardwork.jobs.worker.read import media_uris
-
-# Where Ray unpacks the working directory of a job.
-_RAY_JOB_FOLDER = "/runtime_resources/working_dir_files/"
 
 
 @dataclass(frozen=True)
 class NodeRequirements:
+    """What the driver sends to another node, to be checked there."""
+
     job: Job
     stores: Stores
     folder: str
     schemes: frozenset[str]
-    local: dict[str, list[Entry]]
+    local_files: dict[str, list[Entry]]
     """By setting, some files on the driver's own file system."""
 
     @classmethod
-    def of(
-        cls, job: Job, stores: Stores, claim: str, sample: Sequence[Split]
-    ) -> "NodeRequirements":
-        """`claim` is an object in the output, and `sample` some of the input."""
+    def of(cls, job: Job, stores: Stores, claim: str, sample: Sequence[Split]) -> Self:
+        """A job's requirements. `claim` is an object in the output, and `sample` some input."""
         places = {"output": [claim], "input": [split.uri for split in sample]}
         if job.input.media:
             places["input.media"] = [
                 uri for split in sample for uri in media_uris(stores, job, split)
             ]
-        if job.backend.type == "torch" and "://" in job.backend.model:
-            places["backend.model"] = [f"{job.backend.model}/config.json"]
-        local = {
-            setting: [file for uri in some if uri.startswith(uris.LOCAL) if (file := _stat(uri))]
-            for setting, some in places.items()
-        }
+        for name, path in job.backend.paths().items():
+            places[f"backend.{name}"] = [_a_file_at(path)]
+        local_files = {}
+        for setting, some in places.items():
+            found = [_stat(uri) for uri in some if uri.startswith(uris.LOCAL)]
+            if files := list(filter(None, found)):
+                local_files[setting] = files
         schemes = frozenset(uris.scheme(uri) for some in places.values() for uri in some)
-        return cls(job, stores, os.getcwd(), schemes, {key: on for key, on in local.items() if on})
+        return cls(job, stores, os.getcwd(), schemes, local_files)
 
     def check_files(self) -> None:
-        for setting, files in self.local.items():
+        for setting, files in self.local_files.items():
             if not any(_stat(file.uri) == file for file in files):
                 place = self.job.output if setting == "output" else files[0].uri
                 raise SetupError(
@@ -61,23 +58,18 @@ class NodeRequirements:
     def check_packages(self) -> None:
         for scheme in self.schemes:
             require_driver(scheme)
-        backend = self.job.backend
-        backend_for(self.job, self.stores, self.folder)
-        if backend.type == "python":
-            imported("backend.class", backend.class_, self.folder)
-        elif backend.type in ("sagemaker", "vertex"):
-            with needs_extra(backend.type, f"backend.type: {backend.type}"):
-                importlib.import_module(f"shardwork.connectors.endpoints.{backend.type}")
+        build_backend(self.job, self.stores, self.folder).require_packages()
         Cleaner(self.job.clean, self.folder)
 
 
-def refuse_temporary(output: str) -> None:
-    path = output.removeprefix(uris.LOCAL)
-    if uris.scheme(output) == "file" and _RAY_JOB_FOLDER in os.path.realpath(path) + "/":
-        raise SetupError(
-            f"output: {path} is inside the Ray job's temporary working folder, which Ray deletes. "
-            "Use a bucket, or an absolute path that every node mounts."
-        )
+def _a_file_at(path: str) -> str:
+    """A file inside a local folder. Any other path is returned as it is."""
+    if path.startswith(uris.LOCAL):
+        with suppress(StoreError):
+            for file in Stores().with_attempts(1).list(path + "/"):
+                if "/." not in file.uri.removeprefix(path):
+                    return file.uri
+    return path
 
 
 def _stat(uri: str) -> Entry | None:

@@ -1,19 +1,22 @@
-"""Fits the actor pool to the cluster, or says why it can never fit."""
+"""Chooses how many workers to start, and their CPUs and GPUs, or says why none can fit."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from shardwork.connectors.endpoints.calls import MAX_WORKER_CONCURRENCY
 from shardwork.connectors.errors import SetupError
-from shardwork.connectors.ratelimit.coordinator import MAX_WORKER_CONCURRENCY
+from shardwork.connectors.text import counted
 from shardwork.jobs.config.job import Resources
 
-_SLOTS_FOR_A_WORKER = 32
-_MOST_CALLERS = 8
+_CALLS_PER_REMOTE_WORKER = 32
+_MAX_REMOTE_WORKERS = 8
 
 
 class Node(NamedTuple):
+    """The resources of one machine."""
+
     cpus: float
     gpus: float = 0
     memory: float = math.inf
@@ -21,38 +24,57 @@ class Node(NamedTuple):
 
 @dataclass(frozen=True)
 class Pool:
+    """The workers of a run, and what each one reserves."""
+
     min_workers: int
     max_workers: int
     cpus: float
     gpus: float
     spare_cpus: int
-    """What the workers leave for reading and encoding. With none, that work shares their cores."""
-    present: int = 1
+    """What the workers leave for preprocessing. With none, that work shares their cores."""
+    initial_workers: int = 1
     """How many workers the cluster held at the start."""
     shared: bool = False
     """Whether the cluster was there before the run."""
     grows: bool = False
     """Whether it takes up every node that joins, beyond `max_workers`."""
 
-    def room_on(self, nodes: Sequence[Node]) -> int:
+    @property
+    def threads(self) -> int:
+        """The threads of one worker's model."""
+        return max(math.floor(self.cpus), 1)
+
+    def capacity(self, nodes: Sequence[Node]) -> int:
         """How many of its workers these nodes hold."""
-        fit = sum(_fit(node, self.cpus, self.gpus, 0) for node in nodes if node.cpus or node.gpus)
+        fit = _capacity(nodes, self.cpus, self.gpus)
         return fit if self.grows else min(fit, self.max_workers)
+
+    def describe(self) -> str:
+        """Such as `2 to 4 workers with 1 GPU each`."""
+        text = counted(self.max_workers, "worker")
+        if self.min_workers < self.max_workers:
+            text = f"{self.min_workers} to {text}"
+        if self.gpus:
+            text += f" with {self.gpus:g} GPU each"
+        elif self.cpus:
+            text += f" with {self.cpus:g} CPU each"
+        return f"{text}, and on any node that joins" if self.grows else text
 
 
 class InsufficientResources(SetupError):
-    """The cluster as it is cannot hold the fewest workers that the job asks for."""
+    """The cluster as it is cannot hold the minimum number of workers."""
 
     def __init__(self, nodes: Sequence[Node], workers: int, cpus: float, gpus: float) -> None:
-        fit = sum(_fit(node, cpus, gpus, 0) for node in nodes if node.cpus or node.gpus)
-        all_cpus, all_gpus = sum(node.cpus for node in nodes), sum(node.gpus for node in nodes)
+        total_cpus = sum(node.cpus for node in nodes)
+        total_gpus = sum(node.gpus for node in nodes)
         self.need = (
-            f"The job needs {workers} worker(s) with {cpus:g} CPU and {gpus:g} GPU each, but {fit} "
-            f"fit on the cluster's {len(nodes)} node(s) with {all_cpus:g} CPU and {all_gpus:g} GPU "
-            "in all."
+            f"The job needs {workers} worker(s) with {cpus:g} CPU and {gpus:g} GPU each, but "
+            f"{_capacity(nodes, cpus, gpus)} fit on the cluster's {len(nodes)} node(s) with "
+            f"{total_cpus:g} CPU and {total_gpus:g} GPU in all."
         )
-        asked = {name: amount for name, amount in (("CPU", cpus), ("GPU", gpus)) if amount}
-        self.bundles = [asked] * workers if asked else [{"CPU": 1.0}]
+        bundle = {name: amount for name, amount in (("CPU", cpus), ("GPU", gpus)) if amount}
+        self.bundles = [bundle] * workers if bundle else [{"CPU": 1.0}]
+        """What to ask an autoscaler for."""
         super().__init__(
             f"{self.need} Lower resources.workers, .cpus_per_worker or .gpus_per_worker, or leave "
             "them unset."
@@ -60,54 +82,88 @@ class InsufficientResources(SetupError):
 
 
 def choose_pool(
-    nodes: Sequence[Node], wanted: Resources, memory: int, private: bool, units: int | None = None
+    nodes: Sequence[Node],
+    wanted: Resources,
+    memory: int,
+    *,
+    private: bool,
+    units: int | None = None,
 ) -> Pool:
-    """`memory` is a CPU worker's need, or 0. On a `private` cluster idle cores go to workers."""
+    """The pool for these nodes, with no more workers than `units`.
+
+    `memory` is a CPU worker's need, or 0. On a `private` cluster idle cores go to the workers.
+    """
     gpus = wanted.gpus_per_worker
     if gpus is None:
         gpus = 1 if any(node.gpus >= 1 for node in nodes) else 0
-
-    def fit(cpus: float, memory: int = 0) -> int:
-        return sum(_fit(node, cpus, gpus, memory) for node in nodes if node.cpus or node.gpus)
-
-    asked = (wanted.workers,) * 2 if isinstance(wanted.workers, int) else wanted.workers
+    workers = wanted.workers
+    if isinstance(workers, int):
+        workers = (workers, workers)
     cpus = wanted.cpus_per_worker
     if cpus is None:
-        # A GPU worker gives up its core rather than leave a GPU idle.
-        enough = fit(0) if gpus else asked[0] if asked else 1
-        cpus = 1 if fit(1) >= enough else 0 if gpus else 0.5 if fit(0.5) >= enough else 1
-    if asked is None:
+        cpus = _default_cpus(nodes, gpus, workers[0] if workers else 1)
+    if workers is None:
         # Workers that reserve nothing still number one a core.
-        count = max(fit(cpus if cpus or gpus else 1, 0 if gpus else memory), 1)
-        asked = (count, count)
-    if fit(cpus) < asked[0]:
-        raise InsufficientResources(nodes, asked[0], cpus, gpus)
-    min_workers, max_workers = (min(count, units or count) for count in asked)
+        counted_cpus = cpus if cpus or gpus else 1
+        count = max(_capacity(nodes, counted_cpus, gpus, 0 if gpus else memory), 1)
+        workers = (count, count)
+    if _capacity(nodes, cpus, gpus) < workers[0]:
+        raise InsufficientResources(nodes, workers[0], cpus, gpus)
+
+    min_workers, max_workers = (min(count, units or count) for count in workers)
     grows = not private and wanted.workers is None and bool(cpus or gpus) and max_workers != units
     # Where memory bounds the workers, their cores make a new node take no more than it can hold.
     if (private or grows) and wanted.cpus_per_worker is None and not gpus:
-        while cpus >= 1 and fit(cpus + 1) >= max_workers:
+        while cpus >= 1 and _capacity(nodes, cpus + 1, gpus) >= max_workers:
             cpus += 1
-    all_cpus = math.floor(sum(node.cpus for node in nodes))
-    present = min(max_workers, fit(cpus))
-    spare = max(math.floor(all_cpus - cpus * present), 0)
-    return Pool(min_workers, max_workers, cpus, gpus, spare, present, not private, grows)
+    initial_workers = min(max_workers, _capacity(nodes, cpus, gpus))
+    total_cpus = math.floor(sum(node.cpus for node in nodes))
+    spare_cpus = max(math.floor(total_cpus - cpus * initial_workers), 0)
+    return Pool(
+        min_workers,
+        max_workers,
+        cpus,
+        gpus,
+        spare_cpus,
+        initial_workers,
+        shared=not private,
+        grows=grows,
+    )
 
 
-def for_calling(nodes: Sequence[Node], wanted: Resources, slots: float) -> Resources:
-    """A worker that calls an endpoint mostly waits, so a few suffice, and they reserve nothing."""
-    by_size = sum(node.cpus for node in nodes) // 4
-    enough = max(min(by_size, slots / _SLOTS_FOR_A_WORKER, _MOST_CALLERS), 1)
-    if math.isfinite(slots):
-        enough = max(enough, math.ceil(slots / MAX_WORKER_CONCURRENCY))
-    chosen = {"workers": int(enough), "gpus_per_worker": 0, "cpus_per_worker": 0}
-    return wanted.model_copy(update=chosen | wanted.model_dump(exclude_none=True))
+def remote_resources(nodes: Sequence[Node], wanted: Resources, concurrency: float) -> Resources:
+    """The defaults for a remote model. Its workers mostly wait, so a few that reserve nothing do."""
+    by_cluster = sum(node.cpus for node in nodes) // 4
+    workers = max(min(by_cluster, concurrency / _CALLS_PER_REMOTE_WORKER, _MAX_REMOTE_WORKERS), 1)
+    if math.isfinite(concurrency):
+        workers = max(workers, math.ceil(concurrency / MAX_WORKER_CONCURRENCY))
+    defaults = {"workers": int(workers), "gpus_per_worker": 0, "cpus_per_worker": 0}
+    return wanted.model_copy(update=defaults | wanted.model_dump(exclude_none=True))
 
 
-def _fit(node: Node, cpus: float, gpus: float, memory: int) -> int:
-    def times(have: float, need: float) -> int:
-        return math.floor(min(have / need if need else math.inf, 1e6) + 1e-6)
+def _default_cpus(nodes: Sequence[Node], gpus: float, min_workers: int) -> float:
+    if gpus:
+        # A GPU worker gives up its core rather than leave a GPU idle.
+        return 1 if _capacity(nodes, 1, gpus) >= _capacity(nodes, 0, gpus) else 0
+    if _capacity(nodes, 1, 0) < min_workers <= _capacity(nodes, 0.5, 0):
+        return 0.5
+    return 1
 
-    # A worker's fraction cannot straddle two GPUs.
-    by_gpu = math.floor(node.gpus) * times(1, gpus) if 0 < gpus < 1 else times(node.gpus, gpus)
-    return min(times(node.cpus, cpus), by_gpu, times(node.memory, memory))
+
+def _capacity(nodes: Sequence[Node], cpus: float, gpus: float, memory: int = 0) -> int:
+    """How many workers of this size fit on the nodes."""
+    total = 0
+    for node in nodes:
+        if not (node.cpus or node.gpus):
+            continue
+        if 0 < gpus < 1:
+            # A worker's fraction cannot straddle two GPUs.
+            by_gpu = math.floor(node.gpus) * _times(1, gpus)
+        else:
+            by_gpu = _times(node.gpus, gpus)
+        total += min(_times(node.cpus, cpus), by_gpu, _times(node.memory, memory))
+    return total
+
+
+def _times(have: float, need: float) -> int:
+    return math.floor(min(have / need if need else math.inf, 1e6) + 1e-6)

@@ -14,7 +14,6 @@ from rich.table import Table
 from rich.text import Text
 
 from shardwork.connectors.text import counted
-from shardwork.jobs.executors.sizing import Pool
 from shardwork.jobs.monitoring.logs import printable
 from shardwork.jobs.output.counts import RowCounts
 
@@ -73,18 +72,13 @@ class Progress(logging.Handler):
         """Shown in place of the count, until rows land."""
         self._stage = name
 
-    def begin(self, planned: Callable[[], tuple[int, bool]], pool: Pool) -> None:
+    def begin(self, planned: Callable[[], tuple[int, bool]], workers: str) -> None:
         """`planned` gives the rows so far, and whether they are all."""
         self._planned, self._began, self._stage = planned, time.monotonic(), ""
         self._surplus = self._done = self._failed = 0
         rows, known = planned()
         what = counted(rows, "row") if known else f"the first {counted(rows, 'row')}"
-        workers = f"{pool.min_workers} to " * (pool.min_workers < pool.max_workers) + counted(
-            pool.max_workers, "worker"
-        )
-        each = f" with {pool.gpus or pool.cpus:g} {'GPU' if pool.gpus else 'CPU'} each"
-        more = ", and on any node that joins" * pool.grows
-        self._say(f"Running {what} on {workers}{each * bool(pool.gpus or pool.cpus)}{more}.")
+        self._say(f"Running {what} on {workers}.")
 
     def advance(self, processed: RowCounts, expected: int) -> None:
         """`expected` is what the plan had estimated for these rows."""

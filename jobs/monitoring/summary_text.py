@@ -48,7 +48,7 @@ def _lines(summary: Summary) -> Iterator[str]:
     if summary.limited_by:
         yield summary.limited_by
     if summary.passed_over:
-        yield f"Passed over: {describe_skipped(summary.passed_over)}."
+        yield f"Skipped: {describe_skipped(summary.passed_over)}."
     if summary.changed:
         yield f"Changed in the input: {some(summary.changed)}."
     if summary.removed:

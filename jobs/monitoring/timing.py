@@ -37,10 +37,10 @@ class Timing:
     def idle(self) -> float:
         return 1 - self.answering / self.total if self.total else 0
 
-    def limit(self, endpoint: bool, starved: float) -> Stage:
+    def bottleneck(self, starved: float, *, is_remote: bool) -> Stage:
         """`starved` is the share of the time in which the workers had room, and no unit to take."""
         waited: Stage = "listing" if starved > 0.5 else "scheduling" if self.reading else "reading"
-        answered: Stage = "endpoint" if endpoint else "model"
+        answered: Stage = "endpoint" if is_remote else "model"
         spent: list[tuple[float, Stage]] = [
             (self.answering, answered),
             (self.reading, "reading"),

@@ -13,6 +13,8 @@ _ENOUGH_FAILURES_TO_STOP = 100
 
 @dataclass
 class RowCounts:
+    """A number of rows, with how many failed for each cause and one example of each."""
+
     rows: int = 0
     causes: dict[str, int] = field(default_factory=dict)
     examples: dict[str, str] = field(default_factory=dict)
@@ -45,10 +47,11 @@ class RowCounts:
 
     @property
     def failure_rate(self) -> float:
-        """Archived objects say nothing of the job's health, so they are left out."""
+        """The share of rows that failed. Archived objects say nothing of the job, and are left out."""
         archived = self.causes.get("archived", 0)
         return (self.failed - archived) / max(self.rows - archived, 1)
 
-    def calls_for_a_stop(self, max_rate: float) -> bool:
+    def should_stop(self, max_rate: float) -> bool:
+        """Whether enough rows have failed to stop a run before its end."""
         counted = self.failed - self.causes.get("archived", 0)
         return counted >= _ENOUGH_FAILURES_TO_STOP and self.failure_rate > max_rate

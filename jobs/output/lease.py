@@ -6,7 +6,6 @@ stands still is deleted, and its owner finds that out before its next change.
 """
 
 import contextlib
-import json
 import logging
 import os
 import socket
@@ -19,7 +18,9 @@ from typing import Self
 from shardwork.connectors import uris
 from shardwork.connectors.errors import FatalError, StoreError
 from shardwork.connectors.stores.client import Stores
-from shardwork.jobs.output.state import RUNS, Output
+from shardwork.jobs.output import format
+from shardwork.jobs.output.format import CLAIM, HEARTBEAT, RUNS, LeaseOwner
+from shardwork.jobs.output.state import Output
 
 LOST = "Another run has taken over this output."
 
@@ -27,55 +28,58 @@ _log = logging.getLogger(__name__)
 
 
 class Lease:
+    """One run's exclusive right to change an output. Entering it waits out dead runs."""
+
     def __init__(self, output: Output) -> None:
+        self.run_id = uuid.uuid4().hex
+        self.folder = output.own(RUNS + self.run_id)
+        """Where this run's workers stage their parts. A successor deletes it."""
+        self.claim = f"{self.folder}/{CLAIM}"
         self._output = output
         self._stores = output.stores
-        self._tuning = output.stores.tuning
-        self._trust_seconds = 2 * self._tuning.lease_renew_seconds
+        self._renew_seconds = output.stores.tuning.lease_renew_seconds
+        self._trust_seconds = 2 * self._renew_seconds
         """How long after a renewal began its owner may still start a change."""
-        self._run = uuid.uuid4().hex
-        self.folder = output.own(RUNS + self._run)
-        """Where this run's workers stage their parts. A successor deletes it."""
-        self.claim = f"{self.folder}/claim"
-        self._role = "asking"
-        self._renewed = 0.0
+        self._is_held = False
+        self._renewed_at = 0.0
         self._released = threading.Event()
         self._renewer = threading.Thread(target=self._keep_renewing, daemon=True)
 
     def __enter__(self) -> Self:
-        owner = {"host": socket.gethostname(), "machine": _machine(), "pid": os.getpid()}
-        self._stores.write(self.claim, json.dumps(owner).encode())
+        owner = LeaseOwner(socket.gethostname(), _machine(), os.getpid())
+        self._stores.write(self.claim, format.encode_claim(owner))
         try:
             self._renewer.start()
-            self._outlast_others()
+            self._wait_for_other_runs()
+            self._delete_orphaned_parts()
         except BaseException:
             self.__exit__()
             raise
-        self._role = "holding"
+        self._is_held = True
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._role = "leaving"
+        self._is_held = False
         self._released.set()
-        self._renewer.join(self._tuning.lease_renew_seconds)
+        self._renewer.join(self._renew_seconds)
         # If the store is down, the claim falls silent and the next run clears it.
-        hasty = self._stores.with_attempts(3)
+        stores = self._stores.with_attempts(3)
         with contextlib.suppress(FatalError, StoreError):
-            clear_folder(hasty, self.folder)
+            clear_folder(stores, self.folder)
             if uris.scheme(self.folder) == "file":
                 for folder in (self._output.own(RUNS), self._output.own("")):
-                    hasty.delete(folder)
+                    stores.delete(folder)
 
     def check(self) -> None:
         """Raise unless this run may change the output now."""
-        if self._role == "leaving":
+        if self._released.is_set():
             raise FatalError("The run has ended.")
         if not self._is_trusted():
             self._stores.retry().run(self._renew_in_time)
 
     def _is_trusted(self) -> bool:
         # The wall clock, since the monotonic one stands still while a laptop sleeps.
-        return 0 <= time.time() - self._renewed < self._trust_seconds
+        return 0 <= time.time() - self._renewed_at < self._trust_seconds
 
     def _renew_in_time(self) -> None:
         if not self._is_trusted():
@@ -85,65 +89,76 @@ class Lease:
 
     def _renew(self) -> None:
         began = time.time()
-        self._stores.write(f"{self.folder}/beat", f"{self._role} {uuid.uuid4().hex}".encode())
+        heartbeat = format.encode_heartbeat(self._is_held, uuid.uuid4().hex)
+        self._stores.write(f"{self.folder}/{HEARTBEAT}", heartbeat)
         if not self._stores.stat(self.claim):
-            self._renewed = 0.0
+            self._renewed_at = 0.0
             raise FatalError(LOST)
-        self._renewed = began
+        self._renewed_at = began
 
     def _keep_renewing(self) -> None:
-        while not self._released.wait(self._tuning.lease_renew_seconds):
+        while not self._released.wait(self._renew_seconds):
             # The run meets the same error in `check`, before it changes anything.
             with contextlib.suppress(FatalError, StoreError):
                 self._renew()
 
-    def _outlast_others(self) -> None:
-        watched: dict[str, tuple[bytes | None, float]] = {}
-        while others := {run: owner for run, owner in claims(self._output) if run != self._run}:
-            for run, owner in others.items():
-                folder = self._output.own(RUNS + run)
-                if is_dead(owner):
-                    clear_folder(self._stores, folder)
-                    continue
-                beat = self._stores.read_if_present(f"{folder}/beat")
-                if run not in watched:
-                    _log.info("Watching whether the run on %s is still alive.", owner["host"])
-                before, since = watched.setdefault(run, (beat, time.monotonic()))
-                if beat and beat != before:
-                    # Of two runs that are both still asking, the one with the lower id goes on.
-                    if beat.startswith(b"holding") or run < self._run:
-                        raise FatalError(
-                            f"Another run is working on this output (process {owner['pid']} on "
-                            f"{owner['host']}). Wait for it, or stop it."
-                        )
-                    watched[run] = (beat, time.monotonic())
-                elif time.monotonic() - since > self._tuning.lease_silence_seconds:
-                    clear_folder(self._stores, folder)
-                    time.sleep(self._trust_seconds)
-            time.sleep(self._tuning.lease_renew_seconds / 10)
-        self._sweep()
+    def _wait_for_other_runs(self) -> None:
+        """Return once no other claim is left. Raises FatalError if another run is alive."""
+        last_seen: dict[str, tuple[bytes | None, float]] = {}
+        while others := [claim for claim in claims(self._output) if claim[0] != self.run_id]:
+            for run, owner in others:
+                self._watch_run(run, owner, last_seen)
+            time.sleep(self._renew_seconds / 10)
 
-    def _sweep(self) -> None:
+    def _watch_run(
+        self, run: str, owner: LeaseOwner, last_seen: dict[str, tuple[bytes | None, float]]
+    ) -> None:
+        """Look once at another run. `last_seen` has each one's heartbeat, and when it changed."""
+        folder = self._output.own(RUNS + run)
+        if is_dead(owner):
+            clear_folder(self._stores, folder)
+            return
+        heartbeat = self._stores.read_if_present(f"{folder}/{HEARTBEAT}")
+        if run not in last_seen:
+            _log.info("Watching whether the run on %s is still alive.", owner.host)
+        previous, since = last_seen.setdefault(run, (heartbeat, time.monotonic()))
+        if heartbeat and heartbeat != previous:
+            # Of two runs that are both still waiting, the one with the lower id goes on.
+            if format.decode_holds_lease(heartbeat) or run < self.run_id:
+                raise FatalError(
+                    f"Another run is working on this output (process {owner.pid} on "
+                    f"{owner.host}). Wait for it, or stop it."
+                )
+            last_seen[run] = (heartbeat, time.monotonic())
+        elif time.monotonic() - since > self._stores.tuning.lease_silence_seconds:
+            clear_folder(self._stores, folder)
+            time.sleep(self._trust_seconds)
+
+    def _delete_orphaned_parts(self) -> None:
         """Delete what workers staged after their run had ended."""
         files = [entry.uri for entry in self._stores.list(self._output.own(RUNS))]
         for folder in {uris.parent(uri) for uri in files if not uris.name(uri).startswith(".")}:
-            if not self._stores.stat(f"{folder}/claim"):
+            if not self._stores.stat(f"{folder}/{CLAIM}"):
                 clear_folder(self._stores, folder)
 
 
-def claims(output: Output) -> list[tuple[str, dict[str, str]]]:
+def claims(output: Output) -> list[tuple[str, LeaseOwner]]:
     """The id and owner of each run that holds the output or asks for it."""
-    listed = [e.uri for e in output.stores.list(output.own(RUNS)) if e.uri.endswith("/claim")]
-    found = ((uris.name(uris.parent(uri)), output.stores.read_if_present(uri)) for uri in listed)
-    return [(run, json.loads(data)) for run, data in found if data]
+    found = []
+    for entry in list(output.stores.list(output.own(RUNS))):
+        if uris.name(entry.uri) != CLAIM:
+            continue
+        if data := output.stores.read_if_present(entry.uri):
+            found.append((uris.name(uris.parent(entry.uri)), format.decode_claim(data)))
+    return found
 
 
-def is_dead(owner: dict[str, str]) -> bool:
+def is_dead(owner: LeaseOwner) -> bool:
     """Whether the owner was a process here that has ended, which saves watching its claim."""
-    if owner["machine"] != _machine():
+    if owner.machine != _machine():
         return False
     try:
-        os.kill(int(owner["pid"]), 0)
+        os.kill(owner.pid, 0)
     except ProcessLookupError:
         return True
     except PermissionError:
@@ -152,7 +167,7 @@ def is_dead(owner: dict[str, str]) -> bool:
 
 
 def _machine() -> str:
-    """Equal only for processes that see the same process ids."""
+    """A name that is equal only for processes that see the same process ids."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{socket.gethostname()} {boot} {os.stat('/proc/self/ns/pid').st_ino}"
@@ -161,7 +176,8 @@ def _machine() -> str:
 
 
 def clear_folder(stores: Stores, folder: str) -> None:
-    stores.delete(f"{folder}/claim")
+    """Delete a run's folder, its claim first."""
+    stores.delete(f"{folder}/{CLAIM}")
     for entry in list(stores.list(folder + "/")):
         stores.delete(entry.uri)
     stores.delete(folder)

@@ -10,11 +10,12 @@ from shardwork.connectors.errors import FatalError, SetupError, StoreError
 from shardwork.connectors.parts import part_name
 from shardwork.connectors.stores.client import Stores
 from shardwork.connectors.threads import thread_map
-from shardwork.inference.tasks.base import COLUMNS
+from shardwork.inference.tasks.registry import load_task
 from shardwork.jobs.config.job import Job
 from shardwork.jobs.config.load import build_job
+from shardwork.jobs.output.format import COMMON_COLUMNS
 from shardwork.jobs.output.lease import claims, is_dead
-from shardwork.jobs.output.schema import COMMON, kept_column
+from shardwork.jobs.output.schema import kept_column
 from shardwork.jobs.output.state import Output
 
 UNIT = "_shardwork_unit"
@@ -54,19 +55,18 @@ class OutputReader:
         self.schema = self.stored_job.columns
         self.summary = self.state.summary(self.output.uri)
         self.summary.running = is_running(self.output)
-        self.is_prepared = self.stored_job.settings["backend.type"] == "prepare"
+        self.is_prepared = self.stored_job.is_prepared
         self.task_name = self.stored_job.settings["task"]
         if self.is_prepared:
             # `prepare` runs no model, so its output has none of the task's columns.
             self.task_name = "predict"
-        self.task_columns: pa.Schema = COLUMNS[self.task_name]
+        self._task = load_task(self.task_name)
+        self.task_columns: pa.Schema = self._task.columns
 
     @property
     def task_media(self) -> str | None:
         """What the task decodes from each row: "audio", "image" or nothing."""
-        if "detections" in self.task_columns.names:
-            return "image"
-        return "audio" if "segments" in self.task_columns.names else None
+        return None if self._task.media.is_record else self._task.media.name
 
     @cached_property
     def job(self) -> Job:
@@ -90,7 +90,7 @@ class OutputReader:
         """The columns that the task and the model produced."""
         if self.is_prepared:
             return []
-        return list(self.schema.names[len(COMMON) + len(self.kept_fields) :])
+        return list(self.schema.names[len(COMMON_COLUMNS) + len(self.kept_fields) :])
 
     @property
     def warnings(self) -> list[str]:

@@ -1,111 +1,76 @@
-"""The settings that an output was made with, and which of them may change."""
+"""Compares a job with the one that its output was made with, and refuses a change of results."""
 
-import base64
 import json
-import os
 import uuid
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
 import pyarrow as pa
-from pydantic import BaseModel
 from pydantic_core import PydanticSerializationError
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError
 from shardwork.connectors.secrets import HIDDEN, find, redact
-from shardwork.jobs.config.job import Job
+from shardwork.jobs.config.fields import changeable_settings, dotted
+from shardwork.jobs.config.job import Job, same_backend, task_of
 from shardwork.jobs.config.load import build_job, with_setting
-
-FORMAT = 1
-IDENTITY = b"shardwork.output"
-"""In the schema's metadata, and so in each part: what tells one output from another."""
-
-_FREE = (
-    *("resources.", "limits.", "output", "input.uri", "input.on_change"),
-    *("backend.batch_size", "backend.request.batch_size", "backend.max_response_bytes"),
-    *("backend.request.max_bytes", "container.", "backend.staging", "backend.service_account"),
-    *("backend.instance_", "backend.concurrency", "backend.timeout", "backend.kms_key"),
-    *("backend.machine_type", "backend.replicas", "backend.accelerator_"),
-    *("backend.rate", "backend.endpoint_url", "backend.api_key", "backend.headers"),
+from shardwork.jobs.output.format import (
+    IDENTITY,
+    Differences,
+    SettingsChange,
+    StoredJob,
+    encode_schema,
 )
-_SECTIONS = ("input", "backend", "backend.request", "resources", "limits", "container")
 
-Differences = dict[str, tuple[Any, Any]]
-"""The old and the new value of each setting that differs."""
-
-
-class Change(BaseModel):
-    at: datetime
-    settings: Differences
-
-
-class StoredJob(BaseModel):
-    """`_shardwork/job.json`."""
-
-    format: int = FORMAT
-    settings: dict[str, Any]
-    """By dotted name, with defaults resolved and secrets removed."""
-    defaulted: list[str]
-    """The settings that the user left unset. Later releases keep to their stored values."""
-    with_secrets: list[str] = []
-    """The settings from which a secret was removed."""
-    commit: str | None = None
-    arrow_schema: str
-    changes: list[Change] = []
-
-    @property
-    def columns(self) -> pa.Schema:
-        return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(self.arrow_schema)))
-
-    def nested_settings(self) -> dict[str, Any]:
-        nested: dict[str, Any] = {}
-        for key, value in self.settings.items():
-            if value != HIDDEN:
-                nested = with_setting(nested, key, value)
-        return nested
+# With another value of any of these, the job names another model.
+_MODEL_SETTINGS = {"backend.type", "backend.model", "backend.revision"}
 
 
 class ResolvedJob:
-    """A job reconciled with the output's earlier runs."""
+    """A job whose unset settings have the values that the output's earlier runs used."""
 
     def __init__(self, job: Job, earlier: StoredJob | None, folders: Sequence[str]) -> None:
-        """`folders` are what the root must hold."""
+        """`folders` are those of the input, which `input.root` must hold."""
         self.earlier = earlier
-        given = _flat(job, exclude_unset=True)
-        self._defaulted = [key for key in _flat(job) if key not in given]
+        given = _stored_settings(job, exclude_unset=True)
+        changeable = changeable_settings(job)
+        self._defaulted = [key for key in _stored_settings(job) if key not in given]
+
         settings = with_setting(job.model_dump(), "input.root", _root(job, earlier, folders))
-        if earlier and earlier.settings["backend.type"] == job.backend.type:
-            for key in set(earlier.defaulted).intersection(self._defaulted) - {"input.root"}:
-                if not key.startswith(_FREE):
-                    settings = with_setting(settings, key, earlier.settings[key])
+        if earlier and same_backend(job, earlier.settings):
+            inherited = set(earlier.defaulted).intersection(self._defaulted)
+            for key in inherited - changeable - {"input.root"}:
+                settings = with_setting(settings, key, earlier.settings[key])
         self.job = build_job(settings)
-        self._settings = _flat(self.job)
-        self.differences: Differences = {
-            key: (earlier.settings.get(key), value)
-            for key, value in self._settings.items()
-            if earlier
-            and not key.startswith(_FREE)
-            and (key in earlier.settings or key in given)
-            and json.dumps(earlier.settings.get(key), sort_keys=True)
-            != json.dumps(value, sort_keys=True)
-        }
+        self._settings = _stored_settings(self.job)
+
+        self.differences: Differences = {}
+        if not earlier:
+            return
+        for key, value in self._settings.items():
+            # A setting that is newer than the output counts only if the user has given it.
+            if key in changeable or not (key in earlier.settings or key in given):
+                continue
+            old = earlier.settings.get(key)
+            if json.dumps(old, sort_keys=True) != json.dumps(value, sort_keys=True):
+                self.differences[key] = (old, value)
 
     @property
-    def commit(self) -> str | None:
-        """The pin, for as long as the job names the same model."""
-        renamed = self.differences.keys() & {"backend.type", "backend.model", "backend.revision"}
-        return self.earlier.commit if self.earlier and not renamed else None
+    def pin(self) -> str | None:
+        """The model's pinned commit, for as long as the job names the same model."""
+        if not self.earlier or self.differences.keys() & _MODEL_SETTINGS:
+            return None
+        return self.earlier.commit
 
-    def refuse_differences(self, allowed: bool) -> None:
-        media = self.differences.get("input.media", (1, 1))
-        if (self.job.task != "predict" and not all(media)) or "input.prepared" in self.differences:
+    def check_differences(self, *, allow_change: bool) -> None:
+        """Raise SetupError if the output was made with other settings."""
+        if self._changes_kind_of_row():
             raise SetupError(
                 "An output cannot mix media files, a manifest's rows (input.media) and prepared "
                 "rows. Use another output, or --overwrite."
             )
-        if allowed or not self.differences:
+        if allow_change or not self.differences:
             return
         lines = [
             f"  {key}: {json.dumps(old)} -> {json.dumps(new)}"
@@ -113,49 +78,52 @@ class ResolvedJob:
         ]
         raise SetupError(
             "\n".join(["The output was made with other settings:", *lines])
-            + "\nUse another output, --allow-change to keep the rows that have landed, "
+            + "\nUse another output, --allow-change to keep the existing rows, "
             "or --overwrite to start again."
         )
 
-    def stored_job(self, schema: pa.Schema, commit: str | None) -> StoredJob:
-        changes, defaulted = [], set(self._defaulted)
+    def to_store(self, schema: pa.Schema, pin: str | None) -> StoredJob:
+        """What job.json is to hold."""
+        changes = []
+        defaulted = set(self._defaulted)
+        identity = {IDENTITY: uuid.uuid4().hex}
         if self.earlier:
             changes = list(self.earlier.changes)
-            # A job rebuilt from this state gives every setting, though the user did not.
+            # A job rebuilt from job.json gives every setting, though the user did not.
             defaulted |= set(self.earlier.defaulted) - self.differences.keys()
+            identity = self.earlier.columns.metadata
         if self.differences:
-            changes.append(Change(at=datetime.now(UTC), settings=self.differences))
-        identity = self.earlier.columns.metadata if self.earlier else {IDENTITY: uuid.uuid4().hex}
+            changes.append(SettingsChange(at=datetime.now(UTC), settings=self.differences))
         return StoredJob(
             settings=self._settings,
             defaulted=[key for key in self._settings if key in defaulted],
             with_secrets=keys_with_secrets(self.job),
-            commit=commit,
-            arrow_schema=base64.b64encode(schema.with_metadata(identity).serialize()).decode(),
+            commit=pin,
+            arrow_schema=encode_schema(schema.with_metadata(identity)),
             changes=changes,
         )
 
-
-def anchored(job: Job) -> Job:
-    """The job with full URIs, so that it means the same in any directory and on any node."""
-    places: dict[str, Any] = {"uri": [uris.absolute(uri) for uri in job.input.uri]}
-    if job.input.root:
-        places["root"] = uris.absolute(job.input.root)
-    update = {"input": job.input.model_copy(update=places), "output": uris.absolute(job.output)}
-    model = job.backend.model if job.backend.type == "torch" else ""
-    if "://" in model or model.startswith(("/", ".", "~")) or os.path.isdir(model):
-        update["backend"] = job.backend.model_copy(update={"model": uris.absolute(model)})
-    return job.model_copy(update=update)
+    def _changes_kind_of_row(self) -> bool:
+        if "input.prepared" in self.differences:
+            return True
+        if "input.media" not in self.differences or task_of(self.job).media.is_record:
+            return False
+        return not all(self.differences["input.media"])
 
 
 def keys_with_secrets(job: Job) -> list[str]:
     """The settings that hold a secret, and not merely the mark where one was."""
-    settings = _dotted(job.model_dump()).items()
-    found = {key: set(find({key.rpartition(".")[2]: value})) for key, value in settings}
-    return [key for key, values in found.items() if values and HIDDEN not in values]
+    keys = []
+    for key, value in dotted(job.model_dump()).items():
+        secrets = set(find({key.rpartition(".")[2]: value}))
+        if secrets and HIDDEN not in secrets:
+            keys.append(key)
+    return keys
 
 
 def _root(job: Job, earlier: StoredJob | None, folders: Sequence[str]) -> str | None:
+    """`input.root`: the given one, the stored one while it fits, or the deepest that does."""
+
     def holds_all(root: str | None) -> bool:
         return all(uris.holds(root or "", folder) for folder in folders)
 
@@ -170,17 +138,9 @@ def _root(job: Job, earlier: StoredJob | None, folders: Sequence[str]) -> str | 
     return uris.deepest_folder(folders) or None
 
 
-def _flat(job: Job, exclude_unset: bool = False) -> dict[str, Any]:
+def _stored_settings(job: Job, *, exclude_unset: bool = False) -> dict[str, Any]:
     try:
         nested = redact(job.model_dump(mode="json", exclude_unset=exclude_unset))
     except PydanticSerializationError as error:
         raise SetupError(f"backend.options can hold only JSON values. {error}") from None
-    return _dotted(nested)
-
-
-def _dotted(nested: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in nested.items():
-        key = prefix + name
-        flat |= _dotted(value, f"{key}.") if key in _SECTIONS else {key: value}
-    return flat
+    return dotted(nested)

@@ -13,13 +13,13 @@ def of_records(split: Split, positions: Iterable[int]) -> list[str]:
 
 
 def of_split(split: Split) -> str:
-    """A media file, or the one row that stands in for the records of an unreadable piece."""
+    """The source of a media file, or of the placeholder row for a split that cannot be read."""
     whole = split.start == 0 and split.end is None
     return storable(split.uri) + ("" if whole else f"#{split.start}-{split.end or ''}")
 
 
 def file_finder(splits: Iterable[Split]) -> Callable[[str], str | None]:
-    """A function that tells which of these pieces' files a source belongs to, if any."""
+    """A function that tells which of these splits' files a source belongs to, if any."""
     splits = list(splits)
     # A prepared row keeps the source that it was first read from. Its unit has only its part.
     if splits and format_of(splits[0]).has_own_keys:

@@ -1,51 +1,50 @@
 """The declared schema of an output, and values forced into it."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from shardwork.connectors.bisection import bisect
 from shardwork.connectors.errors import SetupError
 from shardwork.inference.cleaning import RAW_TEXT
 from shardwork.inference.columns import UNCONVERTIBLE, as_text, exact_array, type_named
-from shardwork.inference.tasks.base import COLUMNS
-from shardwork.jobs.config.job import Job
-
-COMMON = pa.schema(
-    [
-        ("id", pa.string()),
-        ("source", pa.string()),
-        ("error", pa.string()),
-        ("error_message", pa.string()),
-        ("processed_at", pa.timestamp("us", "UTC")),
-    ]
-)
+from shardwork.jobs.config.job import Job, build_backend, task_of
+from shardwork.jobs.output.format import COMMON_COLUMNS, StoredJob
 
 
 def kept_column(name: str) -> str:
     return f"input_{name}"
 
 
-def output_schema(job: Job, found: Mapping[str, pa.DataType], declared: pa.Schema) -> pa.Schema:
-    """`found` has the types that kept fields have in Parquet input; `declared`, the backend's."""
+def output_schema(
+    job: Job, kept_types: Mapping[str, pa.DataType], declared: Iterable[pa.Field]
+) -> pa.Schema:
+    """An output's columns, given the kept fields' types in the input and the backend's columns."""
     keep = job.input.keep
     if isinstance(keep, dict):
-        found = {name: type_named(f"input.keep.{name}", alias) for name, alias in keep.items()}
-    kept = [(kept_column(name), found.get(name, pa.string())) for name in keep]
-    # A failed row has nulls in all of them.
-    extra = [(field.name, field.type) for field in declared]
-    extra = [(RAW_TEXT, pa.string()), *extra] if job.clean else extra
-    answers = [] if job.backend.type == "prepare" else COLUMNS[job.task]
-    schema = pa.schema([*COMMON, *kept, *answers, *extra])
+        kept_types = {name: type_named(f"input.keep.{name}", alias) for name, alias in keep.items()}
+    task_columns = task_of(job).columns
+    columns = list(COMMON_COLUMNS)
+    columns += [(kept_column(name), kept_types.get(name, pa.string())) for name in keep]
+    if not build_backend(job).profile.stores_input:
+        columns += task_columns
+    if job.clean:
+        columns.append((RAW_TEXT, pa.string()))
+    # All are nullable, since a failed row has no value in any.
+    columns += [(field.name, field.type) for field in declared]
+    schema = pa.schema(columns)
+
     # Spark and DuckDB do not tell `Text` from `text`.
     name, count = Counter(name.lower() for name in schema.names).most_common(1)[0]
     if count > 1:
         raise SetupError(
             f"The output would have two columns named {name}. The backend's columns and "
             f"input.keep cannot repeat a name, or take one of Shardwork's: "
-            f"{', '.join(COMMON.names + COLUMNS[job.task].names)}."
+            f"{', '.join(COMMON_COLUMNS.names + task_columns.names)}."
         )
     try:
         trial = pa.BufferOutputStream()
@@ -56,27 +55,50 @@ def output_schema(job: Job, found: Mapping[str, pa.DataType], declared: pa.Schem
     return schema
 
 
+def stored_kept_types(earlier: StoredJob, job: Job) -> dict[str, pa.DataType]:
+    """The types that the job's kept fields have in an existing output."""
+    stored = {column.name: column.type for column in earlier.columns}
+    return {name: stored.get(kept_column(name), pa.string()) for name in job.input.keep}
+
+
+def check_same_columns(earlier: StoredJob, schema: pa.Schema) -> None:
+    if schema == earlier.columns:
+        return
+    old = [f"{column.name}: {column.type}" for column in earlier.columns]
+    new = [f"{column.name}: {column.type}" for column in schema]
+    differences = [f"without {column}" for column in old if column not in new]
+    differences += [f"with {column}" for column in new if column not in old]
+    raise SetupError(
+        f"The output's columns would change ({', '.join(differences) or 'in their order'}), "
+        "and all parts must have the same. Use another output, or --overwrite."
+    )
+
+
 def answer_schema(job: Job, schema: pa.Schema) -> pa.Schema:
     """The columns that come from the task and the backend."""
-    return pa.schema(list(schema)[len(COMMON) + len(job.input.keep) :])
+    return pa.schema(list(schema)[len(COMMON_COLUMNS) + len(job.input.keep) :])
 
 
 def kept_array(values: Sequence[Any], type: pa.DataType) -> tuple[pa.Array, list[int]]:
     """The values in a kept column's type, and the positions of those that do not fit it."""
     if pa.types.is_string(type) or pa.types.is_large_string(type):
         return pa.array([as_text(value) for value in values], type), []
-    try:
-        # CSV cells and folder names are text, whatever they stand for.
-        if all(value is None or isinstance(value, str) for value in values):
-            cells = [(value and value.strip()) or None for value in values]
-            if pa.types.is_integer(type):
-                # pandas writes 31.0 in an integer column that has nulls.
-                cells = [cell and cell.removesuffix(".0") for cell in cells]
-            return (pa.array(cells).cast(type) if any(cells) else pa.nulls(len(cells), type)), []
-        return exact_array(values, type), []
-    except UNCONVERTIBLE:
-        if len(values) == 1:
-            return pa.nulls(1, type), [0]
-    half = len(values) // 2
-    (left, unfit), (right, later) = kept_array(values[:half], type), kept_array(values[half:], type)
-    return pa.concat_arrays([left, right]), unfit + [half + position for position in later]
+    arrays, unfit, start = [], [], 0
+    for some, result in bisect(partial(_convert, type), list(values), UNCONVERTIBLE):
+        if isinstance(result, Exception):
+            unfit.append(start)
+            result = pa.nulls(1, type)
+        arrays.append(result)
+        start += len(some)
+    return pa.concat_arrays(arrays), unfit
+
+
+def _convert(type: pa.DataType, values: list[Any]) -> pa.Array:
+    if not all(value is None or isinstance(value, str) for value in values):
+        return exact_array(values, type)
+    # CSV cells and folder names are text, whatever they stand for.
+    cells = [(value and value.strip()) or None for value in values]
+    if pa.types.is_integer(type):
+        # pandas writes 31.0 in an integer column that has nulls.
+        cells = [cell and cell.removesuffix(".0") for cell in cells]
+    return pa.array(cells).cast(type) if any(cells) else pa.nulls(len(cells), type)

@@ -1,6 +1,5 @@
-"""Reads an output folder: its state, its plan and what has landed."""
+"""Reads an output folder: its job, its plan, and which units are committed."""
 
-import json
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -25,55 +24,50 @@ from shardwork.connectors.parts import (
 from shardwork.connectors.stores.client import Stores
 from shardwork.connectors.stores.driver import Entry
 from shardwork.connectors.threads import thread_map
-from shardwork.jobs.output import row_keys
+from shardwork.jobs.output import format, row_keys
 from shardwork.jobs.output.counts import COUNTED_COLUMNS, RowCounts
-from shardwork.jobs.output.plan import Plan, SegmentHeader, Units, read_head, read_units
-from shardwork.jobs.output.resume import FORMAT, StoredJob
+from shardwork.jobs.output.format import SegmentHeader, StoredJob, Throughput, Units
+from shardwork.jobs.output.plan import Plan
 from shardwork.jobs.summary import Summary
 
 T = TypeVar("T")
-
-PLAN = "plan/"
-OPEN = "open/"
-RUNS = "runs/"
-BATCH = "batch/"
-INTENT = "intent.json"
-TALLIES = "tallies.json"
-SUMMARY = "summary.json"
-EFFORT = "effort.json"
 
 RESTORE = "Restore it, or start again with --overwrite."
 
 
 @dataclass
 class OutputState:
+    """What an output holds at one moment."""
+
     stored_job: StoredJob | None = None
     plan: Plan = field(default_factory=Plan)
     parts: dict[str, RowCounts] = field(default_factory=dict)
-    open: set[str] = field(default_factory=set)
+    """The counts of each unit that has a part."""
+    partial: set[str] = field(default_factory=set)
     """Units whose part, if they have one, holds only some of their rows."""
     marked_complete: bool = False
 
     def is_done(self, unit: str) -> bool:
-        return unit in self.parts and unit not in self.open
+        return unit in self.parts and unit not in self.partial
 
     @property
     def all_done(self) -> bool:
         plan = self.plan
-        return (
-            plan.listed and not plan.uncut and bool(plan.rows) and all(map(self.is_done, plan.rows))
-        )
+        is_planned = plan.listed and not plan.remainders and bool(plan.rows)
+        return is_planned and all(map(self.is_done, plan.rows))
 
     @property
     def counts(self) -> RowCounts:
         return RowCounts.total(self.parts[unit] for unit in sorted(self.parts))
 
     def rows_left(self, unit: str) -> int:
-        landed = self.parts[unit].rows if unit in self.parts else 0
-        return max(self.plan.rows[unit] - landed, 0)
+        written = self.parts[unit].rows if unit in self.parts else 0
+        return max(self.plan.rows[unit] - written, 0)
 
     def summary(self, output: str) -> Summary:
         counts = self.counts
+        # The planner's thread may be adding units.
+        unfinished = [unit for unit in list(self.plan.rows) if not self.is_done(unit)]
         return Summary(
             output=uris.display(output),
             rows=counts.rows,
@@ -81,15 +75,15 @@ class OutputState:
             failed=counts.failed,
             causes=counts.causes,
             examples=counts.examples,
-            pending=sum(
-                self.rows_left(unit) for unit in list(self.plan.rows) if not self.is_done(unit)
-            ),
+            pending=sum(map(self.rows_left, unfinished)),
             complete=self.marked_complete and self.all_done,
         )
 
 
 @dataclass(frozen=True)
 class Output:
+    """An output folder in its store. It only reads: `Writer` makes every change."""
+
     stores: Stores
     uri: str
 
@@ -97,10 +91,11 @@ class Output:
         return f"{self.uri}/{part_name(unit)}"
 
     def own(self, name: str) -> str:
+        """The URI of a file in `_shardwork/`."""
         return f"{self.uri}/{STATE_FOLDER}/{name}"
 
     def segment(self, number: int) -> str:
-        return self.own(f"{PLAN}{number:08d}.json.gz")
+        return self.own(format.segment_file(number))
 
     @property
     def success(self) -> str:
@@ -112,34 +107,38 @@ class Output:
         return read_part(self.stores, self.part(unit), columns, schema)
 
     def part_versions(self) -> dict[str, str]:
-        listed = self.stores.list(f"{self.uri}/part-")
-        found = ((unit_of(uris.below(self.uri, entry.uri)), entry.version) for entry in listed)
-        return {unit: version for unit, version in found if unit}
+        """The store's version of each unit's part."""
+        versions = {}
+        for entry in self.stores.list(f"{self.uri}/part-"):
+            if unit := unit_of(uris.below(self.uri, entry.uri)):
+                versions[unit] = entry.version
+        return versions
 
     def check_no_foreign_files(self) -> None:
         """Raise unless everything in the folder is Shardwork's, or hidden from readers."""
-        if (file := self.stores.stat(self.uri)) and (file.size or uris.scheme(self.uri) == "file"):
+        file = self.stores.stat(self.uri)
+        if file and (file.size or uris.scheme(self.uri) == "file"):
             raise SetupError(f"output: {uris.display(self.uri)} is a file, and must be a folder.")
-        ours = False
+        has_job = False
         for name in self.names():
             if name.startswith((".", f"{STATE_FOLDER}/")):
                 continue
-            ours = ours or self.stores.stat(self.own(JOB)) is not None
-            if not (ours and is_output_file(name)):
+            has_job = has_job or self.stores.stat(self.own(JOB)) is not None
+            if not (has_job and is_output_file(name)):
                 raise SetupError(
                     f"output: {uris.display(self.uri)} holds files that Shardwork did not write, "
                     f"such as {name}. Move them away, or choose an empty folder."
                 )
 
     def read_job_file(self) -> StoredJob | None:
-        def parse(data: bytes) -> StoredJob:
-            if (format := json.loads(data)["format"]) > FORMAT:
-                raise SetupError(
-                    f"{uris.display(self.uri)} has format {format}, from a newer Shardwork. Upgrade."
-                )
-            return StoredJob.model_validate_json(data)
+        def decode(data: bytes) -> StoredJob:
+            number = format.decode_format(data)
+            if number > format.FORMAT:
+                name = uris.display(self.uri)
+                raise SetupError(f"{name} has format {number}, from a newer Shardwork. Upgrade.")
+            return format.decode_job(data)
 
-        return self.parsed(self.own(JOB), parse)
+        return self.read_own(JOB, decode)
 
     def require_job_file(self) -> StoredJob:
         if stored_job := self.read_job_file():
@@ -153,52 +152,61 @@ class Output:
             return OutputState(plan=self.empty_plan())
         # Parts come before their markers and the plan, which a live run writes the other way round.
         marked_complete = self.stores.stat(self.success) is not None
-        parts = self._tallies(self.part_versions())
-        opened = self.open_units()
-        return OutputState(stored_job, self.read_plan(), parts, opened, marked_complete)
+        parts = self._count_parts(self.part_versions())
+        partial = self.partial_units()
+        return OutputState(stored_job, self.read_plan(), parts, partial, marked_complete)
 
-    def open_units(self) -> set[str]:
-        markers = (uris.name(entry.uri) for entry in self.stores.list(self.own(OPEN)))
+    def partial_units(self) -> set[str]:
+        markers = (uris.name(entry.uri) for entry in self.stores.list(self.own(format.OPEN)))
         return {name for name in markers if not name.startswith(".")}
 
-    def effort(self) -> tuple[int, float]:
-        """The rows and seconds of the runs that came to their end."""
-        stored = self.parsed(self.own(EFFORT), json.loads) or {"rows": 0, "seconds": 0}
-        return stored["rows"], stored["seconds"]
+    def throughput(self) -> Throughput:
+        return self.read_own(format.THROUGHPUT, format.decode_throughput) or Throughput()
 
     def speed(self) -> float | None:
-        rows, seconds = self.effort()
+        """Rows a second, over the runs that came to their end."""
+        rows, seconds = self.throughput()
         return rows / seconds if seconds else None
 
     def empty_plan(self) -> Plan:
-        def units(number: int) -> Units:
-            if (found := self.parsed(self.segment(number), read_units)) is None:
-                raise FatalError(f"{uris.display(self.own(PLAN))} has lost a file. {RESTORE}")
-            return found
+        """A plan that has no segment yet, and reads those that it gets from this folder."""
 
-        return Plan(units)
+        def load_segment(number: int) -> Units:
+            units = self.read_own(format.segment_file(number), format.decode_segment_units)
+            if units is None:
+                raise self._plan_has_a_gap()
+            return units
+
+        return Plan(load_segment)
 
     def read_plan(self) -> Plan:
-        def head(file: Entry) -> SegmentHeader:
-            with _damage_named(file.uri), self.stores.open(file.uri, file.size, 1 << 17) as opened:
-                return read_head(opened)
+        def read_header(file: Entry) -> SegmentHeader:
+            with _naming_damage(file.uri), self.stores.open(file.uri, file.size, 1 << 17) as opened:
+                return format.decode_segment_header(opened)
 
-        listed = self.stores.list(self.own(PLAN))
-        stored = [file for file in listed if re.search(r"/\d+\.json\.gz$", file.uri)]
-        if [file.uri for file in stored] != list(map(self.segment, range(len(stored)))):
-            raise FatalError(f"{uris.display(self.own(PLAN))} has lost a file. {RESTORE}")
+        listed = self.stores.list(self.own(format.PLAN))
+        segments = [file for file in listed if re.search(r"/\d+\.json\.gz$", file.uri)]
+        if [file.uri for file in segments] != list(map(self.segment, range(len(segments)))):
+            raise self._plan_has_a_gap()
         plan = self.empty_plan()
-        for one in thread_map(head, stored):
-            plan.extend(one)
+        for header in thread_map(read_header, segments):
+            plan.extend(header)
         return plan
 
     def files_with_rows(self, state: OutputState, files: set[str]) -> set[str]:
-        def landed(unit: tuple[str, list[Split]]) -> set[str | None]:
-            part = self.read_part(unit[0], ["source"])
-            return set(map(row_keys.file_finder(unit[1]), part["source"].to_pylist()))
+        """Those of some input files that have rows in the output."""
 
-        units = (unit for unit in state.plan.units_holding(files) if unit[0] in state.parts)
-        return {file for found in thread_map(landed, units) for file in found & files if file}
+        def files_in_part(planned: tuple[str, list[Split]]) -> set[str | None]:
+            unit, splits = planned
+            sources = self.read_part(unit, ["source"])["source"].to_pylist()
+            return set(map(row_keys.file_finder(splits), sources))
+
+        units = (
+            planned for planned in state.plan.units_holding(files) if planned[0] in state.parts
+        )
+        return {
+            file for found in thread_map(files_in_part, units) for file in found & files if file
+        }
 
     def failures(
         self, state: OutputState, causes: Iterable[str] = ()
@@ -206,44 +214,51 @@ class Output:
         """Each unit's failed rows, of the given causes or of all."""
         wanted = set(causes) or set(state.counts.causes)
 
-        def failed(unit: str) -> tuple[str, list[dict[str, str]]]:
+        def failed_rows(unit: str) -> tuple[str, list[dict[str, str]]]:
             part = self.read_part(unit, ["id", "source", "error", "error_message"])
             rows = part.filter(part["error"].is_valid()).to_pylist()
             return unit, [row for row in rows if row["error"] in wanted]
 
         units = [unit for unit, counts in state.parts.items() if wanted & counts.causes.keys()]
-        return thread_map(failed, sorted(units))
+        return thread_map(failed_rows, sorted(units))
 
     def names(self) -> Iterator[str]:
+        """The path of every file, relative to the folder."""
         try:
-            yield from (uris.below(self.uri, file.uri) for file in self.stores.list(self.uri + "/"))
+            for file in self.stores.list(self.uri + "/"):
+                yield uris.below(self.uri, file.uri)
         except StoreError as error:
             if error.cause == "missing":
                 raise SetupError(f"output: {error}") from error
             raise
 
-    def _tallies(self, versions: dict[str, str]) -> dict[str, RowCounts]:
-        """Stored counts are only a cache: a part of any other version is counted again."""
-        cached = self.parsed(self.own(TALLIES), json.loads) or {}
-        tallies = {
-            unit: RowCounts(**cached[unit]["tally"])
-            for unit, version in versions.items()
-            if unit in cached and cached[unit]["version"] == version
-        }
-        unknown = [unit for unit in versions if unit not in tallies]
-        counted = thread_map(
-            lambda unit: RowCounts.of(self.read_part(unit, COUNTED_COLUMNS)), unknown
-        )
-        return tallies | dict(zip(unknown, counted, strict=True))
+    def read_own(self, name: str, decode: Callable[[bytes], T], advice: str = RESTORE) -> T | None:
+        """Decode a file of `_shardwork/`, if it is there. Damage is a FatalError with `advice`."""
+        data = self.stores.read_if_present(self.own(name))
+        with _naming_damage(self.own(name), advice):
+            return None if data is None else decode(data)
 
-    def parsed(self, uri: str, parse: Callable[[bytes], T], advice: str = RESTORE) -> T | None:
-        data = self.stores.read_if_present(uri)
-        with _damage_named(uri, advice):
-            return None if data is None else parse(data)
+    def _count_parts(self, versions: dict[str, str]) -> dict[str, RowCounts]:
+        """Each part's counts: from the cache, or from the part if its version is not there."""
+
+        def count(unit: str) -> RowCounts:
+            return RowCounts.of(self.read_part(unit, COUNTED_COLUMNS))
+
+        cached = self.read_own(format.COUNTS, format.decode_counts) or {}
+        parts = {
+            unit: counts
+            for unit, (version, counts) in cached.items()
+            if versions.get(unit) == version
+        }
+        uncounted = [unit for unit in versions if unit not in parts]
+        return parts | dict(zip(uncounted, thread_map(count, uncounted), strict=True))
+
+    def _plan_has_a_gap(self) -> FatalError:
+        return FatalError(f"{uris.display(self.own(format.PLAN))} has lost a file. {RESTORE}")
 
 
 @contextmanager
-def _damage_named(uri: str, advice: str = RESTORE) -> Iterator[None]:
+def _naming_damage(uri: str, advice: str = RESTORE) -> Iterator[None]:
     try:
         yield
     except (ValueError, KeyError, TypeError, OSError, EOFError, zlib.error) as error:

@@ -1,66 +1,69 @@
-"""Every change to an output. Only the driver makes them, and only under the lease."""
+"""Every change to an output, the commit of a part among them. Only the driver makes them."""
 
-import json
 import threading
 import time
 import uuid
 from collections.abc import Sequence
 from dataclasses import replace
+from datetime import UTC, datetime
 
 import pyarrow as pa
 
+from shardwork import __version__
 from shardwork.connectors.errors import FatalError
 from shardwork.connectors.formats.base import Split
 from shardwork.connectors.parts import JOB, part_name, write_part
 from shardwork.connectors.threads import thread_map
-from shardwork.jobs.messages import UnitResult
-from shardwork.jobs.output import row_keys
+from shardwork.jobs.output import format, row_keys
 from shardwork.jobs.output.counts import RowCounts
-from shardwork.jobs.output.lease import Lease
-from shardwork.jobs.output.plan import Plan, SegmentHeader, Units, segment_bytes
-from shardwork.jobs.output.resume import StoredJob
-from shardwork.jobs.output.state import (
-    EFFORT,
+from shardwork.jobs.output.format import (
     INTENT,
     OPEN,
-    RESTORE,
-    RUNS,
-    SUMMARY,
-    TALLIES,
-    Output,
-    OutputState,
+    Intent,
+    SegmentHeader,
+    StoredJob,
+    Throughput,
+    Units,
 )
+from shardwork.jobs.output.lease import Lease
+from shardwork.jobs.output.plan import Plan
+from shardwork.jobs.output.state import RESTORE, Output, OutputState
 from shardwork.jobs.summary import Summary
 
-_SAVE_SECONDS = 60
+_SAVE_COUNTS_SECONDS = 60
 
 
 class Writer:
-    """Keeps `state` in step with the store. A crash between any two steps loses nothing.
+    """Changes an output under its lease, and keeps `state` in step with the store.
 
-    One thread may extend the plan while others publish.
+    A crash between any two steps loses nothing. One thread may extend the plan while others commit.
     """
 
     def __init__(self, output: Output, lease: Lease) -> None:
-        self._output = output
-        self._staging = lease.folder
         self.stores = replace(output.stores, before_change=lease.check)
         """They check the lease before each change."""
-        self._save_due = time.monotonic() + _SAVE_SECONDS
-        self._moving: set[str] = set()
-        self._marking, self._saving = threading.Lock(), threading.Lock()
         self.state = OutputState(plan=output.empty_plan())
+        self._output = output
+        self._lease = lease
+        self._started = datetime.now(UTC)
+        self._counts_due = time.monotonic() + _SAVE_COUNTS_SECONDS
+        self._moving: set[str] = set()
+        self._marking = threading.Lock()
+        self._saving = threading.Lock()
 
     def finish_intent(self) -> None:
         """Finish what a crashed run left half done."""
-        intent = json.loads(self.stores.read_if_present(self._output.own(INTENT)) or "{}")
-        if intent.get("overwrite"):
+        intent = self._output.read_own(INTENT, format.decode_intent)
+        if intent is None:
+            return
+        if intent.overwrite:
             self.clear()
-        elif intent:
-            self._purge(self._output.read_plan(), intent["purge"])
+        else:
+            self._purge(self._output.read_plan(), intent.purge)
             self.stores.delete(self._output.own(INTENT))
 
     def open(self) -> None:
+        """Load the output's state, in order to add to it."""
         self.finish_intent()
         self.state = self._output.load()
         # A later unit would take such a part's name, and count as done.
@@ -72,119 +75,132 @@ class Writer:
             )
 
     def clear(self) -> None:
-        """Delete what earlier runs wrote. The state goes last: it proves whose files they are."""
+        """Delete what earlier runs wrote. job.json goes last: it proves whose files they are."""
         output = self._output
         if not self.stores.stat(output.own(JOB)):
             self.stores.delete(output.own(INTENT))
             return
         self.stores.delete(output.success)
-        self.stores.write(output.own(INTENT), b'{"overwrite": true}')
+        self._write(INTENT, format.encode_intent(Intent(overwrite=True)))
         last = [output.own(JOB), output.own(INTENT)]
-        own = [entry.uri for entry in self.stores.list(output.own(""))]
-        own = [uri for uri in own if uri not in last and not uri.startswith(output.own(RUNS))]
-        for files in ([output.part(unit) for unit in output.part_versions()], own):
+        state_files = [
+            entry.uri
+            for entry in self.stores.list(output.own(""))
+            if entry.uri not in last and not entry.uri.startswith(output.own(format.RUNS))
+        ]
+        parts = [output.part(unit) for unit in output.part_versions()]
+        for files in (parts, state_files):
             list(thread_map(self.stores.delete, files))
         for uri in last:
             self.stores.delete(uri)
         self.state = OutputState(plan=output.empty_plan())
 
     def store_job(self, stored_job: StoredJob) -> None:
+        """Store the job that this run writes with, and the release of Shardwork that runs it."""
         if stored_job != self.state.stored_job:
-            self.stores.write(self._output.own(JOB), stored_job.model_dump_json(indent=1).encode())
+            self._write(JOB, format.encode_job(stored_job))
             self.state.stored_job = stored_job
+        name = format.history_file(self._lease.run_id, self._started)
+        self._write(name, format.encode_history(__version__, self._started))
 
-    def extend_plan(self, units: Sequence[list[Split]], listed: bool) -> list[str]:
-        """Gives the names of the new units."""
-        head, named = self.state.plan.adding(units, listed)
-        self._store_segment(head, named)
+    def extend_plan(self, units: Sequence[list[Split]], *, listed: bool) -> list[str]:
+        """Store new units, and return their names. `listed` if the listing has ended."""
+        header, named = self.state.plan.segment_adding(units, listed=listed)
+        self._store_segment(header, named)
         return list(named)
 
     def amend_plan(self, dropped: list[str], accepted: dict[str, str]) -> None:
+        """Drop files and their rows, and accept newer versions of others."""
         if not (dropped or accepted):
             return
-        head = self.state.plan.amending(dropped, accepted)
-        if purged := [unit for unit in head.rows if unit in self.state.parts]:
-            self.unmark()
-            self.stores.write(self._output.own(INTENT), json.dumps({"purge": purged}).encode())
-        self._store_segment(head, {})
-        if purged:
-            self._purge(self.state.plan, purged)
+        header = self.state.plan.segment_amending(dropped, accepted)
+        to_purge = tuple(unit for unit in header.rows if unit in self.state.parts)
+        if to_purge:
+            self.mark_incomplete()
+            self._write(INTENT, format.encode_intent(Intent(purge=to_purge)))
+        self._store_segment(header, {})
+        if to_purge:
+            self._purge(self.state.plan, to_purge)
             self.stores.delete(self._output.own(INTENT))
 
-    def publish(self, receipt: UnitResult) -> None:
-        """The commit: move a staged part into place."""
-        unit, marker = receipt.unit, self._output.own(OPEN + receipt.unit)
-        self.unmark()
-        if not receipt.is_complete and unit not in self.state.open:
-            self.stores.write(marker, b"")
-            self.state.open.add(unit)
-        self._replace(unit, receipt.staged, receipt.part)
-        if receipt.is_complete and unit in self.state.open:
-            self.stores.delete(marker)
-            self.state.open.remove(unit)
-        if time.monotonic() > self._save_due and self._saving.acquire(blocking=False):
+    def commit(self, unit: str, staged: str, counts: RowCounts, *, is_complete: bool) -> None:
+        """Move a staged part into place. `is_complete` if it holds all of its unit's rows."""
+        self.mark_incomplete()
+        if not is_complete and unit not in self.state.partial:
+            self._write(OPEN + unit, b"")
+            self.state.partial.add(unit)
+        self._replace_part(unit, staged, counts)
+        if is_complete and unit in self.state.partial:
+            self.stores.delete(self._output.own(OPEN + unit))
+            self.state.partial.remove(unit)
+        if time.monotonic() > self._counts_due and self._saving.acquire(blocking=False):
             try:
-                self._save_tallies()
+                self._save_counts()
             finally:
                 self._saving.release()
 
-    def unmark(self) -> None:
+    def mark_incomplete(self) -> None:
+        """Remove `_SUCCESS`."""
         with self._marking:
             if self.state.marked_complete:
                 self.stores.delete(self._output.success)
                 self.state.marked_complete = False
 
-    def finish(self, summary: Summary, is_retry: bool) -> None:
+    def finish(self, summary: Summary, *, is_retry: bool) -> None:
+        """Store the run's figures and, last of all, `_SUCCESS` if the output is complete."""
         if summary.processed and not is_retry:
-            rows, seconds = self._output.effort()
-            effort = {"rows": rows + summary.processed, "seconds": seconds + summary.seconds}
-            self.stores.write(self._output.own(EFFORT), json.dumps(effort).encode())
-        self._save_tallies()
-        self.stores.write(self._output.own(SUMMARY), summary.model_dump_json(indent=1).encode())
+            rows, seconds = self._output.throughput()
+            total = Throughput(rows + summary.processed, seconds + summary.seconds)
+            self._write(format.THROUGHPUT, format.encode_throughput(total))
+        self._save_counts()
+        self._write(format.SUMMARY, format.encode_summary(summary))
         if summary.complete and not self.state.marked_complete:
             self.stores.write(self._output.success, b"")
             self.state.marked_complete = True
 
-    def _store_segment(self, head: SegmentHeader, units: Units) -> None:
-        plan = self.state.plan
-        self.unmark()
-        self.stores.write(self._output.segment(plan.segments), segment_bytes(head, units))
-        plan.extend(head)
+    def _write(self, name: str, data: bytes) -> None:
+        self.stores.write(self._output.own(name), data)
 
-    def _replace(self, unit: str, staged: str, counts: RowCounts) -> None:
+    def _store_segment(self, header: SegmentHeader, units: Units) -> None:
+        plan = self.state.plan
+        self.mark_incomplete()
+        self._write(format.segment_file(plan.segments), format.encode_segment(header, units))
+        plan.extend(header)
+
+    def _replace_part(self, unit: str, staged: str, counts: RowCounts) -> None:
         self._moving.add(unit)
         self.stores.move(staged, self._output.part(unit))
         self.state.parts[unit] = counts
         self._moving.remove(unit)
 
-    def _save_tallies(self) -> None:
-        began, versions = time.monotonic(), self._output.part_versions()
+    def _save_counts(self) -> None:
+        began = time.monotonic()
         # In this order, no count is older than the version that it is saved with.
-        moving, known = set(self._moving), dict(self.state.parts)
-        tallies = {
-            unit: {"version": version, "tally": vars(known[unit])}
+        versions = self._output.part_versions()
+        moving = set(self._moving)
+        known = dict(self.state.parts)
+        parts = {
+            unit: (version, known[unit])
             for unit, version in versions.items()
             if unit in known and unit not in moving
         }
-        self.stores.write(self._output.own(TALLIES), json.dumps(tallies).encode())
+        self._write(format.COUNTS, format.encode_counts(parts))
         # It takes longer as the output grows, and is kept to a twentieth of the time.
-        self._save_due = began + max(_SAVE_SECONDS, 20 * (time.monotonic() - began))
+        self._counts_due = began + max(_SAVE_COUNTS_SECONDS, 20 * (time.monotonic() - began))
 
-    def _purge(self, plan: Plan, units: list[str]) -> None:
+    def _purge(self, plan: Plan, units: Sequence[str]) -> None:
         """Leave in each unit's part only the rows of the files that the plan still gives it."""
         for unit in sorted(self._output.part_versions().keys() & units):
             if unit not in plan.rows:
                 self.stores.delete(self._output.part(unit))
                 self.stores.delete(self._output.own(OPEN + unit))
                 self.state.parts.pop(unit, None)
-                self.state.open.discard(unit)
+                self.state.partial.discard(unit)
                 continue
             file_of = row_keys.file_finder(plan.splits(unit))
             part = self._output.read_part(unit)
             stays = [file_of(source) is not None for source in part["source"].to_pylist()]
-            staged, part = (
-                f"{self._staging}/{uuid.uuid4().hex}",
-                part.filter(pa.array(stays, pa.bool_())),
-            )
+            part = part.filter(pa.array(stays, pa.bool_()))
+            staged = f"{self._lease.folder}/{uuid.uuid4().hex}"
             write_part(self.stores, staged, part)
-            self._replace(unit, staged, RowCounts.of(part))
+            self._replace_part(unit, staged, RowCounts.of(part))

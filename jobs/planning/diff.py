@@ -6,16 +6,21 @@ from dataclasses import dataclass, field
 from shardwork.connectors.formats.base import Split
 from shardwork.connectors.formats.registry import format_of
 from shardwork.connectors.stores.driver import Entry
+from shardwork.jobs.config.job import Input
 from shardwork.jobs.output.state import Output, OutputState
 from shardwork.jobs.planning.fingerprints import Fingerprints, Seen
 
 
 @dataclass
-class Changes:
+class InputChanges:
+    """How the input differs from the plan, as lists of file URIs."""
+
     new: list[Entry] = field(default_factory=list)
     """Changed files to plan again."""
     dropped: list[str] = field(default_factory=list)
+    """Files that leave the plan, along with their rows."""
     accepted: dict[str, str] = field(default_factory=dict)
+    """Changed files whose rows stay, with their new versions."""
     changed: list[str] = field(default_factory=list)
     """Changed files that have rows in the output."""
     blocked: list[str] = field(default_factory=list)
@@ -27,82 +32,107 @@ class Changes:
 
     @property
     def left_out(self) -> set[str]:
-        """The files whose pieces in earlier units are not to be run."""
+        """The files whose splits in earlier units are not to be run."""
         return self.outside.union(self.blocked, self.dropped)
 
 
+@dataclass
+class _Unconfirmed:
+    """The planned files that a whole listing has not shown to be unchanged."""
+
+    gone: dict[str, None] = field(default_factory=dict)
+    outside: set[str] = field(default_factory=set)
+    unfinished: set[str] = field(default_factory=set)
+    half_read: set[str] = field(default_factory=set)
+    """The unfinished ones that can be read on only in the version that was planned."""
+
+
 class ListingDiff:
+    """The comparison of one listing with an output's plan, in bounded memory."""
+
     def __init__(self, output: Output, state: OutputState) -> None:
-        self._output, self._state = output, state
+        self._output = output
+        self._state = state
         self._units = list(state.plan.rows)
-        self._known = Fingerprints(self._planned())
+        self._planned = Fingerprints(self._planned_versions())
         self._differing: dict[str, Entry] = {}
 
     def new_files(self, files: Sequence[Entry]) -> list[Entry]:
-        """Those of a listing's files that the plan has never had."""
-        seen = self._known.see([file.uri for file in files], [file.version for file in files])
+        """Compare a batch of the listing, and return the files that the plan has never had."""
+        seen = self._planned.see([file.uri for file in files], [file.version for file in files])
         pairs = list(zip(files, seen, strict=True))
-        self._differing |= {
-            file.uri: file for file, stored_job in pairs if stored_job == Seen.CHANGED
-        }
-        return [file for file, stored_job in pairs if not stored_job]
+        self._differing |= {file.uri: file for file, outcome in pairs if outcome == Seen.CHANGED}
+        return [file for file, outcome in pairs if outcome == Seen.UNKNOWN]
 
     def confirms(self, splits: Sequence[Split]) -> bool:
         """Whether the listing has shown all of their files to be as planned."""
-        return set(self._known.recall([split.uri for split in splits])) == {Seen.SAME}
+        return set(self._planned.recall([split.uri for split in splits])) == {Seen.SAME}
 
-    def conclude(self, covers: Callable[[str], bool], on_change: str, prepared: bool) -> Changes:
-        """When the listing has ended. `covers` tells whether it looked where a file would be."""
-        changes, plan = Changes(), self._state.plan
-        waiting, half_read, gone = set[str](), set[str](), dict[str, None]()
-        for unit in self._units if self._differing or not self._known.all_seen else ():
-            splits, done = plan.splits(unit), self._state.is_done(unit)
-            for split, seen in zip(
-                splits, self._known.recall([p.uri for p in splits]), strict=True
-            ):
-                if seen == Seen.SAME:
-                    continue
-                if unfinished := not done or split.uri in plan.uncut:
-                    waiting.add(split.uri)
-                    if not format_of(split).is_one_row:
-                        half_read.add(split.uri)
-                if seen == Seen.NOT_YET and (prepared or covers(split.uri)):
-                    gone[split.uri] = None
-                elif seen == Seen.NOT_YET and unfinished:
-                    changes.outside.add(split.uri)
+    def conclude(self, covers: Callable[[str], bool], given: Input) -> InputChanges:
+        """The changes, once the listing has ended. `covers` tells if it looked where a file was."""
+        found = self._unconfirmed(covers if not given.prepared else lambda uri: True)
+        changes = InputChanges(removed=list(found.gone), outside=found.outside)
         if changes.outside:
             changes.warnings.append(
                 "Some planned rows lie outside input.uri, and stay pending until a run includes it."
             )
-        changes.removed, lost = list(gone), gone.keys() if prepared else waiting & gone.keys()
-        landed = self._output.files_with_rows(self._state, {*lost, *self._differing})
-        changes.changed = [uri for uri in self._differing if uri in landed]
-        changes.dropped = sorted(lost - landed)
-        # A row can move between prepared parts, so none of their old rows can stay beside new ones.
-        for uri in landed & lost if prepared else ():
-            (changes.dropped if on_change == "replace" else changes.blocked).append(uri)
+        lost = set(found.gone) if given.prepared else found.unfinished & found.gone.keys()
+        with_rows = self._output.files_with_rows(self._state, {*lost, *self._differing})
+        changes.changed = [uri for uri in self._differing if uri in with_rows]
+        changes.dropped = sorted(lost - with_rows)
+        if given.prepared:
+            # A row can move between prepared parts, so no old row can stay beside new ones.
+            target = changes.dropped if given.on_change == "replace" else changes.blocked
+            target += with_rows & lost
         for uri, file in self._differing.items():
-            if uri not in landed or on_change == "replace":
+            if uri not in with_rows or given.on_change == "replace":
                 changes.dropped.append(uri)
                 changes.new.append(file)
-            elif on_change == "keep" and uri not in half_read and not prepared:
+            elif given.on_change == "keep" and uri not in found.half_read and not given.prepared:
                 changes.accepted[uri] = file.version
             else:
                 changes.blocked.append(uri)
         return changes
 
     def differences(self, covers: Callable[[str], bool]) -> tuple[list[str], list[str], int]:
-        """At the listing's end: files changed, files removed, and units that it did not reach."""
-        gone, outside = dict[str, None](), 0
-        for unit in () if self._known.all_seen else self._units:
-            files = [split.uri for split in self._state.plan.splits(unit)]
-            seen = zip(files, self._known.recall(files), strict=True)
-            reached = {uri: covers(uri) for uri, stored_job in seen if stored_job == Seen.NOT_YET}
-            gone |= {uri: None for uri in reached if reached[uri]}
-            outside += not all(reached.values())
-        return list(self._differing), list(gone), outside
+        """The files changed, the files removed, and how many units the listing did not reach."""
+        gone: dict[str, None] = {}
+        units_outside = 0
+        for unit in [] if self._planned.all_seen else self._units:
+            unseen = [split.uri for split, seen in self._recall(unit) if seen == Seen.NOT_YET]
+            reached = list(filter(covers, unseen))
+            gone |= dict.fromkeys(reached)
+            if len(reached) < len(unseen):
+                units_outside += 1
+        return list(self._differing), list(gone), units_outside
 
-    def _planned(self) -> Iterator[tuple[str, str]]:
+    def _unconfirmed(self, covers: Callable[[str], bool]) -> _Unconfirmed:
+        found = _Unconfirmed()
+        if self._planned.all_seen and not self._differing:
+            return found
+        for unit in self._units:
+            is_done = self._state.is_done(unit)
+            for split, seen in self._recall(unit):
+                if seen == Seen.SAME:
+                    continue
+                is_unfinished = not is_done or split.uri in self._state.plan.remainders
+                if is_unfinished:
+                    found.unfinished.add(split.uri)
+                    if not format_of(split).is_one_row:
+                        found.half_read.add(split.uri)
+                if seen == Seen.NOT_YET and covers(split.uri):
+                    found.gone[split.uri] = None
+                elif seen == Seen.NOT_YET and is_unfinished:
+                    found.outside.add(split.uri)
+        return found
+
+    def _recall(self, unit: str) -> Iterator[tuple[Split, int]]:
+        """A unit's splits, each with what the listing has shown of its file."""
+        splits = self._state.plan.splits(unit)
+        return zip(splits, self._planned.recall([split.uri for split in splits]), strict=True)
+
+    def _planned_versions(self) -> Iterator[tuple[str, str]]:
+        """Each planned file once, with the version that counts as unchanged."""
         plan = self._state.plan
         accepted = dict(plan.accepted)
         for unit in self._units:
@@ -110,7 +140,7 @@ class ListingDiff:
                 if split.uri not in accepted:
                     if not split.start:
                         yield split.uri, split.version
-                # The rest of a record file can be read only from the version that was cut.
                 elif not format_of(split).is_one_row and not self._state.is_done(unit):
+                    # The rest of a record file can be read only from the version that was split.
                     accepted[split.uri] = split.version
         yield from accepted.items()

@@ -1,6 +1,7 @@
-"""Decides what is left to do, as orders for the workers."""
+"""Decides what is left to do, as work items: for a resumed run, for `--limit` and for `retry`."""
 
-from collections.abc import Collection, Iterable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -10,26 +11,66 @@ from shardwork.connectors.formats.base import Split
 from shardwork.connectors.formats.registry import format_of
 from shardwork.connectors.stores.driver import Entry
 from shardwork.connectors.threads import thread_map
+from shardwork.jobs.config.job import Job
+from shardwork.jobs.executors.sizing import Pool
 from shardwork.jobs.messages import RunContext, WorkItem
 from shardwork.jobs.output import row_keys
 from shardwork.jobs.output.state import Output, OutputState
-from shardwork.jobs.planning.diff import Changes
+from shardwork.jobs.output.writer import Writer
+from shardwork.jobs.planning.diff import InputChanges
 from shardwork.jobs.worker.read import FileChanged, rows_to_run
 
+SAMPLE_SPLITS = 8
 
-def pending_work(state: OutputState, unit: str, held: Collection[str]) -> WorkItem | None:
-    """What is left of an unfinished unit, without the files that are `held` back."""
+
+class WorkSource(ABC):
+    """Where a run's work comes from. It changes nothing before `store`, so checks can come first."""
+
+    sample: Sequence[Split]
+    """A few splits of the work. Empty if there is none."""
+    changes: InputChanges
+    new_files: Sequence[Entry] = ()
+    """Files that have been listed, and are in no unit yet."""
+    rows: int
+    """About how many the work items so far will hold."""
+    ended = True
+    """Whether `rows` is all of them."""
+    held_back = False
+    """Whether there may be files that it has not planned."""
+
+    def plan(self, job: Job, pool: Pool) -> None:  # noqa: B027
+        """Group the first new files into units for this pool."""
+
+    @abstractmethod
+    def store(self, writer: Writer, *, in_background: bool) -> None:
+        """Store what it adds to the plan. The rest of a long listing may follow `in_background`."""
+
+    @abstractmethod
+    def work_items(self) -> Iterator[WorkItem]: ...
+
+    def finish(self) -> None:
+        """Close it after the work is done, and raise any error that ended it early."""
+        self.close()
+
+    def close(self) -> None:  # noqa: B027
+        """Store nothing more."""
+
+
+def pending_work(state: OutputState, unit: str, excluded: Collection[str]) -> WorkItem | None:
+    """What is left of an unfinished unit, without the `excluded` files."""
     planned = state.plan.splits(unit) if unit in state.plan.rows else []
-    if not (splits := [split for split in planned if split.uri not in held]):
+    splits = [split for split in planned if split.uri not in excluded]
+    if not splits:
         return None
     rows = min(state.rows_left(unit), sum(split.rows for split in splits))
-    return WorkItem(
-        unit, splits, rows, unit in state.parts, is_complete=len(splits) == len(planned)
-    )
+    is_complete = len(splits) == len(planned)
+    return WorkItem(unit, splits, rows, has_part=unit in state.parts, is_complete=is_complete)
 
 
-def limited(context: RunContext, work_items: Iterable[WorkItem], rows: int) -> Iterator[WorkItem]:
-    """The first orders, cut to exactly this many rows, so that no others reach the model."""
+def limit_rows(
+    context: RunContext, work_items: Iterable[WorkItem], rows: int
+) -> Iterator[WorkItem]:
+    """The first work items, limited to exactly this many rows, so that no others reach the model."""
     if rows <= 0:
         return
     for work in work_items:
@@ -38,75 +79,78 @@ def limited(context: RunContext, work_items: Iterable[WorkItem], rows: int) -> I
         except FileChanged:
             # Its worker finds the same, and reports it.
             count = 0
-        take = min(count, rows)
-        yield replace(work, rows=take, take=take)
-        if (rows := rows - take) <= 0:
+        taken = min(count, rows)
+        yield replace(work, rows=taken, limit=taken)
+        rows -= taken
+        if rows <= 0:
             return
 
 
-class Retrying:
-    """Stands in for the planner in a retry, which lists nothing and plans no unit."""
-
-    new: tuple[Entry, ...] = ()
-    ended, held_back = True, False
+class FailedRows(WorkSource):
+    """The work of a retry, which lists nothing and plans no unit."""
 
     def __init__(self, output: Output, state: OutputState, causes: Collection[str]) -> None:
-        self._work_items, self.changes = _retry_orders(output, state, causes)
+        files_by_source: dict[str, dict[str, str | None]] = {}
+        splits_by_unit: dict[str, list[Split]] = {}
+        for unit, rows in output.failures(state, causes):
+            splits = state.plan.splits(unit)
+            file_of = row_keys.file_finder(splits)
+            files_by_source[unit] = {row["source"]: file_of(row["source"]) for row in rows}
+            files = set(files_by_source[unit].values())
+            splits_by_unit[unit] = [split for split in splits if split.uri in files]
+
+        by_file = {split.uri: split for splits in splits_by_unit.values() for split in splits}
+        self.changes = _changes_since(output, state, list(by_file.values()))
+        readable = by_file.keys() - {*self.changes.removed, *self.changes.changed}
+        self._work_items = []
+        for unit, files_of_unit in files_by_source.items():
+            redo = frozenset(source for source, file in files_of_unit.items() if file in readable)
+            if not redo:
+                continue
+            splits = [split for split in splits_by_unit[unit] if split.uri in readable]
+            is_complete = unit not in state.partial
+            self._work_items.append(
+                WorkItem(unit, splits, len(redo), has_part=True, redo=redo, is_complete=is_complete)
+            )
         self.rows = sum(work.rows for work in self._work_items)
-        self.sample = [work.splits[0] for work in self._work_items[:8]]
+        self.sample = [work.splits[0] for work in self._work_items[:SAMPLE_SPLITS]]
+
+    def store(self, writer: Writer, *, in_background: bool) -> None:
+        writer.amend_plan([], self.changes.accepted)
 
     def work_items(self) -> Iterator[WorkItem]:
         return iter(self._work_items)
 
 
-def _retry_orders(
-    output: Output, state: OutputState, causes: Collection[str]
-) -> tuple[list[WorkItem], Changes]:
-    """Orders for the failed rows, and what has become of their files.
+def _changes_since(output: Output, state: OutputState, splits: list[Split]) -> InputChanges:
+    """What has become of the files of failed rows.
 
-    A media file is read as it is now, since mending it is the usual reason for a retry. A changed
+    A media file is read as it is now, since fixing it is the usual reason for a retry. A changed
     record file cannot be, since its records have moved.
     """
-    plan, changes = state.plan, Changes()
-    failed: dict[str, dict[str, str | None]] = {}
-    holding: dict[str, list[Split]] = {}
-    for unit, rows in output.failures(state, causes):
-        file_of = row_keys.file_finder(plan.splits(unit))
-        failed[unit] = {row["source"]: file_of(row["source"]) for row in rows}
-        named = set(failed[unit].values())
-        holding[unit] = [split for split in plan.splits(unit) if split.uri in named]
-    splits = {split.uri: split for some in holding.values() for split in some}
-    versions = thread_map(partial(_version, output), splits)
-    for split, now in zip(splits.values(), versions, strict=True):
+    changes = InputChanges()
+    versions = thread_map(partial(_current_version, output), [split.uri for split in splits])
+    for split, version in zip(splits, versions, strict=True):
+        is_accepted = version == state.plan.version(split)
         if format_of(split).is_one_row:
-            if now and now != plan.version(split):
-                changes.accepted[split.uri] = now
-        elif now is None:
+            if version and not is_accepted:
+                changes.accepted[split.uri] = version
+        elif version is None:
             changes.removed.append(split.uri)
-        elif now and now != split.version:
+        elif version and version != split.version:
             changes.changed.append(split.uri)
-            if now != plan.version(split):
+            if not is_accepted:
                 changes.blocked.append(split.uri)
             else:
                 changes.warnings.append(
                     f"{uris.display(split.uri)} changed and its old rows were kept, so they cannot "
                     "be retried. To redo the file, touch it and run with input.on_change: replace."
                 )
-    files = splits.keys() - {*changes.removed, *changes.changed}
-
-    work_items = []
-    for unit, file_by_source in failed.items():
-        if redo := frozenset(source for source, file in file_by_source.items() if file in files):
-            chosen = [split for split in holding[unit] if split.uri in files]
-            is_complete = unit not in state.open
-            work_items.append(
-                WorkItem(unit, chosen, len(redo), True, redo, is_complete=is_complete)
-            )
-    return work_items, changes
+    return changes
 
 
-def _version(output: Output, uri: str) -> str | None:
-    """None if the file is gone, and empty if the store will not say. The worker sorts that out."""
+def _current_version(output: Output, uri: str) -> str | None:
+    """A file's version: None if it is gone, and empty if the store fails. Its worker decides then."""
     try:
         entry = output.stores.with_attempts(3).stat(uri)
     except StoreError:

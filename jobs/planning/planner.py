@@ -1,4 +1,4 @@
-"""Turns a listing into stored units and orders, in a thread of its own while the workers run."""
+"""Turns a listing into stored units, in a thread of its own while the workers run."""
 
 import logging
 import threading
@@ -13,14 +13,16 @@ from shardwork.connectors.formats.base import Split
 from shardwork.connectors.formats.registry import format_of
 from shardwork.connectors.listing import Listing
 from shardwork.connectors.stores.driver import Entry
+from shardwork.inference.unit_size import UnitSize
 from shardwork.jobs.config.job import Job
+from shardwork.jobs.executors.sizing import Pool
 from shardwork.jobs.messages import WorkItem
 from shardwork.jobs.output.state import Output, OutputState
 from shardwork.jobs.output.writer import Writer
 from shardwork.jobs.planning import discovery
-from shardwork.jobs.planning.diff import Changes, ListingDiff
-from shardwork.jobs.planning.pending import pending_work
-from shardwork.jobs.planning.units import UnitSize
+from shardwork.jobs.planning.diff import InputChanges, ListingDiff
+from shardwork.jobs.planning.pending import SAMPLE_SPLITS, WorkSource, pending_work
+from shardwork.jobs.planning.units import choose_unit_size, plan_units
 
 _SEGMENT_SECONDS = 5
 _LAST_WRITE_SECONDS = 5
@@ -28,157 +30,185 @@ _LAST_WRITE_SECONDS = 5
 _log = logging.getLogger(__name__)
 
 
-class _Step(NamedTuple):
+class _NextSegment(NamedTuple):
+    """New units that are ready to be stored."""
+
     units: list[list[Split]]
-    changes: Changes | None
+    changes: InputChanges | None
     """Given once, when the listing has ended."""
-    last: bool
+    is_last: bool
 
 
-class Planner:
-    """Until `store` it only reads, so that every check can come before the first change."""
+class Planner(WorkSource):
+    """The work of a run: the unfinished units of earlier runs, and units for new files."""
 
     def __init__(
-        self, job: Job, output: Output, before: OutputState, listing: Listing, full: bool
+        self, job: Job, output: Output, before: OutputState, listing: Listing, *, is_full: bool
     ) -> None:
-        """Lists until there is work. In a `full` output, `--limit` leaves no room for any."""
-        self._job, self._stores, self._listing = job, output.stores, listing
-        self._state, self._survey = before, ListingDiff(output, before)
+        """List until there is work. `is_full` if `--limit` leaves room for none."""
+        self._job = job
+        self._stores = output.stores
+        self._listing = listing
+        self._state = before
+        self._is_full = is_full
+        self._diff = ListingDiff(output, before)
         self._unconfirmed = deque(unit for unit in before.plan.rows if not before.is_done(unit))
+        """Unfinished units whose files the listing has not reached yet."""
         self._ready: SimpleQueue[str | None] = SimpleQueue()
-        self._held: set[str] = set()
-        self._storing, self._stopped = threading.Lock(), False
-        self._wanted = threading.Event()
+        self._excluded: set[str] = set()
+        self._storing = threading.Lock()
+        self._stopped = False
+        self._wants_work = threading.Event()
         self._error: BaseException | None = None
-        self.changes = Changes()
-        self.new: list[Entry] = []
-        """Files that have been listed, and are in no unit yet."""
+        self.changes = InputChanges()
+        self.new_files: list[Entry] = []
         self.rows = sum(map(before.rows_left, self._unconfirmed))
-        """About how many the orders so far will hold."""
         self.ended = False
-        self._look_further()
-        while not listing.ended and (self._needs_all() or not (self.new or self._confirmed())):
-            self._look_further()
-        self.held_back = full and bool(self.new or not listing.ended)
-        if full:
-            self.new, self.changes = [], replace(self.changes, dropped=[])
+
+        self._list_more()
+        while not listing.ended and not self._can_start():
+            self._list_more()
+        if is_full:
+            self.held_back = bool(self.new_files) or not listing.ended
+            self.new_files = []
+            self.changes = replace(self.changes, dropped=[])
             self._unconfirmed.clear()
-        self._full = full
-        self.sample = [] if full else self._some_splits()
-        """A few pieces of the work. Empty if there is none."""
+        self.sample = [] if is_full else self._sample()
 
-    def cut(self, size: UnitSize) -> None:
-        self._steps = self._cutting(size)
-        self._first = next(self._steps)
+    def plan(self, job: Job, pool: Pool) -> None:
+        self._segments = self._plan_segments(choose_unit_size(self._stores, job, pool, self.sample))
+        self._first = next(self._segments)
 
-    def store(self, writer: Writer, whole: bool) -> None:
-        """Stores the first units, and the rest in the background unless the `whole` is wanted."""
+    def store(self, writer: Writer, *, in_background: bool) -> None:
         self._state = writer.state
         if not self.sample:
-            self._store(writer, _Step([], self.changes, last=not self._full))
+            self._store(writer, _NextSegment([], self.changes, is_last=not self._is_full))
             return
         self._store(writer, self._first)
-        if whole or self.ended:
-            for step in self._steps:
-                self._store(writer, step)
-        else:
-            threading.Thread(target=self._go_on, args=(writer,), daemon=True).start()
+        if in_background and not self.ended:
+            threading.Thread(target=self._store_the_rest, args=(writer,), daemon=True).start()
+            return
+        for segment in self._segments:
+            self._store(writer, segment)
 
     def work_items(self) -> Iterator[WorkItem]:
         """Waits for each, until the listing has ended."""
         while True:
             if self._ready.empty():
-                self._wanted.set()
+                self._wants_work.set()
             if not (unit := self._ready.get()):
                 return
-            if work := pending_work(self._state, unit, self._held):
+            if work := pending_work(self._state, unit, self._excluded):
                 yield work
 
-    def close(self, patient: bool = False) -> None:
-        """No segment is stored after this. If `patient`, raises what ended the listing early."""
-        self._stopped = True
-        self._wanted.set()
-        self._ready.put(None)
-        if self._storing.acquire(timeout=-1 if patient else _LAST_WRITE_SECONDS):
-            self._storing.release()
-        self.held_back |= not (self.ended or self._full)
-        if patient and self._error:
+    def finish(self) -> None:
+        self._stop(timeout=-1)
+        if self._error:
             raise self._error
 
-    def _look_further(self) -> None:
-        given = self._job.input
-        self.new += self._survey.new_files(self._listing.batch())
-        if self._listing.ended:
-            changes = self._survey.conclude(self._listing.covers, given.on_change, given.prepared)
-            self.new = [] if given.prepared and changes.blocked else self.new + changes.new
-            self.changes, self._held = changes, changes.outside.union(changes.blocked)
+    def close(self) -> None:
+        self._stop(timeout=_LAST_WRITE_SECONDS)
 
-    def _needs_all(self) -> bool:
-        """Prepared parts replace each other, and a kept column must fit every Parquet file."""
-        given = self._job.input
-        typed = isinstance(given.keep, list) and given.keep and not self._state.stored_job
-        formats = (format_of(split) for split in discovery.as_splits(self._job, self.new[:8]))
-        return given.prepared or bool(typed and any(format.has_schema for format in formats))
+    def _stop(self, timeout: float) -> None:
+        """End the planning, and wait so long for a segment that is being stored."""
+        self._stopped = True
+        self._wants_work.set()
+        self._ready.put(None)
+        if self._storing.acquire(timeout=timeout):
+            self._storing.release()
+        if not (self.ended or self._is_full):
+            self.held_back = True
 
-    def _confirmed(self) -> bool:
-        """Whether the next unit of an earlier run can start before the listing ends."""
+    def _list_more(self) -> None:
+        self.new_files += self._diff.new_files(self._listing.batch())
+        if not self._listing.ended:
+            return
+        self.changes = changes = self._diff.conclude(self._listing.covers, self._job.input)
+        self._excluded = changes.outside.union(changes.blocked)
+        if self._job.input.prepared and changes.blocked:
+            self.new_files = []
+        else:
+            self.new_files += changes.new
+
+    def _can_start(self) -> bool:
+        """Whether there is work that need not wait for the end of the listing."""
+        given = self._job.input
+        if given.prepared:
+            # Prepared parts replace each other.
+            return False
+        if isinstance(given.keep, list) and given.keep and not self._state.stored_job:
+            # A kept column's type must fit every file that declares one.
+            splits = discovery.as_splits(self._job, self.new_files[:SAMPLE_SPLITS])
+            if any(format_of(split).has_schema for split in splits):
+                return False
+        return bool(self.new_files) or self._next_is_confirmed()
+
+    def _next_is_confirmed(self) -> bool:
+        """Whether the listing has shown the next unit of an earlier run to be unchanged."""
         waiting = self._unconfirmed
-        return bool(waiting) and self._survey.confirms(self._state.plan.splits(waiting[0]))
+        return bool(waiting) and self._diff.confirms(self._state.plan.splits(waiting[0]))
 
-    def _some_splits(self) -> list[Split]:
-        if self.new:
-            return discovery.as_splits(self._job, self.new[:8])
+    def _sample(self) -> list[Split]:
+        if self.new_files:
+            return discovery.as_splits(self._job, self.new_files[:SAMPLE_SPLITS])
         left_out = self.changes.left_out
-        work_items = (pending_work(self._state, unit, left_out) for unit in self._unconfirmed)
-        return next((work.splits[:8] for work in work_items if work), self._uncut()[:8])
+        for unit in self._unconfirmed:
+            if work := pending_work(self._state, unit, left_out):
+                return work.splits[:SAMPLE_SPLITS]
+        return self._remainders()[:SAMPLE_SPLITS]
 
-    def _uncut(self) -> list[Split]:
-        """The rests of the files that an earlier run was still cutting."""
+    def _remainders(self) -> list[Split]:
+        """The rests of the files that an earlier run was still splitting."""
         left_out = self.changes.left_out
-        return [rest for uri, rest in self._state.plan.uncut.items() if uri not in left_out]
+        return [rest for uri, rest in self._state.plan.remainders.items() if uri not in left_out]
 
-    def _cutting(self, size: UnitSize) -> Iterator[_Step]:
-        while True:
-            ended, files, self.new = self._listing.ended, self.new, []
-            splits = (self._uncut() if ended else []) + discovery.as_splits(self._job, files)
-            changes = self.changes if ended else None
-            units: list[list[Split]] = []
-            count, due = 0, time.monotonic() + _SEGMENT_SECONDS
-            for unit in discovery.plan_units(self._stores, self._job, splits, size, taper=ended):
-                if units and (
-                    count >= self._stores.tuning.segment_splits or time.monotonic() > due
-                ):
-                    yield _Step(units, changes, last=False)
-                    units, changes, count, due = [], None, 0, time.monotonic() + _SEGMENT_SECONDS
-                units.append(unit)
-                count += len(unit)
-            yield _Step(units, changes, last=ended)
-            if ended:
-                return
-            self._look_further()
+    def _plan_segments(self, size: UnitSize) -> Iterator[_NextSegment]:
+        while not self._listing.ended:
+            yield from self._plan_new_files(size, [], None)
+            self._list_more()
+        yield from self._plan_new_files(size, self._remainders(), self.changes)
 
-    def _store(self, writer: Writer, step: _Step) -> None:
-        if step.changes:
-            writer.amend_plan(step.changes.dropped, step.changes.accepted)
-        while self._unconfirmed and (step.changes or self._confirmed()):
+    def _plan_new_files(
+        self, size: UnitSize, remainders: list[Split], changes: InputChanges | None
+    ) -> Iterator[_NextSegment]:
+        """Segments for the files listed so far. `changes` is given once the listing has ended."""
+        is_last = changes is not None
+        splits = remainders + discovery.as_splits(self._job, self.new_files)
+        self.new_files = []
+        units: list[list[Split]] = []
+        count = 0
+        due = time.monotonic() + _SEGMENT_SECONDS
+        for unit in plan_units(self._stores, self._job, splits, size, taper=is_last):
+            if units and (count >= self._stores.tuning.segment_splits or time.monotonic() > due):
+                yield _NextSegment(units, changes, is_last=False)
+                units, changes, count = [], None, 0
+                due = time.monotonic() + _SEGMENT_SECONDS
+            units.append(unit)
+            count += len(unit)
+        yield _NextSegment(units, changes, is_last)
+
+    def _store(self, writer: Writer, segment: _NextSegment) -> None:
+        if segment.changes:
+            writer.amend_plan(segment.changes.dropped, segment.changes.accepted)
+        while self._unconfirmed and (segment.changes or self._next_is_confirmed()):
             self._ready.put(self._unconfirmed.popleft())
-        if step.units or (step.last and not writer.state.plan.listed):
-            for unit in writer.extend_plan(step.units, listed=step.last):
+        if segment.units or (segment.is_last and not writer.state.plan.listed):
+            for unit in writer.extend_plan(segment.units, listed=segment.is_last):
                 self.rows += writer.state.plan.rows[unit]
                 self._ready.put(unit)
-        if step.last:
+        if segment.is_last:
             self.ended = True
             self._ready.put(None)
 
-    def _go_on(self, writer: Writer) -> None:
+    def _store_the_rest(self, writer: Writer) -> None:
         # While the workers have enough to start on, listing would only slow their start.
-        self._wanted.wait(self._stores.tuning.listing_pause_seconds)
+        self._wants_work.wait(self._stores.tuning.listing_pause_seconds)
         try:
-            for step in self._steps:
+            for segment in self._segments:
                 with self._storing:
                     if self._stopped:
                         return
-                    self._store(writer, step)
+                    self._store(writer, segment)
         except BaseException as error:
             self._error = error
             if not self._stopped:

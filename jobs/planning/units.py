@@ -1,146 +1,168 @@
-"""Cuts new files into units that take seconds each, with several for every worker."""
+"""Groups new files into units that take seconds each, with several for every worker."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import replace
 
+from shardwork.connectors import uris
+from shardwork.connectors.errors import SetupError, StoreError
 from shardwork.connectors.formats.base import Split
 from shardwork.connectors.formats.compression import is_compressed
-from shardwork.connectors.formats.registry import format_of
+from shardwork.connectors.formats.registry import format_of, split_file
+from shardwork.connectors.stores.client import Stores
+from shardwork.connectors.stores.outage import OutageProbe
 from shardwork.connectors.threads import thread_map
-from shardwork.jobs.config.job import Job
+from shardwork.inference.unit_size import UnitSize
+from shardwork.jobs.config.job import Job, build_backend
+from shardwork.jobs.executors.sizing import Pool
+from shardwork.jobs.worker.read import media_uris
 
-_UNITS_PER_WORKER = 4
-_CALLING_SECONDS = 10
-_RECORD_FILES_PER_UNIT = 256
-_MOST_PIECES_AT_ONCE = 512
-_FILES_WORTH_OPENING = 256
+_MAX_RECORD_FILES_PER_UNIT = 256
+_MAX_SPLITS_AT_ONCE = 512
+_MAX_FILES_TO_OPEN = 256
+_MEDIA_FILES_TO_MEASURE = 64
 
-Cut = Callable[[Split, int, int], list[Split]]
-"""Cuts the rest of a file into pieces of so many rows, and gives at most so many."""
+SplitFile = Callable[[Split, int, int], list[Split]]
+"""Divides the rest of a file into splits of so many rows, and returns at most so many."""
 
 
-@dataclass(frozen=True)
-class UnitSize:
-    min_rows: int
-    max_rows: int
-    max_bytes: int
-    workers: int
+def choose_unit_size(stores: Stores, job: Job, pool: Pool, sample: Sequence[Split]) -> UnitSize:
+    """The user's `unit_rows`, or what the backend asks for."""
+    workers = min(pool.max_workers, 4 * pool.min_workers + 4)
+    if rows := job.resources.unit_rows:
+        return UnitSize(rows, rows, 256 << 20, workers)
+    backend = build_backend(job, stores)
+    size = backend.unit_size(workers, gpu=bool(pool.gpus))
+    if backend.profile.stores_input and job.input.media and not job.input.prepared:
+        return _fit_to_media(stores, job, size, sample)
+    return size
 
-    @classmethod
-    def choose(cls, job: Job, workers: int, gpu: bool) -> "UnitSize":
-        if rows := job.resources.unit_rows:
-            return cls(rows, rows, 256 << 20, workers)
-        media = job.has_media
-        if job.managed:
-            # A unit's lines are one file, and the service shares work out by file.
-            return cls(16, 128 if media else 4096, 64 << 20, job.managed.machines)
-        if endpoint := job.endpoint:
-            rate, slots, _ = endpoint.ceilings
-            # Some seconds of a stated rate, or enough rounds of calls for any latency.
-            calls = min(_CALLING_SECONDS * rate / workers, slots * (8 if media else 64))
-            rows = int(
-                min(max(calls, 4) * (endpoint.request.batch_size or 1), 256 if media else 2048)
+
+def plan_units(
+    stores: Stores, job: Job, files: Sequence[Split], size: UnitSize, *, taper: bool
+) -> Iterator[list[Split]]:
+    """The units of some files. The last files `taper`, so that the workers end together."""
+    if not (job.reads_records and files):
+        return group_media(files, size, taper=taper)
+    probe = OutageProbe(stores, lambda: [file.uri for file in files])
+
+    def split(rest: Split, rows: int, max_splits: int) -> list[Split]:
+        try:
+            return probe.read(
+                rest.uri, lambda reader: split_file(reader, rest, rows, size.max_bytes, max_splits)
             )
-            return cls(min(rows, 16), rows, 32 << 20, workers)
-        if job.backend.type == "prepare":
-            return cls(256, 8192, 128 << 20, workers)
-        if (
-            job.backend.type == "python"
-            and job.task != "predict"
-            and not (gpu or job.reads_records)
-        ):
-            # Bytes bound the work, so that tiny files do not each make a tiny part.
-            return cls(4, 256, 8 << 20, workers)
-        if job.task == "transcribe":
-            return cls(32, 512, 128 << 20, workers) if gpu else cls(4, 32, 8 << 20, workers)
-        if getattr(job.backend, "tile", None):
-            return cls(1, 4 if gpu else 1, 64 << 20, workers)
-        if job.task == "detect":
-            return cls(16, 80, 256 << 20, workers) if gpu else cls(2, 16, 64 << 20, workers)
-        if job.input.media:
-            return cls(16, 1024 if gpu else 256, 64 << 20, workers)
-        return cls(16, 8192, 16 << 20, workers)
+        except StoreError as error:
+            # If this error were transient, one worker would get all the rest of a large file.
+            if rest.start and error.cause == "unavailable":
+                raise
+            # Whoever reads the split meets the error again, and writes it as a row.
+            return [rest]
 
-    def share(self, amount: int) -> int:
-        return amount // (_UNITS_PER_WORKER * self.workers)
-
-    def rows(self, total: int) -> int:
-        return min(max(self.share(total), self.min_rows), self.max_rows)
+    first_splits = _first_splits(files, size, split, stores.tuning.sample_splits, taper=taper)
+    return _group_records(*first_splits, size, split)
 
 
-def group_media(files: Sequence[Split], size: UnitSize, taper: bool) -> Iterator[list[Split]]:
-    """To `taper`, each unit takes a share of what is left, so that the workers end together."""
-    taper &= size.min_rows < size.max_rows
-    bytes_left, index = sum(file.size for file in files), 0
+def group_media(files: Sequence[Split], size: UnitSize, *, taper: bool) -> Iterator[list[Split]]:
+    """Units of whole files. To `taper`, each unit takes a share of what is left."""
+    bytes_left = sum(file.size for file in files)
+    index = 0
     while index < len(files):
-        room, rows = size.max_bytes, size.max_rows
-        if taper:
-            room = min(max(size.share(bytes_left), room // 8), room)
+        byte_budget, rows = size.max_bytes, size.max_rows
+        if taper and size.min_rows < size.max_rows:
+            byte_budget = min(max(size.share(bytes_left), byte_budget // 8), byte_budget)
             rows = size.rows(len(files) - index)
         unit: list[Split] = []
         for file in files[index : index + rows]:
-            if unit and file.size > room:
+            if unit and file.size > byte_budget:
                 break
             unit.append(file)
-            room -= file.size
+            byte_budget -= file.size
             bytes_left -= file.size
         index += len(unit)
         yield unit
 
 
-def split_records(
-    files: Sequence[Split], size: UnitSize, taper: bool, cut: Cut, sample_splits: int
-) -> Iterator[list[Split]]:
-    """Large files are split as they are read, and small ones share a unit."""
+def _first_splits(
+    files: Sequence[Split], size: UnitSize, split: SplitFile, sample_splits: int, *, taper: bool
+) -> tuple[Iterator[list[Split]], int]:
+    """The first splits of each record file, and the rows of a unit."""
     # The largest file tells how many rows the corpus has for its bytes.
     largest = max(files, key=lambda file: file.size)
-    sample = cut(largest, size.max_rows, sample_splits)
-    # A file that cannot be read counts as one row.
+    sample = split(largest, size.max_rows, sample_splits)
     is_whole = not largest.start and sample[-1].end is None
-    can_guess = is_whole and len(files) > _FILES_WORTH_OPENING
-    can_guess &= sample[0].rows > 1 or largest.size < size.max_bytes // _RECORD_FILES_PER_UNIT
-    rows_a_byte = sum(split.rows for split in sample) / max(largest.size, 1)
+    rows_per_byte = sum(one.rows for one in sample) / max(largest.size, 1)
     rows = size.max_rows
     if taper and is_whole:
-        rows = size.rows(round(rows_a_byte * sum(file.size for file in files)))
+        rows = size.rows(round(rows_per_byte * sum(file.size for file in files)))
+    # A file that cannot be read counts as one row, and says nothing of the others.
+    is_typical = sample[0].rows > 1 or largest.size < size.max_bytes // _MAX_RECORD_FILES_PER_UNIT
+    # The driver cannot open each of a million small files.
+    may_estimate = is_whole and is_typical and len(files) > _MAX_FILES_TO_OPEN
 
     def first_splits(file: Split) -> list[Split]:
         if file == largest and rows == size.max_rows:
             return sample
-        guess = max(round(file.size * rows_a_byte), 1)
-        alike = (file.format, is_compressed(file.uri)) == (
-            largest.format,
-            is_compressed(largest.uri),
-        )
-        # The driver cannot open each of a million small files.
-        if can_guess and alike and 2 * guess <= rows and file.size < size.max_bytes // 16:
-            return [file._replace(rows=guess)] if not file.start else cut(file, rows, 2)
-        return cut(file, rows, 2)
+        estimate = max(round(file.size * rows_per_byte), 1)
+        is_small = 2 * estimate <= rows and file.size < size.max_bytes // 16
+        if may_estimate and is_small and not file.start and _kind(file) == _kind(largest):
+            return [file._replace(rows=estimate)]
+        return split(file, rows, 2)
 
+    return thread_map(first_splits, files), rows
+
+
+def _kind(file: Split) -> tuple[str, bool]:
+    return file.format, is_compressed(file.uri)
+
+
+def _group_records(
+    first_splits: Iterator[list[Split]], rows: int, size: UnitSize, split: SplitFile
+) -> Iterator[list[Split]]:
+    """Units of record files. Large files are split as they are read, and small ones share a unit."""
     shared: list[Split] = []
     shared_rows = shared_bytes = 0
-    for splits in thread_map(first_splits, files):
+    for splits in first_splits:
         first = splits[0]
-        alone = first.start or first.end is not None or format_of(first).has_own_keys
+        is_alone = first.start or first.end is not None or format_of(first).has_own_keys
         if shared and (
-            alone
-            or len(shared) == _RECORD_FILES_PER_UNIT
+            is_alone
+            or len(shared) == _MAX_RECORD_FILES_PER_UNIT
             or shared_rows + first.rows > rows
             or shared_bytes + first.size > size.max_bytes
         ):
             yield shared
             shared, shared_rows, shared_bytes = [], 0, 0
-        if alone:
-            yield from ([split] for split in _with_the_rest(splits, rows, cut))
+        if is_alone:
+            yield from ([one] for one in _with_the_rest(splits, rows, split))
         else:
             shared.append(first)
-            shared_rows, shared_bytes = shared_rows + first.rows, shared_bytes + first.size
+            shared_rows += first.rows
+            shared_bytes += first.size
     if shared:
         yield shared
 
 
-def _with_the_rest(splits: list[Split], rows: int, cut: Cut) -> Iterator[Split]:
+def _with_the_rest(splits: list[Split], rows: int, split: SplitFile) -> Iterator[Split]:
     yield from splits
     while rest := splits[-1].rest:
-        splits = cut(rest, rows, min(4 * len(splits), _MOST_PIECES_AT_ONCE))
+        splits = split(rest, rows, min(4 * len(splits), _MAX_SPLITS_AT_ONCE))
         yield from splits
+
+
+def _fit_to_media(stores: Stores, job: Job, size: UnitSize, sample: Sequence[Split]) -> UnitSize:
+    """Bound a unit by the bytes of its media. A manifest does not give them, so some are measured."""
+
+    def measure(uri: str) -> int:
+        with suppress(StoreError, SetupError):
+            if file := stores.with_credentials(uri).with_attempts(3).stat(uris.redact(uri)):
+                return file.size
+        return 0
+
+    per_split = max(_MEDIA_FILES_TO_MEASURE // len(sample), 1)
+    named = [uri for split in sample for uri in media_uris(stores, job, split, per_split)]
+    # Slices of one recording share its bytes.
+    total_bytes = sum(thread_map(measure, set(named)))
+    if not total_bytes:
+        return size
+    rows = max(min(size.max_bytes * len(named) // total_bytes, size.max_rows), 1)
+    return replace(size, min_rows=min(size.min_rows, rows), max_rows=rows)

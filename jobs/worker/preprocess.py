@@ -1,4 +1,4 @@
-"""The CPU stage: validates and encodes an order's rows into a shard."""
+"""Validates and preprocesses a unit's rows into a shard."""
 
 import pickle
 from collections import defaultdict
@@ -13,66 +13,77 @@ from shardwork.connectors.errors import FatalError, RowError, describe
 from shardwork.connectors.media import EmbeddedMedia, Media, fetch
 from shardwork.connectors.stores.outage import OutageProbe
 from shardwork.connectors.threads import thread_map
-from shardwork.inference.tasks.base import RowInput
+from shardwork.inference.rows import RowInput
 from shardwork.jobs.messages import RunContext, Shard, WorkItem
 from shardwork.jobs.output.schema import kept_array, kept_column
-from shardwork.jobs.worker.jsonl_fast_path import encode_sound
+from shardwork.jobs.worker.jsonl_fast_path import preprocess_valid_lines
 from shardwork.jobs.worker.read import Row, media_uris, rows_to_run
 from shardwork.jobs.worker.watchdog import Watchdog
 
 
-def encode(context: RunContext, work: WorkItem, watchdog: Watchdog | None) -> Shard:
-    if context.output.stores.tuning.jsonl_fast_path and (shard := encode_sound(context, work)):
+def preprocess(context: RunContext, work: WorkItem, watchdog: Watchdog | None) -> Shard:
+    """The shard of a work item. Raises FileChanged if a record file is not as it was planned."""
+    if shard := preprocess_valid_lines(context, work):
         return shard
     rows = rows_to_run(context, work)
-    if work.take is not None and work.take < len(rows):
-        rows, work = rows[: work.take], replace(work, is_complete=False)
+    if work.limit is not None and work.limit < len(rows):
+        rows = rows[: work.limit]
+        work = replace(work, is_complete=False)
     kept = _kept_columns(context, rows)
-    task, room = context.task, context.output.stores.tuning.shard_bytes
-    items: list[bytes | None] = [None] * len(rows)
-    efforts = [0] * len(rows)
-    for index, error in watchdog.verdict.poison_rows.items() if watchdog else ():
-        rows[index].request = error
-    for index, media in _with_media(context, rows):
-        row = rows[index]
-        assert isinstance(row.request, RowInput)
-        if isinstance(media, RowError):
-            row.request = media
-            continue
-        try:
-            if media is None or watchdog is None:
-                item, efforts[index] = task.encode(row.request, media, room)
-            else:
-                with watchdog.watch([index]):
-                    item, efforts[index] = task.encode(row.request, media, room)
-            items[index] = packed = pickle.dumps(item, pickle.HIGHEST_PROTOCOL)
-            room = max(room - len(packed), 0)
-        except RowError as error:
-            row.request = error
-        except (FatalError, ImportError):
-            raise
-        except MemoryError:
-            row.request = RowError("unavailable", "The worker ran out of memory while decoding.")
-        except Exception as error:
-            # Decoders raise all manner of errors on damaged files.
-            row.request = RowError("corrupt", describe(error))
-    errors = [row.request if isinstance(row.request, RowError) else None for row in rows]
+    if watchdog:
+        for index, error in watchdog.plan.poison_rows.items():
+            rows[index].input = error
+    items, sort_keys = _encode_items(context, rows, watchdog)
+    errors = [row.input if isinstance(row.input, RowError) else None for row in rows]
+    messages = [error and context.message(error) for error in errors]
     columns = {
         "id": pa.array([row.id for row in rows], pa.string()),
         "source": pa.array([row.source for row in rows], pa.string()),
         "error": pa.array([error and error.cause for error in errors], pa.string()),
-        "error_message": pa.array(
-            [error and context.message(error) for error in errors], pa.string()
-        ),
+        "error_message": pa.array(messages, pa.string()),
         **kept,
         "item": pa.array(items, pa.large_binary()),
-        "effort": pa.array(efforts, pa.int64()),
+        "sort_key": pa.array(sort_keys, pa.int64()),
     }
     return Shard(work, pa.table(columns))
 
 
+def _encode_items(
+    context: RunContext, rows: Sequence[Row], watchdog: Watchdog | None
+) -> tuple[list[bytes | None], list[int]]:
+    """Each row's pickled item and sort key. A row that cannot be encoded gets its error."""
+    encode = context.backend.preprocessor(context.pin).encode
+    byte_budget = context.output.stores.tuning.shard_bytes
+    items: list[bytes | None] = [None] * len(rows)
+    sort_keys = [0] * len(rows)
+    for index, media in _with_media(context, rows):
+        row = rows[index]
+        assert isinstance(row.input, RowInput)
+        if isinstance(media, RowError):
+            row.input = media
+            continue
+        try:
+            if media is None or watchdog is None:
+                item, sort_keys[index] = encode(row.input, media, byte_budget)
+            else:
+                with watchdog.watch([index]):
+                    item, sort_keys[index] = encode(row.input, media, byte_budget)
+            items[index] = pickled = pickle.dumps(item, pickle.HIGHEST_PROTOCOL)
+            byte_budget = max(byte_budget - len(pickled), 0)
+        except RowError as error:
+            row.input = error
+        except (FatalError, ImportError):
+            raise
+        except MemoryError:
+            row.input = RowError("unavailable", "The worker ran out of memory while decoding.")
+        except Exception as error:
+            # Decoders raise all manner of errors on damaged files.
+            row.input = RowError("corrupt", describe(error))
+    return items, sort_keys
+
+
 def _kept_columns(context: RunContext, rows: Sequence[Row]) -> dict[str, Any]:
-    """A row with a value that does not fit its declared type fails."""
+    """The `input_*` columns. A row with a value that does not fit its declared type fails."""
     columns = {}
     for position, name in enumerate(context.job.input.keep):
         column = context.schema.field(kept_column(name))
@@ -80,31 +91,32 @@ def _kept_columns(context: RunContext, rows: Sequence[Row]) -> dict[str, Any]:
         columns[column.name], unfit = kept_array(values, column.type)
         for index in unfit:
             message = f"The kept field {name!r} is not {column.type}: {str(values[index])[:40]!r}."
-            if isinstance(rows[index].request, RowInput):
-                rows[index].request = RowError("invalid_record", message)
+            if isinstance(rows[index].input, RowInput):
+                rows[index].input = RowError("invalid_record", message)
     return columns
 
 
 def _with_media(
     context: RunContext, rows: Sequence[Row]
 ) -> Iterator[tuple[int, Media | RowError | None]]:
-    """Each good row with its media. Slices of one recording share one fetch."""
+    """Each good row's position, with its prefetched media. Slices of one file share one fetch."""
+    stores = context.output.stores
     by_uri: dict[str, list[int]] = defaultdict(list)
     for index, row in enumerate(rows):
-        if isinstance(row.request, RowError):
+        if isinstance(row.input, RowError):
             continue
         if isinstance(row.media, str):
             by_uri[row.media].append(index)
         else:
             yield index, None if row.media is None else EmbeddedMedia(row.media)
 
-    def witnesses() -> list[str]:
-        return [
-            *by_uri,
-            *(u for split in context.witnesses for u in media_uris(stores, context.job, split)),
-        ]
+    def other_objects() -> list[str]:
+        found = list(by_uri)
+        for split in context.probe_splits:
+            found += media_uris(stores, context.job, split)
+        return found
 
-    stores = context.output.stores
-    fetched = thread_map(partial(fetch, stores, OutageProbe(stores, witnesses)), by_uri)
+    fetched = thread_map(partial(fetch, stores, OutageProbe(stores, other_objects)), by_uri)
     for indices, media in zip(by_uri.values(), fetched, strict=True):
-        yield from ((index, media) for index in indices)
+        for index in indices:
+            yield index, media

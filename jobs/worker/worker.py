@@ -1,104 +1,149 @@
-"""The two stages as a worker runs them: guarded against crashes, with errors as results.
+"""A worker's two stages, preprocessing and the backend, each under the watchdog.
 
-An exception that reached Ray would lose its type, and leave the actor holding its resources.
+They return errors as outcomes. An exception that reached Ray would lose its type, and leave the
+actor holding its resources.
 """
 
-import math
 import time
 from dataclasses import replace
+from functools import partial
 
-from shardwork.connectors.errors import describe
-from shardwork.connectors.ratelimit.limiter import Link
-from shardwork.inference.backends.base import LocalBackend, Model
-from shardwork.inference.backends.cloud_batch import CloudBatchBackend
-from shardwork.inference.endpoints.requests import RequestEncoder
-from shardwork.inference.endpoints.session import Session
-from shardwork.jobs.cloud_batch.pending_rows import stage_requests
+from shardwork.connectors.errors import FatalError, describe
+from shardwork.connectors.ratelimit.limiter import CoordinatorLink
+from shardwork.inference.backends.base import Runner, RunStopping, WorkerEnv
 from shardwork.jobs.errors import EXPECTED
-from shardwork.jobs.executors.sizing import Pool
-from shardwork.jobs.messages import Abort, RunContext, Shard, UnitResult, WorkItem
+from shardwork.jobs.messages import (
+    Abort,
+    InputChanged,
+    PartialResult,
+    RunContext,
+    Shard,
+    UnitOutcome,
+    UnitResult,
+    WorkItem,
+)
 from shardwork.jobs.monitoring.timing import Stopwatch
-from shardwork.jobs.worker.endpoint_runner import call, open_session
-from shardwork.jobs.worker.local_runner import infer
-from shardwork.jobs.worker.preprocess import encode
+from shardwork.jobs.worker.items import ShardItems
+from shardwork.jobs.worker.known_good import find_good_item
+from shardwork.jobs.worker.poison_rows import all_rows_crash
+from shardwork.jobs.worker.preprocess import preprocess
 from shardwork.jobs.worker.read import FileChanged
-from shardwork.jobs.worker.watchdog import History, attempt
+from shardwork.jobs.worker.watchdog import CrashHistory, Watchdog, attempt
+from shardwork.jobs.worker.write import PartBuilder
 
-_READING, RUNNING = "reading unit ", "running unit "
+_READING = "reading unit "
+RUNNING = "running unit "
+
+Preprocessed = Shard | InputChanged | Abort
 
 
 def attempt_keys(unit: str) -> tuple[str, str]:
+    """The keys under which a unit's two stages keep their crash history."""
     return _READING + unit, RUNNING + unit
 
 
-def encode_stage(context: RunContext, history: History, work: WorkItem) -> Shard | Abort:
+def preprocess_stage(context: RunContext, history: CrashHistory, work: WorkItem) -> Preprocessed:
+    """The first stage: read, validate and preprocess a unit's rows."""
     began = time.monotonic()
     try:
         with attempt(history, _READING + work.unit, context.job.limits.row_timeout) as watchdog:
-            return replace(encode(context, work, watchdog), seconds=time.monotonic() - began)
+            shard = preprocess(context, work, watchdog)
     except FileChanged as error:
-        return Abort("The file changed while it was read.", error.args[0])
+        return InputChanged(error.args[0])
     except EXPECTED as error:
         return Abort(context.message(error))
+    return replace(shard, seconds=time.monotonic() - began)
 
 
-class ModelStage:
+class Worker:
+    """The second stage: holds an open backend, and turns each shard into a staged part."""
+
     def __init__(
-        self, context: RunContext, history: History, pool: Pool, worker: str, link: Link
+        self,
+        context: RunContext,
+        history: CrashHistory,
+        rate_link: CoordinatorLink,
+        *,
+        name: str,
+        threads: int = 1,
+        gpu: bool = False,
     ) -> None:
-        """`worker` stays the same when this worker is restarted."""
-        self._context, self._history = context, history
+        """`name` stays the same when this worker is restarted."""
+        self._context = context
+        self._history = history
         self._stopwatch = Stopwatch()
-        self._timeout = context.job.limits.row_timeout
-        self._model: Model | Session | RequestEncoder | Abort
+        limits = context.job.limits
+        env = WorkerEnv(
+            pin=context.pin,
+            threads=threads,
+            gpu=gpu,
+            row_timeout=limits.row_timeout,
+            outage_timeout=limits.outage_timeout,
+            has_success=context.has_success,
+            fail_fast=limits.fail_fast,
+            rate_link=rate_link,
+            find_good_item=partial(find_good_item, context),
+            scrub=context.message,
+            log_traceback=context.log_traceback,
+            staging_folder=context.cloud_folder,
+        )
+        self._runner = self._open(env, name)
+
+    def __call__(self, unit: WorkItem | Preprocessed) -> UnitOutcome:
+        """Run a unit. One that no other process has preprocessed is preprocessed here."""
+        if isinstance(self._runner, Abort):
+            return self._runner
+        with self._stopwatch.working():
+            if isinstance(unit, WorkItem):
+                shard = preprocess_stage(self._context, self._history, unit)
+            else:
+                shard = unit
+            if not isinstance(shard, Shard):
+                return shard
+            outcome = self._run_stage(self._runner, shard)
+        if not isinstance(outcome, UnitResult):
+            return outcome
+        seconds_here = shard.seconds if isinstance(unit, WorkItem) else 0
+        timing = self._stopwatch.lap(reading=seconds_here, writing=outcome.timing.writing)
+        return replace(outcome, timing=timing, preprocessing=shard.seconds - seconds_here)
+
+    def close(self) -> None:
+        if isinstance(self._runner, Runner):
+            self._runner.close()
+
+    def _open(self, env: WorkerEnv, name: str) -> Runner | Abort:
+        context = self._context
         try:
-            with attempt(history, f"loading the model (worker {worker})", self._timeout):
-                backend, threads = context.backend, max(math.floor(pool.cpus), 1)
-                if isinstance(backend, LocalBackend):
-                    self._model = backend.load(context.commit, threads, bool(pool.gpus))
-                elif isinstance(backend, CloudBatchBackend):
-                    self._model = backend.task(context.job.limits, None)
-                else:
-                    self._model = open_session(context, link)
+            with attempt(self._history, f"loading the model (worker {name})", env.row_timeout):
+                return context.backend.open(env)
         except EXPECTED as error:
-            self._model = Abort(context.message(error))
+            return Abort(context.message(error))
         except KeyboardInterrupt:
             raise
         except BaseException as error:
             context.log_traceback()
-            self._model = Abort(context.message(f"The model cannot be loaded. {describe(error)}"))
+            return Abort(context.message(f"The model cannot be loaded. {describe(error)}"))
 
-    def __call__(self, unit: WorkItem | Shard | Abort) -> UnitResult | Abort:
-        """An order is encoded here."""
-        if isinstance(self._model, Abort):
-            return self._model
-        with self._stopwatch.working():
-            shard = (
-                encode_stage(self._context, self._history, unit)
-                if isinstance(unit, WorkItem)
-                else unit
-            )
-            if isinstance(shard, Abort):
-                return shard
-            result = self._answer(shard)
-        if isinstance(result, Abort):
-            return result
-        here = shard.seconds * isinstance(unit, WorkItem)
-        timing = self._stopwatch.lap(reading=here, writing=result.timing.writing)
-        return replace(result, timing=timing, encoding=shard.seconds - here)
-
-    def _answer(self, shard: Shard) -> UnitResult | Abort:
-        assert not isinstance(self._model, Abort)
+    def _run_stage(self, runner: Runner, shard: Shard) -> UnitOutcome:
+        key = RUNNING + shard.work.unit
         try:
-            with attempt(self._history, RUNNING + shard.work.unit, self._timeout) as watchdog:
-                if isinstance(self._model, Session):
-                    return call(self._context, self._model, shard)
-                if isinstance(self._model, RequestEncoder):
-                    return stage_requests(self._context, self._model, shard)
-                return infer(self._context, self._model, shard, watchdog)
+            with attempt(self._history, key, self._context.job.limits.row_timeout) as watchdog:
+                return self._run(runner, shard, watchdog)
         except EXPECTED as error:
             return Abort(self._context.message(error))
 
-    def close(self) -> None:
-        if isinstance(self._model, Session):
-            self._model.close()
+    def _run(self, runner: Runner, shard: Shard, watchdog: Watchdog) -> UnitOutcome:
+        context, plan = self._context, watchdog.plan
+        if all_rows_crash(watchdog.crashes, plan) and not context.has_success:
+            example = next(iter(plan.poison_rows.values()))
+            raise FatalError(f"The model has crashed or hung on every row it was given. {example}")
+        part = PartBuilder(context, shard.work, shard.input_columns)
+        for row, error in plan.poison_rows.items():
+            part.fail(row, error)
+        try:
+            for outcome in runner.run(ShardItems(shard, plan), watchdog):
+                part.add(outcome)
+        except RunStopping as stop:
+            message = context.message(stop)
+            return PartialResult(shard.work.unit, message, part.stage_settled(), runner.usage)
+        return replace(part.stage(), usage=runner.usage)

@@ -1,8 +1,8 @@
-"""Turns a shard's answers and errors into its staged part."""
+"""Builds a unit's part from its rows' outcomes, and stages it for the driver to commit."""
 
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -10,112 +10,153 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardwork.connectors.bisection import bisect
 from shardwork.connectors.errors import FatalError, RowError
 from shardwork.connectors.parts import write_part
+from shardwork.inference.backends.base import Answered, Failed, RowOutcome
 from shardwork.inference.cleaning import Cleaner
 from shardwork.inference.columns import as_table
-from shardwork.inference.tasks.base import Answer
+from shardwork.inference.endpoints.requests import StagedRow
+from shardwork.inference.rows import Answer
 from shardwork.jobs.messages import RunContext, UnitResult, WorkItem
 from shardwork.jobs.monitoring.timing import Timing
 from shardwork.jobs.output import row_keys
 from shardwork.jobs.output.counts import RowCounts
+from shardwork.jobs.output.format import PendingRows, encode_pending_rows
 from shardwork.jobs.output.lease import LOST
 from shardwork.jobs.output.schema import answer_schema
 
 
-class Results:
-    """Rows are known by their position in the shard."""
+class PartBuilder:
+    """The outcomes of one unit's rows so far. A row is known by its position in `inputs`."""
 
-    def __init__(self, context: RunContext, shard: pa.Table) -> None:
-        self.errors: dict[int, RowError] = {}
-        self._context, self._shard = context, shard
+    def __init__(self, context: RunContext, work: WorkItem, inputs: pa.Table) -> None:
+        """`inputs` has the columns that come from the input, and the errors found so far."""
+        self._context = context
+        self._work = work
+        self._inputs = inputs
         self._schema = answer_schema(context.job, context.schema)
         self._cleaner = Cleaner(context.job.clean, context.folder)
-        self._tables = [self._schema.empty_table()]
+        self._answers = [self._schema.empty_table()]
         self._answered: list[int] = []
+        self._errors: dict[int, RowError] = {}
+        self._staged: dict[int, StagedRow] = {}
 
-    @property
-    def any_answered(self) -> bool:
-        return bool(self._answered)
+    def add(self, outcome: RowOutcome) -> None:
+        if isinstance(outcome, Answered):
+            self._succeed(outcome.rows, outcome.answers)
+        elif isinstance(outcome, Failed):
+            self.fail(outcome.row, outcome.error)
+        else:
+            self._staged[outcome.row] = outcome.requests
 
-    def keep(self, rows: list[int], answers: Sequence[Answer]) -> None:
-        try:
-            self._tables.append(as_table(self._cleaned(answers), self._schema))
-            self._answered += rows
-        except RowError as error:
-            if len(rows) == 1:
-                self.errors[rows[0]] = error
-                return
-            for row, answer in zip(rows, answers, strict=True):
-                self.keep([row], [answer])
+    def fail(self, row: int, error: RowError) -> None:
+        self._errors[row] = error
 
-    def rows(self) -> pa.Table:
-        shard, count = self._shard, len(self._shard)
-        causes, messages = shard["error"], shard["error_message"]
-        if self.errors:
-            causes, messages = causes.to_pylist(), messages.to_pylist()
-        for row, error in self.errors.items():
-            causes[row], messages[row] = error.cause, self._context.message(error)
+    def stage(self) -> UnitResult:
+        """Stage the part, once every row has an outcome."""
+        if unsettled := self._unsettled():
+            raise FatalError(f"The backend gave no outcome for {len(unsettled)} of a unit's rows.")
+        if self._context.cloud_folder:
+            return self._stage_pending_rows()
+        return _stage_part(self._context, self._work, self._table())
+
+    def stage_settled(self) -> UnitResult | None:
+        """Stage the rows that have an outcome, and leave the others pending.
+
+        Returns None if the backend has settled no row.
+        """
+        pending = self._unsettled()
+        if not pending:
+            return self.stage()
+        if not (self._answered or self._errors):
+            return None
+        table = self._table()
+        # A failed row that was not retried is still in the part.
+        left = set(table["source"].take(pending).to_pylist())
+        work = replace(self._work, is_complete=self._work.is_complete and left <= self._work.redo)
+        settled = np.ones(len(table), bool)
+        settled[pending] = False
+        return _stage_part(self._context, work, table.filter(settled))
+
+    def _succeed(self, rows: list[int], answers: Sequence[Answer]) -> None:
+        """Keep answers as columns. One that does not fit them, or that `clean` fails on, fails."""
+
+        def as_columns(some: Sequence[Answer]) -> pa.Table:
+            cleaned = list(map(self._cleaner, some)) if self._context.job.clean else some
+            return as_table(cleaned, self._schema)
+
+        start = 0
+        for some, result in bisect(as_columns, list(answers), RowError):
+            if isinstance(result, RowError):
+                self.fail(rows[start], result)
+            else:
+                self._answers.append(result)
+                self._answered += rows[start : start + len(some)]
+            start += len(some)
+
+    def _unsettled(self) -> list[int]:
+        is_open = self._inputs["error"].is_null().to_numpy().copy()
+        for rows in (self._answered, list(self._errors), list(self._staged)):
+            is_open[rows] = False
+        unsettled: list[int] = np.flatnonzero(is_open).tolist()
+        return unsettled
+
+    def _input_columns(self) -> dict[str, pa.ChunkedArray | pa.Array]:
+        """The input's columns, with the errors that have come since."""
+        columns = dict(zip(self._inputs.column_names, self._inputs.columns, strict=True))
+        if self._errors:
+            causes = columns["error"].to_pylist()
+            messages = columns["error_message"].to_pylist()
+            for row, error in self._errors.items():
+                causes[row] = error.cause
+                messages[row] = self._context.message(error)
+            columns["error"] = pa.array(causes, pa.string())
+            columns["error_message"] = pa.array(messages, pa.string())
+        return columns
+
+    def _table(self) -> pa.Table:
+        count = len(self._inputs)
         places = np.full(count, -1)
         places[self._answered] = np.arange(len(self._answered))
-        answers = pa.concat_tables(self._tables).take(pa.array(places, mask=places < 0))
+        answers = pa.concat_tables(self._answers).take(pa.array(places, mask=places < 0))
         schema = self._context.schema
         now = pa.scalar(datetime.now(UTC), schema.field("processed_at").type)
         columns = {
-            **dict(zip(shard.column_names, shard.columns, strict=True)),
+            **self._input_columns(),
             **dict(zip(answers.column_names, answers.columns, strict=True)),
-            "error": causes,
-            "error_message": messages,
             "processed_at": pa.repeat(now, count),
         }
         return pa.table([columns[name] for name in schema.names], schema=schema)
 
-    def _cleaned(self, answers: Sequence[Answer]) -> Sequence[Answer]:
-        return list(map(self._cleaner, answers)) if self._context.job.clean else answers
+    def _stage_pending_rows(self) -> UnitResult:
+        """For a batch service, the file that the part is built from when the answers come."""
+        work, context = self._work, self._context
+        table = pa.table(self._input_columns())
+        pending = PendingRows(table, self._staged, work.is_complete, work.redo)
+        staged = f"{context.staging}/{uuid.uuid4().hex}"
+        write_part(context.output.stores, staged, encode_pending_rows(pending))
+        return UnitResult(work.unit, staged, False, RowCounts(), RowCounts())
 
 
-def stage(context: RunContext, work: WorkItem, processed: pa.Table) -> UnitResult:
+def _stage_part(context: RunContext, work: WorkItem, processed: pa.Table) -> UnitResult:
     began = time.monotonic()
-    part, stores = _merged(context, work, processed), context.output.stores
+    stores = context.output.stores
+    part = _merge_with_old_part(context, work, processed) if work.has_part else processed
     if not stores.stat(context.claim):
         raise FatalError(LOST)
-    staged, new = f"{context.staging}/{uuid.uuid4().hex}", RowCounts.of(processed)
+    staged = f"{context.staging}/{uuid.uuid4().hex}"
     write_part(stores, staged, part)
-    counts, timing = (
-        RowCounts.of(part) if work.has_part else new,
-        Timing(writing=time.monotonic() - began),
-    )
-    return UnitResult(work.unit, staged, work.is_complete, counts, new, timing=timing)
+    new_counts = RowCounts.of(processed)
+    part_counts = RowCounts.of(part) if work.has_part else new_counts
+    timing = Timing(writing=time.monotonic() - began)
+    return UnitResult(work.unit, staged, work.is_complete, part_counts, new_counts, timing=timing)
 
 
-def stage_outcomes(
-    context: RunContext,
-    work: WorkItem,
-    shard: pa.Table,
-    outcomes: Mapping[int, Answer | RowError | None],
-) -> UnitResult | None:
-    """Rows whose outcome is None stay pending. None if no row has been settled."""
-    results = Results(context, shard)
-    results.errors = {row: one for row, one in outcomes.items() if isinstance(one, RowError)}
-    answers = {row: one for row, one in outcomes.items() if isinstance(one, dict)}
-    results.keep(list(answers), list(answers.values()))
-    processed = results.rows()
-    if not (pending := {row for row, one in outcomes.items() if one is None}):
-        return stage(context, work, processed)
-    if len(pending) == len(outcomes):
-        return None
-    # A failed row that was not retried is still in the part.
-    left = {processed["source"][row].as_py() for row in pending}
-    work = replace(work, is_complete=work.is_complete and left <= work.redo)
-    return stage(context, work, processed.filter([row not in pending for row in range(len(shard))]))
-
-
-def _merged(context: RunContext, work: WorkItem, processed: pa.Table) -> pa.Table:
+def _merge_with_old_part(context: RunContext, work: WorkItem, processed: pa.Table) -> pa.Table:
     """The new rows, and those of the unit's part that they do not replace."""
-    if not work.has_part:
-        return processed
     old = context.output.read_part(work.unit).cast(context.schema)
-    # A row that stood for a whole piece gives way to the piece's records.
-    stand_ins = work.redo.intersection(map(row_keys.of_split, work.splits))
-    replaced = pa.array([*processed["source"].to_pylist(), *stand_ins], pa.string())
+    # A row that stood for a whole split gives way to the split's records.
+    placeholders = work.redo.intersection(map(row_keys.of_split, work.splits))
+    replaced = pa.array([*processed["source"].to_pylist(), *placeholders], pa.string())
     return pa.concat_tables([old.filter(pc.invert(pc.is_in(old["source"], replaced))), processed])

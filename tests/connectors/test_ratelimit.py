@@ -29,14 +29,14 @@ def sometimes(share, kind):
 
 @settings(max_examples=15)
 @given(st.sampled_from([0.5, 3, 40, 200]), st.integers(1, 40), st.integers(1, 12))
-def test_both_ceilings_hold_for_any_number_of_workers_with_retries(rate, slots, workers):
+def test_both_ceilings_hold_for_any_number_of_workers_with_retries(rate, concurrency, workers):
     server = Server(sometimes(0.1, "unavailable"), lambda server: random.uniform(0.01, 0.3))
-    assert_all_succeed(server, min(round(20 * rate), 300), Quota(rate, slots), workers)
-    assert server.max_in_flight <= slots
+    assert_all_succeed(server, min(round(20 * rate), 300), Quota(rate, concurrency), workers)
+    assert server.max_in_flight <= concurrency
     assert server.worst_second <= 1.05 * rate + 2
 
 
-@pytest.mark.parametrize(("quota", "ideal"), [(Quota(100), 100), (Quota(slots=8), 160)])
+@pytest.mark.parametrize(("quota", "ideal"), [(Quota(100), 100), (Quota(concurrency=8), 160)])
 def test_a_stated_quota_is_filled(quota, ideal):
     assert 0.95 < assert_all_succeed(Server(), 3000, quota).goodput() / ideal < 1.02
 
@@ -101,7 +101,7 @@ def test_a_dead_workers_share_goes_to_the_others():
 @settings(max_examples=20)
 def test_the_budget_is_spent_exactly(budget, workers):
     server = Server(sometimes(0.2, "unavailable"))
-    outcomes, stop = backfill(server, 400, Quota(slots=8, budget=budget), workers)
+    outcomes, stop = backfill(server, 400, Quota(concurrency=8, budget=budget), workers)
     assert len(server.calls) == budget
     assert set(outcomes) == {row for _, row, answered in server.calls if answered}
     assert "limits.max_requests" in stop
@@ -136,7 +136,7 @@ def test_rows_that_always_draw_a_503_do_not_slow_the_others():
 
 
 def test_a_very_low_quota_is_no_outage():
-    assert_all_succeed(Server(bucket(3 / 60, 1, wait=20)), 60, Quota(slots=8))
+    assert_all_succeed(Server(bucket(3 / 60, 1, wait=20)), 60, Quota(concurrency=8))
 
 
 def test_an_outage_that_lasts_leaves_its_rows_pending():
@@ -168,7 +168,7 @@ def test_quick_refusals_do_not_stop_a_job_whose_answers_are_slow():
     server = Server(
         lambda now, row, s: CallError("rejected", "") if row % 8 else None, lambda s: 30
     )
-    outcomes, stop = backfill(server, 200, Quota(slots=64))
+    outcomes, stop = backfill(server, 200, Quota(concurrency=64))
     assert (len(outcomes), stop) == (200, None)
 
 

@@ -142,8 +142,6 @@ def test_it_is_finished_and_retried_with_no_row_run_again(restore, name):
 
     Path("calls.log").write_text("")
     Path("fixed").touch()
-    if name == "from_prepared":
-        case["job"] = status.job_to_retry("out", []).model_dump()
     succeeded = {id: row for id, row in finished.items() if not row["error"]}
     assert retry(case["job"]).processed == case["retried"]["processed"]
     assert comparable(list(rows("out").values())) == stored_rows(case, "retried")

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from contextlib import closing, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -20,53 +21,75 @@ from shardwork.connectors.ratelimit.coordinator import RateCoordinator
 from shardwork.connectors.stores.client import Stores, connect_driver
 from shardwork.connectors.tuning import Tuning
 from shardwork.jobs.config.load import build_job, with_setting
-from shardwork.jobs.driver.dispatch import RunOptions
+from shardwork.jobs.driver.options import RunOptions
+from shardwork.jobs.driver.preflight import Runtime
 from shardwork.jobs.driver.run import execute
+from shardwork.jobs.executors.base import Executor
 from shardwork.jobs.executors.sizing import Node
-from shardwork.jobs.worker.worker import ModelStage, encode_stage
+from shardwork.jobs.worker.worker import Worker, preprocess_stage
 
 TINY = "openai/whisper-tiny"
 SHARDWORK = [sys.executable, "-m", "shardwork"]
 
 
-class InProcessExecutor:
-    """The real stages with no Ray between them, for tests in which no process dies."""
+class InProcessExecutor(Executor):
+    """The real workers with no Ray between them, for tests in which no process dies.
 
-    can_grow = False
-    starved = 0
+    As on Ray, all that they are given is pickled. Units take turns between the two routes:
+    preprocessed by the worker, and preprocessed elsewhere and sent as a shard.
+    """
+
     starts = 0
 
-    def __init__(self):
+    def __init__(self, before_unit=lambda work: None):
         InProcessExecutor.starts += 1
+        self.before_unit = before_unit
 
     def nodes(self):
         return [Node(cpus=2)]
 
     def run(self, context, work_items, pool):
-        context = pickle.loads(pickle.dumps(context))
-        governor = RateCoordinator(context.quota)
+        # A test's own store drivers stay the very objects that it watches.
+        stores = context.output.stores
+        context = replace(context, output=replace(context.output, stores=Stores()))
+        context = copied(context)
+        context = replace(context, output=replace(context.output, stores=stores))
+        coordinator = RateCoordinator(context.quota)
 
         async def link(report):
-            return governor.grant(report, time.monotonic())
+            return coordinator.grant(report, time.monotonic())
 
-        with closing(ModelStage(context, lambda key, notes: [], pool, "only", link)) as stage:
-            for work in work_items:
-                yield stage(encode_stage(context, lambda key, notes: [], work))
+        def no_crashes(key, notes):
+            return []
+
+        with closing(
+            Worker(context, no_crashes, link, name="only", threads=pool.threads)
+        ) as worker:
+            for number, work in enumerate(work_items):
+                self.before_unit(work)
+                unit = preprocess_stage(context, no_crashes, copied(work)) if number % 2 else work
+                yield copied(worker(copied(unit)))
 
 
-def run(job, stores=None, executor=None, **options):
-    """Runs a job in this process. `stores` brings the test's own tuning and drivers."""
-    return execute(
-        build_job(job),
-        RunOptions(**options),
-        start=lambda _: nullcontext(executor or InProcessExecutor()),
+def copied(value):
+    return pickle.loads(pickle.dumps(value))
+
+
+def runtime(stores=None, executor=None):
+    return Runtime(
+        start_executor=lambda _: nullcontext(executor or InProcessExecutor()),
         stores=stores or tuned(),
     )
 
 
+def run(job, stores=None, executor=None, **options):
+    """Runs a job in this process. `stores` brings the test's own tuning and drivers."""
+    return execute(build_job(job), RunOptions(**options), runtime(stores, executor))
+
+
 def tuned(connect=connect_driver, **tuning):
     """Stores with the given tunables, and with short polls of cloud jobs."""
-    short = {"cloud_poll_seconds": 0.05, "cloud_settle_seconds": 1}
+    short = {"cloud_poll_seconds": 0.05, "cloud_create_seconds": 1}
     return Stores(tuning=Tuning(**short | tuning), connect=connect)
 
 

@@ -152,11 +152,11 @@ def backfill(server, rows, quota=None, workers=3, dies_at=None, outage_timeout=6
 
                 try:
                     exchange = Exchange(Call(b"%d" % row, "text/plain"), int)
-                    assert await client.ask(exchange, sent) == row
+                    assert await client.send(exchange, sent) == row
                     outcomes[row] = None
                 except CallError as error:
                     outcomes[row] = error.kind
-                    limiter.refused(str(error))
+                    limiter.record_failed_row(str(error))
                 except FatalError:
                     pass
                 finally:

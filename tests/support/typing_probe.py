@@ -14,7 +14,7 @@ from shardwork.jobs.messages import RunContext
 def mistakes(context: RunContext, backend: TorchBackend) -> None:
     context.backend.check(1)  # jobs -> inference
     context.output.stores.read(2)  # jobs -> connectors
-    backend.stores.read(3)  # inference -> connectors
+    backend.context.stores.read(3)  # inference -> connectors
 """
 
 options = ["--config-file", "../pyproject.toml", "--cache-dir", "../.mypy_cache"]

@@ -18,7 +18,7 @@ _MIN_REMAINDER = 2 * RATE
 _SILENCE_PEAK_TO_PEAK = 5e-4
 
 
-def windows(blocks: Iterable[Samples], max_samples: int) -> Iterator[Samples]:
+def split_into_windows(blocks: Iterable[Samples], max_samples: int) -> Iterator[Samples]:
     """Split the audio into consecutive windows of at most `max_samples`.
 
     The result does not depend on the sizes of the incoming blocks.

@@ -29,10 +29,10 @@ PngImagePlugin.MAX_TEXT_CHUNK = 64 << 20
 pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 
 
-def decode(media: Media, max_pixels: int, least_side: int | None = None) -> Photo:
+def decode(media: Media, max_pixels: int, min_side: int | None = None) -> Photo:
     """Decode the file's first frame or page.
 
-    With `least_side`, a large JPEG is decoded at a reduced scale, with no side below that length.
+    With `min_side`, a large JPEG is decoded at a reduced scale, with no side below that length.
     """
     too_large = f"The image has more pixels than limits.max_image_pixels ({max_pixels:,})."
     Image.MAX_IMAGE_PIXELS = max_pixels
@@ -45,7 +45,7 @@ def decode(media: Media, max_pixels: int, least_side: int | None = None) -> Phot
         if not head:
             raise RowError("corrupt", "The file is empty.")
         try:
-            return _load_upright(Image.open(file, formats=PILLOW_FORMATS), least_side)
+            return _load_upright(Image.open(file, formats=PILLOW_FORMATS), min_side)
         except (Image.DecompressionBombWarning, Image.DecompressionBombError) as error:
             raise RowError("too_large", too_large) from error
         except UnidentifiedImageError as error:
@@ -69,9 +69,9 @@ def _orientation(image: Image.Image) -> int:
     return 1
 
 
-def _load_upright(image: Image.Image, least_side: int | None) -> Photo:
+def _load_upright(image: Image.Image, min_side: int | None) -> Photo:
     full_size = image.size
-    drafted = least_side and image.draft(None, (least_side, least_side))
+    drafted = min_side and image.draft(None, (min_side, min_side))
     image.load()
     orientation = _orientation(image)
     width, height = full_size if drafted else image.size

@@ -34,7 +34,7 @@ Framing = Callable[[Photo], Iterable[View]]
 """A function that makes a model's input views from a decoded image."""
 
 
-def as_it_is(photo: Photo) -> list[View]:
+def whole_image(photo: Photo) -> list[View]:
     """Return the whole image, unchanged, as the only view."""
     return [View(photo.pixels, (0, 0, photo.width, photo.height))]
 

@@ -26,7 +26,7 @@ class Framer:
         # A model with a fixed height and width may have them built in.
         if fast and "shortest_edge" in self._size:
             self._size = {name: round(side * _FAST_SCALE) for name, side in self._size.items()}
-        self.least_side = min(self._size.values()) if fast and not tile else None
+        self.min_side = min(self._size.values()) if fast and not tile else None
         """The minimum side to which a JPEG may be downscaled while it is decoded."""
         self.sample = self._view(np.full((48, 64, 3), 128, np.uint8), 0, 0, 64, 48)
         """A blank view. Making it here exposes a broken processor before any row is read."""

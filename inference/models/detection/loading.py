@@ -6,7 +6,7 @@ from shardwork.connectors.errors import RowError, SetupError
 from shardwork.inference.media.images.picture import Picture
 from shardwork.inference.models.devices import is_out_of_memory
 from shardwork.inference.models.files import ModelFiles
-from shardwork.inference.settings import TorchSettings
+from shardwork.inference.models.settings import ModelSettings
 
 if TYPE_CHECKING:
     import torch
@@ -18,7 +18,7 @@ _CPU_BATCH = 4
 _GPU_BATCH = 32
 
 
-def check(settings: TorchSettings, files: ModelFiles, config: dict[str, Any]) -> None:
+def check(settings: ModelSettings, files: ModelFiles, config: dict[str, Any]) -> None:
     """Raise SetupError unless the model detects objects and its image processor works."""
     names = [*(config.get("architectures") or []), *config.get("auto_map", ())]
     if names and not any(name.endswith("ForObjectDetection") for name in names):
@@ -34,7 +34,7 @@ def check(settings: TorchSettings, files: ModelFiles, config: dict[str, Any]) ->
     framer(settings, files)
 
 
-def framer(settings: TorchSettings, files: ModelFiles) -> "Framer":
+def framer(settings: ModelSettings, files: ModelFiles) -> "Framer":
     """Build the preprocessor that turns photos into views for this model."""
     from shardwork.inference.models.detection.framing import Framer
 
@@ -45,7 +45,7 @@ def framer(settings: TorchSettings, files: ModelFiles) -> "Framer":
         raise SetupError(f"backend.model: its image processor does not work. {reason}") from error
 
 
-def processor(settings: TorchSettings, files: ModelFiles) -> Any:
+def processor(settings: ModelSettings, files: ModelFiles) -> Any:
     """Load the model's image processor, without downloading its weights."""
     from transformers import AutoImageProcessor
 
@@ -54,7 +54,7 @@ def processor(settings: TorchSettings, files: ModelFiles) -> Any:
 
 
 def model(
-    settings: TorchSettings, files: ModelFiles, device: "torch.device", dtype: "torch.dtype"
+    settings: ModelSettings, files: ModelFiles, device: "torch.device", dtype: "torch.dtype"
 ) -> Any:
     """Load the transformers model."""
     from transformers import AutoModelForObjectDetection
@@ -77,7 +77,7 @@ def model(
 
 
 def load(
-    settings: TorchSettings,
+    settings: ModelSettings,
     files: ModelFiles,
     config: dict[str, Any],
     device: "torch.device",

@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING, Any
 
 from shardwork.connectors.errors import SetupError
 from shardwork.inference.models.files import ModelFiles
+from shardwork.inference.models.settings import ModelSettings
 from shardwork.inference.models.speech.recognizer import DecodeOptions, Recognizer
 from shardwork.inference.models.speech.transcriber import Transcriber
 from shardwork.inference.models.whisper.checkpoint import WhisperCheckpoint
-from shardwork.inference.settings import TorchSettings
 
 if TYPE_CHECKING:
     import torch
@@ -33,7 +33,7 @@ _CPU_BATCH = 16
 _GPU_BATCH = 128
 
 
-def check(settings: TorchSettings, files: ModelFiles, config: dict[str, Any]) -> int | None:
+def check(settings: ModelSettings, files: ModelFiles, config: dict[str, Any]) -> int | None:
     """Raise SetupError if the model cannot honour the settings.
 
     Return the bytes of memory that a worker needs, if that is known.
@@ -68,7 +68,7 @@ def check(settings: TorchSettings, files: ModelFiles, config: dict[str, Any]) ->
     return None
 
 
-def _check_whisper(settings: TorchSettings, checkpoint: WhisperCheckpoint) -> int:
+def _check_whisper(settings: ModelSettings, checkpoint: WhisperCheckpoint) -> int:
     if settings.language and settings.language not in checkpoint.languages:
         raise SetupError(
             f"backend.language: this model does not support {settings.language!r}. "
@@ -83,7 +83,7 @@ def _check_whisper(settings: TorchSettings, checkpoint: WhisperCheckpoint) -> in
     return checkpoint.memory_bytes()
 
 
-def decode_options(settings: TorchSettings) -> DecodeOptions:
+def decode_options(settings: ModelSettings) -> DecodeOptions:
     """Extract the settings that affect decoding."""
     return DecodeOptions(
         fast=settings.mode == "fast",
@@ -96,7 +96,7 @@ def decode_options(settings: TorchSettings) -> DecodeOptions:
 
 
 def load(
-    settings: TorchSettings,
+    settings: ModelSettings,
     files: ModelFiles,
     config: dict[str, Any],
     device: "torch.device",
@@ -135,7 +135,7 @@ def _load_ctc(files: ModelFiles, device: "torch.device", dtype: "torch.dtype") -
 
 
 def _load_pipeline(
-    settings: TorchSettings,
+    settings: ModelSettings,
     files: ModelFiles,
     config: dict[str, Any],
     device: "torch.device",

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
-from shardwork.inference.media.audio.chunking import is_silent, split_in_half, windows
+from shardwork.inference.media.audio.chunking import is_silent, split_in_half, split_into_windows
 from shardwork.inference.media.audio.excerpt import Excerpt
 from shardwork.inference.media.audio.recording import RATE, Recording, Track
 from shardwork.inference.models.devices import AdaptiveBatcher
@@ -75,7 +75,7 @@ class Transcriber:
     ) -> Iterator[_PendingWindow]:
         offset = 0
         blocks = transcript.excerpt.extract(transcript.track.blocks())
-        for samples in windows(blocks, self._recognizer.window):
+        for samples in split_into_windows(blocks, self._recognizer.window):
             if not is_silent(samples):
                 yield _PendingWindow(Window(samples, tracker, offset), transcript)
             offset += len(samples)

@@ -72,10 +72,10 @@ def transcript_columns(
         segments.sort(key=lambda segment: segment["start"])
         if len(transcripts) > 1:
             texts = [segment["text"] for segment in segments]
-    return {**together(passages, requested, texts), "segments": segments}
+    return {**merge_passages(passages, requested, texts), "segments": segments}
 
 
-def together(
+def merge_passages(
     passages: Sequence[Passage], requested: str | None, texts: Sequence[str] | None = None
 ) -> dict[str, Any]:
     """Merge passages into the `text`, `language` and `confidence` columns.

@@ -8,140 +8,155 @@ from shardwork.connectors.errors import StoreError
 from shardwork.connectors.formats.base import Split
 from shardwork.connectors.formats.compression import is_compressed
 from shardwork.connectors.listing import Listing
-from shardwork.connectors.stores.driver import Entry
+from shardwork.inference.unit_size import UnitSize
 from shardwork.jobs.config.job import Job
 from shardwork.jobs.messages import WorkItem
 from shardwork.jobs.output import row_keys
 from shardwork.jobs.output.state import Output, OutputState
 from shardwork.jobs.planning import discovery
 from shardwork.jobs.planning.diff import ListingDiff
-from shardwork.jobs.planning.pending import pending_work
-from shardwork.jobs.planning.units import UnitSize
+from shardwork.jobs.planning.pending import SAMPLE_SPLITS, pending_work
+from shardwork.jobs.planning.units import plan_units
 from shardwork.jobs.worker.read import split_rows
 
-_UNITS_KEPT = 256
-_RECORD_UNITS_READ = 16
+_SAMPLED_UNITS = 256
+_RECORD_UNITS_TO_READ = 16
 
 
 class Census:
+    """One pass over the listing, which plans units as a run would and stores none."""
+
     def __init__(self, job: Job, output: Output, before: OutputState, listing: Listing) -> None:
-        """Lists until it has found new files, or the end."""
-        self._job, self._stores, self._before, self._listing = job, output.stores, before, listing
+        """List until there are new files, or to the end."""
+        self._job = job
         self._output = output
-        self._survey, self._draw = ListingDiff(output, before), random.Random(0)
-        self.files = self.bytes = 0
+        self._before = before
+        self._listing = listing
+        self._diff = ListingDiff(output, before)
+        self._random = random.Random(0)
+        self._unit_of_partial: dict[Split, str] = {}
+        # Of the whole corpus:
+        self.files = 0
+        self.bytes = 0
         self.formats = Counter[str]()
-        """These three are of the whole corpus. The others are of what is left."""
-        self.rows = self.units = self.bytes_left = 0
-        self.kept: list[list[Split]] = []
-        """A uniform sample of the units."""
+        # Of what is left:
+        self.rows = 0
+        self.units = 0
+        self.bytes_left = 0
+        self.sampled_units: list[list[Split]] = []
         self.warnings: list[str] = []
-        self.new = self._more()
-        while not (self.new or listing.ended):
-            self.new = self._more()
-        self._begun: dict[Split, str] = {}
-        self._note_pending()
+
+        self._list_more()
+        while not (self.new_files or listing.ended):
+            self._list_more()
 
     @property
     def some_splits(self) -> list[Split]:
-        """Empty if nothing is left."""
-        return discovery.as_splits(self._job, self.new[:8]) or [unit[0] for unit in self.kept[:8]]
+        """A few splits of the work. Empty if nothing is left."""
+        new = discovery.as_splits(self._job, self.new_files[:SAMPLE_SPLITS])
+        return new or [unit[0] for unit in self.sampled_units[:SAMPLE_SPLITS]]
 
     def count(self, size: UnitSize) -> None:
-        """Cuts the rest into units as a run would, and stores none."""
+        """Go through the rest of the listing."""
         while True:
-            ended, files = self._listing.ended, discovery.as_splits(self._job, self.new)
-            for splits in discovery.plan_units(self._stores, self._job, files, size, taper=ended):
-                self._note(splits, sum(split.rows for split in splits))
+            ended = self._listing.ended
+            files = discovery.as_splits(self._job, self.new_files)
+            for splits in plan_units(self._output.stores, self._job, files, size, taper=ended):
+                self._add_unit(splits, sum(split.rows for split in splits))
             if ended:
                 return
-            self.new = self._more()
-            self._note_pending()
+            self._list_more()
 
     def sample(self, rows: int, work_items: int) -> list[WorkItem]:
-        """So many rows, from all sizes of file, dealt into so many orders."""
-        units = self.kept
-        if self._job.reads_records:
-            units = self._draw.sample(units, min(len(units), _RECORD_UNITS_READ))
-        splits = sorted(
-            (split for unit in units for split in unit), key=lambda p: (p.size, p.uri, p.start)
-        )
-        if self._job.reads_records:
-            splits = sorted(
-                self._draw.sample(splits, min(len(splits), max(rows, _RECORD_UNITS_READ))),
-                key=lambda p: (p.uri, p.start),
+        """So many rows, from all sizes of file, dealt into so many work items."""
+        candidates = self._candidate_rows(self._sample_splits(rows))
+        count = min(rows, len(candidates))
+        # A stratified sample: one row from each of as many equal stretches.
+        chosen = []
+        for stratum in range(count):
+            start, end = (edge * len(candidates) // count for edge in (stratum, stratum + 1))
+            chosen.append(candidates[self._random.randrange(start, end)])
+        sample = []
+        for number in range(min(work_items, count)):
+            dealt = chosen[number::work_items]
+            splits = list(dict.fromkeys(split for split, _ in dealt))
+            redo = frozenset(source for _, source in dealt)
+            sample.append(
+                WorkItem(f"sample-{number}", splits, len(dealt), redo=redo, is_complete=False)
             )
-        begun = {self._begun[split] for split in splits if split in self._begun}
-        parts = (self._output.read_part(unit, ["source"])["source"] for unit in begun)
-        landed = {source for part in parts for source in part.to_pylist()}
-        every = [
-            (split, one) for split in splits for one in self._sources(split) if one not in landed
-        ]
-        count = min(rows, len(every))
-        # One from each of as many equal stretches.
-        chosen = [
-            every[self._draw.randrange(n * len(every) // count, (n + 1) * len(every) // count)]
-            for n in range(count)
-        ]
-        dealt = [chosen[start::work_items] for start in range(min(work_items, count))]
-        return [
-            WorkItem(
-                f"sample-{n}",
-                list(dict.fromkeys(p for p, _ in some)),
-                len(some),
-                redo=frozenset(s for _, s in some),
-                is_complete=False,
-            )
-            for n, some in enumerate(dealt)
-        ]
+        return sample
+
+    def _sample_splits(self, rows: int) -> list[Split]:
+        """The splits to draw rows from. Record files must be read for that, so they are few."""
+        units = self.sampled_units
+        if self._job.reads_records:
+            units = self._random.sample(units, min(len(units), _RECORD_UNITS_TO_READ))
+        splits = [split for unit in units for split in unit]
+        splits.sort(key=lambda split: (split.size, split.uri, split.start))
+        if self._job.reads_records:
+            splits = self._random.sample(splits, min(len(splits), max(rows, _RECORD_UNITS_TO_READ)))
+            splits.sort(key=lambda split: (split.uri, split.start))
+        return splits
+
+    def _candidate_rows(self, splits: list[Split]) -> list[tuple[Split, str]]:
+        """The split and source of each of their rows that is not in the output yet."""
+        written: set[str] = set()
+        for unit in {self._unit_of_partial[one] for one in splits if one in self._unit_of_partial}:
+            written.update(self._output.read_part(unit, ["source"])["source"].to_pylist())
+        rows = ((split, source) for split in splits for source in self._sources(split))
+        return [(split, source) for split, source in rows if source not in written]
 
     def _sources(self, split: Split) -> list[str]:
         try:
-            return [
-                row.source for row in split_rows(self._stores.with_attempts(3), self._job, split)
-            ]
+            rows = split_rows(self._output.stores.with_attempts(3), self._job, split)
         except StoreError:
             return [row_keys.of_split(split)]
+        return [row.source for row in rows]
 
-    def _more(self) -> list[Entry]:
+    def _list_more(self) -> None:
         files = self._listing.batch()
-        self.files, self.bytes = self.files + len(files), self.bytes + sum(f.size for f in files)
-        self.formats.update(_format(file.uri) for file in files)
-        new, given = self._survey.new_files(files), self._job.input
-        if not self._listing.ended:
-            return new
-        self._changes = self._survey.conclude(self._listing.covers, given.on_change, given.prepared)
-        self.warnings += self._changes.warnings
-        if blocked := self._changes.blocked:
-            self.warnings.append(
-                f"A run would exit 1, since files changed after their rows landed, such as "
-                f"{uris.display(blocked[0])}. See input.on_change."
-            )
-        return new + self._changes.new
-
-    def _note_pending(self) -> None:
-        """What earlier runs planned, once the listing has shown what is still there."""
+        self.files += len(files)
+        self.bytes += sum(file.size for file in files)
+        self.formats.update(_extension(file.uri) for file in files)
+        self.new_files = self._diff.new_files(files)
         if not self._listing.ended:
             return
-        left_out, before = self._changes.left_out, self._before
+        changes = self._diff.conclude(self._listing.covers, self._job.input)
+        self.new_files += changes.new
+        self.warnings += changes.warnings
+        if changes.blocked:
+            self.warnings.append(
+                f"A run would exit 1, since files changed after their rows were written, such as "
+                f"{uris.display(changes.blocked[0])}. See input.on_change."
+            )
+        self._add_pending_units(changes.left_out)
+
+    def _add_pending_units(self, left_out: set[str]) -> None:
+        """Count what earlier runs planned, once the listing has shown what is still there."""
+        before = self._before
         for unit in before.plan.rows:
-            if not before.is_done(unit) and (work := pending_work(before, unit, left_out)):
-                self._begun |= dict.fromkeys(work.splits, unit) if work.has_part else {}
-                self._note(work.splits, work.rows)
-        if uncut := [uri for uri in before.plan.uncut if uri not in left_out]:
-            self.warnings.append(f"The rest of {uris.display(uncut[0])} is not counted.")
+            if before.is_done(unit) or not (work := pending_work(before, unit, left_out)):
+                continue
+            if work.has_part:
+                self._unit_of_partial |= dict.fromkeys(work.splits, unit)
+            self._add_unit(work.splits, work.rows)
+        if unsplit := [uri for uri in before.plan.remainders if uri not in left_out]:
+            self.warnings.append(f"The rest of {uris.display(unsplit[0])} is not counted.")
 
-    def _note(self, splits: list[Split], rows: int) -> None:
-        self.rows, self.units = self.rows + rows, self.units + 1
-        self.bytes_left += (
-            sum(split.size for split in splits) * rows // max(sum(p.rows for p in splits), 1)
-        )
-        if len(self.kept) < _UNITS_KEPT:
-            self.kept.append(splits)
-        elif (place := self._draw.randrange(self.units)) < _UNITS_KEPT:
-            self.kept[place] = splits
+    def _add_unit(self, splits: list[Split], rows: int) -> None:
+        self.rows += rows
+        self.units += 1
+        planned_rows = max(sum(split.rows for split in splits), 1)
+        self.bytes_left += sum(split.size for split in splits) * rows // planned_rows
+        # Reservoir sampling.
+        if len(self.sampled_units) < _SAMPLED_UNITS:
+            self.sampled_units.append(splits)
+        elif (place := self._random.randrange(self.units)) < _SAMPLED_UNITS:
+            self.sampled_units[place] = splits
 
 
-def _format(uri: str) -> str:
-    endings = uris.name(uri).lower().split(".")[1:]
-    return ".".join(endings[-1 - is_compressed(uri) :])[:16] or "none"
+def _extension(uri: str) -> str:
+    """Such as `wav` or `jsonl.gz`."""
+    suffixes = uris.name(uri).lower().split(".")[1:]
+    count = 2 if is_compressed(uri) else 1
+    return ".".join(suffixes[-count:])[:16] or "none"

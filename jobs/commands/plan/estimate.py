@@ -1,9 +1,10 @@
-"""One call of `plan`: the checks that a run makes, a census, a trial, and what they add up to."""
+"""One call of `plan`: the preflight, a census, a trial, and what they add up to."""
 
 import logging
 import math
 import os
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -11,35 +12,29 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import BaseModel
 
-from shardwork.connectors.stores.client import Stores
+from shardwork.connectors import uris
 from shardwork.connectors.text import counted
 from shardwork.jobs.commands.plan import forecast
 from shardwork.jobs.commands.plan.census import Census
 from shardwork.jobs.commands.plan.forecast import Range
-from shardwork.jobs.commands.plan.trial import Trial, scratch_folder
-from shardwork.jobs.commands.review.cards import clipped, labels_of
-from shardwork.jobs.config.job import Job
-from shardwork.jobs.driver.preflight import check
-from shardwork.jobs.driver.run import StartExecutor, output_of, start_ray
-from shardwork.jobs.executors.cluster import ClusterSetup
-from shardwork.jobs.executors.requirements import refuse_temporary
+from shardwork.jobs.commands.plan.trial import Trial, scratch_object
+from shardwork.jobs.commands.review.registry import reviewer_for
+from shardwork.jobs.config.job import Job, build_backend, task_of
+from shardwork.jobs.driver.preflight import Preflight, Runtime
 from shardwork.jobs.executors.sizing import Pool
-from shardwork.jobs.messages import RunContext
-from shardwork.jobs.monitoring.logs import Terminal
+from shardwork.jobs.messages import RunContext, WorkItem
 from shardwork.jobs.monitoring.progress import Progress
 from shardwork.jobs.output.counts import RowCounts
-from shardwork.jobs.output.resume import ResolvedJob, anchored
 from shardwork.jobs.output.schema import answer_schema
 from shardwork.jobs.output.state import OutputState
-from shardwork.jobs.planning import discovery
-from shardwork.jobs.planning.prepared_input import unit_size, with_prepared_input
-from shardwork.jobs.planning.units import UnitSize
+from shardwork.jobs.planning.pending import SAMPLE_SPLITS
+from shardwork.jobs.planning.units import choose_unit_size
 
 _SHOWN_RESULTS = 3
-_TRIES_FOR_A_CALL = 3
-_LOPSIDED = 1.25
-# A run's first import, and its last writes and Ray's end.
-_ENDS_SECONDS = 2
+_ATTEMPTS_PER_CALL = 3
+_SKEW_THAT_MATTERS = 1.25
+# A run's first import, and its last writes and Ray's shutdown.
+_OVERHEAD_SECONDS = 2
 # How much faster than its first calls a run may get, once it has found the endpoint's rate.
 _SEARCH_GAIN = 3
 _UNMET_QUOTA = "A small sample may not meet the endpoint's quota. A lower one takes longer."
@@ -47,11 +42,14 @@ _UNKNOWN_QUOTA = (
     "The endpoint's rate takes some seconds of calls to find, so the run may be much quicker. For "
     "a closer estimate, state backend.rate or raise --sample."
 )
+_ONE_WORKER = Pool(min_workers=1, max_workers=1, cpus=0, gpus=0, spare_cpus=0)
 
 _log = logging.getLogger(__name__)
 
 
 class EstimateOptions(NamedTuple):
+    """The flags of `plan`."""
+
     sample: int = 32
     price_per_hour: float | None = None
     price_per_request: float | None = None
@@ -59,11 +57,14 @@ class EstimateOptions(NamedTuple):
 
 
 class Estimate(BaseModel):
+    """What `plan` reports. The field names are the keys of `--json`."""
+
     files: int
     bytes: int
     formats: dict[str, int]
     passed_over: dict[str, int]
     landed: int
+    """The rows that are in the output already."""
     rows: int
     """Those that are left, as is all that follows."""
     audio_hours: float | None = None
@@ -81,190 +82,184 @@ class Estimate(BaseModel):
     warnings: list[str] = []
 
 
-def estimate(
-    job: Job,
-    asked: EstimateOptions,
-    terminal: Terminal | None = None,
-    start: StartExecutor = start_ray,
-) -> Estimate:
-    terminal = terminal or Terminal()
+def estimate(job: Job, options: EstimateOptions, runtime: Runtime | None = None) -> Estimate:
+    runtime = runtime or Runtime()
     with ExitStack() as stack:
-        progress = stack.enter_context(Progress(terminal.stream))
-        return _Estimating(anchored(job), asked, progress).carry_out(stack, terminal, start)
+        progress = stack.enter_context(Progress(runtime.terminal.stream))
+        return _Estimator(job, options, runtime, progress.stage).estimate(stack)
 
 
-class _Estimating:
-    def __init__(self, job: Job, asked: EstimateOptions, progress: Progress) -> None:
-        self._began, self._asked, self._show = time.monotonic(), asked, progress.stage
-        self._output = output = output_of(job, Stores())
-        refuse_temporary(output.uri)
-        self._show("Listing the input")
-        job = with_prepared_input(output.stores, job)
-        self._listing = discovery.list_job(output.stores, job)
-        output.check_no_foreign_files()
-        state = output.load()
+class _Estimator:
+    """The steps of one estimate."""
+
+    def __init__(
+        self, job: Job, options: EstimateOptions, runtime: Runtime, show: Callable[[str], None]
+    ) -> None:
+        self._began = time.monotonic()
+        self._options = options
+        self._show = show
+        self._preflight = preflight = Preflight(job, runtime, show)
+        self._listing = preflight.open_input()
+        state = preflight.output.load()
         self._before = state if state.parts else OutputState()
-        self._resolved = ResolvedJob(job, self._before.stored_job, self._listing.folders)
-        self._resolved.refuse_differences(asked.allow_change)
-        self._job = self._resolved.job
+        preflight.resolve(self._before, allow_change=options.allow_change)
+        self._job = preflight.job
+        self._profile = build_backend(self._job).profile
+        self._census = Census(self._job, preflight.output, self._before, self._listing)
         self._skew = 1.0
         """How much larger the corpus's recordings are than the sample's."""
-        self._census = Census(self._job, output, self._before, self._listing)
 
-    def carry_out(self, stack: ExitStack, terminal: Terminal, start: StartExecutor) -> Estimate:
-        census, stores = self._census, self._output.stores
+    def estimate(self, stack: ExitStack) -> Estimate:
+        preflight, census, output = self._preflight, self._census, self._preflight.output
         if not (splits := census.some_splits):
-            return self._counted([])
-        self._show("Checking the job")
-        folder = stack.enter_context(scratch_folder(self._output))
-        findings = check(stores, self._resolved, census.new)
-        job = self._job.model_copy(update={"backend": findings.backend or self._job.backend})
-        cluster, pool = None, None
-        if not job.managed:
-            self._show("Starting Ray")
-            cluster = ClusterSetup(stack.enter_context(start(terminal)), job, findings.memory)
-            pool = cluster.gather(stores, f"{folder}/trial", splits, self._show)
+            return self._count_only()
+        claim = stack.enter_context(scratch_object(output))
+        stored_job = preflight.check_job(census.new_files)
+        # A batch service is sent nothing, so it needs no workers.
+        cluster = None if self._profile.staging else preflight.start_cluster(stack, claim, splits)
 
         self._show("Counting the rows")
-        # A run does this while its workers run.
-        paused = time.monotonic()
-        census.count(
-            unit_size(stores, job, pool, splits) if pool else UnitSize.choose(job, 1, False)
-        )
-        pool = cluster.pool(census.units) if cluster else None
-        work_items = census.sample(
-            self._asked.sample, pool.present if pool and not job.endpoint else 1
-        )
-        self._began += time.monotonic() - paused
-        result = self._counted(list(findings.warnings))
-        if not work_items:
+        counting_began = time.monotonic()
+        pool = cluster.pool() if cluster else _ONE_WORKER
+        census.count(choose_unit_size(output.stores, preflight.job, pool, splits))
+        pool = cluster.pool(census.units) if cluster else _ONE_WORKER
+        workers = 1 if self._profile.is_remote else pool.initial_workers
+        sample = census.sample(self._options.sample, workers)
+        # A run counts while its workers run, so that is no part of its start.
+        self._began += time.monotonic() - counting_began
+        result = self._count_only()
+        if not sample:
             return result
 
-        stored_job, rows = findings.stored_job, sum(work.rows for work in work_items)
-        if job.task == "transcribe" and not job.reads_records:
-            tried = sum(split.size for work in work_items for split in work.splits)
-            self._skew = (
-                census.bytes_left * rows / max(tried * census.rows, 1) if rows < census.rows else 1
-            )
-        trial = Trial(
-            RunContext(
-                job=self._for_trial(job, rows),
-                output=self._output,
-                schema=stored_job.columns,
-                commit=stored_job.commit,
-                folder=os.getcwd(),
-                staging=folder,
-                claim=f"{folder}/trial",
-                witnesses=[unit[0] for unit in census.kept[:8]] + splits,
-                has_success=True,
-                needs=cluster.needs if cluster else None,
-            )
+        self._skew = self._size_skew(sample)
+        context = RunContext(
+            job=self._trial_job(preflight.job, sum(work.rows for work in sample)),
+            output=output,
+            schema=stored_job.columns,
+            pin=stored_job.commit,
+            folder=os.getcwd(),
+            staging=uris.parent(claim),
+            claim=claim,
+            probe_splits=[unit[0] for unit in census.sampled_units[:SAMPLE_SPLITS]] + splits,
+            has_success=True,
         )
+        trial = Trial(context)
         self._show("Trying the sample")
-        if cluster and pool:
-            trial.run(cluster.executor, pool, work_items, [] if job.endpoint else census.kept)
-            self._add_rows(result, trial, answer_schema(job, stored_job.columns).names)
+        if cluster:
+            more_units = [] if self._profile.is_remote else census.sampled_units
+            trial.run(cluster.executor, pool, sample, more_units)
+            self._add_rows(result, trial, answer_schema(self._job, stored_job.columns).names)
             self._add_time(result, trial, pool)
         else:
-            requests = trial.validate(work_items)
+            requests = trial.validate(sample)
             self._add_rows(result, trial, [])
-            result.requests = self._for_all(requests, result)
+            result.requests = forecast.requests(requests, result.sampled, result.rows)
             result.warnings.append(
                 "No cloud job was started, so the model's failures and the time are not known."
             )
         self._add_cost(result)
         return result
 
-    def _for_trial(self, job: Job, rows: int) -> Job:
-        """Every failure lands, and the calls are bounded and announced before any is made."""
+    def _size_skew(self, sample: list[WorkItem]) -> float:
+        census = self._census
+        rows = sum(work.rows for work in sample)
+        if not task_of(self._job).media.is_timed or self._job.reads_records or rows >= census.rows:
+            return 1
+        sampled_bytes = sum(split.size for work in sample for split in work.splits)
+        return census.bytes_left * rows / max(sampled_bytes * census.rows, 1)
+
+    def _trial_job(self, job: Job, rows: int) -> Job:
+        """The job with every failure written, and with its calls bounded and announced."""
         limits: dict[str, Any] = {
             "max_failure_rate": 1,
             "outage_timeout": min(job.limits.outage_timeout, 30),
         }
-        if job.endpoint:
-            calls = math.ceil(rows / (job.endpoint.request.batch_size or 1))
-            most = min(_TRIES_FOR_A_CALL * calls + 10, job.limits.max_requests or math.inf)
-            limits["max_requests"] = most
+        if self._profile.quota:
+            calls = math.ceil(rows / self._profile.rows_per_call)
+            budget = min(_ATTEMPTS_PER_CALL * calls + 10, job.limits.max_requests or math.inf)
+            limits["max_requests"] = budget
             _log.info(
                 "Trying %s. That makes about %s, and at most %d with retries and long rows.",
-                *(counted(rows, "row"), counted(calls, "paid call"), most),
+                counted(rows, "row"),
+                counted(calls, "paid call"),
+                budget,
             )
         else:
             _log.info("Trying %s. That makes no paid call.", counted(rows, "row"))
         return job.model_copy(update={"limits": job.limits.model_copy(update=limits)})
 
-    def _counted(self, warnings: list[str]) -> Estimate:
+    def _count_only(self) -> Estimate:
         census = self._census
         return Estimate(
             files=census.files,
             bytes=census.bytes,
             formats=dict(census.formats.most_common(20)),
-            passed_over=dict(self._listing.passed_over),
+            passed_over=dict(self._listing.skipped),
             landed=self._before.counts.rows,
             rows=census.rows,
-            warnings=warnings + census.warnings,
+            warnings=self._preflight.warnings + census.warnings,
         )
 
-    def _add_rows(self, result: Estimate, trial: Trial, answers: list[str]) -> None:
+    def _add_rows(self, result: Estimate, trial: Trial, answer_columns: list[str]) -> None:
         table = pa.concat_tables(trial.tables)
-        counts, result.warnings = RowCounts.of(table), result.warnings + trial.warnings
-        result.sampled, result.examples = counts.rows, counts.examples
+        counts = RowCounts.of(table)
+        result.warnings += trial.warnings
+        result.sampled = counts.rows
+        result.examples = counts.examples
         result.rows = max(result.rows, counts.rows)
         result.failed = forecast.failures(counts.failed, counts.rows, result.rows)
         result.failures = {
-            c: forecast.failures(n, counts.rows, result.rows) for c, n in counts.causes.items()
+            cause: forecast.failures(count, counts.rows, result.rows)
+            for cause, count in counts.causes.items()
         }
-        if counts.failure_rate > self._job.limits.max_failure_rate:
+        max_failure_rate = self._job.limits.max_failure_rate
+        if counts.failure_rate > max_failure_rate:
             result.warnings.append(
                 f"{counts.failure_rate:.0%} of the sample failed, which is above "
-                f"limits.max_failure_rate ({self._job.limits.max_failure_rate:g})."
+                f"limits.max_failure_rate ({max_failure_rate:g})."
             )
-        shown = {"transcribe": ["text"], "detect": ["detections"]}.get(self._job.task, answers)
-        for row in table.filter(pc.is_null(table["error"]))[
-            : _SHOWN_RESULTS * bool(answers)
-        ].to_pylist():
-            if self._job.task == "detect":
-                row["detections"] = labels_of(row["detections"])
-            result.results.append({name: clipped(row[name], 200) for name in ("id", *shown)})
-        if self._job.task == "transcribe" and (seconds := pc.sum(table["duration"]).as_py()):
-            result.audio_hours = seconds / counts.rows * result.rows * self._skew / 3600
+        task = task_of(self._job)
+        if answer_columns:
+            succeeded = table.filter(pc.is_null(table["error"]))[:_SHOWN_RESULTS].to_pylist()
+            reviewer = reviewer_for(task.columns)
+            result.results = [reviewer.preview(row, answer_columns) for row in succeeded]
+        if task.media.is_timed and "duration" in table.column_names:
+            seconds = pc.sum(table["duration"]).as_py() or 0
+            result.audio_hours = seconds / counts.rows * result.rows * self._skew / 3600 or None
 
     def _add_time(self, result: Estimate, trial: Trial, pool: Pool) -> None:
-        if endpoint := self._job.endpoint:
-            pace = forecast.endpoint_pace(trial.timed, trial.usage, endpoint.ceilings, pool)
+        if quota := self._profile.quota:
+            speed = forecast.endpoint_speed(trial.timed, trial.usage, quota, pool)
             result.sample_requests = trial.usage.requests
-            result.requests = self._for_all(trial.usage.requests - trial.usage.throttled, result)
-            result.warnings.append(_UNKNOWN_QUOTA if pace.is_floor else _UNMET_QUOTA)
+            answered = trial.usage.requests - trial.usage.throttled
+            result.requests = forecast.requests(answered, result.sampled, result.rows)
+            result.warnings.append(_UNKNOWN_QUOTA if speed.is_lower_bound else _UNMET_QUOTA)
         else:
-            pace = forecast.local_pace(trial.timed, pool)
-        timed = sum(receipt.processed.rows for receipt in trial.timed)
-        starting = trial.began - self._began + _ENDS_SECONDS
-        working = result.rows / pace.rows_a_second
-        result.seconds = Range.around(working, timed, starting)
+            speed = forecast.local_speed(trial.timed, pool)
+        timed_rows = sum(timed.processed.rows for timed in trial.timed)
+        starting = trial.began - self._began + _OVERHEAD_SECONDS
+        working = result.rows / speed.rows_per_second
+        seconds = Range.around(working, timed_rows, starting)
         # Short clips cost by the row, so bytes count only where the sample has missed long ones.
-        if self._skew > _LOPSIDED and not endpoint:
-            low, result.seconds = (
-                result.seconds.low,
-                Range.around(working * self._skew, timed, starting),
-            )
-            result.seconds.low = low
-        if pace.is_floor:
-            result.seconds.low = starting + (result.seconds.low - starting) / _SEARCH_GAIN
-        result.workers, result.limited_by = pool.present, pace.limit
-
-    def _for_all(self, requests: int, result: Estimate) -> Range:
-        """Only rows that fail early, are cut up or share a request make this uncertain."""
-        expected = requests / result.sampled * result.rows
-        doubt = 1 + (result.sampled < result.rows) / math.sqrt(result.sampled) / 2
-        return Range(low=expected / doubt, expected=expected, high=expected * doubt)
+        if self._skew > _SKEW_THAT_MATTERS and not quota:
+            by_bytes = Range.around(working * self._skew, timed_rows, starting)
+            seconds = Range(low=seconds.low, expected=by_bytes.expected, high=by_bytes.high)
+        if speed.is_lower_bound:
+            seconds.low = starting + (seconds.low - starting) / _SEARCH_GAIN
+        result.seconds = seconds
+        result.workers = pool.initial_workers
+        result.limited_by = speed.limit
 
     def _add_cost(self, result: Estimate) -> None:
-        hourly, each = self._asked.price_per_hour, self._asked.price_per_request
-        if hourly is not None and result.seconds:
-            result.cost = result.seconds.scaled(hourly / 3600)
-        if each is not None and result.requests:
-            result.cost = result.requests.scaled(each, result.cost)
-        elif each is not None:
+        per_hour, per_request = self._options.price_per_hour, self._options.price_per_request
+        if per_hour is not None and result.seconds:
+            result.cost = result.seconds.times(per_hour / 3600)
+        if per_request is None:
+            return
+        if result.requests:
+            cost = result.requests.times(per_request)
+            result.cost = cost.plus(result.cost) if result.cost else cost
+        else:
             result.warnings.append(
                 "This job makes no requests, so --price-per-request adds nothing."
             )

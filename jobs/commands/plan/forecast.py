@@ -1,82 +1,100 @@
-"""From a sample's timings and failures to ranges for the whole job."""
+"""Extrapolates a sample's timings and failures to ranges for the whole job."""
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from pydantic import BaseModel
 
-from shardwork.connectors.ratelimit.coordinator import MAX_WORKER_CONCURRENCY, Usage
+from shardwork.connectors.endpoints.calls import MAX_WORKER_CONCURRENCY
+from shardwork.connectors.ratelimit.coordinator import Quota, Usage
 from shardwork.jobs.executors.sizing import Pool
 from shardwork.jobs.messages import UnitResult
 
 # What a machine's speed drifts by, whatever the sample's size.
 _DRIFT = 0.15
 _Z = 1.96
-_AS_MET = "the endpoint, as the sample met it"
+_MEASURED = "measured endpoint throughput"
 
 
 class Range(BaseModel):
+    """An estimate with its uncertainty."""
+
     low: float
     expected: float
     high: float
 
     @classmethod
-    def around(cls, value: float, sampled: int, fixed: float = 0) -> "Range":
-        """`value` comes from so many rows, and `fixed` does not."""
-        doubt = 1 + _DRIFT + 1 / math.sqrt(max(sampled, 1))
-        low, high = fixed / (1 + _DRIFT) + value / doubt, fixed * (1 + _DRIFT) + value * doubt
+    def around(cls, value: float, sampled: int, fixed: float = 0) -> Self:
+        """The range of `value + fixed`, where only `value` was extrapolated from so many rows."""
+        factor = 1 + _DRIFT + 1 / math.sqrt(max(sampled, 1))
+        low = fixed / (1 + _DRIFT) + value / factor
+        high = fixed * (1 + _DRIFT) + value * factor
         return cls(low=low, expected=fixed + value, high=high)
 
-    def scaled(self, factor: float, more: "Range | None" = None) -> "Range":
-        added = vars(more) if more else dict.fromkeys(vars(self), 0)
-        return Range(**{name: value * factor + added[name] for name, value in vars(self).items()})
+    def times(self, factor: float) -> "Range":
+        return Range(
+            low=self.low * factor, expected=self.expected * factor, high=self.high * factor
+        )
+
+    def plus(self, other: "Range") -> "Range":
+        return Range(
+            low=self.low + other.low,
+            expected=self.expected + other.expected,
+            high=self.high + other.high,
+        )
 
 
-class Pace(NamedTuple):
-    rows_a_second: float
+class Speed(NamedTuple):
+    """An expected throughput, and what limits it."""
+
+    rows_per_second: float
     limit: str
-    is_floor: bool = False
+    is_lower_bound: bool = False
     """Whether a run may well find a much higher one."""
 
 
 def failures(seen: int, sampled: int, rows: int) -> Range:
-    """Wilson's 95% interval, for the rows that were not tried."""
-    share, rest, pull = seen / sampled, max(rows - sampled, 0), _Z**2 / sampled
+    """The failures among all rows: those seen, and Wilson's 95% interval for the others."""
+    share = seen / sampled
+    untried = max(rows - sampled, 0)
+    pull = _Z**2 / sampled
     middle = (share + pull / 2) / (1 + pull)
     margin = _Z * math.sqrt((share * (1 - share) + pull / 4) / sampled) / (1 + pull)
-    low, expected, high = (
-        seen + round(rest * one) for one in (middle - margin, share, middle + margin)
+    return Range(
+        low=seen + round(untried * (middle - margin)),
+        expected=seen + round(untried * share),
+        high=seen + round(untried * (middle + margin)),
     )
-    return Range(low=low, expected=expected, high=high)
 
 
-def local_pace(receipts: Sequence[UnitResult], pool: Pool) -> Pace:
-    rows = sum(receipt.processed.rows for receipt in receipts)
-    at_worker = sum(one.timing.busy for one in receipts) / pool.present
-    encoding = sum(one.encoding for one in receipts) / max(pool.spare_cpus, pool.present)
-    limit = "the model" if at_worker >= encoding else "reading and decoding"
-    return Pace(rows / max(at_worker, encoding, 1e-9), limit)
+def requests(seen: int, sampled: int, rows: int) -> Range:
+    """The requests for all rows. It is uncertain where rows fail early, or vary in length."""
+    expected = seen / sampled * rows
+    factor = 1 + 1 / math.sqrt(sampled) / 2 if sampled < rows else 1
+    return Range(low=expected / factor, expected=expected, high=expected * factor)
 
 
-def endpoint_pace(
-    receipts: Sequence[UnitResult], usage: Usage, ceilings: tuple[float, float, bool], pool: Pool
-) -> Pace:
-    rate, slots, search = ceilings
-    rows, answered = (
-        sum(r.processed.rows for r in receipts),
-        max(usage.requests - usage.throttled, 1),
-    )
-    calls = [
-        (rate, "backend.rate"),
-        (
-            min(slots, MAX_WORKER_CONCURRENCY * pool.present) / max(usage.latency, 1e-6),
-            "the calls in flight",
-        ),
+def local_speed(results: Sequence[UnitResult], pool: Pool) -> Speed:
+    rows = sum(result.processed.rows for result in results)
+    in_workers = sum(result.timing.busy for result in results) / pool.initial_workers
+    preprocessors = max(pool.spare_cpus, pool.initial_workers)
+    preprocessing = sum(result.preprocessing for result in results) / preprocessors
+    limit = "the model" if in_workers >= preprocessing else "reading and decoding"
+    return Speed(rows / max(in_workers, preprocessing, 1e-9), limit)
+
+
+def endpoint_speed(results: Sequence[UnitResult], usage: Usage, quota: Quota, pool: Pool) -> Speed:
+    rows = sum(result.processed.rows for result in results)
+    answered = max(usage.requests - usage.throttled, 1)
+    concurrency = min(quota.concurrency, MAX_WORKER_CONCURRENCY * pool.initial_workers)
+    limits = [
+        (quota.rate, "backend.rate"),
+        (concurrency / max(usage.latency, 1e-6), "the calls in flight"),
     ]
-    # With no ceiling to go by, or below the one given, only what was seen can be promised.
-    if search or usage.throttled:
-        seconds = max(sum(receipt.timing.answering for receipt in receipts), 1e-6)
-        calls.append((answered / seconds, _AS_MET))
-    most, limit = min(calls)
-    return Pace(most * rows / answered, limit, is_floor=limit == _AS_MET)
+    # With no stated limit, or below it, only what was measured can be promised.
+    if quota.search or usage.throttled:
+        seconds = max(sum(result.timing.answering for result in results), 1e-6)
+        limits.append((answered / seconds, _MEASURED))
+    calls_per_second, limit = min(limits)
+    return Speed(calls_per_second * rows / answered, limit, is_lower_bound=limit == _MEASURED)

@@ -15,7 +15,7 @@ def of_estimate(found: Estimate) -> Iterator[str]:
     formats = ", ".join(f"{count:,} {name}" for name, count in found.formats.items())
     yield f"Corpus:    {counted(found.files, 'file')}, {decimal(found.bytes)} ({formats})"
     if found.passed_over:
-        yield f"           Passed over: {describe_skipped(found.passed_over)}"
+        yield f"           Skipped: {describe_skipped(found.passed_over)}"
     hours = found.audio_hours
     audio = f", with about {hours:,.{2 if hours < 10 else 0}f} hours of audio" if hours else ""
     landed = f" ({found.landed:,} have landed)" * bool(found.landed)

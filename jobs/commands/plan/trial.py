@@ -1,4 +1,4 @@
-"""Runs sample orders through the real workers, and publishes nothing."""
+"""Runs a sample through the real workers, and commits nothing."""
 
 import threading
 import time
@@ -14,45 +14,66 @@ from shardwork.connectors.errors import FatalError, StoreError
 from shardwork.connectors.formats.base import Split
 from shardwork.connectors.parts import read_part
 from shardwork.connectors.ratelimit.coordinator import Usage
+from shardwork.jobs.executors.base import Executor
 from shardwork.jobs.executors.sizing import Pool
-from shardwork.jobs.messages import Abort, Executor, RunContext, UnitResult, WorkItem, unpacked
+from shardwork.jobs.messages import (
+    Abort,
+    InputChanged,
+    PartialResult,
+    RunContext,
+    UnitResult,
+    WorkItem,
+    staged_result,
+    usage_of,
+)
+from shardwork.jobs.output.format import RUNS
 from shardwork.jobs.output.lease import clear_folder
-from shardwork.jobs.output.state import RUNS, Output
-from shardwork.jobs.worker.preprocess import encode
+from shardwork.jobs.output.state import Output
+from shardwork.jobs.worker.items import decode_item
+from shardwork.jobs.worker.preprocess import preprocess
 
 _ENOUGH_SECONDS = 3
 
 
 @contextmanager
-def scratch_folder(output: Output) -> Iterator[str]:
-    """Where workers can stage. Making it proves that the output can be written, and changed."""
-    stores, folder = output.stores, output.own(f"{RUNS}{uuid.uuid4().hex}")
-    made = [output.own(RUNS), output.own("")] if uris.scheme(folder) == "file" else []
-    above = output.uri
-    while made and not Path(above.removeprefix(uris.LOCAL) or "/").exists():
-        made.append(above)
-        above = uris.parent(above)
+def scratch_object(output: Output) -> Iterator[str]:
+    """An object in a folder where workers can stage. Making it proves the output to be writable."""
+    stores = output.stores
+    folder = output.own(f"{RUNS}{uuid.uuid4().hex}")
+    folders_made = _folders_to_make(output) if uris.scheme(folder) == "file" else []
     try:
         try:
             stores.write(f"{folder}/draft", b"trial")
             stores.move(f"{folder}/draft", f"{folder}/trial")
         except StoreError as error:
             raise FatalError(f"The output cannot be written. {error}") from error
-        yield folder
+        yield f"{folder}/trial"
     finally:
         with suppress(FatalError, StoreError):
             clear_folder(stores.with_attempts(3), folder)
-            for empty in made:
+            for empty in folders_made:
                 stores.delete(empty)
 
 
+def _folders_to_make(output: Output) -> list[str]:
+    folders = [output.own(RUNS), output.own("")]
+    above = output.uri
+    while not Path(above.removeprefix(uris.LOCAL) or "/").exists():
+        folders.append(above)
+        above = uris.parent(above)
+    return folders
+
+
 class Trial:
+    """A run of the sample, with its rows and timings."""
+
     def __init__(self, context: RunContext) -> None:
         self._context = context
         self.tables: list[pa.Table] = []
         self.timed: list[UnitResult] = []
-        """The receipts that tell the speed best."""
-        self.usage, self.warnings = Usage(), list[str]()
+        """The results that tell the speed best."""
+        self.usage = Usage()
+        self.warnings: list[str] = []
         self.began = 0.0
         """When the first worker took its first row."""
 
@@ -63,57 +84,66 @@ class Trial:
         sample: Sequence[WorkItem],
         units: Sequence[list[Split]],
     ) -> None:
-        """A sample that is too quick to time is followed by some of these whole `units`."""
-        receipts, sampled, context = list[UnitResult](), threading.Event(), self._context
+        """Run the sample. One that is too quick to time is followed by some of these `units`."""
+        results: list[UnitResult] = []
+        sample_is_done = threading.Event()
 
-        def busy(some: Sequence[UnitResult]) -> float:
-            return sum(one.timing.busy for one in some) / pool.present
+        def seconds_of(some: Sequence[UnitResult]) -> float:
+            return sum(result.timing.busy for result in some) / pool.initial_workers
 
         def work_items() -> Iterator[WorkItem]:
             yield from sample
-            sampled.wait()
-            for number, splits in enumerate(units if busy(receipts) < _ENOUGH_SECONDS / 3 else ()):
-                yield WorkItem(f"unit-{number}", splits, sum(split.rows for split in splits))
+            sample_is_done.wait()
+            if seconds_of(results) < _ENOUGH_SECONDS / 3:
+                for number, splits in enumerate(units):
+                    yield WorkItem(f"unit-{number}", splits, sum(split.rows for split in splits))
 
-        with closing(executor.run(context, work_items() if units else sample, pool)) as results:
+        with closing(
+            executor.run(self._context, work_items() if units else sample, pool)
+        ) as outcomes:
             try:
-                for result in results:
-                    self.usage = max(self.usage, result.usage)
-                    if receipt := result.salvaged if isinstance(result, Abort) else result:
-                        self.began = self.began or time.monotonic() - receipt.timing.total
-                        receipts.append(receipt)
-                    if isinstance(result, Abort):
-                        self._halted(result, bool(receipts))
+                for outcome in outcomes:
+                    self.usage = max(self.usage, usage_of(outcome))
+                    if result := staged_result(outcome):
+                        self.began = self.began or time.monotonic() - result.timing.total
+                        results.append(result)
+                    if not isinstance(outcome, UnitResult):
+                        self._stop(outcome, has_rows=bool(results))
                         break
-                    if len(receipts) >= len(sample):
-                        sampled.set()
-                    if busy(receipts[len(sample) :]) > _ENOUGH_SECONDS:
+                    if len(results) >= len(sample):
+                        sample_is_done.set()
+                    if seconds_of(results[len(sample) :]) > _ENOUGH_SECONDS:
                         break
             finally:
-                sampled.set()
-        self.timed = receipts[len(sample) :] or receipts
-        self.tables = [
-            read_part(context.output.stores, one.staged) for one in receipts[: len(sample)]
-        ]
+                sample_is_done.set()
+        self.timed = results[len(sample) :] or results
+        stores = self._context.output.stores
+        self.tables = [read_part(stores, result.staged) for result in results[: len(sample)]]
 
     def validate(self, sample: Sequence[WorkItem]) -> int:
-        """For a batch service, which is sent nothing. Gives the requests that these rows make."""
-        requests = 0
+        """Only preprocess the sample, for a batch service. Returns how many requests it makes."""
+        count = 0
         for work in sample:
-            table = encode(self._context, work, None).table
-            uploads = [item and unpacked(item) for item in table["item"].to_pylist()]
-            seconds = [(one.known or {}).get("duration") if one else None for one in uploads]
-            requests += sum(len(one.chunks or [None]) for one in uploads if one)
-            table = table.drop_columns(["item", "effort"])
-            self.tables.append(table.append_column("duration", pa.array(seconds, pa.float64())))
-        return requests
+            shard = preprocess(self._context, work, None)
+            durations = []
+            for item in shard.table["item"].to_pylist():
+                request = decode_item(item) if item else None
+                durations.append(
+                    request.known.get("duration") if request and request.known else None
+                )
+                if request:
+                    count += len(request.chunks or ()) or 1
+            column = pa.array(durations, pa.float64())
+            self.tables.append(shard.input_columns.append_column("duration", column))
+        return count
 
-    def _halted(self, halt: Abort, has_rows: bool) -> None:
+    def _stop(self, outcome: PartialResult | InputChanged | Abort, *, has_rows: bool) -> None:
+        """Raise FatalError, unless the sample has only used up its calls."""
+        if isinstance(outcome, InputChanged):
+            raise FatalError(f"{uris.display(outcome.uri)} changed while it was read.")
         budget = self._context.job.limits.max_requests
-        if halt.changed_file:
-            raise FatalError(f"{uris.display(halt.changed_file)} changed while it was read.")
         if not (has_rows and budget and self.usage.requests >= budget):
-            raise FatalError(halt.message)
+            raise FatalError(outcome.message)
         self.warnings.append(
             "The sample was cut short, since it had made the calls it was allowed."
         )

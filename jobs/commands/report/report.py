@@ -18,8 +18,8 @@ from shardwork.jobs.commands.review.reviewer import Reviewer
 from shardwork.jobs.commands.review.thumbnails import add_thumbnail
 from shardwork.jobs.commands.scoring.accuracy import Accuracy, NoMatchingRows, Scorer, WorstRow
 from shardwork.jobs.commands.scoring.top_rows import TopRows
+from shardwork.jobs.output.format import COMMON_COLUMNS
 from shardwork.jobs.output.reader import OutputReader
-from shardwork.jobs.output.schema import COMMON
 from shardwork.jobs.summary import Summary
 
 _EXAMPLES_PER_CAUSE = 5
@@ -48,7 +48,7 @@ def report(
     reader = OutputReader(location)
     reviewer = reviewer_for(reader.task_columns)
     destination = page_destination(to or reader.output.own(REPORT), reader)
-    columns = [*COMMON.names, *reviewer.report_columns(reader)]
+    columns = [*COMMON_COLUMNS.names, *reviewer.report_columns(reader)]
     scorer = None
     if reference:
         group_column = reader.kept_column("--by", by) if by else None

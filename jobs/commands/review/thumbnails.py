@@ -11,7 +11,7 @@ from shardwork.connectors.formats.registry import format_of
 from shardwork.connectors.media import EmbeddedMedia, Media, fetch
 from shardwork.connectors.stores.outage import OutageProbe
 from shardwork.inference.media.audio.recording import RATE
-from shardwork.inference.tasks.base import RowInput
+from shardwork.inference.rows import RowInput
 from shardwork.jobs.commands.review.cards import Card, clipped
 from shardwork.jobs.commands.scoring.top_rows import Row
 from shardwork.jobs.output import row_keys
@@ -53,15 +53,15 @@ def _read_input(reader: OutputReader, row: Row) -> tuple[RowInput, Media]:
         raise RowError("missing", "The file has changed since, or is gone.")
     inputs = split_rows(stores, reader.job, split)
     parsed = next(parsed for parsed in inputs if parsed.source == row["source"])
-    if not isinstance(parsed.request, RowInput):
-        raise parsed.request
+    if not isinstance(parsed.input, RowInput):
+        raise parsed.input
     if not isinstance(parsed.media, str):
-        return parsed.request, EmbeddedMedia(parsed.media or b"")
+        return parsed.input, EmbeddedMedia(parsed.media or b"")
     stores = replace(reader.output.stores, outage_timeout=2)
     media = fetch(stores, OutageProbe(stores, list), parsed.media)
     if isinstance(media, RowError):
         raise media
-    return parsed.request, media
+    return parsed.input, media
 
 
 def _clip_url(media: Media, request: RowInput) -> str:

@@ -15,7 +15,7 @@ from shardwork.connectors.text import counted, storable
 from shardwork.connectors.threads import thread_map
 from shardwork.jobs.monitoring.summary_text import some
 from shardwork.jobs.output import row_keys
-from shardwork.jobs.output.resume import IDENTITY
+from shardwork.jobs.output.format import IDENTITY
 from shardwork.jobs.output.state import Output, OutputState
 
 FaultKind = Literal[
@@ -85,7 +85,7 @@ class PartChecker:
         if foreign := _outside_splits(written - expected, unchecked):
             return f"has {counted(len(foreign), 'row')} of another unit, such as {min(foreign)}"
         missing = expected - written
-        if missing and unit not in self._state.open:
+        if missing and unit not in self._state.partial:
             return f"lacks {counted(len(missing), 'row')}, such as {min(missing)}"
         return None
 

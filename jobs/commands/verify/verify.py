@@ -16,9 +16,10 @@ from shardwork.jobs.commands.verify.part_check import FaultKind, InvalidPart, Pa
 from shardwork.jobs.config.load import build_job
 from shardwork.jobs.monitoring.summary_text import some
 from shardwork.jobs.output.counts import RowCounts
+from shardwork.jobs.output.format import INTENT, OPEN
 from shardwork.jobs.output.lease import Lease
 from shardwork.jobs.output.reader import is_running, output_at
-from shardwork.jobs.output.state import INTENT, OPEN, Output, OutputState
+from shardwork.jobs.output.state import Output, OutputState
 from shardwork.jobs.output.writer import Writer
 from shardwork.jobs.planning import discovery
 from shardwork.jobs.planning.diff import ListingDiff
@@ -83,7 +84,7 @@ class _Verifier:
         hidden = (".", f"{STATE_FOLDER}/")
         self._names = [name for name in output.names() if not name.startswith(hidden)]
         self._state = OutputState(
-            self._stored_job, open=output.open_units(), plan=output.read_plan()
+            self._stored_job, partial=output.partial_units(), plan=output.read_plan()
         )
         self._checker = PartChecker(output, self._state, self._stored_job.columns, quick=quick)
 
@@ -155,11 +156,11 @@ class _Verifier:
             parts = counted(len(missing), "part")
             names = some([part_name(unit) for unit in missing])
             self._add_fault("unfinished", f"{parts} are not written yet: {names}.")
-        for unit in sorted(state.open & state.parts.keys()):
+        for unit in sorted(state.partial & state.parts.keys()):
             self._add_fault("unfinished", "has only some of its rows so far.", part_name(unit))
         if self._output.stores.stat(self._output.own(INTENT)):
             self._add_fault("unfinished", "A run stopped in the middle of a change.")
-        elif not plan.listed or plan.uncut:
+        elif not plan.listed or plan.remainders:
             self._add_fault("unfinished", "The plan does not cover all of the corpus yet.")
         elif not self._has_success_marker and not self._result.faults:
             self._add_fault("unfinished", "is missing.", SUCCESS)

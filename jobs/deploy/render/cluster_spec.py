@@ -12,6 +12,7 @@ import yaml
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError
+from shardwork.jobs.config.job import build_backend
 from shardwork.jobs.config.load import read_mapping, with_setting
 from shardwork.jobs.deploy.job_export import Portable
 
@@ -82,10 +83,11 @@ class ClusterSpec:
                 f"--name takes up to {_NAME_LENGTH} small letters, digits and hyphens, and starts "
                 "with a letter."
             )
+        self._profile = build_backend(job).profile
         gpus = job.resources.gpus_per_worker
         if gpus is None:
-            gpus = int(job.backend.type == "torch" or bool(choices.gpu))
-        if choices.gpu and (not gpus or job.endpoint or job.managed):
+            gpus = int(self._profile.expects_gpu or bool(choices.gpu))
+        if choices.gpu and (not gpus or self._profile.is_remote):
             raise SetupError("--gpu is given, but this job runs no model on a GPU.")
         self.gpus = gpus
         # A cluster that starts with no GPU node could not tell that the job wants one.
@@ -116,7 +118,7 @@ class ClusterSpec:
         """Beside GPUs they only decode, and none runs until that falls behind."""
         if self.gpus:
             return 0, self.gpu_nodes(math.ceil(self.gpus))[1]
-        if (self.job.endpoint or self.job.managed) and not self.job.resources.cpus_per_worker:
+        if self._profile.is_remote and not self.job.resources.cpus_per_worker:
             return 1, self.choices.max_nodes or 2
         return self._nodes(int(self.cpus_a_node / (self.job.resources.cpus_per_worker or 1)))
 
@@ -141,9 +143,9 @@ class ClusterSpec:
             )
         if self.gpus and self.choices.gpu and self.gpu.machine == self.choices.gpu:
             lines.append(f"Warning: {self.gpu.machine} is taken to have {self.gpu.gpus} GPU(s).")
-        if self.job.backend.type == "python" and not self.gpus:
+        if self._profile.modules and not self.gpus:
             lines.append("The class runs on CPUs. For GPUs, give --gpu.")
-        places = [self.job.output, *self.job.input.uri, getattr(self.job.backend, "model", "")]
+        places = [self.job.output, *self.job.input.uri, *self.job.backend.paths().values()]
         for place in places:
             if place.startswith(uris.LOCAL):
                 lines.append(f"Warning: every node must mount {uris.display(place)}.")

@@ -15,7 +15,7 @@ import yaml
 
 from shardwork.connectors.errors import SetupError
 from shardwork.inference.cleaning import Cleaner
-from shardwork.jobs.config.job import Job
+from shardwork.jobs.config.job import Job, build_backend
 from shardwork.jobs.deploy import packaging
 from shardwork.jobs.deploy.job_export import by_reference, variables_in
 from shardwork.jobs.deploy.render import user_files
@@ -26,23 +26,18 @@ _NEEDED = (
     *("pydantic", "pyyaml", "soundfile", "soxr", "urllib3"),
 )
 _FOR_OUR_SERVER = ("rich", "starlette", "typer", "uvicorn")
-_FOR_TORCH = (
-    "filelock",
-    "huggingface-hub",
-    "safetensors",
-    "silero-vad",
-    "tokenizers",
-    "transformers",
-)
 
 
 def render(job: Job, destination: Path) -> str:
     if destination.exists() and (destination.is_file() or any(destination.iterdir())):
         raise SetupError(f"{destination} is not an empty folder. Delete it, or choose another.")
     ours = job.container.server == "shardwork"
-    commit = local_backend(job).check(None).commit
+    backend = local_backend(job)
+    pin = backend.check(None).pin
     Cleaner(job.clean, os.getcwd())
-    settings, own = _settings(job), user_files.files(job)
+    model_files = backend.model_files(pin)
+    settings = _settings(job, has_model=bool(model_files))
+    own = user_files.files(job)
     requirements = _requirements(job, user_files.packages(job, own.values()))
     destination.parent.mkdir(parents=True, exist_ok=True)
     # Built beside its place, so that a failure leaves nothing half made.
@@ -50,9 +45,10 @@ def render(job: Job, destination: Path) -> str:
         root = Path(scratch, "root")
         code = root if ours else root / "code"
         packaging.copy_shardwork(code / "shardwork")
-        _copy_own(job, own, code)
-        if job.backend.type == "torch":
-            _copy_model(job, commit, root / "model")
+        _copy_own(job, own, code, has_model=bool(model_files))
+        for file in model_files:
+            (root / "model").mkdir(exist_ok=True)
+            shutil.copyfile(file, root / "model" / file.name)
         (code / "job.yaml").write_text(yaml.safe_dump(settings, sort_keys=False))
         (code / "requirements.txt").write_text("".join(f"{one}\n" for one in requirements))
         if ours:
@@ -71,12 +67,12 @@ def render(job: Job, destination: Path) -> str:
     return "\n".join([*lines, f"Next: {build if ours else pack}"])
 
 
-def _settings(job: Job) -> dict[str, Any]:
+def _settings(job: Job, *, has_model: bool) -> dict[str, Any]:
     """The job as the container reads it, with variables in place of its secrets."""
     wanted = {"task", "backend", "clean", "limits"}
     settings = job.model_dump(mode="json", include=wanted, exclude_defaults=True)
     backend = settings["backend"] = {"type": job.backend.type, **settings.get("backend", {})}
-    if job.backend.type == "torch":
+    if has_model:
         backend |= {"model": "./model", "revision": None}
     if job.input.media:
         settings["input"] = {"media": job.input.media}
@@ -87,7 +83,7 @@ def _requirements(job: Job, imported: set[str]) -> Iterator[str]:
     """At the versions installed here, with which the model has been tried."""
     ours = job.container.server == "shardwork"
     names = {*_NEEDED, *imported, *(_FOR_OUR_SERVER if ours else ())}
-    names |= {*_FOR_TORCH, "torch"} if job.backend.type == "torch" else set()
+    names.update(build_backend(job).profile.packages)
     # SageMaker's image has its own torch, built for its CUDA.
     names -= set() if ours else {"torch", "torchaudio", "torchvision"}
     # The user's own line for a package comes before ours.
@@ -101,28 +97,15 @@ def _requirements(job: Job, imported: set[str]) -> Iterator[str]:
     yield from job.container.requirements
 
 
-def _copy_own(job: Job, files: dict[Path, Path], target: Path) -> None:
-    ours = ["model", "job.yaml", "requirements.txt", "Dockerfile", "serve"]
+def _copy_own(job: Job, files: dict[Path, Path], target: Path, *, has_model: bool) -> None:
+    ours = ["job.yaml", "requirements.txt", "Dockerfile", "serve"]
     ours += ["inference", "inference.py"] if job.container.server == "sagemaker" else []
+    if has_model:
+        ours.append("model")
     for file, source in files.items():
-        if file.parts[0] in ours[job.backend.type != "torch" :]:
+        if file.parts[0] in ours:
             raise SetupError(f"{file} has a name that the container needs itself. Rename it.")
         packaging.copy(source, target / file)
-
-
-def _copy_model(job: Job, commit: str | None, target: Path) -> None:
-    from shardwork.inference.backends.torch import TorchBackend
-    from shardwork.inference.models.files import OTHER_FRAMEWORKS
-
-    backend = local_backend(job)
-    assert isinstance(backend, TorchBackend)
-    files = [file for file in backend.files(commit).folder().iterdir() if file.is_file()]
-    safe = any(file.suffix == ".safetensors" for file in files)
-    unwanted = (*OTHER_FRAMEWORKS, ".lock", ".tmp", *([".bin"] if safe else []))
-    target.mkdir(parents=True)
-    for file in files:
-        if file.suffix not in unwanted and not file.name.startswith("."):
-            shutil.copyfile(file, target / file.name)
 
 
 def _from_template(name: str, folder: Path, **values: str) -> Path:

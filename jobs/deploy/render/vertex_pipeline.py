@@ -7,29 +7,29 @@ import yaml
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError
-from shardwork.inference.backends.cloud_batch import placement
-from shardwork.inference.backends.cloud_batch_settings import VertexBatchSettings
-from shardwork.jobs.config.job import Job
+from shardwork.inference.backends.vertex_batch import VertexBatchBackend
+from shardwork.jobs.config.job import Job, build_backend
 
 
 def render(job: Job, destination: Path) -> str:
-    settings = job.backend
-    if not isinstance(settings, VertexBatchSettings):
+    backend = build_backend(job)
+    if not isinstance(backend, VertexBatchBackend):
         raise SetupError("A Vertex pipeline needs a job with backend.type: vertex-batch.")
+    settings = backend.settings
     if settings.request.body or job.input.media:
         raise SetupError(
             "A rendered pipeline sends each line of the input as it is, so it cannot apply "
             "request.body or input.media. Use `run` with backend.via: pipeline."
         )
     sources = [_source(uri, job.reads_records) for uri in job.input.uri]
-    place = placement(settings)
-    from shardwork.connectors.cloud_batch.vertex_pipeline import compiled
-    from shardwork.connectors.cloud_batch.vertex_spec import Prediction
+    place = backend.placement()
+    from shardwork.connectors.cloud_batch.vertex_pipeline import compile_pipeline
+    from shardwork.connectors.cloud_batch.vertex_spec import PredictionSpec
 
-    size = settings.rows_in_a_request(has_media=job.task != "predict")
-    asked = Prediction("shardwork-predict", sources, settings.staging, size)
+    size = backend.batch_size
+    asked = PredictionSpec("shardwork-predict", sources, settings.staging, size)
     destination.parent.mkdir(parents=True, exist_ok=True)
-    destination.write_text(yaml.safe_dump(compiled(place, asked)))
+    destination.write_text(yaml.safe_dump(compile_pipeline(place, asked)))
     return f"Wrote {destination}. Its predictions go below {settings.staging}."
 
 

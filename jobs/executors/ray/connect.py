@@ -67,7 +67,7 @@ def ray_executor(terminal: Terminal) -> Iterator[RayExecutor]:
     with _connection.use(terminal) as private:
         # A Ray that this very process started has one node, and no autoscaler.
         node = ray._private.worker._global_node
-        yield RayExecutor(private, can_grow=not (node and node.head))
+        yield RayExecutor(private=private, can_grow=not (node and node.head))
 
 
 def _start_private(undo: ExitStack, terminal: Terminal) -> None:

@@ -1,4 +1,4 @@
-"""The Ray Data pipeline: a stream of orders, CPU tasks that encode, an actor pool that answers.
+"""The Ray Data pipeline: a stream of work items, CPU tasks that preprocess, and an actor pool.
 
 One Ray row carries whole units, so Ray can neither split a unit nor merge two.
 """
@@ -7,8 +7,9 @@ import gc
 import logging
 import math
 import pickle
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
 
@@ -18,168 +19,194 @@ from ray.data import ActorPoolStrategy, Dataset, Datasource, ReadTask, TaskPoolS
 from ray.data.block import BlockMetadata
 
 from shardwork.connectors.errors import FatalError, SetupError, describe
+from shardwork.inference.backends.base import Profile
+from shardwork.jobs.executors.base import Executor, drain
 from shardwork.jobs.executors.ray import nodes
 from shardwork.jobs.executors.ray.coordinator import Coordinator
 from shardwork.jobs.executors.ray.metrics import Metrics
 from shardwork.jobs.executors.ray.work_queue import WorkQueue, stream
-from shardwork.jobs.executors.sizing import Pool
+from shardwork.jobs.executors.requirements import NodeRequirements
+from shardwork.jobs.executors.sizing import InsufficientResources, Node, Pool
 from shardwork.jobs.messages import Abort, Outcomes, RunContext, UnitResult, WorkItem
-from shardwork.jobs.worker.worker import RUNNING, ModelStage, encode_stage
+from shardwork.jobs.worker.worker import RUNNING, Worker, preprocess_stage
 
-# One that runs, and one that waits at the worker.
-_TASKS_AT_A_WORKER = 2
-# In an endpoint's worker, so that a unit that waits for one slow call holds nothing up.
-_UNITS_AT_ONCE = 4
-_ENCODERS_FOR_A_WORKER = 8
+# One that runs, and one that is prefetched.
+_MIN_TASKS_AT_A_WORKER = 2
+_MAX_PREPROCESSORS_PER_WORKER = 8
 
 _log = logging.getLogger(__name__)
 
 
-class RayExecutor:
-    wait_for_room = staticmethod(nodes.wait_for_room)
-    probe = staticmethod(nodes.probe)
-    nodes = staticmethod(nodes.nodes)
+@dataclass(frozen=True)
+class _RunHandle:
+    """What every Ray task and actor of one run is given."""
 
-    def __init__(self, private: bool, can_grow: bool) -> None:
-        self.private, self.can_grow = private, can_grow
-        self.starved = 0.0
+    context: RunContext
+    coordinator: Coordinator
+    driver_node: str
+    requirements: NodeRequirements | None
+
+    def check_node(self) -> Abort | None:
+        """Check a node that joined after the probe. It would take unseen files for missing."""
+        claim = self.context.claim
+        if self.requirements and nodes.here() != self.driver_node and claim not in _checked_runs:
+            try:
+                self.requirements.check_files()
+            except SetupError as error:
+                return Abort(f"On a node that joined the cluster: {error}")
+            _checked_runs.add(claim)
+        return None
+
+
+_checked_runs: set[str] = set()
+
+
+class RayExecutor(Executor):
+    """Runs a whole run as one Ray Data execution."""
+
+    def __init__(self, *, private: bool, can_grow: bool) -> None:
+        """`private` if Shardwork has started this Ray."""
+        self.can_grow = can_grow
+        self._private = private
+        self._requirements: NodeRequirements | None = None
+
+    def nodes(self) -> list[Node]:
+        return nodes.nodes()
+
+    def wait_for_capacity(
+        self, lacking: Callable[[], InsufficientResources | None], timeout: float
+    ) -> None:
+        nodes.wait_for_capacity(lacking, timeout)
+
+    def probe(self, requirements: NodeRequirements) -> None:
+        self._requirements = requirements
+        nodes.probe(requirements)
 
     def run(self, context: RunContext, work_items: Iterable[WorkItem], pool: Pool) -> Outcomes:
-        job = context.job
-        at_a_worker = _UNITS_AT_ONCE if job.endpoint else _TASKS_AT_A_WORKER
-        encoders = _encoders(context, pool)
-
-        def ahead() -> int:
-            if not (workers := pool.room_on(nodes.nodes())):
-                _log.warning("Waiting for the cluster to grow. No node can hold a worker now.")
-            workers = max(workers, pool.min_workers)
-            encoding = workers * _ENCODERS_FOR_A_WORKER if _elastic(pool, encoders) else encoders
-            return workers * (at_a_worker + 1) + encoding
-
+        job, profile = context.job, context.backend.profile
+        preprocessors = _count_preprocessors(profile, pool)
+        max_unfinished = partial(_max_unfinished_tasks, profile, pool, preprocessors)
         # A unit of media may be quick only because its files are missing, and shards are large.
-        bundle = not (job.endpoint or job.resources.unit_rows or job.has_media)
+        bundle = not (profile.concurrent_shards > 1 or job.resources.unit_rows or job.has_media)
         with (
             closing(Coordinator(context.quota)) as coordinator,
-            closing(WorkQueue(coordinator, work_items, ahead, bundle)) as feed,
+            closing(WorkQueue(coordinator, work_items, max_unfinished, bundle=bundle)) as queue,
         ):
+            handle = _RunHandle(context, coordinator, nodes.here(), self._requirements)
             try:
-                dataset = _dataset(context, pool, coordinator, encoders, at_a_worker)
-                with closing(self._results(context, dataset, feed)) as results:
-                    yield from _drained(results, coordinator)
+                dataset = _build_dataset(handle, profile, pool, preprocessors)
+                with closing(self._outcomes(context, dataset, queue)) as outcomes:
+                    yield from drain(outcomes, partial(_started_units, coordinator))
             except Exception as error:
                 logging.getLogger("ray").exception("The pipeline failed.")
                 last_line = describe(error).strip().splitlines()[-1]
                 raise FatalError(context.message(f"Ray could not go on: {last_line}")) from error
-        if feed.error:
-            raise feed.error
+        if queue.error:
+            raise queue.error
 
-    def _results(self, context: RunContext, dataset: Dataset, feed: WorkQueue) -> Outcomes:
-        metrics = None if self.private else Metrics(context.output.uri)
+    def _outcomes(self, context: RunContext, dataset: Dataset, queue: WorkQueue) -> Outcomes:
+        metrics = None if self._private else Metrics(context.output.uri)
         batches = dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
         with closing(cast(Generator[pa.Table, None, None], iter(batches))) as tables:
-            for number, results in (task for table in tables for task in _unpack(table)):
-                receipts = [result for result in results if isinstance(result, UnitResult)]
-                seconds = sum(one.timing.busy for one in receipts)
-                if feed.finished(number, seconds + sum(one.encoding for one in receipts)):
-                    self.starved = feed.starved
+            for number, outcomes in (task for table in tables for task in _unpack(table)):
+                results = [outcome for outcome in outcomes if isinstance(outcome, UnitResult)]
+                seconds = sum(result.timing.busy + result.preprocessing for result in results)
+                if queue.finished(number, seconds):
+                    self.starved = queue.starved
                     if metrics:
-                        metrics.record(receipts)
-                    yield from results
+                        metrics.record(results)
+                    yield from outcomes
 
 
-def _encoders(context: RunContext, pool: Pool) -> int:
-    """How many tasks encode at once. With none, each worker encodes its own rows."""
-    job = context.job
-    if job.endpoint or job.managed:
+def _started_units(coordinator: Coordinator) -> set[str]:
+    keys = coordinator.attempted()
+    return {key.removeprefix(RUNNING) for key in keys if key.startswith(RUNNING)}
+
+
+def _tasks_at_a_worker(profile: Profile) -> int:
+    return max(profile.concurrent_shards, _MIN_TASKS_AT_A_WORKER)
+
+
+def _max_unfinished_tasks(profile: Profile, pool: Pool, preprocessors: int) -> int:
+    """How far the work queue may run ahead of the workers, as the cluster is now."""
+    workers = pool.capacity(nodes.nodes())
+    if not workers:
+        _log.warning("Waiting for the cluster to grow. No node can hold a worker now.")
+    workers = max(workers, pool.min_workers)
+    if _is_elastic(pool, preprocessors):
+        preprocessors = workers * _MAX_PREPROCESSORS_PER_WORKER
+    return workers * (_tasks_at_a_worker(profile) + 1) + preprocessors
+
+
+def _count_preprocessors(profile: Profile, pool: Pool) -> int:
+    """How many tasks preprocess at once. With none, each worker preprocesses its own rows."""
+    if profile.is_remote:
         return min(pool.max_workers, max(pool.spare_cpus, 1))
-    # A speech model is far slower than decoding, and each encoding process costs seconds to start.
-    enough = math.ceil(pool.present / 4) if job.backend.type == "torch" else pool.present
-    if pool.spare_cpus >= enough and (
-        pool.gpus or not (pool.grows or pool.present < pool.max_workers)
-    ):
-        return min(pool.spare_cpus, _ENCODERS_FOR_A_WORKER * pool.max_workers)
-    # On a CPU, another process would only take turns with the model on the same core.
-    return (
-        max(min(enough, math.ceil(sum(node.cpus for node in nodes.nodes()))), 1) if pool.gpus else 0
-    )
+    needed = math.ceil(pool.initial_workers / profile.workers_per_preprocessor)
+    may_add_workers = pool.grows or pool.initial_workers < pool.max_workers
+    if pool.spare_cpus >= needed and (pool.gpus or not may_add_workers):
+        return min(pool.spare_cpus, _MAX_PREPROCESSORS_PER_WORKER * pool.max_workers)
+    if not pool.gpus:
+        # Another process would only take turns with the model on the same core.
+        return 0
+    total_cpus = math.ceil(sum(node.cpus for node in nodes.nodes()))
+    return max(min(needed, total_cpus), 1)
 
 
-def _elastic(pool: Pool, encoders: int) -> bool:
-    """Whether only the cores bound the encoding, so that an autoscaler can add nodes for it."""
-    return pool.shared and bool(pool.gpus) and pool.spare_cpus >= encoders
+def _is_elastic(pool: Pool, preprocessors: int) -> bool:
+    """Whether only the cores bound preprocessing, so that an autoscaler can add nodes for it."""
+    return pool.shared and bool(pool.gpus) and pool.spare_cpus >= preprocessors
 
 
-def _dataset(
-    context: RunContext, pool: Pool, coordinator: Coordinator, encoders: int, at_a_worker: int
-) -> Dataset:
-    driver, placement = nodes.here(), nodes.off_idle_head() or None
-    tasks: Dataset = ray.data.read_datasource(
-        _Orders(coordinator),
+def _build_dataset(handle: _RunHandle, profile: Profile, pool: Pool, preprocessors: int) -> Dataset:
+    dataset: Dataset = ray.data.read_datasource(
+        _WorkSource(handle.coordinator),
         override_num_blocks=1,
         num_cpus=0,
-        label_selector={"ray.io/node-id": driver},
+        label_selector={"ray.io/node-id": handle.driver_node},
     )
-    settings = tasks.context
+    settings = dataset.context
     settings.enable_progress_bars = False
     settings.target_max_block_size = 1
     # Hung rows are caught one by one, and a healthy unit may take any time.
     settings.execution_no_progress_timeout_s = -1
     settings.max_consecutive_actor_init_deaths = 3 * pool.max_workers
-    rows: dict[str, Any] = {"batch_size": 1, "batch_format": "pyarrow", "label_selector": placement}
-    if encoders:
-        tasks = tasks.map_batches(
-            partial(_encode, context, coordinator, driver),
-            num_cpus=int(pool.spare_cpus >= encoders),
-            compute=TaskPoolStrategy(size=None if _elastic(pool, encoders) else encoders),
-            **rows,
+    row_by_row: dict[str, Any] = {
+        "batch_size": 1,
+        "batch_format": "pyarrow",
+        "label_selector": nodes.avoid_idle_head() or None,
+    }
+    if preprocessors:
+        size = None if _is_elastic(pool, preprocessors) else preprocessors
+        dataset = dataset.map_batches(
+            partial(_preprocess, handle),
+            num_cpus=1 if pool.spare_cpus >= preprocessors else 0,
+            compute=TaskPoolStrategy(size=size),
+            **row_by_row,
         )
-    overlap: dict[str, Any] = {"max_tasks_in_flight_per_actor": at_a_worker}
-    if context.job.endpoint:
-        overlap |= {"max_concurrent_calls_per_actor": at_a_worker}
-        overlap |= {"enable_true_multi_threading": True}
-    receipts: Dataset = tasks.map_batches(
-        _Worker,
-        fn_constructor_args=(context, pool, coordinator, driver),
+    concurrency: dict[str, Any] = {"max_tasks_in_flight_per_actor": _tasks_at_a_worker(profile)}
+    if profile.concurrent_shards > 1:
+        concurrency["max_concurrent_calls_per_actor"] = profile.concurrent_shards
+        concurrency["enable_true_multi_threading"] = True
+    outcomes: Dataset = dataset.map_batches(
+        WorkerActor,
+        fn_constructor_args=(handle, pool),
         num_cpus=pool.cpus,
         num_gpus=pool.gpus,
         compute=ActorPoolStrategy(
             min_size=pool.min_workers,
             max_size=None if pool.grows else pool.max_workers,
-            initial_size=max(pool.present, pool.min_workers),
-            **overlap,
+            initial_size=max(pool.initial_workers, pool.min_workers),
+            **concurrency,
         ),
-        **rows,
+        **row_by_row,
     )
-    return receipts
+    return outcomes
 
 
-def _drained(
-    results: Iterator[UnitResult | Abort], coordinator: Coordinator
-) -> Iterator[UnitResult | Abort]:
-    """When all workers stop, the answers that they hold are collected before the halt is given."""
-    ended: set[str | None] = set()
-    for halt in results:
-        ended.add(halt.unit)
-        if isinstance(halt, Abort) and halt.unit:
-            break
-        yield halt
-    else:
-        return
-    owed = {
-        key.removeprefix(RUNNING) for key in coordinator.begun() if key.startswith(RUNNING)
-    } - ended
-    usage = halt.usage
-    while owed and (result := next(results, None)):
-        usage = max(usage, result.usage)
-        owed -= {result.unit}
-        if isinstance(result, Abort) and not (result.unit or result.changed_file):
-            break
-        if receipt := result.salvaged if isinstance(result, Abort) else result:
-            yield receipt
-    yield halt._replace(usage=usage)
+class _WorkSource(Datasource):
+    """A datasource with one read task, which streams the work queue."""
 
-
-class _Orders(Datasource):
     def __init__(self, coordinator: Coordinator) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._coordinator = coordinator
@@ -188,64 +215,56 @@ class _Orders(Datasource):
         return None
 
     def get_read_tasks(self, parallelism: int, *args: Any, **kwargs: Any) -> list[ReadTask]:
-        about = BlockMetadata(num_rows=None, size_bytes=None, input_files=None, exec_stats=None)
-        return [ReadTask(partial(_read, self._coordinator), about)]
+        metadata = BlockMetadata(num_rows=None, size_bytes=None, input_files=None, exec_stats=None)
+        return [ReadTask(partial(_read, self._coordinator), metadata)]
 
 
 def _read(coordinator: Coordinator) -> Iterator[pa.Table]:
-    return map(_row, stream(coordinator))
+    return map(_as_row, stream(coordinator))
 
 
-def _encode(
-    context: RunContext, coordinator: Coordinator, driver: str, batch: pa.Table
-) -> pa.Table:
-    coordinator.forward_warnings()
+def _preprocess(handle: _RunHandle, batch: pa.Table) -> pa.Table:
+    handle.coordinator.forward_warnings()
     ((number, work_items),) = _unpack(batch)
-    if halt := _unfit(context, driver):
-        return _pack((number, [halt]))
-    return _pack(
-        (number, [encode_stage(context, coordinator.history, work) for work in work_items])
-    )
+    if abort := handle.check_node():
+        return _pack(number, [abort])
+    stage = partial(preprocess_stage, handle.context, handle.coordinator.history)
+    return _pack(number, list(map(stage, work_items)))
 
 
-class _Worker:
-    def __init__(
-        self, context: RunContext, pool: Pool, coordinator: Coordinator, driver: str
-    ) -> None:
+class WorkerActor:
+    """A `Worker` as Ray Data calls it. Its process has this class's name in its title."""
+
+    def __init__(self, handle: _RunHandle, pool: Pool) -> None:
+        coordinator = handle.coordinator
         coordinator.forward_warnings()
-        actor = ray.get_runtime_context().get_actor_id() or ""
-        self._unfit = _unfit(context, driver)
-        self._stage = ModelStage(context, coordinator.history, pool, actor[:8], coordinator.link)
+        actor_id = ray.get_runtime_context().get_actor_id() or ""
+        self._abort = handle.check_node()
+        self._worker = Worker(
+            handle.context,
+            coordinator.history,
+            coordinator.link,
+            name=actor_id[:8],
+            threads=pool.threads,
+            gpu=bool(pool.gpus),
+        )
         # A unit makes many small objects, and each collection would go over the model's too.
         gc.freeze()
         gc.set_threshold(50_000)
 
     def __call__(self, batch: pa.Table) -> pa.Table:
         ((number, units),) = _unpack(batch)
-        return _pack((number, [self._unfit or self._stage(unit) for unit in units]))
+        return _pack(number, [self._abort or self._worker(unit) for unit in units])
 
 
-def _unfit(context: RunContext, driver: str) -> Abort | None:
-    """A node that joined late has not been probed, and would take unseen files for missing."""
-    if context.needs and nodes.here() != driver and context.claim not in _fit_for:
-        try:
-            context.needs.check_files()
-        except SetupError as error:
-            return Abort(f"On a node that joined the cluster: {error}")
-        _fit_for.add(context.claim)
-    return None
+def _as_row(pickled: bytes) -> pa.Table:
+    return pa.table({"task": pa.array([pickled], pa.large_binary())})
 
 
-_fit_for: set[str] = set()
-
-
-def _row(packed: bytes) -> pa.Table:
-    return pa.table({"task": pa.array([packed], pa.large_binary())})
-
-
-def _pack(value: object) -> pa.Table:
-    return _row(pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
+def _pack(number: int, units: list[Any]) -> pa.Table:
+    return _as_row(pickle.dumps((number, units), pickle.HIGHEST_PROTOCOL))
 
 
 def _unpack(table: pa.Table) -> list[Any]:
+    """The number and the units of each task in a block."""
     return [pickle.loads(cell.as_buffer()) for cell in table["task"]] if len(table) else []

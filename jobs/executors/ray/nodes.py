@@ -1,4 +1,4 @@
-"""Looks at a cluster's nodes: what they have, whether they can run a job, and when more come."""
+"""A Ray cluster's nodes: what they have, whether they can run a job, and waiting for more."""
 
 import logging
 import time
@@ -8,92 +8,104 @@ from typing import Any
 import ray
 from ray.exceptions import GetTimeoutError, RayError
 from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from shardwork.connectors.errors import FatalError, SetupError
-from shardwork.jobs.executors.ray.coordinator import on_node
 from shardwork.jobs.executors.requirements import NodeRequirements
 from shardwork.jobs.executors.sizing import InsufficientResources, Node
 
-_MOST_PROBED = 8
+_MAX_PROBED_NODES = 8
 _PROBE_SECONDS = 300
 
 _log = logging.getLogger(__name__)
 
 
 def nodes() -> list[Node]:
-    return [_node(found) for found in ray.nodes() if found["Alive"]]
+    return list(map(_resources, _alive()))
 
 
 def here() -> str:
+    """The id of this process's node."""
     return ray.get_runtime_context().get_node_id()
 
 
-def off_idle_head() -> dict[str, str]:
+def on_node(node: str) -> NodeAffinitySchedulingStrategy:
+    return NodeAffinitySchedulingStrategy(node, soft=False)
+
+
+def avoid_idle_head() -> dict[str, str]:
     """A label selector that keeps work which reserves nothing away from a head with no CPUs."""
-    alive = [found for found in ray.nodes() if found["Alive"]]
-    idle = any(found["NodeID"] == here() and not _works(found) for found in alive)
-    return {"ray.io/node-id": f"!{here()}"} if idle else {}
+    is_idle = any(node["NodeID"] == here() and not _takes_work(node) for node in _alive())
+    return {"ray.io/node-id": f"!{here()}"} if is_idle else {}
 
 
-def wait_for_room(short: Callable[[], InsufficientResources | None], outage_timeout: float) -> None:
-    """Until `short` finds nothing missing. A pending placement group tells the autoscaler what."""
-    deadline, asked, group = time.monotonic() + outage_timeout, None, None
+def wait_for_capacity(lacking: Callable[[], InsufficientResources | None], timeout: float) -> None:
+    """Wait until nothing is lacking. A pending placement group tells the autoscaler what is."""
+    deadline = time.monotonic() + timeout
+    requested = None
+    group = None
     try:
-        while shortfall := short():
+        while shortage := lacking():
             if time.monotonic() > deadline:
                 raise FatalError(
-                    f"The cluster did not grow in {outage_timeout:g} s (limits.cluster_timeout). "
-                    f"{shortfall}"
+                    f"The cluster did not grow in {timeout:g} s (limits.cluster_timeout). {shortage}"
                 )
-            if shortfall.bundles != asked:
+            if shortage.bundles != requested:
                 if group:
                     remove_placement_group(group)
-                asked, group = shortfall.bundles, placement_group(shortfall.bundles)
-            _log.info("Waiting for the cluster to grow. %s", shortfall.need)
+                requested = shortage.bundles
+                group = placement_group(requested)
+            _log.info("Waiting for the cluster to grow. %s", shortage.need)
             time.sleep(1)
     finally:
         if group:
             remove_placement_group(group)
 
 
-def probe(needs: NodeRequirements) -> None:
-    """Raises SetupError if another node cannot run the job. One of each shape is tried first."""
-    others = [n for n in ray.nodes() if n["Alive"] and n["NodeID"] != here() and _works(n)]
-    shapes = {_node(found)[:2]: found for found in others}
-    chosen = {found["NodeID"]: found for found in [*shapes.values(), *others]}
-    task: Any = ray.remote(_problem)
-    asked = [
-        (found, task.options(num_cpus=0, scheduling_strategy=on_node(node)).remote(needs))
-        for node, found in list(chosen.items())[:_MOST_PROBED]
+def probe(requirements: NodeRequirements) -> None:
+    """Raise SetupError if another node cannot run the job. One of each shape is tried first."""
+    others = [node for node in _alive() if node["NodeID"] != here() and _takes_work(node)]
+    by_shape = {_resources(node)[:2]: node for node in others}
+    by_id = {node["NodeID"]: node for node in [*by_shape.values(), *others]}
+    task: Any = ray.remote(_find_problem)
+    probes = [
+        (node, task.options(num_cpus=0, scheduling_strategy=on_node(id)).remote(requirements))
+        for id, node in list(by_id.items())[:_MAX_PROBED_NODES]
     ]
-    for found, answer in asked:
+    for node, answer in probes:
         try:
             problem = ray.get(answer, timeout=_PROBE_SECONDS)
         except (GetTimeoutError, RayError) as error:
-            # A node that has gone, or is still starting, proves nothing.
-            if "No module named" not in (last := str(error).strip().rpartition("\n")[2]):
+            last_line = str(error).strip().rpartition("\n")[2]
+            if "No module named" not in last_line:
+                # A node that has gone, or is still starting, proves nothing.
                 continue
             problem = (
-                f"Shardwork or one of its dependencies is not installed ({last}). Install it on "
-                "every node, or send it along with `shardwork submit`."
+                f"Shardwork or one of its dependencies is not installed ({last_line}). Install it "
+                "on every node, or send it along with `shardwork submit`."
             )
         if problem:
-            raise SetupError(f"On the node {found['NodeManagerHostname']}: {problem}")
+            raise SetupError(f"On the node {node['NodeManagerHostname']}: {problem}")
 
 
-def _problem(needs: NodeRequirements) -> str | None:
+def _find_problem(requirements: NodeRequirements) -> str | None:
     try:
-        needs.check_files()
-        needs.check_packages()
+        requirements.check_files()
+        requirements.check_packages()
     except SetupError as error:
         return str(error)
     return None
 
 
-def _node(found: dict[str, Any]) -> Node:
-    has = found["Resources"]
+def _alive() -> list[dict[str, Any]]:
+    return [node for node in ray.nodes() if node["Alive"]]
+
+
+def _resources(node: dict[str, Any]) -> Node:
+    has = node["Resources"]
     return Node(has.get("CPU", 0), has.get("GPU", 0), has.get("memory", 0))
 
 
-def _works(found: dict[str, Any]) -> bool:
-    return any(_node(found)[:2])
+def _takes_work(node: dict[str, Any]) -> bool:
+    resources = _resources(node)
+    return bool(resources.cpus or resources.gpus)

@@ -1,7 +1,7 @@
-"""Hands orders to a running Ray Data pipeline, a few ahead of the workers.
+"""Hands work items to a running Ray Data pipeline, a few ahead of the workers.
 
 A dataset with a block for each unit spends 1 to 2 ms on every one before its first output, and
-needs them all at the start. So one read task streams them from the tracker, which this fills.
+needs them all at the start. So one read task streams them from the coordinator, which this fills.
 """
 
 import logging
@@ -11,63 +11,86 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
+from typing import NamedTuple, Protocol
 
 from ray.exceptions import RayError
 
-from shardwork.jobs.executors.ray.coordinator import Coordinator
+from shardwork.jobs.executors.ray.task_board import Offer
 from shardwork.jobs.messages import WorkItem
 from shardwork.jobs.worker.worker import attempt_keys
 
 # A task costs Ray about 30 ms, so units that are quicker than this share one.
 _TASK_SECONDS = 1.0
-_MOST_UNITS_IN_A_TASK = 32
+_MAX_UNITS_PER_TASK = 32
 _POLL_SECONDS = 0.1
+_RESIZE_SECONDS = 2
 
 _log = logging.getLogger(__name__)
 
 
+class RemoteBoard(Protocol):
+    """The way to a `TaskBoard` in another process."""
+
+    def offer(self, offer: Offer, forget: list[str]) -> tuple[int, list[str]]: ...
+
+    def take(self, start: int) -> tuple[list[bytes | None], bool]: ...
+
+
+class _QueuedTask(NamedTuple):
+    """The units that travel through the pipeline as one row."""
+
+    units: list[str]
+    pickled: bytes
+
+
 class WorkQueue:
-    """Tasks are numbered, so that a read task or a tracker that restarts gives the same again."""
+    """The driver's queue of unfinished tasks, with a thread that fills it and one that publishes it.
+
+    Tasks are numbered, so that a read task or a coordinator that restarts gives the same again.
+    """
 
     def __init__(
         self,
-        coordinator: Coordinator,
+        board: RemoteBoard,
         work_items: Iterable[WorkItem],
-        ahead: Callable[[], int],
+        max_unfinished: Callable[[], int],
+        *,
         bundle: bool,
     ) -> None:
-        """`ahead` tells how many tasks may be unfinished, as the cluster is now."""
-        self._coordinator, self._work_items, self._ahead, self._bundle = (
-            coordinator,
-            iter(work_items),
-            ahead,
-            bundle,
-        )
-        self._room = ahead()
-        self._open: dict[int, tuple[list[str], bytes]] = {}
-        self._landed: list[str] = []
-        self._count, self._size = 0, 1
-        self._ended = self._closed = False
-        self._changed = threading.Condition()
-        self._began, self._starved = time.monotonic(), 0.0
+        """`max_unfinished` follows the cluster's size. With `bundle`, quick units share a task."""
         self.error: BaseException | None = None
-        for target in (self._fill, self._keep_tracker_told):
+        """What ended `work_items` early."""
+        self._board = board
+        self._work_items = iter(work_items)
+        self._max_unfinished = max_unfinished
+        self._bundle = bundle
+        self._capacity = max_unfinished()
+        self._unfinished: dict[int, _QueuedTask] = {}
+        self._finished_units: list[str] = []
+        self._total = 0
+        self._units_per_task = 1
+        self._ended = False
+        self._closed = False
+        self._changed = threading.Condition()
+        self._began = time.monotonic()
+        self._starved_seconds = 0.0
+        for target in (self._fill, self._publish):
             threading.Thread(target=target, daemon=True).start()
 
     @property
     def starved(self) -> float:
-        """The share of the time in which there was room for an order, but none to give."""
-        return self._starved / (time.monotonic() - self._began)
+        """The share of the time in which there was capacity for work, but none to give."""
+        return self._starved_seconds / (time.monotonic() - self._began)
 
     def finished(self, number: int, seconds: float) -> bool:
-        """Whether this is the task's first result. `seconds` is the work that it took."""
+        """Record that a task took so long. Returns False if it had finished before."""
         with self._changed:
-            if not (task := self._open.pop(number, None)):
+            if not (task := self._unfinished.pop(number, None)):
                 return False
-            self._landed += task[0]
+            self._finished_units += task.units
             if self._bundle and seconds:
-                fit = int(_TASK_SECONDS * len(task[0]) / seconds)
-                self._size = max(min(fit, 2 * len(task[0]), _MOST_UNITS_IN_A_TASK), 1)
+                fit = int(_TASK_SECONDS * len(task.units) / seconds)
+                self._units_per_task = max(min(fit, 2 * len(task.units), _MAX_UNITS_PER_TASK), 1)
             self._changed.notify_all()
         return True
 
@@ -78,15 +101,17 @@ class WorkQueue:
 
     def _fill(self) -> None:
         try:
-            while self._wait_for_room():
-                began, work_items = time.monotonic(), list(islice(self._work_items, self._size))
-                self._starved += time.monotonic() - began
+            while self._wait_for_capacity():
+                began = time.monotonic()
+                work_items = list(islice(self._work_items, self._units_per_task))
+                self._starved_seconds += time.monotonic() - began
                 if not work_items:
                     break
-                task = [work.unit for work in work_items], pickle.dumps((self._count, work_items))
+                units = [work.unit for work in work_items]
+                task = _QueuedTask(units, pickle.dumps((self._total, work_items)))
                 with self._changed:
-                    self._open[self._count] = task
-                    self._count += 1
+                    self._unfinished[self._total] = task
+                    self._total += 1
                     self._changed.notify_all()
         except BaseException as error:
             self.error = error
@@ -94,40 +119,52 @@ class WorkQueue:
             self._ended = True
             self._changed.notify_all()
 
-    def _wait_for_room(self) -> bool:
+    def _wait_for_capacity(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._closed or len(self._open) < self._room)
+            self._changed.wait_for(lambda: self._closed or len(self._unfinished) < self._capacity)
             return not self._closed
 
-    def _keep_tracker_told(self) -> None:
-        has, told_of_end, looked = 0, False, time.monotonic()
+    def _publish(self) -> None:
+        """Keep the board up to date, and log the warnings that the workers have left there."""
+        published = 0
+        published_end = False
+        resized_at = time.monotonic()
         while True:
             with self._changed:
-                if not self._closed and has == self._count and told_of_end == self._ended:
+                if not self._closed and published == self._total and published_end == self._ended:
                     self._changed.wait(1)
                 if self._closed:
                     return
-                tasks = {n: task if n >= has else None for n, (_, task) in self._open.items()}
-                count, told_of_end = self._count, self._ended
-                landed, self._landed = self._landed, []
+                tasks = {
+                    number: task.pickled if number >= published else None
+                    for number, task in self._unfinished.items()
+                }
+                offer = Offer(published, tasks, self._total, self._ended)
+                finished, self._finished_units = self._finished_units, []
+            published_end = offer.ended
             with suppress(RayError):
-                forget = [key for unit in landed for key in attempt_keys(unit)]
-                has, warnings = self._coordinator.offer(has, tasks, count, told_of_end, forget)
+                forget = [key for unit in finished for key in attempt_keys(unit)]
+                published, warnings = self._board.offer(offer, forget)
                 for warning in warnings:
                     _log.warning("%s", warning)
-                if time.monotonic() - looked > 2:
-                    # Never less: the tasks of lost workers still count, until they run again.
-                    self._room, looked = max(self._room, self._ahead()), time.monotonic()
-                    with self._changed:
-                        self._changed.notify_all()
+                if time.monotonic() - resized_at > _RESIZE_SECONDS:
+                    self._resize()
+                    resized_at = time.monotonic()
             time.sleep(_POLL_SECONDS)
 
+    def _resize(self) -> None:
+        # Never less: the tasks of lost workers still count, until they run again.
+        self._capacity = max(self._capacity, self._max_unfinished())
+        with self._changed:
+            self._changed.notify_all()
 
-def stream(coordinator: Coordinator) -> Iterator[bytes]:
-    """In the read task: each task's pickled number and orders, from the first on."""
-    number, ended = 0, False
+
+def stream(board: RemoteBoard) -> Iterator[bytes]:
+    """In the read task: each task's pickled number and work items, from the first on."""
+    number = 0
+    ended = False
     while not ended:
-        tasks, ended = coordinator.take(number)
+        tasks, ended = board.take(number)
         for task in tasks:
             yield task or pickle.dumps((number, []))
             number += 1

@@ -14,9 +14,11 @@ from hypothesis import strategies as st
 
 from shardwork.connectors.errors import RowError
 from shardwork.connectors.media import EmbeddedMedia
-from shardwork.inference.media.audio.chunking import windows
+from shardwork.inference.media.audio.chunking import split_into_windows
 from shardwork.inference.media.audio.decoding import Slice, decode
-from shardwork.inference.tasks.base import RowInput, Transcribe
+from shardwork.inference.media.audio.preprocess import AudioPreprocessor
+from shardwork.inference.rows import RowInput
+from shardwork.inference.settings import MediaLimits
 from tests.support.harness import errors, listener_job, put, rows, run, wav
 from tests.support.servers import WebServer
 
@@ -125,7 +127,7 @@ def test_audio_past_the_limit_is_too_large(tmp_path):
 
 def test_long_audio_travels_undecoded():
     media = EmbeddedMedia(wav(700, level=0, rate=8000, format="FLAC"))
-    recording, _ = Transcribe(86400).encode(RowInput({}), media, room=1 << 30)
+    recording, _ = AudioPreprocessor(MediaLimits()).encode(RowInput({}), media, byte_budget=1 << 30)
     (track,) = recording.tracks
     assert callable(track.source)
     sizes = [len(block) for block in track.blocks()]
@@ -155,10 +157,12 @@ def test_a_playlist_opens_no_other_file_or_url(tmp_path, monkeypatch):
 @given(length=st.integers(0, 100 * 16000), block=st.integers(8000, 50 * 16000))
 def test_windows_are_the_audio_however_it_is_blocked(length, block):
     audio = np.random.default_rng(length).normal(size=length).astype(np.float32)
-    chunks = list(windows((audio[i : i + block] for i in range(0, length, block)), 480_000))
+    chunks = list(
+        split_into_windows((audio[i : i + block] for i in range(0, length, block)), 480_000)
+    )
     assert np.array_equal(np.concatenate([audio[:0], *chunks]), audio)
     assert [len(window) for window in chunks] == [
-        len(window) for window in windows([audio], 480_000)
+        len(window) for window in split_into_windows([audio], 480_000)
     ]
     assert all(min(length, 32_000) <= len(window) <= 480_000 for window in chunks)
 
@@ -166,4 +170,4 @@ def test_windows_are_the_audio_however_it_is_blocked(length, block):
 def test_the_split_falls_in_the_pause():
     audio = np.random.default_rng(0).normal(size=45 * 16000).astype(np.float32)
     audio[22 * 16000 : 22 * 16000 + 8000] *= 0.01
-    assert 22.1 < len(next(windows([audio], 480_000))) / 16000 < 22.4
+    assert 22.1 < len(next(split_into_windows([audio], 480_000))) / 16000 < 22.4

@@ -14,7 +14,9 @@ from PIL import Image, PngImagePlugin
 from shardwork.connectors.errors import RowError
 from shardwork.connectors.media import EmbeddedMedia
 from shardwork.inference.media.images.decoding import decode
-from shardwork.inference.tasks.base import Detect, RowInput
+from shardwork.inference.media.images.preprocess import ImagePreprocessor
+from shardwork.inference.rows import RowInput
+from shardwork.inference.settings import MediaLimits
 from tests.support.harness import errors, listener_job, put, rows, run
 
 
@@ -65,7 +67,7 @@ def test_every_awkward_file_has_its_size_or_its_cause(data, tmp_path):
 def test_every_orientation_comes_upright_also_at_a_smaller_scale(data):
     files = [(data / f"formats/images-scene/exif-{n}.jpg").read_bytes() for n in range(1, 9)]
     assert all(np.abs(pixels(file) - pixels(files[0])).mean() < 8 for file in files)
-    small = decode(EmbeddedMedia(files[5]), 1 << 27, least_side=200)
+    small = decode(EmbeddedMedia(files[5]), 1 << 27, min_side=200)
     assert (small.width, small.height, small.pixels.shape) == (640, 427, (214, 320, 3))
 
 
@@ -75,7 +77,7 @@ def test_a_rotation_is_applied_once(format):
     exif[0x0112] = 6
     file = saved(upright.transpose(Image.Transpose.ROTATE_90), format, exif=exif.tobytes())
     assert np.abs(pixels(file) - np.asarray(upright)).mean() < 5
-    assert decode(EmbeddedMedia(file), 1 << 27, least_side=10)[:2] == (40, 30)
+    assert decode(EmbeddedMedia(file), 1 << 27, min_side=10)[:2] == (40, 30)
 
 
 def test_damaged_or_bulky_metadata_costs_no_row():
@@ -147,6 +149,8 @@ def test_a_class_gives_boxes_for_the_images_in_a_manifest(tmp_path):
 
 def test_a_picture_that_does_not_fit_the_shard_travels_undecoded():
     image = shape_on("RGB", "white", (0, 0, 0))
-    picture, _ = Detect(1 << 27).encode(RowInput({}), EmbeddedMedia(saved(image)), room=100)
+    picture, _ = ImagePreprocessor(MediaLimits()).encode(
+        RowInput({}), EmbeddedMedia(saved(image)), byte_budget=100
+    )
     assert callable(picture.source)
     assert np.array_equal(next(iter(picture.views())).pixels, image)

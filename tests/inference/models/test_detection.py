@@ -119,7 +119,7 @@ def test_fast_mode_finds_the_same_cows_in_a_large_photo(data, tmp_path):
     np.testing.assert_allclose(np.array(boxes(row, "cow")) / 4, COWS, atol=10)
     settings = backend_settings("detect", model=DETR, mode="fast")
     framer = loading.framer(settings, HubFiles(DETR, None))
-    small = decode(EmbeddedMedia((tmp_path / "large.jpg").read_bytes()), 1 << 27, framer.least_side)
+    small = decode(EmbeddedMedia((tmp_path / "large.jpg").read_bytes()), 1 << 27, framer.min_side)
     assert small.pixels.shape == (854, 1280, 3)
     assert [view.pixels.shape for view in framer(small)] == [(600, 899, 3)]
 

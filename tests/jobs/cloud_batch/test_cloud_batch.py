@@ -145,7 +145,7 @@ def test_a_model_that_answers_nothing_leaves_the_rows_pending(tmp_path, service)
 def test_a_wrong_path_is_mended_without_a_second_job(tmp_path, service):
     put(tmp_path / "in/a.jsonl", numbered(30))
     job = service.job(tmp_path, backend__response={"n": "di"})
-    with pytest.raises(Stopped, match=r"Mend backend\.response"):
+    with pytest.raises(Stopped, match=r"Fix backend\.response"):
         run(job)
     with pytest.raises(JobError, match=r"another backend\.request\.params"):
         run(changed(job, backend__request__params={"a": 1}))
@@ -294,7 +294,7 @@ def test_overwrite_keeps_paid_answers_until_it_has_passed_its_checks(tmp_path, t
     put(tmp_path / "in/a.jsonl", numbered(30))
     job = transform.job(tmp_path, backend__response={"n": "di"})
     for _ in range(2):
-        with pytest.raises(Stopped, match="Mend"):
+        with pytest.raises(Stopped, match="Fix"):
             run(job, overwrite=True)
     other = changed(job, backend__request__params={"a": 1}, backend__response={})
     with pytest.raises(JobError, match="instance_type"):

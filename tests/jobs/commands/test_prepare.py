@@ -10,8 +10,8 @@ import pytest
 from PIL import Image
 
 from shardwork import JobError, Stopped
+from shardwork.jobs.commands.prepare import preparation
 from shardwork.jobs.commands.status import job_to_retry
-from shardwork.jobs.planning.prepared_input import preparation
 from tests.support.harness import (
     changed,
     cli,

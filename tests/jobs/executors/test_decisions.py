@@ -9,13 +9,14 @@ from hypothesis import strategies as st
 from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError
 from shardwork.connectors.formats.base import Split
+from shardwork.inference.unit_size import UnitSize
 from shardwork.jobs.config.job import Resources
 from shardwork.jobs.config.load import build_job
 from shardwork.jobs.executors.ray.executor import _elastic, _encoders
 from shardwork.jobs.executors.sizing import Node, choose_pool
 from shardwork.jobs.output.counts import RowCounts
-from shardwork.jobs.planning.units import UnitSize, group_media
-from shardwork.jobs.worker.watchdog import CrashRecord, all_rows_crash, plan_retry
+from shardwork.jobs.planning.units import group_media
+from shardwork.jobs.worker.poison_rows import CrashRecord, all_rows_crash, plan_retry
 
 SEGFAULT, TIMEOUT, KILL = "Fatal Python error: Segmentation fault", "Timeout (0:05:00)!", ""
 

@@ -1,0 +1,108 @@
+"""The runner that calls an endpoint. All the shards in one worker share its event loop."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from typing import Any, TypeVar
+
+from shardwork.connectors.endpoints.calls import EndpointClient
+from shardwork.connectors.errors import RowError
+from shardwork.connectors.ratelimit.coordinator import StopRequest, Usage
+from shardwork.connectors.ratelimit.limiter import RateLimiter
+from shardwork.connectors.ratelimit.retrying_client import Exchange, RetryingClient
+from shardwork.inference.backends.base import (
+    Answered,
+    CrashGuard,
+    Failed,
+    Items,
+    RowOutcome,
+    Runner,
+    RunStopping,
+    WorkerEnv,
+)
+from shardwork.inference.endpoints.batcher import Outcome, RequestBatcher, exchange
+from shardwork.inference.endpoints.requests import RequestEncoder, RowRequest
+
+T = TypeVar("T")
+
+
+class EndpointRunner(Runner):
+    """Sends shards' requests. Several threads may call `run`, so calls stay in flight throughout."""
+
+    def __init__(
+        self,
+        encoder: RequestEncoder,
+        connect: Callable[[], EndpointClient],
+        env: WorkerEnv,
+        backoff: Callable[[int], float],
+    ) -> None:
+        self._encoder = encoder
+        self._env = env
+        self._usage = Usage()
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._run_loop, name="endpoint", daemon=True).start()
+        self._wait(self._start(connect, backoff))
+
+    def run(self, items: Items, guard: CrashGuard) -> Iterator[RowOutcome]:
+        rows = items.rows()
+        outcomes, stop = self._wait(self._send(items.take(rows)))
+        answers = {}
+        for row, outcome in zip(rows, outcomes, strict=True):
+            if isinstance(outcome, RowError):
+                yield Failed(row, outcome)
+            elif outcome is not None:
+                answers[row] = outcome
+        yield Answered(list(answers), list(answers.values()))
+        if stop:
+            raise RunStopping(stop.message)
+
+    @property
+    def usage(self) -> Usage:
+        return self._usage
+
+    def close(self) -> None:
+        self._wait(self._cancel_all())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+
+    async def _start(
+        self, connect: Callable[[], EndpointClient], backoff: Callable[[int], float]
+    ) -> None:
+        env = self._env
+        self._client = connect()
+        self._limiter = RateLimiter(env.rate_link)
+        retrying = RetryingClient(
+            self._client,
+            self._limiter,
+            env.row_timeout,
+            env.outage_timeout,
+            self._known_good_call,
+            accepts_all_failures=not env.fail_fast,
+            delay=backoff,
+        )
+        self._batcher = RequestBatcher(self._encoder, retrying, self._limiter, self._client.secrets)
+
+    async def _send(
+        self, requests: Sequence[RowRequest]
+    ) -> tuple[list[Outcome], StopRequest | None]:
+        outcomes = await self._batcher.all(requests)
+        self._usage = await self._limiter.report()
+        return outcomes, self._limiter.stop
+
+    async def _known_good_call(self) -> Exchange[object] | None:
+        request = await asyncio.to_thread(self._env.find_good_item)
+        if not (request and request.chunks):
+            return None
+        return exchange(self._encoder, [(request, request.chunks[0])], self._client.secrets)
+
+    async def _cancel_all(self) -> None:
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in others:
+            task.cancel()
+        await asyncio.gather(*others, self._client.close(), return_exceptions=True)
+
+    def _run_loop(self) -> None:
+        self._loop.run_forever()
+        self._loop.close()
+
+    def _wait(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()

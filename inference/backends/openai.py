@@ -1,0 +1,73 @@
+"""The `openai` backend: a server with OpenAI's transcription API."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated, Literal
+from urllib.parse import urlsplit
+
+from pydantic import Field
+
+from shardwork.inference.backends.base import BackendContext
+from shardwork.inference.backends.http import HttpBackend, HttpSettings
+from shardwork.inference.backends.remote import Url
+from shardwork.inference.endpoints.config import HeaderText, RequestSettings
+from shardwork.inference.settings import MayChange
+
+if TYPE_CHECKING:
+    from shardwork.inference.tasks.base import Task
+
+
+class OpenAISettings(HttpSettings):
+    """An OpenAI-style transcription API."""
+
+    type: Literal["openai"] = "openai"  # type: ignore[assignment]
+    url: Url = Field("https://api.openai.com/v1", description="The API's base, or the full route.")
+    model: str = Field(min_length=1, description="The model's name at that server.")
+    api_key: Annotated[HeaderText | None, MayChange] = Field(
+        None, repr=False, description="Sent as a bearer token."
+    )
+
+    @property
+    def address(self) -> str:
+        parts = urlsplit(self.url)
+        path = parts.path.rstrip("/") or "/v1"
+        if not path.endswith(("/transcriptions", "/translations")):
+            path += "/audio/transcriptions"
+        return parts._replace(path=path).geturl()
+
+    @property
+    def all_headers(self) -> dict[str, str]:
+        return (
+            self.headers
+            if not self.api_key
+            else {"authorization": f"Bearer {self.api_key}", **self.headers}
+        )
+
+    def _with_service_defaults(self, task: Task, has_media: bool) -> RequestSettings:
+        request = self.request
+        if task.media.name != "audio":
+            raise ValueError(
+                f"backend.type: openai only transcribes. To {task.name}, use type: http"
+            )
+        if request.encoding not in (None, "multipart"):
+            raise ValueError("backend.request.encoding: openai takes multipart. Use type: http")
+        if request.params.get("response_format") in ("text", "srt", "vtt"):
+            raise ValueError(
+                "backend.request.params.response_format must give JSON, such as verbose_json"
+            )
+        # The API names a list in a form as PHP does.
+        params = {
+            f"{name.removesuffix('[]')}[]" if isinstance(value, list) else name: value
+            for name, value in request.params.items()
+        }
+        form = {"encoding": "multipart", "params": {**params, "model": self.model}}
+        return request.model_copy(update=form)
+
+    def build(self, context: BackendContext) -> OpenAIBackend:
+        return OpenAIBackend(self, context)
+
+
+class OpenAIBackend(HttpBackend):
+    """Posts forms, with audio in a format that OpenAI takes."""
+
+    audio_formats = frozenset({"flac", "m4a", "mp3", "ogg", "wav", "webm"})

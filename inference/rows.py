@@ -1,0 +1,43 @@
+"""A row as tasks and backends see it: its input, the item made from that, and its answer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from shardwork.connectors.media import Media
+
+Answer = dict[str, Any]
+"""A row's result, by column."""
+
+
+@dataclass(slots=True)
+class RowInput:
+    """What one row gives its task, apart from the media itself."""
+
+    record: dict[str, Any]
+    media_field: str | None = None
+    offset: float = 0.0
+    duration: float | None = None
+    language: str | None = None
+    threshold: float | None = None
+    """In place of the model's own. Only a request to `serve` sets it."""
+
+
+class Preprocessor(Protocol):
+    """The CPU work that turns a row into the item that a backend takes."""
+
+    def encode(self, row: RowInput, media: Media | None, byte_budget: int) -> tuple[Any, int]:
+        """Validate a row, and return its item and a sort key. Rows with close keys share a batch.
+
+        An item that would exceed `byte_budget` refers to its media instead of holding it.
+        """
+
+
+class Model(Protocol):
+    """A loaded model, in the process that calls it."""
+
+    @property
+    def batch_size(self) -> int: ...
+
+    def __call__(self, items: Sequence[Any]) -> Sequence[Answer]:
+        """One answer per item, in order. If it raises, the batch is bisected."""

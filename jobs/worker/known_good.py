@@ -1,0 +1,34 @@
+"""Finds a row that has succeeded, with which a runner can tell a bad row from an outage."""
+
+from typing import Any
+
+import pyarrow.compute as pc
+
+from shardwork.jobs.errors import EXPECTED
+from shardwork.jobs.messages import RunContext, WorkItem
+from shardwork.jobs.output import row_keys
+from shardwork.jobs.worker.items import decode_item
+from shardwork.jobs.worker.preprocess import preprocess
+from shardwork.jobs.worker.read import FileChanged
+
+_PARTS_TO_SEARCH = 4
+
+
+def find_good_item(context: RunContext) -> Any:
+    """The item of a row that the output holds as a success, preprocessed again. Or None."""
+    try:
+        state = context.output.load()
+        units = [unit for unit, counts in state.parts.items() if counts.rows > counts.failed]
+        for unit in units[-_PARTS_TO_SEARCH:]:
+            part = context.output.read_part(unit, ["source", "error"])
+            source = part.filter(pc.is_null(part["error"]))["source"][0].as_py()
+            splits = state.plan.splits(unit)
+            file = row_keys.file_finder(splits)(source)
+            of_file = [split for split in splits if split.uri == file]
+            work = WorkItem(unit, of_file, 1, redo=frozenset([source]), is_complete=False)
+            for item in preprocess(context, work, None).table["item"].to_pylist():
+                if item:
+                    return decode_item(item)
+    except (*EXPECTED, FileChanged):
+        pass
+    return None

@@ -1,0 +1,96 @@
+"""Isolates the row that crashes or hangs a worker: decides, from earlier crashes, whom to blame.
+
+These are pure decisions. `watchdog.py` records the crashes.
+"""
+
+import math
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from shardwork.connectors.errors import RowError
+
+# A bare kill may have come from outside, so it takes more of them to blame a row.
+_KILLS_TO_BLAME = 3
+_KILLS_OUTSIDE_ROWS_TO_STOP = 6
+_POISON_ROWS_TO_STOP = 8
+
+
+class CrashRecord(NamedTuple):
+    """How one attempt at a unit died."""
+
+    rows: list[int]
+    """What was in the call, by position in the shard. Empty between calls."""
+    calls: int
+    """How many calls had returned."""
+    trace: str
+    """What faulthandler wrote. Empty after a kill."""
+
+    @property
+    def is_timeout(self) -> bool:
+        return self.trace.startswith("Timeout")
+
+    def describe(self) -> str:
+        if not self.trace:
+            return "It was killed or exited with no trace, as when memory runs out."
+        lines = [line.strip() for line in self.trace.splitlines()]
+        frames = [line for line in lines if line.startswith("File")]
+        return "; ".join([lines[0], *frames[:2]])
+
+
+@dataclass
+class RetryPlan:
+    """How the next attempt treats a unit's rows."""
+
+    poison_rows: dict[int, RowError] = field(default_factory=dict)
+    """Rows that fail without being run again."""
+    suspects: set[int] = field(default_factory=set)
+    """Rows to run alone, and before the others, so that a crash costs little."""
+    max_batch_size: int = sys.maxsize
+    """Smaller than any batch that died with no row to blame: it may be too slow, or too large."""
+
+
+def plan_retry(crashes: Sequence[CrashRecord], row_timeout: float) -> RetryPlan:
+    """A row is blamed once it has died alone, and has died before."""
+    plan = RetryPlan()
+    traced = Counter[int]()
+    killed_alone = Counter[int]()
+    for crash in crashes:
+        plan.suspects.update(crash.rows)
+        if crash.trace:
+            traced.update(crash.rows)
+        if len(crash.rows) != 1:
+            continue
+        (row,) = crash.rows
+        if not crash.trace:
+            killed_alone[row] += 1
+        if (crash.trace and traced[row] > 1) or killed_alone[row] >= _KILLS_TO_BLAME:
+            plan.poison_rows[row] = _row_error(crash, row_timeout)
+    for crash in crashes:
+        if len(crash.rows) > 1 and not plan.poison_rows.keys() & crash.rows:
+            plan.max_batch_size = min(plan.max_batch_size, math.ceil(len(crash.rows) / 4))
+    plan.suspects -= plan.poison_rows.keys()
+    return plan
+
+
+def all_rows_crash(crashes: Sequence[CrashRecord], plan: RetryPlan) -> bool:
+    """Whether the model has crashed on row after row without answering once."""
+    has_answered = any(crash.calls for crash in crashes)
+    return len(plan.poison_rows) >= _POISON_ROWS_TO_STOP and not has_answered
+
+
+def crashes_outside_rows(crashes: Sequence[CrashRecord]) -> list[CrashRecord]:
+    """The crashes with no row to blame, once they are so many that the run should stop."""
+    unexplained = [crash for crash in crashes if not crash.rows]
+    weight = sum(2 if crash.trace else 1 for crash in unexplained)
+    return unexplained if weight >= _KILLS_OUTSIDE_ROWS_TO_STOP else []
+
+
+def _row_error(crash: CrashRecord, row_timeout: float) -> RowError:
+    if crash.is_timeout:
+        return RowError("timeout", f"No progress for limits.row_timeout ({row_timeout:g} s).")
+    return RowError(
+        "worker_crash", f"The worker died each time it ran this row. {crash.describe()}"
+    )

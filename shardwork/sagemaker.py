@@ -1,0 +1,40 @@
+"""The handlers that `render container` writes into a folder for SageMaker's PyTorch image."""
+
+import os
+
+from sagemaker_inference.errors import GenericInferenceToolkitError
+
+from shardwork.inference.serving.requests import Refusal, Reply, reply
+from shardwork.inference.serving.service import Service
+from shardwork.jobs.config.load import read_job
+from shardwork.jobs.deploy.serve import load_service
+
+__all__ = ["input_fn", "load_model", "output_fn", "predict_fn"]
+
+
+def load_model(model_dir: str, code_dir: str) -> Service:
+    """For `model_fn`: load the model of the job.yaml in `code_dir`."""
+    job = read_job(os.path.join(code_dir, "job.yaml"), for_serving=True)
+    paths = {name: os.path.join(model_dir, path) for name, path in job.backend.paths().items()}
+    os.chdir(code_dir)
+    return load_service(job.model_copy(update={"backend": job.backend.model_copy(update=paths)}))
+
+
+def input_fn(body: str | bytearray, content_type: str | None) -> tuple[bytes, str]:
+    # The toolkit has decoded application/json, and hands anything else over as a bytearray.
+    return body.encode() if isinstance(body, str) else bytes(body), content_type or ""
+
+
+def predict_fn(request: tuple[bytes, str], service: Service) -> Reply:
+    try:
+        parsed = service.dialect.parse(*request)
+    except Refusal as refusal:
+        raise GenericInferenceToolkitError(refusal.status, str(refusal)) from None
+    in_batch_job = os.environ.get("SAGEMAKER_BATCH", "").lower() == "true"
+    return reply(parsed, service.answer(parsed), in_batch_job)
+
+
+def output_fn(prediction: Reply, accept: str) -> tuple[bytes, str]:
+    if prediction.status != 200:
+        raise GenericInferenceToolkitError(prediction.status, prediction.body.decode())
+    return prediction.body, prediction.content_type
