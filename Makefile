@@ -1,21 +1,25 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# The tests marked `ray` go to one of the two processes, and the rest to whichever is free.
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup --durations 20
 
 # Without cached bytecode, every Ray worker compiles its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-full lint benchmark docs constraints
+.PHONY: demo dev test test-full lint benchmark docs constraints
 
 demo: .venv/.demo
 	$(BIN)/shardwork run configs/demo.yaml
 	@$(BIN)/python demo/show.py out/demo
 
+dev: .venv/.dev
+
 test: .venv/.dev
-	$(BIN)/python -m pytest -m "not slow"
+	$(PYTEST) -m "not slow" $(ARGS)
 
 test-full: .venv/.dev
-	$(BIN)/python -m pytest
+	$(PYTEST) $(ARGS)
 
 # mypy and import-linter cannot follow the package mapping, so they get a tree of links.
 lint: .venv/.dev

@@ -13,11 +13,17 @@ from hypothesis import HealthCheck, settings
 from tests.support import servers
 from tests.support.loopback import DATA, ROOT, confine
 
-HOME = Path(tempfile.mkdtemp(prefix="sw-"))
+# Each pytest-xdist process has its own HOME and TMPDIR, beside those of its parent.
+_SYSTEM_TMP = os.environ.setdefault("SHARDWORK_TEST_TMP", tempfile.gettempdir())
+HOME = Path(tempfile.mkdtemp(prefix="sw-", dir=_SYSTEM_TMP))
 confine(HOME)
 (HOME / "tmp").mkdir()
 # Ray's sockets and Shardwork's logs go here. A socket's path must be short.
 os.environ["TMPDIR"] = str(HOME / "tmp")
+# Two test processes share the cores. Each takes one thread, and Ray's workers, which would run at
+# a low priority, are not starved by the other process.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 # A Ray job finds `python` by its name.
 os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 os.environ["PATH"] += f":{ROOT}/.tools/bin:{ROOT}/.tools/toolkit/bin"
@@ -32,6 +38,16 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Give one process all the tests marked `ray`, since two Rays would starve each other."""
+    if not config.pluginmanager.hasplugin("xdist"):
+        return
+    for item in items:
+        if item.get_closest_marker("ray"):
+            item.add_marker(pytest.mark.xdist_group("ray"))
 
 
 def pytest_unconfigure():

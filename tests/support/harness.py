@@ -16,10 +16,12 @@ import numpy as np
 import pyarrow.parquet as pq
 import soundfile
 import yaml
+from typer.testing import CliRunner
 
 from shardwork.connectors.ratelimit.coordinator import RateCoordinator
 from shardwork.connectors.stores.client import Stores, connect_driver
 from shardwork.connectors.tuning import Tuning
+from shardwork.jobs.cli import app
 from shardwork.jobs.config.load import build_job, with_setting
 from shardwork.jobs.driver.options import RunOptions
 from shardwork.jobs.driver.preflight import Runtime
@@ -40,6 +42,7 @@ class InProcessExecutor(Executor):
     """
 
     starts = 0
+    """How many have been made in this process."""
 
     def __init__(self, before_unit=lambda work: None):
         InProcessExecutor.starts += 1
@@ -88,8 +91,8 @@ def run(job, stores=None, executor=None, **options):
 
 
 def tuned(connect=connect_driver, **tuning):
-    """Stores with the given tunables, and with short polls of cloud jobs."""
-    short = {"cloud_poll_seconds": 0.05, "cloud_create_seconds": 1}
+    """Stores with the given tunables, and by default with short backoffs and polls."""
+    short = {"backoff_scale": 0.05, "cloud_poll_seconds": 0.05, "cloud_create_seconds": 1}
     return Stores(tuning=Tuning(**short | tuning), connect=connect)
 
 
@@ -101,17 +104,21 @@ def changed(job, **settings):
 
 
 def echo_job(base, **settings):
+    """A job over the records in `base`/in, with a user's default limits.
+
+    A test in which many rows fail passes `limits__max_failure_rate=1`.
+    """
     job = {
         "task": "predict",
         "input": {"uri": f"{base}/in", "id": "id"},
         "output": f"{base}/out",
         "backend": {"type": "python", "class": "tests.support.models:Echo"},
-        "limits": {"max_failure_rate": 1},
     }
     return changed(job, **settings)
 
 
 def listener_job(base, **settings):
+    """As `echo_job`, over recordings."""
     job = echo_job(
         base, task="transcribe", input=f"{base}/in", backend__class="tests.support.models:Listener"
     )
@@ -167,15 +174,32 @@ def job_file(folder, job, name="job.yaml"):
     return put(folder / name, yaml.safe_dump(job))
 
 
+def invoke(*arguments):
+    """Runs a command that starts no workers in this process. The result is like that of `cli`."""
+    arguments = list(map(str, arguments))
+    result = CliRunner().invoke(app, arguments, prog_name="shardwork", catch_exceptions=False)
+    return subprocess.CompletedProcess(arguments, result.exit_code, result.stdout, result.stderr)
+
+
 def cli(*arguments, **options):
+    """Runs a command in a process of its own."""
     command = [*SHARDWORK, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=400, **options)
 
 
-@contextmanager
 def started(*arguments):
     """The command in the background. What it leaves running is killed afterwards."""
-    command = [*SHARDWORK, *map(str, arguments), "--json"]
+    return _in_background([*SHARDWORK, *map(str, arguments), "--json"])
+
+
+def started_without_ray(job, tuning=None, **options):
+    """As `started`, but a process that calls `run` with these tunables and options."""
+    request = json.dumps({"job": job, "tuning": tuning or {}, "options": options})
+    return _in_background([sys.executable, "-m", "tests.support.run_without_ray", request])
+
+
+@contextmanager
+def _in_background(command):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, start_new_session=True, **pipes) as process:
         try:

@@ -21,8 +21,12 @@ import boto3
 import pyarrow.parquet as pq
 import pytest
 
+_PORTS = range(11000, 20000)
+_ports_given = set()
+
 
 def require(program):
+    """The path of a program. Without it a test is skipped, or fails in CI."""
     if not (path := shutil.which(program)):
         reason = f"{program} is not installed; run .ci/tools"
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
@@ -30,9 +34,17 @@ def require(program):
 
 
 def free_port():
-    """SeaweedFS also opens each of its ports plus 10000."""
+    """A free port that no test process has been given before.
+
+    The port 10000 above it is free too, because SeaweedFS opens both.
+    """
+    process = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    processes = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
     while True:
-        port = random.SystemRandom().randrange(11000, 20000)
+        port = random.SystemRandom().choice(_PORTS[process % processes :: processes])
+        if port in _ports_given:
+            continue
+        _ports_given.add(port)
         with suppress(OSError), socket.socket() as low, socket.socket() as high:
             low.bind(("127.0.0.1", port))
             high.bind(("127.0.0.1", port + 10000))
@@ -55,7 +67,7 @@ def serving(command, port, **options):
             except urllib.error.HTTPError:
                 break
             except OSError:
-                time.sleep(0.2)
+                time.sleep(0.05)
         yield url
     finally:
         with suppress(ProcessLookupError):
@@ -95,7 +107,7 @@ def seaweedfs(folder):
         "s3.port": port,
         "s3.port.iceberg": 0,
     }
-    # At times it spins, and would starve Ray's workers, which run at this priority.
+    # At times it spins, and would starve the test.
     return serving(
         ["nice", "-n15", "weed", "server", *(f"-{k}={v}" for k, v in options.items())], port
     )
