@@ -9,6 +9,8 @@ EXPECTED = (SetupError, FatalError, StoreError)
 
 
 class ShardworkError(Exception):
+    """A run that did not end well. `summary` says how far it came."""
+
     exit_status: ClassVar[int]
 
     def __init__(self, message: str, summary: Summary | None = None) -> None:

@@ -18,19 +18,20 @@ class Summary(BaseModel):
     processed: int = 0
     """Rows done by this call."""
     pending: int = 0
-    """Planned rows that have not landed. An estimate for large plain JSONL files."""
+    """Planned rows that are not written yet. An estimate for large plain JSONL files."""
     complete: bool = False
     running: bool = False
     """For `status`: a run holds the output, or held it when it died on another machine."""
     seconds: float = 0.0
     requests: int = 0
     throttled: int = 0
-    """Requests that this call sent to an endpoint, and how many of them it turned away."""
+    """Requests that this call sent to an endpoint, and how many of them it throttled."""
     limited_by: str | None = None
     bottleneck: str | None = None
     model_idle: float | None = None
-    """The stage that limited this call, and the share of the workers' time with no answering."""
+    """The stage that limited this call, and the share of the workers' time with no model call."""
     passed_over: dict[str, int] = {}
+    """Files that the listing skipped, by reason."""
     changed: list[str] = []
     removed: list[str] = []
     warnings: list[str] = []

@@ -25,7 +25,7 @@ Limit = Annotated[
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Delete the output and start again.")]
 AllowChange = Annotated[
-    bool, typer.Option("--allow-change", help="Keep the landed rows although settings differ.")
+    bool, typer.Option("--allow-change", help="Keep the existing rows although settings differ.")
 ]
 Mode = Annotated[
     str | None,

@@ -63,7 +63,9 @@ def detect(
     model: Annotated[
         str | None, typer.Option(help="A detection model. [default: facebook/detr-resnet-50]")
     ] = None,
-    threshold: Annotated[float | None, typer.Option(help="The least score. [default: 0.5]")] = None,
+    threshold: Annotated[
+        float | None, typer.Option(help="Minimum confidence score. [default: 0.5]")
+    ] = None,
     mode: Mode = None,
     limit: Limit = None,
     overwrite: Overwrite = False,
@@ -81,25 +83,25 @@ def plan(
     job: JobArgument,
     sample: Annotated[int, typer.Option(min=1, max=10_000, help="Rows to try.")] = 32,
     price_per_hour: Annotated[
-        float | None, typer.Option(min=0, max=1e9, help="Of all the machines together.")
+        float | None, typer.Option(min=0, max=1e9, help="The price of all the machines together.")
     ] = None,
     price_per_request: Annotated[
-        float | None, typer.Option(min=0, max=1e9, help="Of one call.")
+        float | None, typer.Option(min=0, max=1e9, help="The price of one call.")
     ] = None,
     allow_change: AllowChange = False,
     overrides: Set = None,
     as_json: Json = False,
 ) -> None:
-    """Check a job, try a sample, and estimate its failures, time and cost. Nothing lands."""
+    """Check a job, try a sample, and estimate its failures, time and cost. It writes no row."""
     signal.signal(signal.SIGTERM, interrupt)
     with plain_errors(as_json):
-        planned = read_job(job, overrides or ())
+        loaded = read_job(job, overrides or ())
         from shardwork.jobs.commands.plan import estimate, text
         from shardwork.jobs.driver.preflight import Runtime
 
-        asked = estimate.EstimateOptions(sample, price_per_hour, price_per_request, allow_change)
+        options = estimate.EstimateOptions(sample, price_per_hour, price_per_request, allow_change)
         with capturing() as terminal:
-            found = estimate.estimate(planned, asked, Runtime(terminal))
+            found = estimate.estimate(loaded, options, Runtime(terminal))
     tell(found, text.of_estimate(found), as_json)
 
 

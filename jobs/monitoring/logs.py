@@ -1,4 +1,4 @@
-"""Keeps what the user reads apart from Ray's chatter, which goes to a log file."""
+"""Keeps what the user reads apart from Ray's output, which goes to a log file."""
 
 import os
 import re
@@ -13,6 +13,8 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 class Terminal:
+    """Where a command's progress goes, and its log file."""
+
     def __init__(self, stream: TextIO | None = None) -> None:
         self.stream = stream or sys.stderr
         """For progress and warnings."""
@@ -30,6 +32,7 @@ class Terminal:
 
     @property
     def log_in_use(self) -> str | None:
+        """The log file's path, if anything has been written to it."""
         # During a long run, the system may have cleaned its temporary folder.
         written = self._log and os.path.exists(self._log) and os.path.getsize(self._log)
         return self._log if written else None

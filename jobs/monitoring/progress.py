@@ -21,7 +21,7 @@ _LINE_SECONDS = 15
 
 
 class Progress(logging.Handler):
-    """Also shows what Shardwork logs, so that a message never lands inside the bar."""
+    """The display of a run's progress. As a log handler, it keeps messages out of the bar."""
 
     def __init__(self, stream: TextIO) -> None:
         super().__init__(logging.INFO)
@@ -30,10 +30,13 @@ class Progress(logging.Handler):
         )
         self._stage = "Starting"
         self._planned: Callable[[], tuple[int, bool]] = lambda: (0, False)
-        self._surplus = self._done = self._failed = 0
+        self._surplus = 0
+        """How many more rows there have been than the plan had estimated."""
+        self._done = 0
+        self._failed = 0
         self._began = time.monotonic()
-        self._advanced = self._began
-        self._said: dict[str, float] = {}
+        self._advanced_at = self._began
+        self._logged_at: dict[str, float] = {}
         self._ended = threading.Event()
         self._live = Live(
             console=self._console,
@@ -62,30 +65,34 @@ class Progress(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         # In an outage every request logs the same opening sentence.
-        message, now = record.getMessage(), time.monotonic()
+        message = record.getMessage()
+        now = time.monotonic()
         opening = message.partition(". ")[0]
-        if now - self._said.get(opening, -_LINE_SECONDS) >= _LINE_SECONDS:
-            self._said[opening] = now
-            self._say(message)
+        if now - self._logged_at.get(opening, -_LINE_SECONDS) >= _LINE_SECONDS:
+            self._logged_at[opening] = now
+            self._print(message)
 
     def stage(self, name: str) -> None:
-        """Shown in place of the count, until rows land."""
+        """Show this in place of the count, until rows are committed."""
         self._stage = name
 
     def begin(self, planned: Callable[[], tuple[int, bool]], workers: str) -> None:
-        """`planned` gives the rows so far, and whether they are all."""
-        self._planned, self._began, self._stage = planned, time.monotonic(), ""
+        """Start counting. `planned` returns the rows so far, and whether they are all."""
+        self._planned = planned
+        self._began = time.monotonic()
+        self._stage = ""
         self._surplus = self._done = self._failed = 0
         rows, known = planned()
         what = counted(rows, "row") if known else f"the first {counted(rows, 'row')}"
-        self._say(f"Running {what} on {workers}.")
+        self._print(f"Running {what} on {workers}.")
 
     def advance(self, processed: RowCounts, expected: int) -> None:
-        """`expected` is what the plan had estimated for these rows."""
+        """Count committed rows. `expected` is what the plan had estimated for them."""
         self._surplus += processed.rows - expected
         self._done += processed.rows
         self._failed += processed.failed
-        self._advanced, self._stage = time.monotonic(), ""
+        self._advanced_at = time.monotonic()
+        self._stage = ""
 
     def _line(self) -> str:
         if self._stage:
@@ -94,9 +101,11 @@ class Progress(logging.Handler):
         line = f"{self._done:,}/{total:,}{'' if known else '+'} rows, {self._failed:,} failed"
         if not self._done:
             return f"{line}, {timedelta(seconds=round(time.monotonic() - self._began))} so far"
-        rate = self._done / (self._advanced - self._began)
-        left = f"{timedelta(seconds=round((total - self._done) / rate))} left"
-        return f"{line}, {rate:,.{1 if rate < 100 else 0}f} rows/s, {left if known else 'listing'}"
+        rate = self._done / (self._advanced_at - self._began)
+        line += f", {rate:,.1f} rows/s" if rate < 100 else f", {rate:,.0f} rows/s"
+        if not known:
+            return f"{line}, listing"
+        return f"{line}, {timedelta(seconds=round((total - self._done) / rate))} left"
 
     def _total(self) -> tuple[int, bool]:
         rows, known = self._planned()
@@ -112,7 +121,7 @@ class Progress(logging.Handler):
 
     def _print_lines(self) -> None:
         while not self._ended.wait(_LINE_SECONDS):
-            self._say(self._line())
+            self._print(self._line())
 
-    def _say(self, message: str) -> None:
+    def _print(self, message: str) -> None:
         self._console.print(Text(printable(message)))

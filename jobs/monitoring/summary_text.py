@@ -10,17 +10,18 @@ from shardwork.jobs.monitoring.logs import printable
 from shardwork.jobs.summary import Summary
 
 _NAMED_FILES = 5
-_STAGES = {
+_BOTTLENECKS = {
     "model": "the model, which was idle {idle:.0%} of the time",
-    "endpoint": "the endpoint, or its rate",
-    "listing": "listing the input: the model was idle {idle:.0%} of the time",
-    "reading": "reading and decoding: the model was idle {idle:.0%} of the time",
-    "writing": "writing parts: the model was idle {idle:.0%} of the time",
-    "scheduling": "handing out units: the model was idle {idle:.0%} of the time",
+    "endpoint": "the endpoint, or its rate limit",
+    "listing": "listing the input. The model was idle {idle:.0%} of the time",
+    "reading": "reading and decoding. The model was idle {idle:.0%} of the time",
+    "writing": "writing parts. The model was idle {idle:.0%} of the time",
+    "scheduling": "scheduling. The model was idle {idle:.0%} of the time",
 }
 
 
 def some(names: list[str]) -> str:
+    """The first few names, and how many more there are."""
     more = len(names) - _NAMED_FILES
     return ", ".join(names[:_NAMED_FILES]) + (f" and {more:,} more" if more > 0 else "")
 
@@ -30,12 +31,20 @@ def summary_text(summary: Summary) -> str:
 
 
 def _lines(summary: Summary) -> Iterator[str]:
-    state = "Complete" if summary.complete else "Running" if summary.running else "Not complete"
+    if summary.complete:
+        state = "Complete"
+    else:
+        state = "Running" if summary.running else "Not complete"
     pending = f", {summary.pending:,} pending" if summary.pending else ""
     yield (
         f"{state}: {counted(summary.rows, 'row')} in {summary.output} "
         f"({summary.succeeded:,} succeeded, {summary.failed:,} failed{pending})."
     )
+    yield from _about_the_run(summary)
+    yield from _next_steps(summary)
+
+
+def _about_the_run(summary: Summary) -> Iterator[str]:
     if summary.processed:
         took = timedelta(seconds=round(summary.seconds))
         yield f"This run did {counted(summary.processed, 'row')} in {took}."
@@ -44,7 +53,7 @@ def _lines(summary: Summary) -> Iterator[str]:
     if summary.requests:
         yield f"It sent {counted(summary.requests, 'request')} ({summary.throttled:,} throttled)."
     if summary.bottleneck and summary.model_idle is not None:
-        yield f"Limited by {_STAGES[summary.bottleneck].format(idle=summary.model_idle)}."
+        yield f"Bottleneck: {_BOTTLENECKS[summary.bottleneck].format(idle=summary.model_idle)}."
     if summary.limited_by:
         yield summary.limited_by
     if summary.passed_over:
@@ -52,13 +61,16 @@ def _lines(summary: Summary) -> Iterator[str]:
     if summary.changed:
         yield f"Changed in the input: {some(summary.changed)}."
     if summary.removed:
-        yield f"Gone from the input (rows that had landed stay): {some(summary.removed)}."
+        yield f"Gone from the input (their existing rows stay): {some(summary.removed)}."
+
+
+def _next_steps(summary: Summary) -> Iterator[str]:
     for cause, count in summary.causes.items():
         yield f"  {count:>7,} {cause}, such as {summary.examples[cause]}"
     if summary.failed:
         yield f"List the failed rows:  shardwork failures {shlex.quote(summary.output)}"
         yield f"Run them again:        shardwork retry {shlex.quote(summary.output)}"
     if not (summary.complete or summary.running):
-        yield "To do the rest, run the job again. Landed rows are not redone."
+        yield "To do the rest, run the job again. Existing rows are not run again."
     if summary.log and (summary.error or summary.failed):
         yield f"Log: {summary.log}"

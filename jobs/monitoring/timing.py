@@ -1,4 +1,4 @@
-"""Where the workers' time goes, and which stage that shows to be the limit."""
+"""Where the workers' time goes, and which stage is the bottleneck."""
 
 import threading
 import time
@@ -9,16 +9,16 @@ from typing import Literal
 
 Stage = Literal["listing", "reading", "model", "endpoint", "writing", "scheduling"]
 
-_WAIT_ENOUGH_TO_BLAME = 0.25
+_WAITING_SHARE_TO_BLAME = 0.25
 
 
 @dataclass(frozen=True)
 class Timing:
-    """Seconds of the workers that hold the backend, from each one's first unit on."""
+    """The seconds that workers have spent, by activity, from each one's first unit on."""
 
     answering: float = 0
     reading: float = 0
-    """Where they read and encode their own rows."""
+    """Where they read and preprocess their own rows."""
     writing: float = 0
     waiting: float = 0
 
@@ -38,27 +38,34 @@ class Timing:
         return 1 - self.answering / self.total if self.total else 0
 
     def bottleneck(self, starved: float, *, is_remote: bool) -> Stage:
-        """`starved` is the share of the time in which the workers had room, and no unit to take."""
-        waited: Stage = "listing" if starved > 0.5 else "scheduling" if self.reading else "reading"
+        """The slowest stage. `starved` is the share of the time in which no unit was ready."""
+        waited_for: Stage
+        if starved > 0.5:
+            waited_for = "listing"
+        elif self.reading:
+            waited_for = "scheduling"
+        else:
+            waited_for = "reading"
         answered: Stage = "endpoint" if is_remote else "model"
         spent: list[tuple[float, Stage]] = [
             (self.answering, answered),
             (self.reading, "reading"),
             (self.writing, "writing"),
-            (self.waiting, waited),
+            (self.waiting, waited_for),
         ]
         # A stage that runs elsewhere holds the model up as soon as the model waits for it.
-        if self.waiting >= _WAIT_ENOUGH_TO_BLAME * self.total and not self.reading:
-            return waited
+        if self.waiting >= _WAITING_SHARE_TO_BLAME * self.total and not self.reading:
+            return waited_for
         return max(spent)[1]
 
 
 class Stopwatch:
-    """One worker's time. With several units at once, it waits only while it has none."""
+    """A timer for one worker. With several units at once, it waits only while it has none."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._units, self._since = 0, 0.0
+        self._units = 0
+        self._since = 0.0
         self._busy = self._waiting = 0.0
 
     @contextmanager
@@ -72,7 +79,8 @@ class Stopwatch:
     def lap(self, reading: float, writing: float) -> Timing:
         """The time since the last lap, of which these went to reading and to writing."""
         with self._lock:
-            busy, waiting, self._busy, self._waiting = self._busy, self._waiting, 0.0, 0.0
+            busy, waiting = self._busy, self._waiting
+            self._busy = self._waiting = 0.0
         return Timing(max(busy - reading - writing, 0), reading, writing, waiting)
 
     def _count(self, change: int) -> None:
@@ -82,4 +90,5 @@ class Stopwatch:
                 self._busy += now - self._since
             elif self._since:
                 self._waiting += now - self._since
-            self._units, self._since = self._units + change, now
+            self._units += change
+            self._since = now

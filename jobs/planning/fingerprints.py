@@ -9,10 +9,12 @@ import numpy.typing as npt
 
 # Among a billion files, two names share a fingerprint less than once in ten trillion corpora.
 _NAME_BYTES, _VERSION_BYTES = 13, 8
-_PRINT = np.dtype(f"S{_NAME_BYTES + _VERSION_BYTES}")
+_FINGERPRINT = np.dtype(f"S{_NAME_BYTES + _VERSION_BYTES}")
 
 
 class Seen(IntEnum):
+    """What a listing has shown of a file. An UNKNOWN one is not in the plan."""
+
     UNKNOWN = 0
     NOT_YET = 1
     SAME = 2
@@ -20,22 +22,24 @@ class Seen(IntEnum):
 
 
 class Fingerprints:
+    """A sorted array of hashes of the planned files' names and versions."""
+
     def __init__(self, files: Iterable[tuple[str, str]]) -> None:
         """Takes each file's URI and version, once."""
         packed = bytearray()
         for uri, version in files:
             packed += _digest(uri, _NAME_BYTES) + _digest(version, _VERSION_BYTES)
-        self._prints = np.frombuffer(packed, _PRINT)
-        self._prints.sort()
-        self._seen = np.full(len(self._prints), Seen.NOT_YET, np.uint8)
+        self._fingerprints = np.frombuffer(packed, _FINGERPRINT)
+        self._fingerprints.sort()
+        self._seen = np.full(len(self._fingerprints), Seen.NOT_YET, np.uint8)
 
     @property
     def all_seen(self) -> bool:
         return not (self._seen == Seen.NOT_YET).any()
 
     def see(self, uris: Sequence[str], versions: Sequence[str]) -> list[int]:
-        """Compares files of a listing, and remembers the outcome."""
-        if not len(self._prints):
+        """Compare files of a listing, and remember each one's `Seen`."""
+        if not len(self._fingerprints):
             return [Seen.UNKNOWN] * len(uris)
         places, known = self._find(uris)
         given = _matrix([_digest(version, _VERSION_BYTES) for version in versions], _VERSION_BYTES)
@@ -44,6 +48,7 @@ class Fingerprints:
         return self._outcomes(places, known)
 
     def recall(self, uris: Sequence[str]) -> list[int]:
+        """Each file's `Seen` so far."""
         return self._outcomes(*self._find(uris))
 
     def _outcomes(self, places: npt.NDArray[np.intp], known: npt.NDArray[np.bool]) -> list[int]:
@@ -52,12 +57,14 @@ class Fingerprints:
 
     def _find(self, uris: Sequence[str]) -> tuple[npt.NDArray[np.intp], npt.NDArray[np.bool]]:
         names = [_digest(uri, _NAME_BYTES) for uri in uris]
-        places = self._prints.searchsorted(np.array(names, _PRINT)).clip(max=len(self._prints) - 1)
+        places = self._fingerprints.searchsorted(np.array(names, _FINGERPRINT)).clip(
+            max=len(self._fingerprints) - 1
+        )
         found = self._bytes(places)[:, :_NAME_BYTES]
         return places, (found == _matrix(names, _NAME_BYTES)).all(axis=1)
 
     def _bytes(self, places: npt.NDArray[np.intp]) -> npt.NDArray[np.uint8]:
-        return self._prints[places].view(np.uint8).reshape(-1, _PRINT.itemsize)
+        return self._fingerprints[places].view(np.uint8).reshape(-1, _FINGERPRINT.itemsize)
 
 
 def _digest(text: str, size: int) -> bytes:

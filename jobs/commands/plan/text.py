@@ -12,38 +12,55 @@ from shardwork.jobs.commands.plan.forecast import Range
 
 
 def of_estimate(found: Estimate) -> Iterator[str]:
-    formats = ", ".join(f"{count:,} {name}" for name, count in found.formats.items())
-    yield f"Corpus:    {counted(found.files, 'file')}, {decimal(found.bytes)} ({formats})"
-    if found.passed_over:
-        yield f"           Skipped: {describe_skipped(found.passed_over)}"
-    hours = found.audio_hours
-    audio = f", with about {hours:,.{2 if hours < 10 else 0}f} hours of audio" if hours else ""
-    landed = f" ({found.landed:,} have landed)" * bool(found.landed)
-    yield f"To do:     {counted(found.rows, 'row') if found.rows else 'nothing'}{audio}{landed}"
+    yield from _corpus(found)
     if found.failed:
-        calls = f", in {counted(found.sample_requests, 'call')}" * bool(found.sample_requests)
-        yield f"Tried:     {counted(found.sampled, 'row')}{calls}"
-        for row in found.results:
-            yield f"           {row['id']}: " + ", ".join(
-                f"{name}: {value}" for name, value in row.items() if name != "id"
-            )
-        yield f"Failures:  {_span(found.failed)}"
-    for cause, count in found.failures.items():
-        yield f"           {cause}: {_span(count)}, such as {found.examples[cause]}"
+        yield from _sample(found, found.failed)
     if found.requests:
-        yield f"Requests:  {_span(found.requests)}"
+        yield f"Requests:  {_range(found.requests)}"
     if found.seconds and found.workers:
-        time = _span(found.seconds, lambda seconds: str(timedelta(seconds=round(seconds))))
         workers = counted(found.workers, "worker")
+        time = _range(found.seconds, _duration)
         yield f"Time:      {time} on {workers}, limited by {found.limited_by}"
     if found.cost:
-        cost = _span(found.cost, lambda cost: format(cost, ",.2f" if cost >= 0.1 else ".2g"))
-        yield f"Cost:      {cost}"
+        yield f"Cost:      {_range(found.cost, _money)}"
     elif found.seconds:
         yield "Cost:      give --price-per-hour or --price-per-request"
     yield from (f"Warning: {warning}" for warning in found.warnings)
 
 
-def _span(span: Range, shown: Callable[[float], str] = "{:,.0f}".format) -> str:
-    low, expected, high = map(shown, (span.low, span.expected, span.high))
+def _corpus(found: Estimate) -> Iterator[str]:
+    formats = ", ".join(f"{count:,} {name}" for name, count in found.formats.items())
+    yield f"Corpus:    {counted(found.files, 'file')}, {decimal(found.bytes)} ({formats})"
+    if found.passed_over:
+        yield f"           Skipped: {describe_skipped(found.passed_over)}"
+    to_do = counted(found.rows, "row") if found.rows else "nothing"
+    if hours := found.audio_hours:
+        digits = 2 if hours < 10 else 0
+        to_do += f", with about {hours:,.{digits}f} hours of audio"
+    if found.landed:
+        to_do += f" ({found.landed:,} done already)"
+    yield f"To do:     {to_do}"
+
+
+def _sample(found: Estimate, failed: Range) -> Iterator[str]:
+    calls = f", in {counted(found.sample_requests, 'call')}" if found.sample_requests else ""
+    yield f"Tried:     {counted(found.sampled, 'row')}{calls}"
+    for row in found.results:
+        values = ", ".join(f"{name}: {value}" for name, value in row.items() if name != "id")
+        yield f"           {row['id']}: {values}"
+    yield f"Failures:  {_range(failed)}"
+    for cause, count in found.failures.items():
+        yield f"           {cause}: {_range(count)}, such as {found.examples[cause]}"
+
+
+def _range(span: Range, as_text: Callable[[float], str] = "{:,.0f}".format) -> str:
+    low, expected, high = map(as_text, (span.low, span.expected, span.high))
     return expected if low == high else f"about {expected} ({low} to {high})"
+
+
+def _duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
+def _money(amount: float) -> str:
+    return format(amount, ",.2f" if amount >= 0.1 else ".2g")

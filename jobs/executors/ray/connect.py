@@ -19,8 +19,8 @@ from shardwork.jobs.monitoring.logs import Terminal
 _PRIVATE_ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
-class _Connection:
-    """Ray connects once a process, so runs in several threads share it, and the last ends it."""
+class _RayConnection:
+    """The process's one connection to Ray. Runs in several threads share it, and the last ends it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -59,7 +59,7 @@ class _Connection:
             self._undo = undo.pop_all()
 
 
-_connection = _Connection()
+_connection = _RayConnection()
 
 
 @contextmanager

@@ -1,0 +1,78 @@
+"""The rules of the layout that import-linter cannot check."""
+
+import ast
+import re
+import tomllib
+from collections import defaultdict
+
+from shardwork.inference.backends.registry import BACKENDS
+from shardwork.inference.tasks.registry import TASKS
+from tests.support.loopback import ROOT
+
+PACKAGES = ("connectors", "inference", "jobs", "shardwork")
+SOURCES = sorted(path for package in PACKAGES for path in (ROOT / package).rglob("*.py"))
+ENGINE = [
+    path
+    for path in (ROOT / "jobs").rglob("*")
+    if path.suffix in (".py", ".html", ".template") and path.parent != ROOT / "jobs/config"
+]
+
+
+def lines_matching(pattern):
+    return [
+        f"{path.relative_to(ROOT)}: {line.strip()}"
+        for path in ENGINE
+        for line in path.read_text().splitlines()
+        if re.search(pattern, line)
+    ]
+
+
+def classes():
+    for path in SOURCES:
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ClassDef):
+                yield str(path.relative_to(ROOT)), node
+
+
+def test_jobs_has_few_modules_of_its_own():
+    assert 3 < len(list((ROOT / "jobs").glob("*.py"))) <= 8
+
+
+def test_the_engine_hardly_knows_a_tasks_name():
+    quoted = "|".join(f"[\"']{name}[\"']" for name in TASKS)
+    found = lines_matching(rf"{quoted}|task(_name|\.name)? *(==|!=|in )")
+    # The `transcribe` and `detect` commands build a job of their task, and compare nothing.
+    found = [line for line in found if not line.startswith("jobs/cli/run.py: _execute(")]
+    assert 0 < len(found) <= 3, found
+
+
+def test_the_engine_hardly_knows_a_backends_kind():
+    # As plain words, these name other things too.
+    quoted = "|".join(f"[\"']{name}[\"']" for name in BACKENDS.keys() - {"http", "python", "torch"})
+    found = lines_matching(
+        rf"backend\.type\W* *(==|!=|in )|job\.(endpoint|managed)\b|(==|!=|in) \(?({quoted})"
+        r"|isinstance\(.*(Backend|Settings)\b"
+    )
+    found = [line for line in found if ".server " not in line]
+    assert 0 < len(found) <= 5, found
+
+
+def test_a_class_name_has_one_meaning():
+    places = defaultdict(list)
+    for path, node in classes():
+        places[node.name.lstrip("_")].append(path)
+    assert len(places) > 200
+    assert {name: paths for name, paths in places.items() if len(paths) > 1} == {}
+
+
+def test_every_module_and_class_says_what_it_is():
+    modules = [str(path) for path in SOURCES if not ast.get_docstring(ast.parse(path.read_text()))]
+    assert (
+        modules + [f"{path}: {n.name}" for path, n in classes() if not ast.get_docstring(n)] == []
+    )
+
+
+def test_the_wheel_lists_every_package():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    folders = {path.parent.relative_to(ROOT).parts for path in SOURCES} - {("shardwork",)}
+    assert sorted(listed) == sorted(["shardwork", *(".".join(["shardwork", *f]) for f in folders)])
