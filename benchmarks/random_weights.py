@@ -16,11 +16,15 @@ import torch
 from transformers import WhisperConfig, WhisperFeatureExtractor, WhisperForConditionalGeneration
 
 from shardwork.inference.media.audio.recording import RATE, Samples
-from shardwork.inference.models.whisper.features import LogMel
-from shardwork.inference.models.whisper.greedy import SuppressedTokens, TokenSequence, greedy_decode
-from shardwork.inference.models.whisper.network import WhisperDecoder, WhisperEncoder
-from shardwork.inference.models.whisper.padding_subsample import subsampled_layout
-from shardwork.inference.models.whisper.weights import WhisperWeights
+from shardwork.inference.models.speech.whisper.features import LogMel
+from shardwork.inference.models.speech.whisper.greedy import (
+    SuppressedTokens,
+    TokenSequence,
+    greedy_decode,
+)
+from shardwork.inference.models.speech.whisper.network import WhisperDecoder, WhisperEncoder
+from shardwork.inference.models.speech.whisper.padding_subsample import subsampled_layout
+from shardwork.inference.models.speech.whisper.weights import WhisperWeights
 
 # Width, encoder layers and decoder layers.
 SIZES = {

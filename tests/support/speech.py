@@ -19,10 +19,10 @@ from shardwork.inference.media.audio.vad import SpeechDetector
 from shardwork.inference.models.files import HubFiles
 from shardwork.inference.models.speech.loading import decode_options
 from shardwork.inference.models.speech.transcriber import Transcriber
-from shardwork.inference.models.whisper.checkpoint import WhisperCheckpoint, weight_files
-from shardwork.inference.models.whisper.network import WhisperDecoder, WhisperEncoder
-from shardwork.inference.models.whisper.recognizer import WhisperRecognizer
-from shardwork.inference.models.whisper.weights import WhisperWeights
+from shardwork.inference.models.speech.whisper.checkpoint import WhisperCheckpoint, weight_files
+from shardwork.inference.models.speech.whisper.network import WhisperDecoder, WhisperEncoder
+from shardwork.inference.models.speech.whisper.recognizer import WhisperRecognizer
+from shardwork.inference.models.speech.whisper.weights import WhisperWeights
 from shardwork.jobs.config.load import build_job
 from tests.support.harness import TINY, changed, listener_job, rows, run
 from tests.support.loopback import ROOT

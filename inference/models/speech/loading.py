@@ -7,7 +7,7 @@ from shardwork.inference.models.files import ModelFiles
 from shardwork.inference.models.settings import ModelSettings
 from shardwork.inference.models.speech.recognizer import DecodeOptions, Recognizer
 from shardwork.inference.models.speech.transcriber import Transcriber
-from shardwork.inference.models.whisper.checkpoint import WhisperCheckpoint
+from shardwork.inference.models.speech.whisper.checkpoint import WhisperCheckpoint
 
 if TYPE_CHECKING:
     import torch
@@ -109,7 +109,7 @@ def load(
     needs_pipeline = bool(settings.generate) or has_remote_code
     recognizer: Recognizer
     if model_type == "whisper" and not needs_pipeline:
-        from shardwork.inference.models.whisper.recognizer import WhisperRecognizer
+        from shardwork.inference.models.speech.whisper.recognizer import WhisperRecognizer
 
         recognizer = WhisperRecognizer.load(files.file, device, dtype, options)
     elif model_type in _WAV2VEC2_FAMILY and not needs_pipeline:

@@ -18,7 +18,7 @@ from shardwork.inference.models.speech.recognizer import (
     Word,
 )
 from shardwork.inference.models.speech.repeats import find_loop_start
-from shardwork.inference.models.whisper.checkpoint import WhisperCheckpoint
+from shardwork.inference.models.speech.whisper.checkpoint import WhisperCheckpoint
 
 _MIN_SAMPLES = RATE // 10
 

@@ -21,7 +21,7 @@ from shardwork.inference.models.speech.recognizer import (
 from shardwork.inference.models.speech.repeats import find_loop_start
 from shardwork.inference.models.speech.segments import group_into_segments, to_track_time
 from shardwork.inference.models.speech.transcript import Passage, Transcript, transcript_columns
-from shardwork.inference.models.whisper.alignment import dynamic_time_warp, timed_words
+from shardwork.inference.models.speech.whisper.alignment import dynamic_time_warp, timed_words
 from tests.support.speech import CLIP, samples_of
 
 

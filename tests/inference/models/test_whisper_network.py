@@ -12,13 +12,21 @@ import torch
 from transformers import WhisperConfig, WhisperFeatureExtractor, WhisperForConditionalGeneration
 
 from shardwork.inference.models.speech.recognizer import DecodeOptions, LanguageTracker, Window
-from shardwork.inference.models.whisper.checkpoint import WhisperCheckpoint
-from shardwork.inference.models.whisper.features import LogMel
-from shardwork.inference.models.whisper.greedy import SuppressedTokens, TokenSequence, greedy_decode
-from shardwork.inference.models.whisper.network import EncodedAudio, WhisperDecoder, WhisperEncoder
-from shardwork.inference.models.whisper.padding_subsample import subsampled_layout
-from shardwork.inference.models.whisper.recognizer import WhisperRecognizer
-from shardwork.inference.models.whisper.weights import WhisperWeights
+from shardwork.inference.models.speech.whisper.checkpoint import WhisperCheckpoint
+from shardwork.inference.models.speech.whisper.features import LogMel
+from shardwork.inference.models.speech.whisper.greedy import (
+    SuppressedTokens,
+    TokenSequence,
+    greedy_decode,
+)
+from shardwork.inference.models.speech.whisper.network import (
+    EncodedAudio,
+    WhisperDecoder,
+    WhisperEncoder,
+)
+from shardwork.inference.models.speech.whisper.padding_subsample import subsampled_layout
+from shardwork.inference.models.speech.whisper.recognizer import WhisperRecognizer
+from shardwork.inference.models.speech.whisper.weights import WhisperWeights
 
 CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 SPECIAL = ["endoftext", "startoftranscript", "en", "de", "transcribe", "nospeech", "notimestamps"]

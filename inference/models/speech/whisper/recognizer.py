@@ -16,22 +16,26 @@ from shardwork.inference.models.speech.recognizer import (
     Window,
     Word,
 )
-from shardwork.inference.models.whisper.alignment import timed_words, token_starts
-from shardwork.inference.models.whisper.checkpoint import (
+from shardwork.inference.models.speech.whisper.alignment import timed_words, token_starts
+from shardwork.inference.models.speech.whisper.checkpoint import (
     FileLookup,
     WhisperCheckpoint,
     weight_files,
 )
-from shardwork.inference.models.whisper.features import HOP, POSITION, LogMel
-from shardwork.inference.models.whisper.greedy import SuppressedTokens, TokenSequence, greedy_decode
-from shardwork.inference.models.whisper.network import (
+from shardwork.inference.models.speech.whisper.features import HOP, POSITION, LogMel
+from shardwork.inference.models.speech.whisper.greedy import (
+    SuppressedTokens,
+    TokenSequence,
+    greedy_decode,
+)
+from shardwork.inference.models.speech.whisper.network import (
     DecoderState,
     EncodedAudio,
     WhisperDecoder,
     WhisperEncoder,
 )
-from shardwork.inference.models.whisper.padding_subsample import subsampled_layout
-from shardwork.inference.models.whisper.weights import WhisperWeights
+from shardwork.inference.models.speech.whisper.padding_subsample import subsampled_layout
+from shardwork.inference.models.speech.whisper.weights import WhisperWeights
 
 # On noise, Whisper hallucinates a word or two ("you") or never stops, while it reports a high
 # no-speech probability. That probability alone is not trusted, since real sentences can have it.

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shardwork.inference.models.whisper.features import POSITION
+from shardwork.inference.models.speech.whisper.features import POSITION
 
 # In positions of 20 ms. The padding matters most just after the audio and at the window's end.
 _MARGIN = 10

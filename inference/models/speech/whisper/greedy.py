@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardwork.inference.models.devices import NOT_FINITE
 from shardwork.inference.models.speech.repeats import RepetitionDetector
-from shardwork.inference.models.whisper.network import DecoderState, WhisperDecoder
+from shardwork.inference.models.speech.whisper.network import DecoderState, WhisperDecoder
 
 # Reading a token makes the host wait for the GPU. Between reads, finished rows waste compute.
 _GPU_STEPS_PER_READ = 8

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardwork.inference.media.audio.recording import RATE
 from shardwork.inference.models.speech.recognizer import Word
-from shardwork.inference.models.whisper.features import POSITION
+from shardwork.inference.models.speech.whisper.features import POSITION
 
 _MEDIAN_FILTER_WIDTH = 7
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from shardwork.connectors.heartbeat import beat
-from shardwork.inference.models.whisper.padding_subsample import PositionLayout
-from shardwork.inference.models.whisper.weights import WhisperWeights
+from shardwork.inference.models.speech.whisper.padding_subsample import PositionLayout
+from shardwork.inference.models.speech.whisper.weights import WhisperWeights
 
 
 class EncodedAudio(NamedTuple):
