@@ -4,7 +4,7 @@ import importlib
 import os
 from typing import TYPE_CHECKING
 
-__version__ = "0.2.0"
+from shardwork.version import __version__ as __version__
 
 # In a checkout, jobs/, inference/ and connectors/ lie beside this folder. A wheel has them inside.
 if not os.path.isdir(os.path.join(__path__[0], "jobs")):

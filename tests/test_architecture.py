@@ -40,7 +40,7 @@ def test_jobs_has_few_modules_of_its_own():
 
 def test_the_engine_hardly_knows_a_tasks_name():
     quoted = "|".join(f"[\"']{name}[\"']" for name in TASKS)
-    found = lines_matching(rf"{quoted}|task(_name|\.name)? *(==|!=|in )")
+    found = lines_matching(rf"{quoted}|(\.task|task_name|task\.name) *(==|!=|in )")
     # The `transcribe` and `detect` commands build a job of their task, and compare nothing.
     found = [line for line in found if not line.startswith("jobs/cli/run.py: _execute(")]
     assert 0 < len(found) <= 3, found

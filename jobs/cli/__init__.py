@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
-from shardwork import __version__
 from shardwork.jobs.cli import deploy, inspect, run
 from shardwork.jobs.errors import Stopped
+from shardwork.version import __version__
 
 app = typer.Typer(
     help="Batch inference on Ray Data: one Parquet row per input row, whatever crashes.",

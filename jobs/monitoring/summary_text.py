@@ -33,8 +33,10 @@ def summary_text(summary: Summary) -> str:
 def _lines(summary: Summary) -> Iterator[str]:
     if summary.complete:
         state = "Complete"
+    elif summary.running:
+        state = "Running"
     else:
-        state = "Running" if summary.running else "Not complete"
+        state = "Not complete"
     pending = f", {summary.pending:,} pending" if summary.pending else ""
     yield (
         f"{state}: {counted(summary.rows, 'row')} in {summary.output} "

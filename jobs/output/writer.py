@@ -9,7 +9,6 @@ from datetime import UTC, datetime
 
 import pyarrow as pa
 
-from shardwork import __version__
 from shardwork.connectors.errors import FatalError
 from shardwork.connectors.formats.base import Split
 from shardwork.connectors.parts import JOB, part_name, write_part
@@ -29,6 +28,7 @@ from shardwork.jobs.output.lease import Lease
 from shardwork.jobs.output.plan import Plan
 from shardwork.jobs.output.state import RESTORE, Output, OutputState
 from shardwork.jobs.summary import Summary
+from shardwork.version import __version__
 
 _SAVE_COUNTS_SECONDS = 60
 

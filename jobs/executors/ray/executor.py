@@ -160,7 +160,7 @@ def _is_elastic(pool: Pool, preprocessors: int) -> bool:
 
 def _build_dataset(handle: _RunHandle, profile: Profile, pool: Pool, preprocessors: int) -> Dataset:
     dataset: Dataset = ray.data.read_datasource(
-        _WorkSource(handle.coordinator),
+        _QueueDatasource(handle.coordinator),
         override_num_blocks=1,
         num_cpus=0,
         label_selector={"ray.io/node-id": handle.driver_node},
@@ -204,7 +204,7 @@ def _build_dataset(handle: _RunHandle, profile: Profile, pool: Pool, preprocesso
     return outcomes
 
 
-class _WorkSource(Datasource):
+class _QueueDatasource(Datasource):
     """A datasource with one read task, which streams the work queue."""
 
     def __init__(self, coordinator: Coordinator) -> None:
