@@ -38,9 +38,14 @@ class ServingLimits(MediaLimits):
     """The limits that `serve` applies."""
 
     row_timeout: PositiveFloat = Field(
-        300, le=1e7, description="Seconds without progress after which a row counts as hung."
+        300,
+        le=1e7,
+        description="Seconds that decoding a row's media, a model call or an endpoint call may go "
+        "without progress. It does not cover loading the model or `clean`.",
     )
-    max_body_bytes: PositiveInt = Field(32 << 20, description="The largest request to `serve`.")
+    max_body_bytes: PositiveInt = Field(
+        32 << 20, description="The largest request body that `serve` accepts."
+    )
     max_queued_requests: PositiveInt = Field(
         64, description="The most requests that `serve` holds. Further ones get a 429."
     )

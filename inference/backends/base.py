@@ -36,7 +36,9 @@ class BackendSettings(Settings):
 
     type: str
     version: str | None = Field(
-        None, description="Free text, for a model that changes behind the same name."
+        None,
+        description="Free text. Change it when the model behind a name, folder or bucket prefix "
+        "changes.",
     )
 
     @abstractmethod

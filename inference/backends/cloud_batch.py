@@ -21,7 +21,8 @@ class CloudBatchSettings(RemoteSettings):
     SCHEME: ClassVar[str]
 
     staging: Annotated[str, MayChange] = Field(
-        description="A bucket prefix for the service's input and output."
+        description="An `s3://` or `gs://` prefix for the service's files, outside the input and "
+        "the output."
     )
     endpoint_url: Annotated[Url | None, MayChange] = Field(
         None, description="A private link or a test server."

@@ -38,8 +38,11 @@ _DEFAULT_CONCURRENCY_ADVICE = (
 class Rate(Settings):
     """An endpoint's rate limit."""
 
-    requests_per_second: PositiveFloat | None = Field(None, description="For the whole cluster.")
-    max_concurrency: PositiveInt | None = Field(None, description="Calls in flight, likewise.")
+    requests_per_second: PositiveFloat | None = Field(
+        None,
+        description="Calls are spaced evenly. Set alone, it allows 256 in flight for each worker.",
+    )
+    max_concurrency: PositiveInt | None = Field(None, description="The most calls in flight.")
 
 
 class EndpointSettings(RemoteSettings):
@@ -49,9 +52,13 @@ class EndpointSettings(RemoteSettings):
         Annotated[Literal["auto"], Tag("")] | Annotated[Rate, Tag("given")],
         Discriminator(lambda value: "given" if isinstance(value, dict | Rate) else ""),
         MayChange,
-    ] = Field(Rate(), description="Ceilings for the whole cluster, or `auto` to search for them.")
+    ] = Field(
+        Rate(),
+        description="The rate limit for the whole cluster, or `auto` to find it. Default: at most "
+        "8 calls in flight.",
+    )
     max_response_bytes: Annotated[PositiveInt, MayChange] = Field(
-        16 << 20, description="The longest reply to read."
+        16 << 20, description="A longer reply fails as `bad_response`."
     )
 
     @property

@@ -22,7 +22,7 @@ class HttpSettings(EndpointSettings):
     type: Literal["http"] = "http"
     url: Url = Field(description="Where requests are posted.")
     headers: Annotated[dict[str, HeaderText], MayChange] = Field(
-        {}, repr=False, description="Their values are secrets."
+        {}, repr=False, description="Sent with every request. Their values are secrets."
     )
 
     @field_validator("headers")

@@ -24,7 +24,9 @@ class OpenAISettings(HttpSettings):
     url: Url = Field("https://api.openai.com/v1", description="The API's base, or the full route.")
     model: str = Field(min_length=1, description="The model's name at that server.")
     api_key: Annotated[HeaderText | None, MayChange] = Field(
-        None, repr=False, description="Sent as a bearer token."
+        None,
+        repr=False,
+        description="Sent as a bearer token. Write `${OPENAI_API_KEY}`: it is not read otherwise.",
     )
 
     @property

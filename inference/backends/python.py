@@ -18,10 +18,12 @@ class PythonSettings(BackendSettings):
     """Your own class."""
 
     type: Literal["python"] = "python"
-    class_: str = Field(alias="class", description="`module:Name`, found from the current folder.")
+    class_: str = Field(
+        alias="class", description="`module:Name`, imported from the current directory."
+    )
     options: dict[str, Any] = Field({}, description="Keyword arguments for the class.")
     batch_size: Annotated[PositiveInt | None, MayChange] = Field(
-        None, description="Rows per call of the class."
+        None, description="Rows per call. Default: 16 recordings, 8 images or 64 records."
     )
 
     @field_validator("class_")

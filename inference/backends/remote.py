@@ -53,7 +53,11 @@ class RemoteSettings(BackendSettings):
 
     request: RequestSettings = Field(RequestSettings(), description="What is sent for a row.")
     response: Response = Field({}, description="A JMESPath for each column.")
-    keep_response: bool = Field(False, description="Keep each answer, as `raw_response`.")
+    keep_response: bool = Field(
+        False,
+        description="Add `raw_response`: the row's answer as JSON text, or a list of them for a "
+        "chunked recording.",
+    )
 
     def check_task(self, task: Task, media_field: str | None) -> None:
         if not task.remote:

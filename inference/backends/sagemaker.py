@@ -20,14 +20,22 @@ class SageMakerSettings(EndpointSettings):
 
     type: Literal["sagemaker"] = "sagemaker"
     endpoint: Name = Field(description="The endpoint's name.")
-    region: str | None = Field(None, description="From the AWS settings if unset.")
+    region: str | None = Field(None, description="Default: from the AWS settings.")
     endpoint_url: Annotated[Url | None, MayChange] = Field(
-        None, description="A private link or a test server."
+        None, description="A private link or a test server. `AWS_ENDPOINT_URL` also applies."
     )
-    variant: Name | None = Field(None, description="One production variant.")
-    target_model: HeaderText | None = Field(None, description="On a multi-model endpoint.")
-    inference_component: Name | None = Field(None, description="On an endpoint that hosts them.")
-    container: Name | None = Field(None, description="On a multi-container endpoint.")
+    variant: Name | None = Field(
+        None, description="One production variant, whatever the traffic weights."
+    )
+    target_model: HeaderText | None = Field(
+        None, description="The model, on a multi-model endpoint."
+    )
+    inference_component: Name | None = Field(
+        None, description="Required where the endpoint hosts components."
+    )
+    container: Name | None = Field(
+        None, description="The container, on a multi-container endpoint."
+    )
     custom_attributes: HeaderText | None = Field(
         None, max_length=1024, description="Passed on to the container."
     )

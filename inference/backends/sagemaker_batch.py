@@ -34,20 +34,23 @@ class SageMakerBatchSettings(CloudBatchSettings):
 
     type: Literal["sagemaker-batch"] = "sagemaker-batch"
     model: str = Field(
-        pattern=r"^[a-zA-Z0-9][a-zA-Z0-9-]{0,62}$", description="An existing SageMaker model."
+        pattern=r"^[a-zA-Z0-9][a-zA-Z0-9-]{0,62}$",
+        description="An existing SageMaker model, not an endpoint.",
     )
-    region: str | None = Field(None, description="From the AWS settings if unset.")
+    region: str | None = Field(None, description="Default: from the AWS settings.")
     instance_type: Annotated[str, MayChange] = Field(
         "ml.m5.xlarge", description="Such as ml.g5.xlarge."
     )
     instance_count: Annotated[int, MayChange] = Field(
-        1, ge=1, le=100, description="The most instances."
+        1, ge=1, le=100, description="The most instances, up to 100. Work is distributed by object."
     )
     concurrency: Annotated[PositiveInt | None, MayChange] = Field(
-        None, description="Requests at once on an instance."
+        None,
+        description="Concurrent requests per instance. Times `request.max_bytes`, at most 100 MB. "
+        "Default: the container's choice.",
     )
     timeout: Annotated[int, MayChange] = Field(
-        600, ge=1, le=3600, description="Seconds that one request may take."
+        600, ge=1, le=3600, description="Seconds that one request may take, up to 3600."
     )
     kms_key: Annotated[str | None, MayChange] = Field(
         None, description="Encrypts what the service writes."

@@ -43,14 +43,23 @@ class VertexSettings(EndpointSettings):
     MAX_BYTES = 1_500_000
 
     type: Literal["vertex"] = "vertex"
-    project: Name = Field(description="The project's id or number.")
-    location: str = Field(pattern=r"^[a-z0-9-]+$", description="Such as us-central1.")
-    endpoint: Name = Field(description="The endpoint's id, or its full resource name.")
+    project: Name = Field(
+        description="The project's id or number, unless `endpoint` is a full resource name."
+    )
+    location: str = Field(
+        pattern=r"^[a-z0-9-]+$",
+        description="Such as us-central1, unless `endpoint` is a full resource name.",
+    )
+    endpoint: Name = Field(
+        description="The endpoint's id, or `projects/.../locations/.../endpoints/...`."
+    )
     endpoint_url: Annotated[Url | None, MayChange] = Field(
-        None, description="A private link or a test server."
+        None,
+        description="A private link, also for a dedicated endpoint, or a test server. An "
+        "`http://` server needs no credentials.",
     )
     method: Literal["predict", "rawPredict"] | None = Field(
-        None, description="`predict`, unless request.encoding is raw or multipart."
+        None, description="Default: `predict`, unless `request.encoding` is `raw` or `multipart`."
     )
 
     @model_validator(mode="before")

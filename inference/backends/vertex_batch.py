@@ -27,13 +27,19 @@ class VertexBatchSettings(CloudBatchSettings):
     SCHEME = "gs"
 
     type: Literal["vertex-batch"] = "vertex-batch"
-    project: Name = Field(description="The project's id or number.")
-    location: str = Field(pattern=r"^[a-z0-9-]+$", description="Such as us-central1.")
+    project: Name = Field(
+        description="The project's id or number, unless `model` is a full resource name."
+    )
+    location: str = Field(
+        pattern=r"^[a-z0-9-]+$",
+        description="Such as us-central1, unless `model` is a full resource name.",
+    )
     model: str = Field(
-        pattern=r"^[\w-]+(@[\w-]+)?$", description="The model's id, or its full resource name."
+        pattern=r"^[\w-]+(@[\w-]+)?$",
+        description="The model's id, optionally with `@version`, or its full resource name.",
     )
     machine_type: Annotated[str, MayChange] = Field(
-        "n1-standard-4", pattern=r"^[a-z0-9-]+$", description="For a replica."
+        "n1-standard-4", pattern=r"^[a-z0-9-]+$", description="The machine type of each replica."
     )
     replicas: Annotated[PositiveInt, MayChange] = Field(
         1, description="Machines. The service does not scale them."
@@ -42,7 +48,7 @@ class VertexBatchSettings(CloudBatchSettings):
         None, pattern=r"^\w+$", description="Such as NVIDIA_L4."
     )
     accelerator_count: Annotated[PositiveInt, MayChange] = Field(
-        1, description="For each replica, with a type."
+        1, description="Per replica, with `accelerator_type`."
     )
     service_account: Annotated[str | None, MayChange] = Field(
         None, pattern=r"^[\w.@:-]+$", description="What the container, and a pipeline, run as."

@@ -62,30 +62,58 @@ HeaderText = Annotated[str, AfterValidator(header_text)]
 
 class RequestSettings(Settings):
     encoding: Literal["raw", "json", "multipart"] | None = Field(
-        None, description="The media's own bytes, JSON with the media as base64, or a form."
+        None,
+        description="The media's bytes, JSON with the media encoded, or a form. Default: `json` "
+        "for records or with `field`, `params`, `body`, `binary` or a list; otherwise `raw`.",
     )
-    field: str | None = Field(None, description="The key or form field that holds the media.")
-    params: dict[str, JsonValue] = Field({}, description="Sent with every request.")
-    body: Path | None = Field(None, description="A JMESPath that shapes the JSON for a row.")
+    field: str | None = Field(
+        None,
+        description="The key that holds the media. Default: `audio`, `image` or `input.media`; in "
+        "a form, `file`.",
+    )
+    params: dict[str, JsonValue] = Field(
+        {}, description="Added to each body, overriding keys of the same name."
+    )
+    body: Path | None = Field(
+        None,
+        description="A JMESPath that shapes the JSON, such as `{content: text}`. Nothing else is "
+        "sent. A record that gives only nulls is `invalid_record`.",
+    )
     binary: Literal["base64", "b64", "hex"] | None = Field(
-        None, description='How JSON holds the media. `b64` is `{"b64": ...}`.'
+        None,
+        description='How JSON holds the media. Default: `base64`. `b64` is `{"b64": ...}`, the '
+        "whole body or instance unless `field` is set.",
     )
-    list_field: str | None = Field(None, description="The key that holds a list of rows.")
+    list_field: str | None = Field(
+        None,
+        description="The key that holds a list of rows. For one row a line, set `content_type: "
+        "application/jsonlines` instead.",
+    )
     batch_size: Annotated[PositiveInt | None, MayChange] = Field(
-        None, description="Rows in a request, where it has a list."
+        None,
+        description="Rows per request, where it has a list. Default: 1; for `vertex-batch`, 4 "
+        "media files or 64 records.",
     )
-    content_type: HeaderText | None = Field(None, description="In place of the content's own.")
+    content_type: HeaderText | None = Field(
+        None,
+        description="Default: the detected MIME type, such as `audio/wav`. It converts nothing.",
+    )
     accept: HeaderText = Field("application/json", description="The Accept header.")
     transcode: Literal["wav", "flac", "jpeg", "png"] | None = Field(
         None, description="Send all media in this format. Audio is 16 kHz, mono, 16-bit."
     )
     max_bytes: Annotated[int | None, MayChange] = Field(
-        None, ge=256, description="The largest body to send."
+        None, ge=256, description="The largest encoded body. Default: the service's limit."
     )
     max_seconds: float | None = Field(
-        None, ge=MIN_CHUNK_SECONDS, description="Longer audio is cut at pauses."
+        None,
+        ge=MIN_CHUNK_SECONDS,
+        description="Longer audio is split into chunks at pauses. Some servers silently drop what "
+        "follows 30 s.",
     )
-    max_side: int | None = Field(None, ge=16, description="A larger photo is shrunk to this.")
+    max_side: int | None = Field(
+        None, ge=16, description="A larger image is shrunk to this many pixels a side."
+    )
 
     @property
     def essence(self) -> str:
@@ -150,18 +178,22 @@ class Column(Settings):
     """One entry of `response`. A string is short for `{path: ...}`."""
 
     path: Path | None = Field(None, description="A JMESPath, from the row's own answer.")
-    type: str | None = Field(None, description="For a new column. `string` if unset.")
+    type: str | None = Field(None, description="The Arrow type of a new column. Default: `string`.")
     optional: bool = Field(False, description="A missing value is null, and not `bad_response`.")
-    boxes: Path | None = Field(None, description="For `detections` in parallel arrays.")
-    scores: Path | None = Field(None, description="Beside `boxes`.")
-    labels: Path | None = Field(None, description="Beside `boxes`.")
+    boxes: Path | None = Field(
+        None, description="For `detections` in parallel arrays: the path to the boxes."
+    )
+    scores: Path | None = Field(None, description="The path to their scores.")
+    labels: Path | None = Field(None, description="The path to their labels.")
     names: Path | list[str] | dict[str, str] | None = Field(
-        None, description="What numbered labels stand for."
+        None, description="Names for numbered labels: a list, a mapping, or a path to either."
     )
     format: Literal["xyxy", "corners", "xywh", "cxcywh", "yxyx", "xxyy"] | None = Field(
-        None, description="The order of a box's four numbers. `xyxy` if unset."
+        None,
+        description="The order of a box's numbers. Default: `xyxy`, also called `corners`. If "
+        "set, `bbox` is accepted for `box`.",
     )
-    normalized: bool | None = Field(None, description="The numbers run from 0 to 1.")
+    normalized: bool | None = Field(None, description="Box coordinates run from 0 to 1.")
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:

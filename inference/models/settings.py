@@ -12,34 +12,48 @@ class ModelSettings(Settings):
     """The part of the `torch` backend's settings that model code reads."""
 
     batch_size: Annotated[PositiveInt | None, MayChange] = Field(
-        None, description="Rows per call of the model."
+        None,
+        description="Audio chunks or images per forward pass. Default: 16 chunks or 4 images; on "
+        "CUDA, 128 or 32. On a CPU only Whisper's decoder is batched.",
     )
     model: str = Field(
         "openai/whisper-small",
         min_length=1,
-        description="A hub name, folder or bucket prefix. The default depends on the task.",
+        description="A hub name, folder or bucket prefix, in the transformers layout. For "
+        "`detect` the default is `facebook/detr-resnet-50`.",
     )
     revision: str | None = Field(
-        None, description="A hub branch, tag or commit. Its commit is pinned at the first run."
+        None, description="A hub branch, tag or commit, pinned at the first run. Default: `main`."
     )
     mode: Literal["exact", "fast"] = Field(
-        "exact", description="`exact` gives the answers of transformers. `fast` gives close ones."
+        "exact",
+        description="`exact` matches transformers with greedy decoding. `fast` is close, and "
+        "faster.",
     )
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = Field(
         "auto", description="`auto` is float16 on CUDA and float32 on a CPU."
     )
     trust_remote_code: bool = Field(False, description="Run Python code that comes with the model.")
 
-    language: str | None = Field(None, description="An ISO 639 code. Detected per row if unset.")
+    language: str | None = Field(
+        None,
+        description="An ISO 639 code, such as `de`. If unset, Whisper detects it. For other "
+        "models it only fills the column.",
+    )
     timestamps: Literal[False, True, "words"] = Field(
-        False, description="`true` fills `segments`, and `words` also their words."
+        False, description="`true` fills `segments`, and `words` also each segment's `words`."
     )
     channels: Literal["mix", "split"] = Field(
-        "mix", description="`split` transcribes each channel apart, and fills `segments`."
+        "mix", description="`split` transcribes each channel separately, and fills `segments`."
     )
-    translate: bool = Field(False, description="Write English, whatever language is spoken.")
+    translate: bool = Field(
+        False, description="Whisper writes English. `language` stays the spoken one."
+    )
     prompt: str | None = Field(
-        None, max_length=10_000, description="Names and terms, spelled as they should be written."
+        None,
+        max_length=10_000,
+        description="Text given to Whisper before each chunk, up to 223 tokens. It steers "
+        "spelling and style, and guarantees neither.",
     )
     speech_detection: bool = Field(
         True, description="Skip non-speech with voice activity detection (VAD)."
@@ -48,9 +62,13 @@ class ModelSettings(Settings):
         {}, description="Arguments for transformers' `generate`, such as `{num_beams: 5}`."
     )
 
-    threshold: float = Field(0.5, ge=0, le=1, description="Detections must score above this.")
+    threshold: float = Field(
+        0.5, ge=0, le=1, description="Minimum confidence score. A detection must exceed it."
+    )
     tile: int | None = Field(
-        None, ge=64, description="Also look at overlapping tiles of this many pixels a side."
+        None,
+        ge=64,
+        description="Also detect in overlapping tiles of this many pixels a side, from 64 up.",
     )
 
     @field_validator("language", mode="before")

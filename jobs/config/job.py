@@ -69,14 +69,17 @@ class Input(Settings):
     )
     root: Location | None = Field(
         None,
-        description="What default ids are relative to: the deepest folder of all `uri` if unset.",
+        description="The folder that default ids are relative to. Default: the deepest that holds "
+        "every `uri`.",
     )
-    media: str | None = Field(None, description="The field with each row's path, URI or bytes.")
-    id: str | None = Field(None, description="The field that names a row.")
+    media: str | None = Field(
+        None, description="The field with each row's media: a path, a URI or bytes."
+    )
+    id: str | None = Field(None, description="The field with each row's id.")
     offset: str | None = Field(None, description="The field with the slice's start, in seconds.")
-    duration: str | None = Field(None, description="The field with the slice's seconds.")
+    duration: str | None = Field(None, description="The field with the slice's length, in seconds.")
     language: str | None = Field(
-        None, description="The field with a row's language, over the backend's."
+        None, description="The field with each row's language. It overrides the backend's."
     )
     keep: Annotated[list[str] | dict[str, str], BeforeValidator(_one_or_many)] = Field(
         [], description="Fields or `key=value` folders to copy to the output as `input_<name>`."
@@ -85,7 +88,7 @@ class Input(Settings):
         "stop", description="What to do about a file that changed after its rows were written."
     )
     prepared: bool = Field(
-        False, description="Whether `uri` is the output of `prepare`. A run finds that out itself."
+        False, description="Whether `uri` is the output of `prepare`. A run detects this."
     )
 
 
@@ -94,16 +97,21 @@ class Resources(Settings):
 
     workers: PositiveInt | tuple[PositiveInt, PositiveInt] | None = Field(
         None,
-        description="Copies of the model: a number, or `[min, max]`. Unset, they fill the cluster.",
+        description="Copies of the model: a number, or `[min, max]`. Default: as many as the "
+        "cluster holds.",
     )
     gpus_per_worker: NonNegativeFloat | None = Field(
-        None, description="For each copy: 1 if there are GPUs. A fraction shares one."
+        None,
+        description="Default: 1 if there are GPUs. With 0.5, two workers share a GPU and its "
+        "memory.",
     )
     cpus_per_worker: NonNegativeFloat | None = Field(
-        None, description="For each copy, and its number of torch threads."
+        None, description="Cores for each worker, and its number of torch threads."
     )
     unit_rows: PositiveInt | None = Field(
-        None, description="Rows in a unit, for files not yet planned."
+        None,
+        description="Rows in a unit, for files not yet planned. Default: by task, backend, device "
+        "and corpus size.",
     )
 
     @field_validator("workers")
@@ -125,17 +133,21 @@ class Limits(ServingLimits):
     """The `limits` section: when a row fails, and when a run stops."""
 
     max_failure_rate: float = Field(
-        0.1, ge=0, le=1, description="The share of failed rows above which a run exits 3."
+        0.1,
+        ge=0,
+        le=1,
+        description="The share of failed rows above which a run exits 3. 1 also turns off "
+        "fail-fast.",
     )
     outage_timeout: PositiveFloat = Field(
         600, description="Seconds to wait for a failing store or endpoint before stopping."
     )
     cluster_timeout: NonNegativeFloat = Field(
         1800,
-        description="Seconds to wait for a cluster to have capacity for the minimum number of workers.",
+        description="Seconds to wait for capacity for the minimum number of workers.",
     )
     max_requests: PositiveInt | None = Field(
-        None, description="The most requests that one run sends to an endpoint, with retries."
+        None, description="The most requests that one run sends to an endpoint, retries included."
     )
 
     @property
@@ -148,37 +160,45 @@ class Container(Settings):
     """The `container` section, for `render container`."""
 
     server: Literal["shardwork", "sagemaker"] = Field(
-        "shardwork", description="Our server, or handlers for SageMaker's PyTorch image."
+        "shardwork", description="Shardwork's server, or handlers for SageMaker's PyTorch image."
     )
     base_image: str | None = Field(
         None,
         pattern=r"^[\w][\w./:@-]*$",
-        description="With Python and pip. `python:slim` if unset.",
+        description="Needs Python 3.11 or later, with pip; torch brings its own CUDA. Default: "
+        "`python:<this version>-slim`.",
     )
     requirements: list[Annotated[str, Field(pattern=r"^[^\r\n]+$")]] = Field(
-        [], description="More lines for requirements.txt."
+        [], description="More lines for requirements.txt, beyond what your modules import."
     )
-    include: list[Location] = Field([], description="More files or folders to copy in.")
+    include: list[Location] = Field(
+        [],
+        description="More files or folders to copy in, such as weights, or modules imported late.",
+    )
 
 
 class Job(Settings):
     """A job, with the same keys as a job file."""
 
     task: str = Field(
-        description="What is asked of each row.", json_schema_extra={"enum": list(TASKS)}
+        description="What to compute for each row.", json_schema_extra={"enum": list(TASKS)}
     )
     input: Input = Field(description="The corpus. A string or list is short for `{uri: ...}`.")
-    output: Annotated[Location, MayChange] = Field(description="The folder for the parts.")
+    output: Annotated[Location, MayChange] = Field(description="The output folder.")
     backend: SerializeAsAny[
         Annotated[
             BackendSettings,
             PlainValidator(_backend_settings, json_schema_input_type=Union[*BACKENDS.values()]),
         ]
-    ] = Field(TorchSettings(), description="The model or service to run.")
+    ] = Field(
+        TorchSettings(),
+        description="The model or service to run. Its `type` defaults to `torch`, or to `python` "
+        "if it has a `class`.",
+    )
     resources: Annotated[Resources, MayChange] = Resources()
     limits: Annotated[Limits, MayChange] = Limits()
     clean: Annotated[list[str], BeforeValidator(_one_or_many)] = Field(
-        [], description="Steps applied to `text`: built in, or `module:function`."
+        [], description="Steps applied to a transcript's `text`: built in, or `module:function`."
     )
     container: Annotated[Container, MayChange] = Container()
 
