@@ -1,4 +1,4 @@
-# A manifest that points at recordings. Its reference text lands beside the transcript.
+# A manifest that points at recordings. Its reference text is written beside the transcript.
 task: transcribe
 input:
   uri: demo/manifest.jsonl

@@ -13,11 +13,16 @@ import yaml
 
 from docs import generate
 from shardwork.jobs.cli import app
+from shardwork.jobs.config.fields import changeable_settings, dotted
 from shardwork.jobs.config.load import VARIABLE, build_job
 from tests.support.harness import rows
 from tests.support.loopback import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+README = ROOT / "README.md"
+PAGES = [README, *sorted(ROOT.glob("docs/*.md"))]
+SOURCE_PATH = re.compile(
+    r"`((?:\.ci|benchmarks|configs|connectors|demo|docs|inference|jobs|shardwork|tests)/[\w./*-]*)`"
+)
 
 
 def blocks(page, language):
@@ -70,21 +75,56 @@ def test_commands_parse_and_links_lead_somewhere(page):
             ], link
 
 
+def test_the_manual_is_short_and_the_readme_links_every_page():
+    pages = {f"docs/{page.name}" for page in ROOT.glob("docs/*.md")}
+    in_table = re.findall(r"^\| \[.*?\]\((.*?)\) \|", README.read_text(), re.MULTILINE)
+    assert len(pages) <= 14
+    assert set(in_table) == pages
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_source_paths_exist(page):
+    paths = SOURCE_PATH.findall(page.read_text())
+    assert [path for path in paths if not any(ROOT.glob(path.rstrip("/")))] == []
+
+
+def test_settings_are_tabled_only_in_the_reference():
+    with_tables = [page.name for page in PAGES if "| Setting |" in page.read_text()]
+    assert with_tables == ["reference.md"]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/endpoints.md", "docs/batch-services.md"])
+def test_the_reference_marks_the_settings_that_may_change(page):
+    job = build_job(yaml.safe_load(blocks(ROOT / page, "yaml")[0]))
+    marked = set(re.findall(rf"`([\w.]+)`{generate.MAY_CHANGE}", generate.reference()))
+    assert marked & dotted(job.model_dump()).keys() == changeable_settings(job)
+
+
+def test_troubleshooting_quotes_real_messages():
+    table = (ROOT / "docs/failures.md").read_text().partition("## Troubleshooting")[2]
+    first_cells = " ".join(re.findall(r"^\| (.*?) \|", table, re.MULTILINE))
+    quoted = re.findall(r"`(.*?)`", first_cells)
+    files = [*ROOT.glob("jobs/**/*.py"), *ROOT.glob("connectors/**/*.py")]
+    source = "".join(file.read_text() for file in files)
+    assert quoted
+    assert [text for text in quoted if text not in source] == []
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", ["README.md", "docs/planning.md", "docs/results.md", "docs/recipes.md"]
-)
+@pytest.mark.parametrize("name", ["README.md", "docs/guide.md"])
 def test_the_commands_run(name, tmp_path):
-    """Of the README, those of its first screen."""
+    """Run all of the guide's commands, and the README's first block."""
     for folder in ("configs", "demo"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     lines = commands(ROOT / name)
     if name == "README.md":
-        first = blocks(ROOT / name, "sh")[0]
+        first = blocks(README, "sh")[0]
         lines = ["shardwork run configs/demo.yaml", *(line for line in lines if line in first)]
     for line in lines:
         result = subprocess.run(line, shell=True, cwd=tmp_path, capture_output=True, text=True)
         assert result.returncode == (3 if "# exits 3" in line else 0), line + result.stderr
+        if line.startswith("shardwork plan "):
+            assert not any(tmp_path.glob("out/*/_SUCCESS"))
     outputs = [path.parent for path in tmp_path.glob("out/*/_SUCCESS")]
-    assert bool(outputs) == ("planning" not in name)
+    assert outputs
     assert all(map(rows, outputs))
