@@ -106,18 +106,19 @@ class TempDatabase:
             try:
                 self._run(sql, parameters, result, memory_bytes)
                 return
-            # An error that comes while the result is being read has passed through Arrow.
-            except (duckdb.Error, OSError, pa.ArrowException) as error:
-                if "Out of Memory" in str(error) and memory_bytes < self._limits.max_memory_bytes:
-                    memory_bytes *= 2
-                elif "Out of Memory" in str(error):
+            # DuckDB's errors lose their type if they pass through Arrow, so their text decides.
+            except Exception as error:
+                if "interrupted" in str(error).lower():
+                    raise KeyboardInterrupt from error
+                if isinstance(error, duckdb.IOException):
+                    raise OSError(str(error)) from error
+                if "Out of Memory" not in str(error):
+                    raise
+                if memory_bytes >= self._limits.max_memory_bytes:
                     raise FatalError(
                         f"The rows are too large to process in {memory_bytes >> 20:,} MiB."
                     ) from error
-                elif isinstance(error, duckdb.IOException):
-                    raise OSError(str(error)) from error
-                else:
-                    raise
+                memory_bytes = min(memory_bytes * 3 // 2, self._limits.max_memory_bytes)
 
     def _run(self, sql: str, parameters: Sequence[object], result: str, memory_bytes: int) -> None:
         with ExitStack() as stack:

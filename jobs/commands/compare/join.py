@@ -8,9 +8,9 @@ import pyarrow as pa
 from shardwork.jobs.commands.compare import transport
 from shardwork.jobs.commands.database import TempDatabase
 
-# Up to this many pairs come in the order of A, so the examples are its first rows. Sorting more
-# would double the time and memory of the join.
-_MAX_SORTED_ROWS = 200_000
+# A small join keeps the order of A, so its examples are A's first rows. Sorting a large one would
+# take several times the memory.
+_MAX_SORTED_BYTES = 64 << 20
 
 # Numbers the rows of each id. A shorter source has a smaller offset, so length sorts first.
 _NUMBERED = """(
@@ -39,7 +39,7 @@ class IdJoin:
             joined = f"{a} AS a JOIN {b} AS b ON a.id = b.id AND a.nth = b.nth"
         columns = ", ".join([*self._a.select_list(), *self._b.select_list()])
         sql = f"SELECT {columns} FROM {joined}"
-        if self._a.rows <= _MAX_SORTED_ROWS:
+        if self._a.bytes + self._b.bytes <= _MAX_SORTED_BYTES:
             sql += " ORDER BY a.position"
         for batch in self._database.query(sql):
             self._joined += len(batch)
@@ -58,6 +58,7 @@ class _JoinInput:
         self._name = name
         self._schema = pa.schema([])
         self.rows = 0
+        self.bytes = 0
         for table in tables:
             self._schema = table.schema
             columns = {"position": pa.array(np.arange(self.rows, self.rows + len(table)))}
@@ -65,6 +66,7 @@ class _JoinInput:
                 columns[stored_name] = transport.encode(column)
             database.insert(name, pa.table(columns))
             self.rows += len(table)
+            self.bytes += table.nbytes
 
     def has_repeated_ids(self) -> bool:
         return next(self._database.repeated_values(self._name, "id"), None) is not None

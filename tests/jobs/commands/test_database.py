@@ -1,7 +1,10 @@
 """The temporary DuckDB database, and the join of two outputs that runs in it."""
 
+import os
 import resource
+import signal
 import tempfile
+import threading
 from contextlib import contextmanager
 from decimal import Decimal
 
@@ -92,6 +95,20 @@ def test_queries_reach_no_file_and_load_no_extension(tmp_path):
         for name in ("autoload_known_extensions", "autoinstall_known_extensions"):
             (result,) = database.query(f"SELECT current_setting('{name}') AS is_on")
             assert result.to_pylist() == [{"is_on": False}]
+
+
+@pytest.mark.parametrize("columns", ["max(md5(range::VARCHAR))", "md5(range::VARCHAR)"])
+def test_ctrl_c_stops_a_query(columns):
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    timer = threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT])
+    try:
+        with TempDatabase() as database:
+            timer.start()
+            with pytest.raises(KeyboardInterrupt):
+                list(database.query(f"SELECT {columns} FROM range(100000000)"))
+    finally:
+        timer.cancel()
+        signal.signal(signal.SIGINT, handler)
 
 
 @contextmanager
