@@ -5,9 +5,10 @@ and holds memory only while a query runs. All of its configuration is here.
 """
 
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -29,7 +30,7 @@ class DatabaseLimits:
     memory_bytes: int = 192 << 20
     """DuckDB spills to disk beyond this."""
     max_memory_bytes: int = 4 << 30
-    """DuckDB needs thousands of rows in memory at once, so very wide rows may take up to this."""
+    """DuckDB needs thousands of rows in memory at once, so very long ids may take up to this."""
     threads: int = 1
     batch_rows: int = 16_384
     batch_bytes: int = 4 << 20
@@ -38,6 +39,26 @@ class DatabaseLimits:
 DEFAULT_LIMITS = DatabaseLimits()
 # A single column of keys needs far less than a join.
 _KEY_LIMITS = DatabaseLimits(memory_bytes=48 << 20)
+
+
+class RowFile:
+    """A temporary file of rows that are read back by position, once all have been appended."""
+
+    def __init__(self, path: str, schema: pa.Schema) -> None:
+        self._path = path
+        self._writer = pa.ipc.new_file(path, schema, options=_IPC_OPTIONS)
+        self._reader: pa.RecordBatchFileReader | None = None
+
+    def append(self, rows: pa.Table) -> None:
+        with _translate_disk_errors():
+            self._writer.write_table(rows, max_chunksize=1)
+
+    def take(self, positions: Iterable[int]) -> pa.Table:
+        with _translate_disk_errors():
+            if self._reader is None:
+                self._writer.close()
+                self._reader = pa.ipc.open_file(pa.OSFile(self._path), options=_IPC_READ_OPTIONS)
+            return pa.Table.from_batches(map(self._reader.get_batch, positions))
 
 
 class TempDatabase:
@@ -49,8 +70,6 @@ class TempDatabase:
     def __init__(self, limits: DatabaseLimits = DEFAULT_LIMITS) -> None:
         self._limits = limits
         self._writers: dict[str, pa.RecordBatchStreamWriter] = {}
-        self._row_bytes: dict[str, int] = {}
-        """For each table, the highest mean size of a row among its inserts."""
         self._queries = 0
 
     def __enter__(self) -> Self:
@@ -67,22 +86,33 @@ class TempDatabase:
     def insert(self, name: str, rows: pa.Table) -> None:
         """Append rows to a table, which the first insert creates."""
         row_bytes = rows.nbytes // max(len(rows), 1)
-        self._row_bytes[name] = max(self._row_bytes.get(name, 0), row_bytes)
         with _translate_disk_errors():
             if name not in self._writers:
                 path = self._path(name)
                 self._writers[name] = pa.ipc.new_stream(path, rows.schema, options=_IPC_OPTIONS)
             self._writers[name].write_table(rows, self._batch_rows(row_bytes))
 
+    def row_file(self, name: str, schema: pa.Schema) -> RowFile:
+        """Create a file in the database's folder, for rows that queries need not see."""
+        with _translate_disk_errors():
+            return RowFile(self._path(name), schema)
+
     def has_table(self, name: str) -> bool:
         return name in self._writers
 
-    def query(self, sql: str, parameters: Sequence[object] = ()) -> Iterator[pa.Table]:
-        """Run a query, which may scan each table once, and yield its result in batches."""
+    def query(
+        self, sql: str, parameters: Sequence[object] = (), row_bytes: int = 0
+    ) -> Iterator[pa.Table]:
+        """Run a query, which may scan each table once, and yield its result in batches.
+
+        `row_bytes` is the memory that a result row will take, and makes batches smaller.
+        """
         self._queries += 1
         result = self._path(f"result-{self._queries}")
         with _translate_disk_errors():
-            self._run_with_enough_memory(sql, parameters, result)
+            self._run_with_enough_memory(
+                partial(self._run, sql, parameters, result, self._batch_rows(row_bytes))
+            )
             with pa.OSFile(result) as file:
                 for batch in pa.ipc.open_stream(file, options=_IPC_READ_OPTIONS):
                     yield pa.Table.from_batches([batch])
@@ -96,7 +126,8 @@ class TempDatabase:
         for batch in self.query(f"{sql} ORDER BY 1"):
             yield from zip(batch["value"].to_pylist(), batch["n"].to_pylist(), strict=True)
 
-    def _run_with_enough_memory(self, sql: str, parameters: Sequence[object], result: str) -> None:
+    def _run_with_enough_memory(self, run: Callable[[int], None]) -> None:
+        """Call `run` with a memory limit, and with a higher one if DuckDB runs out."""
         import duckdb
 
         memory_bytes = self._limits.memory_bytes
@@ -104,7 +135,7 @@ class TempDatabase:
             # Arrow keeps the memory that it has freed, and DuckDB cannot use that.
             pa.default_memory_pool().release_unused()
             try:
-                self._run(sql, parameters, result, memory_bytes)
+                run(memory_bytes)
                 return
             # DuckDB's errors lose their type if they pass through Arrow, so their text decides.
             except Exception as error:
@@ -120,13 +151,19 @@ class TempDatabase:
                     ) from error
                 memory_bytes = min(memory_bytes * 3 // 2, self._limits.max_memory_bytes)
 
-    def _run(self, sql: str, parameters: Sequence[object], result: str, memory_bytes: int) -> None:
+    def _run(
+        self,
+        sql: str,
+        parameters: Sequence[object],
+        result: str,
+        batch_rows: int,
+        memory_bytes: int,
+    ) -> None:
         with ExitStack() as stack:
             connection = stack.enter_context(self._connect(memory_bytes))
             for name in self._writers:
                 file = stack.enter_context(pa.OSFile(self._path(name)))
                 connection.register(name, pa.ipc.open_stream(file, options=_IPC_READ_OPTIONS))
-            batch_rows = self._batch_rows(sum(self._row_bytes.values()))
             batches = connection.sql(sql, params=list(parameters)).to_arrow_reader(batch_rows)
             with batches, pa.ipc.new_stream(result, batches.schema, options=_IPC_OPTIONS) as writer:
                 for batch in batches:

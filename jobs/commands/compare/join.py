@@ -6,11 +6,12 @@ import numpy as np
 import pyarrow as pa
 
 from shardwork.jobs.commands.compare import transport
-from shardwork.jobs.commands.database import TempDatabase
+from shardwork.jobs.commands.database import RowFile, TempDatabase
 
 # A small join keeps the order of A, so its examples are A's first rows. Sorting a large one would
 # take several times the memory.
 _MAX_SORTED_BYTES = 64 << 20
+_WIDE_ROW_BYTES = 2048
 
 # Numbers the rows of each id. A shorter source has a smaller offset, so length sorts first.
 _NUMBERED = """(
@@ -41,7 +42,8 @@ class IdJoin:
         sql = f"SELECT {columns} FROM {joined}"
         if self._a.bytes + self._b.bytes <= _MAX_SORTED_BYTES:
             sql += " ORDER BY a.position"
-        for batch in self._database.query(sql):
+        pair_bytes = self._a.bytes // self._a.rows + self._b.bytes // self._b.rows
+        for batch in self._database.query(sql, row_bytes=pair_bytes):
             self._joined += len(batch)
             yield self._a.decode(batch), self._b.decode(batch)
 
@@ -51,36 +53,50 @@ class IdJoin:
 
 
 class _JoinInput:
-    """One side of the join. Its columns are stored under numbers, so no user's name reaches SQL."""
+    """One side of the join. Its columns are stored under numbers, so no user's name reaches SQL.
+
+    DuckDB holds thousands of rows in memory at once, which for long transcripts is gigabytes. So
+    wide rows wait in a `RowFile`, and DuckDB joins only their keys.
+    """
 
     def __init__(self, database: TempDatabase, name: str, tables: Iterable[pa.Table]) -> None:
         self._database = database
         self._name = name
         self._schema = pa.schema([])
+        self._wide_rows: RowFile | None = None
         self.rows = 0
         self.bytes = 0
         for table in tables:
-            self._schema = table.schema
-            columns = {"position": pa.array(np.arange(self.rows, self.rows + len(table)))}
-            for stored_name, column in zip(self._stored_names(), table.columns, strict=True):
-                columns[stored_name] = transport.encode(column)
-            database.insert(name, pa.table(columns))
-            self.rows += len(table)
-            self.bytes += table.nbytes
+            self._insert(table)
 
     def has_repeated_ids(self) -> bool:
         return next(self._database.repeated_values(self._name, "id"), None) is not None
 
     def select_list(self) -> list[str]:
-        return [f"{self._name}.{name} AS {self._name}_{name}" for name in self._stored_names()]
+        names = ["position"] if self._wide_rows else self._stored_names()
+        return [f"{self._name}.{name} AS {self._name}_{name}" for name in names]
 
     def decode(self, joined: pa.Table) -> pa.Table:
         """This side's columns of the joined rows, with their own names and types."""
-        columns = [
-            transport.decode(joined[f"{self._name}_{name}"], field.type)
-            for name, field in zip(self._stored_names(), self._schema, strict=True)
-        ]
-        return pa.table(columns, self._schema.names)
+        if self._wide_rows:
+            stored = self._wide_rows.take(joined[f"{self._name}_position"].to_pylist())
+        else:
+            stored = joined.select([f"{self._name}_{name}" for name in self._stored_names()])
+        columns = map(transport.decode, stored.columns, self._schema.types)
+        return pa.table(list(columns), self._schema.names)
+
+    def _insert(self, table: pa.Table) -> None:
+        self._schema = table.schema
+        stored = pa.table(list(map(transport.encode, table.columns)), self._stored_names())
+        if not self.rows and table.nbytes > _WIDE_ROW_BYTES * len(table):
+            self._wide_rows = self._database.row_file(f"{self._name}-rows", stored.schema)
+        if self._wide_rows:
+            self._wide_rows.append(stored)
+            stored = stored.select(["id", "source"])
+        positions = pa.array(np.arange(self.rows, self.rows + len(table)))
+        self._database.insert(self._name, stored.append_column("position", positions))
+        self.rows += len(table)
+        self.bytes += table.nbytes
 
     def _stored_names(self) -> list[str]:
         names = enumerate(self._schema.names)

@@ -24,7 +24,7 @@ def encode(column: pa.ChunkedArray) -> pa.Array:
 
 
 def decode(column: pa.ChunkedArray, original: pa.DataType) -> pa.Array:
-    """The inverse of `encode`, except that dictionaries and list views stay expanded."""
+    """The inverse of `encode`, except that dictionaries and views stay expanded."""
     decoded = _decoded_type(original)
     return column.combine_chunks().cast(_transport_type(decoded)).view(decoded)
 
@@ -33,6 +33,10 @@ def _decoded_type(type: pa.DataType) -> pa.DataType:
     """The type that holds the same values with no dictionary or view, and allows nulls."""
     if pa.types.is_dictionary(type):
         return _decoded_type(type.value_type)
+    if pa.types.is_string_view(type):
+        return pa.string()
+    if pa.types.is_binary_view(type):
+        return pa.binary()
     if pa.types.is_null(type):
         return pa.bool_()
     if pa.types.is_struct(type):

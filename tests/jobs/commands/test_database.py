@@ -54,10 +54,12 @@ def wide_rows(count, size):
 
 
 @pytest.mark.parametrize(("type", "value"), VALUES, ids=[str(type) for type, _ in VALUES])
-def test_a_join_keeps_any_type_and_name(type, value):
+@pytest.mark.parametrize("width", [1, 5000])
+def test_a_join_keeps_any_type_and_name(type, value, width):
     column = pa.array([value, None, value, value, None], type)
     names = ['x"; --', "X", "x", "position", "c0", ""]
     table = pa.table({"id": list("abcde"), "source": list("abcde")} | dict.fromkeys(names, column))
+    table = table.append_column("padding", pa.repeat("x" * width, 5))
     _, a, b = joined([table[:1], table[1:]], [table[3:], table[:3]], batch_rows=3)
     b.validate(full=True)
     assert a.to_pylist() == b.to_pylist() == table.to_pylist()
@@ -74,8 +76,14 @@ def test_repeated_ids_are_paired_in_order_of_source():
     assert (join.unmatched(), join.has_repeated_ids) == ((2, 1), True)
 
 
-def test_wide_rows_get_the_memory_that_they_need():
-    table = wide_rows(400, 50_000)
+def test_wide_rows_take_none_of_duckdbs_memory():
+    table = wide_rows(400, 100_000)
+    assert joined([table], [table], memory_bytes=24 << 20, max_memory_bytes=24 << 20)[2] == table
+
+
+def test_long_ids_get_the_memory_that_they_need():
+    ids = [f"{number:020000}" for number in range(400)]
+    table = pa.table({"id": ids, "source": ids})
     assert joined([table], [table], memory_bytes=4 << 20)[2] == table
     with pytest.raises(FatalError, match="too large"):
         joined([table], [table], memory_bytes=4 << 20, max_memory_bytes=4 << 20)
