@@ -22,7 +22,12 @@ def transcripts(base, references, hypotheses, name="out", ids=None):
     backend = {"class": "tests.support.models:Parrot", "options": {"lines": hypotheses}}
     run(
         listener_job(
-            base, input=input, backend=backend, output=f"{base}/{name}", resources__unit_rows=3
+            base,
+            input=input,
+            backend=backend,
+            output=f"{base}/{name}",
+            resources__unit_rows=3,
+            limits__max_failure_rate=1,
         )
     )
     return str(base / name)
@@ -61,7 +66,12 @@ def detections(base, name="out", **options):
     backend = {"class": "tests.support.models:Boxer", "options": options}
     run(
         listener_job(
-            base, task="detect", backend=backend, output=f"{base}/{name}", input__keep=["side"]
+            base,
+            task="detect",
+            backend=backend,
+            output=f"{base}/{name}",
+            input__keep=["side"],
+            limits__max_failure_rate=1,
         )
     )
     return str(base / name)

@@ -1,7 +1,6 @@
 """Cards: single rows as a page shows them."""
 
 import json
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -80,13 +79,6 @@ def clipped(value: object, max_length: int = _MAX_CHARACTERS) -> str:
         return f"{value:.4g}"
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
     return text if len(text) <= max_length else text[:max_length] + "…"
-
-
-def labels_of(detections: Sequence[dict[str, Any]] | None) -> str:
-    """The labels with their counts, as in `cat (2), dog`."""
-    counts = Counter(detection["label"] or "(none)" for detection in detections or ())
-    labels = (f"{name} ({count})" if count > 1 else name for name, count in counts.most_common())
-    return clipped(", ".join(labels), 300)
 
 
 def excerpts(old: object, new: object) -> tuple[str, str]:

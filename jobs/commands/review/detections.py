@@ -1,6 +1,7 @@
 """The reviewer for object detections."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardwork.jobs.commands.review.cards import Card, excerpts, labels_of
+from shardwork.jobs.commands.review.cards import Card, clipped, excerpts
 from shardwork.jobs.commands.review.distances import Floats, floats
 from shardwork.jobs.commands.review.reviewer import Measure, Reviewer
 from shardwork.jobs.commands.scoring.accuracy import PairScorer, Scorer
@@ -34,7 +35,7 @@ class DetectionReviewer(Reviewer):
     differences_caption = "Dashed boxes are A's, and solid ones B's."
 
     def preview(self, row: Row, answer_columns: Sequence[str]) -> dict[str, str]:
-        labels = labels_of(row["detections"])
+        labels = _label_summary(row["detections"])
         return super().preview(row | {"detections": labels}, answer_columns)
 
     def report_columns(self, reader: OutputReader) -> list[str]:
@@ -64,7 +65,7 @@ class DetectionReviewer(Reviewer):
         return MapScorer(CocoAnnotations(reference), by)
 
     def card(self, reader: OutputReader, row: Row) -> Card:
-        card = Card(row, text=labels_of(row["detections"]) or "Nothing was found.")
+        card = Card(row, text=_label_summary(row["detections"]) or "Nothing was found.")
         card.set_predicted_boxes(row["detections"] or ())
         return card
 
@@ -90,6 +91,13 @@ class DetectionReviewer(Reviewer):
         card = self.card(b, new)
         card.set_reference_boxes(old["detections"] or ())
         return card
+
+
+def _label_summary(detections: Detections) -> str:
+    """The labels with their counts, as in `cat (2), dog`."""
+    counts = Counter(detection["label"] or "(none)" for detection in detections or ())
+    labels = (f"{name} ({count})" if count > 1 else name for name, count in counts.most_common())
+    return clipped(", ".join(labels), 300)
 
 
 def _rounded_boxes(detections: Detections) -> list[tuple[Any, ...]]:

@@ -138,7 +138,7 @@ def test_two_transcriptions_side_by_side(tmp_path):
 
 def test_records_that_only_one_side_has_and_an_unfinished_job(tmp_path):
     put(tmp_path / "in/a.jsonl", numbered(9, **{"raise": [1]}))
-    job = echo_job(tmp_path, input__keep=["do"])
+    job = echo_job(tmp_path, input__keep=["do"], limits__max_failure_rate=1)
     run(job)
     run(changed(job, output=f"{tmp_path}/b", backend__options__tag="new"), limit=6)
     result = compared(tmp_path / "out", tmp_path / "b", to=tmp_path / "page.html")

@@ -28,7 +28,7 @@ from tests.support.harness import (
 @pytest.fixture
 def job(tmp_path):
     put(tmp_path / "in/a.jsonl", numbered(20, **{"raise": [3]}))
-    job = echo_job(tmp_path, resources__unit_rows=5)
+    job = echo_job(tmp_path, resources__unit_rows=5, limits__max_failure_rate=1)
     run(job)
     return job
 
@@ -45,7 +45,11 @@ def flip_a_bit(part):
 
 def from_another_output(part):
     other = part.parents[1] / "other"
-    run(echo_job(part.parents[1], output=str(other), resources__unit_rows=5))
+    run(
+        echo_job(
+            part.parents[1], output=str(other), resources__unit_rows=5, limits__max_failure_rate=1
+        )
+    )
     shutil.copy(other / part.name, part)
 
 
@@ -98,11 +102,13 @@ def test_a_valid_output_is_reported_as_ok(job, tmp_path):
 def test_in_every_store(store):
     store.put("in/a.wav", wav())
     store.put("in/b.wav", b"broken")
-    run(listener_job(store.uri))
+    run(listener_job(store.uri, limits__max_failure_rate=1))
     assert faults(f"{store.uri}/out") == []
     store.put(f"out/{FIRST}", b"PAR1")
     assert faults(f"{store.uri}/out", repair=True) == [("unreadable", FIRST)]
-    assert run(listener_job(store.uri)).rows == len(store.rows("out")) == 2
+    assert (
+        run(listener_job(store.uri, limits__max_failure_rate=1)).rows == len(store.rows("out")) == 2
+    )
 
 
 @pytest.mark.parametrize("name", ["a.jsonl.gz", "a.csv", "a.parquet"])
@@ -110,7 +116,7 @@ def test_in_every_store(store):
 def test_valid_outputs_of_each_format_pass(tmp_path, name, truncated):
     data = huge(name, 50)
     put(tmp_path / "in" / name, data[: len(data) // 2] if truncated else data)
-    job = echo_job(tmp_path, resources__unit_rows=7)
+    job = echo_job(tmp_path, resources__unit_rows=7, limits__max_failure_rate=1)
     run(job)
     run(preparation(str(job_file(tmp_path, job)), f"{tmp_path}/packed", []).model_dump())
     run(changed(job, input__uri=f"{tmp_path}/packed", output=f"{tmp_path}/later"))
@@ -136,6 +142,6 @@ def test_the_corpus_is_compared_and_repeated_ids_are_named(job, tmp_path):
 def test_a_corrupt_recording_does_not_hide_the_rows_after_it(tmp_path):
     (tmp_path / "in").mkdir()
     pq.write_table(pa.table({"audio": [wav(), b"broken", wav()]}), tmp_path / "in/a.parquet")
-    run(listener_job(tmp_path, input__media="audio"))
+    run(listener_job(tmp_path, input__media="audio", limits__max_failure_rate=1))
     rewritten(lambda table: table[:2])(tmp_path / "out" / FIRST)
     assert faults(tmp_path / "out") == [("rows", FIRST)]
