@@ -7,9 +7,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from shardwork.jobs.commands.prepare import preparation
 from shardwork.jobs.commands.verify.text import verify_lines
 from shardwork.jobs.commands.verify.verify import verify
-from shardwork.jobs.planning.prepared_input import preparation
 from tests.jobs.planning.test_streaming import huge
 from tests.support.harness import (
     changed,
