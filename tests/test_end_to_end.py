@@ -37,13 +37,15 @@ EXAMPLE_REPLIES = {
 }
 
 
-def check(landed, manifest, most_wer):
-    said = {row["audio"]: row["text"] for row in map(json.loads, manifest.read_text().splitlines())}
-    heard = {row["id"]: row["text"] for row in landed if not row["error"]}
-    truth = {name.removeprefix("clips/"): text for name, text in said.items()}
-    assert sorted(row["id"] for row in landed if not row["error"]) == sorted(truth)
-    pairs = ([BasicTextNormalizer()(texts[id]) for id in truth] for texts in (truth, heard))
-    assert jiwer.wer(*pairs) < most_wer
+def check(written, manifest, max_wer):
+    references = {
+        row["audio"]: row["text"] for row in map(json.loads, manifest.read_text().splitlines())
+    }
+    transcripts = {row["id"]: row["text"] for row in written if not row["error"]}
+    truth = {name.removeprefix("clips/"): text for name, text in references.items()}
+    assert sorted(row["id"] for row in written if not row["error"]) == sorted(truth)
+    pairs = ([BasicTextNormalizer()(texts[id]) for id in truth] for texts in (truth, transcripts))
+    assert jiwer.wer(*pairs) < max_wer
 
 
 def transcribe_within(store, folder):
@@ -57,10 +59,11 @@ def transcribe_within(store, folder):
 
 
 @pytest.mark.parametrize("kind", [pytest.param("seaweedfs", marks=pytest.mark.slow), "gcs"])
+@pytest.mark.ray
 def test_from_bucket_to_bucket(request, kind):
-    landed = transcribe_within(request.getfixturevalue(kind), DEMO / "clips")
-    check(landed, DEMO / "manifest.jsonl", 0.15)
-    assert [(row["id"], row["error"]) for row in landed if row["error"]] == [
+    written = transcribe_within(request.getfixturevalue(kind), DEMO / "clips")
+    check(written, DEMO / "manifest.jsonl", 0.15)
+    assert [(row["id"], row["error"]) for row in written if row["error"]] == [
         ("calls/broken.mp3", "corrupt")
     ]
 
@@ -68,9 +71,9 @@ def test_from_bucket_to_bucket(request, kind):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["local", *STORES])
 def test_the_speech_corpus(request, kind, data):
-    landed = transcribe_within(request.getfixturevalue(kind), data / "speech")
-    assert len(landed) == 128
-    check(landed, data / "speech/manifest.jsonl", 0.15)
+    written = transcribe_within(request.getfixturevalue(kind), data / "speech")
+    assert len(written) == 128
+    check(written, data / "speech/manifest.jsonl", 0.15)
 
 
 @pytest.mark.parametrize("config", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)
@@ -108,6 +111,13 @@ def repository(tmp_path):
     return copy
 
 
+def build_wheel(repository, folder, *options):
+    """Builds the source distribution, and the wheel from that."""
+    subprocess.run([sys.executable, "-m", "build", *options, "-o", folder, repository], check=True)
+    (wheel,) = folder.glob("*.whl")
+    return wheel
+
+
 def install(tmp_path, *requirement):
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
     subprocess.run([tmp_path / "venv/bin/pip", "install", "-q", *requirement], check=True)
@@ -135,15 +145,20 @@ def installed_and_run(tmp_path, *requirement, borrow=False):
     check(list(rows(tmp_path / "work/out").values()), DEMO / "manifest.jsonl", 0.15)
 
 
+def test_the_wheel_holds_every_file_of_the_package(repository, tmp_path):
+    sources = [
+        f"shardwork/{str(path.relative_to(repository)).removeprefix('shardwork/')}"
+        for path in repository.glob("*/**/*")
+        if path.is_file()
+    ]
+    wheel = build_wheel(repository, tmp_path / "dist", "--no-isolation")
+    names = [name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name]
+    assert sorted(names) == sorted(sources)
+
+
 @pytest.mark.slow
 def test_installed_from_a_wheel(repository, tmp_path):
-    subprocess.run([sys.executable, "-m", "build", "-o", tmp_path / "dist", repository], check=True)
-    (wheel,) = (tmp_path / "dist").glob("*.whl")
-    names = [name for name in zipfile.ZipFile(wheel).namelist() if name.endswith(".py")]
-    sources = [str(path.relative_to(repository)) for path in repository.rglob("*.py")]
-    assert sorted(names) == sorted(
-        f"shardwork/{name.removeprefix('shardwork/')}" for name in sources
-    )
+    wheel = build_wheel(repository, tmp_path / "dist")
     installed_and_run(tmp_path, "--no-deps", wheel, borrow=True)
 
 
@@ -178,7 +193,8 @@ def test_the_gpu_benchmark_runs_without_ray_or_decoders():
     absent = ["av", "pyarrow", "pydantic", "ray", "silero_vad", "soundfile", "soxr"]
     program = (
         f"import runpy, sys; sys.modules.update(dict.fromkeys({absent}));"
-        "import tests.inference.models.test_other_networks, tests.inference.models.test_whisper_network;"
+        "import tests.inference.models.test_other_networks;"
+        "import tests.inference.models.test_whisper_network;"
         "runpy.run_module('benchmarks.random_weights', run_name='__main__')"
     )
     options = ["--size", "tiny", "--clips", "3", "--rounds", "1"]

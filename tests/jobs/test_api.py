@@ -14,6 +14,8 @@ import ray
 import shardwork
 from tests.support.harness import changed, cli, echo_job, job_file, numbered, put, rows, wait_for
 
+pytestmark = pytest.mark.ray
+
 
 @pytest.fixture
 def job(tmp_path):
@@ -53,9 +55,12 @@ class TestOnARayThatIsRunning:
         yield ray.init("local", num_cpus=1, num_gpus=2, include_dashboard=False)
         ray.shutdown()
 
-    def test_workers_take_the_gpus(self, job, tmp_path):
-        shardwork.run(shardwork.Job(**changed(job, backend__class="tests.support.models:Devices")))
-        assert {row["visible"] for row in rows(tmp_path / "out").values()} <= {"0", "1"}
+    def test_each_worker_takes_a_gpu_of_its_own(self, job, tmp_path):
+        options = {"folder": f"{tmp_path}/workers", "workers": 2}
+        backend = {"class": "tests.support.models:Devices", "options": options}
+        shardwork.run(shardwork.Job(**changed(job, backend=backend, resources__unit_rows=5)))
+        placed = {(row["visible"], row["pid"]) for row in rows(tmp_path / "out").values()}
+        assert sorted(gpu for gpu, _ in placed) == ["0", "1"]
         assert ray.is_initialized()
 
     def test_one_core_is_enough_and_any_reader_reads_the_output(self, job, tmp_path):
@@ -74,7 +79,7 @@ class TestOnARayThatIsRunning:
         assert stopped.value.summary.pending == 40
         put(tmp_path / "in/a.jsonl", "broken\n" * 5000)
         with pytest.raises(shardwork.TooManyFailures) as failed:
-            shardwork.run(changed(job, limits={}, resources__unit_rows=100))
+            shardwork.run(changed(job, resources__unit_rows=100))
         assert failed.value.summary.failed == 100
         wait_for(lambda: ray.available_resources().get("GPU") == 2, 30)
 

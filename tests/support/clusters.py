@@ -2,13 +2,25 @@
 
 import os
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest import mock
 
+import psutil
 from ray.cluster_utils import Cluster
 
 from tests.support.servers import free_port
+
+
+def ray_processes(name, ancestor=None):
+    """The Ray workers with `name` in their title, below a process or else below this one."""
+    found = []
+    for process in psutil.Process(ancestor).children(recursive=True):
+        with suppress(psutil.Error):
+            title = " ".join(process.cmdline())
+            if title.startswith("ray::") and name in title:
+                found.append(process)
+    return found
 
 
 class Nodes:

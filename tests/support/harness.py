@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import closing, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -177,7 +177,10 @@ def job_file(folder, job, name="job.yaml"):
 def invoke(*arguments):
     """Runs a command that starts no workers in this process. The result is like that of `cli`."""
     arguments = list(map(str, arguments))
-    result = CliRunner().invoke(app, arguments, prog_name="shardwork", catch_exceptions=False)
+    with ExitStack() as restore:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            restore.callback(signal.signal, number, signal.getsignal(number))
+        result = CliRunner().invoke(app, arguments, prog_name="shardwork", catch_exceptions=False)
     return subprocess.CompletedProcess(arguments, result.exit_code, result.stdout, result.stderr)
 
 

@@ -111,10 +111,21 @@ class BreaksItsGpu(Echo):
 
 
 class Devices:
-    columns = pa.schema([("visible", pa.string())])
+    """Answers with its process and its GPUs, once so many workers have each been given rows."""
+
+    columns = pa.schema([("pid", pa.int64()), ("visible", pa.string())])
+
+    def __init__(self, folder, workers):
+        self.folder, self.workers = Path(folder), workers
 
     def __call__(self, batch):
-        return [{"visible": os.environ.get("CUDA_VISIBLE_DEVICES")} for _ in batch]
+        self.folder.mkdir(exist_ok=True)
+        (self.folder / str(os.getpid())).touch()
+        deadline = time.monotonic() + 60
+        while len(os.listdir(self.folder)) < self.workers and time.monotonic() < deadline:
+            time.sleep(0.05)
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        return [{"pid": os.getpid(), "visible": visible} for _ in batch]
 
 
 class Listener:

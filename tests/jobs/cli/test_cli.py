@@ -1,4 +1,4 @@
-"""The commands, the job file, and what they print."""
+"""The commands, and what they print."""
 
 import json
 import os
@@ -6,55 +6,24 @@ import pty
 import re
 import subprocess
 import sys
-from codecs import BOM_UTF8
 from contextlib import suppress
 
 import pytest
 
-from shardwork.connectors.errors import SetupError
-from shardwork.jobs.config.load import read_job
-from tests.support.harness import SHARDWORK, cli, echo_job, job_file, jsonl, numbered, put, run
+import shardwork
+from tests.support.harness import (
+    SHARDWORK,
+    cli,
+    echo_job,
+    invoke,
+    job_file,
+    jsonl,
+    numbered,
+    put,
+    run,
+)
 
 JOB = "task: transcribe\ninput: in\noutput: out\n"
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        (
-            JOB + "backend: {modle: x}",
-            "backend.modle is not a setting. Did you mean backend.model?",
-        ),
-        (JOB + "workers: 2", "workers is not a setting. Did you mean resources.workers?"),
-        (JOB + "backend: {type: onnx}", "backend.type must be one of 'torch', 'python'"),
-        (JOB + "backend: whisper", "backend must be a mapping"),
-        (JOB + "backend: {class: model.py}", "backend.class: write it as module:Name"),
-        (JOB + "backend: {language: German}", "not an ISO 639 language code"),
-        (JOB + "resources: {workers: many}", "resources.workers must be a number above 0"),
-        (JOB + "resources: {workers: [3, 2]}", "min cannot be above max"),
-        (JOB + "limits: {max_failure_rate: 10}", "limits.max_failure_rate: should be less than"),
-        (JOB + "output: other", "line 4: not valid YAML: output is set twice"),
-        (JOB + "backend:\n\tmodel: x", "line 5: not valid YAML"),
-        (JOB + "backend: {model: '${NOT_SET}'}", "${NOT_SET} is not set"),
-        (JOB.replace("transcribe", "predict"), "predict needs a backend"),
-        ("task: transcribe\ninput: in", "output is missing"),
-        ("", "not a job file"),
-        (b"task: caf\xe9", "Save it as UTF-8"),
-    ],
-)
-def test_a_mistake_in_a_job_file_is_named(tmp_path, text, message):
-    with pytest.raises(SetupError, match=re.escape(message)):
-        read_job(str(put(tmp_path / "job.yaml", text)))
-
-
-def test_a_job_file_with_variables_and_overrides(store, monkeypatch):
-    monkeypatch.setenv("DAY", "a: b")
-    text = "task: transcribe\r\ninput: in/${DAY}\r\noutput: $${DAY}\r\nbackend: {language: no}\r\n"
-    store.put("job.yaml", BOM_UTF8 + text.encode())
-    job = read_job(f"{store.uri}/job.yaml", ["input.keep=[a, b]", "resources.workers=[1, 4]"])
-    assert (job.input.uri, job.input.keep, job.output) == (["in/a: b"], ["a", "b"], "${DAY}")
-    assert (job.resources.workers, job.backend.language) == ((1, 4), "no")
-    assert job.backend.model == "openai/whisper-small"
 
 
 @pytest.mark.parametrize(("mistyped", "status"), [(False, 0), (True, 2)])
@@ -65,6 +34,11 @@ def test_help_and_mistakes_import_nothing_heavy(tmp_path, mistyped, status):
     assert result.returncode == status
     assert "pydantic" in imported
     assert not imported & {"ray", "torch", "transformers", "pyarrow", "numpy", "boto3", "av"}
+
+
+def test_the_version():
+    result = invoke("--version")
+    assert (result.returncode, result.stdout) == (0, f"shardwork {shardwork.__version__}\n")
 
 
 def test_a_missing_extra_is_named(tmp_path):
@@ -79,34 +53,35 @@ def test_status_and_failures(tmp_path):
     hostile = "[red]a\tb\n\x1b[2J"
     put(tmp_path / "in/a.jsonl", numbered(3) + jsonl([{"id": hostile, "do": "raise"}]) + b"{\n")
     out = tmp_path / "my out"
-    run(echo_job(tmp_path, output=str(out)))
+    run(echo_job(tmp_path, output=str(out), limits__max_failure_rate=1))
 
-    summary = json.loads(cli("status", out, "--json").stdout)
+    summary = json.loads(invoke("status", out, "--json").stdout)
     assert [summary[key] for key in ("rows", "succeeded", "failed", "processed")] == [5, 3, 2, 0]
     assert (summary["causes"], summary["complete"]) == (
         {"model_error": 1, "invalid_record": 1},
         True,
     )
-    text = cli("status", out).stdout
+    text = invoke("status", out).stdout
     assert f"shardwork retry '{out}'" in text
     assert "\x1b" not in text
 
-    listed = [line.split("\t") for line in cli("failures", out).stdout.splitlines()]
+    listed = [line.split("\t") for line in invoke("failures", out).stdout.splitlines()]
     assert listed[0][:2] == [r"[red]a\tb\n\x1b[2J", "model_error"]
     assert len(listed) == 2
-    chosen = json.loads(cli("failures", out, "--cause", "model_error", "--json").stdout)
+    chosen = json.loads(invoke("failures", out, "--cause", "model_error", "--json").stdout)
     assert [row["id"] for row in chosen["failures"]] == [hostile]
 
     for arguments in (["status", tmp_path], ["retry", tmp_path], ["failures", out, "--cause", "x"]):
-        result = cli(*arguments)
+        result = invoke(*arguments)
         assert (result.returncode, result.stdout) == (2, "")
         assert "Traceback" not in result.stderr
 
 
 @pytest.mark.slow
+@pytest.mark.ray
 def test_a_terminal_gets_a_bar_and_a_summary_and_none_of_rays_chatter(tmp_path):
     put(tmp_path / "in/a.jsonl", numbered(64, **{"raise": range(0, 64, 4)}))
-    job = echo_job(tmp_path, limits={}, backend__options__seconds=0.05, resources__unit_rows=8)
+    job = echo_job(tmp_path, backend__options__seconds=0.05, resources__unit_rows=8)
     ours, theirs = pty.openpty()
     environment = {**os.environ, "TERM": "xterm", "COLUMNS": "120"}
     command = [*SHARDWORK, "run", job_file(tmp_path, job)]

@@ -6,10 +6,12 @@ import shutil
 
 import pytest
 
+import shardwork
 from shardwork import JobError, Stopped, TooManyFailures
 from shardwork.connectors.errors import SetupError
 from shardwork.jobs.commands.status import job_to_retry, status
-from tests.support import harness, models
+from tests.support import models
+from tests.support.drivers import Intercept
 from tests.support.harness import (
     InProcessExecutor,
     changed,
@@ -22,6 +24,7 @@ from tests.support.harness import (
     put,
     rows,
     run,
+    tuned,
     wav,
 )
 
@@ -43,14 +46,24 @@ def parts(out):
     return {path: path.stat().st_mtime_ns for path in out.glob("part-*")}
 
 
-def test_with_nothing_to_do_no_engine_starts_and_no_part_is_read(job, out, monkeypatch):
+def test_with_nothing_to_do_no_executor_starts_and_no_part_is_read(job, out, monkeypatch):
     run(job)
-    starts, before = InProcessExecutor.starts, parts(out)
-    monkeypatch.setattr("shardwork.jobs.output.state.read_part", None)
+    starts, before, driver = InProcessExecutor.starts, parts(out), Intercept()
     monkeypatch.delattr(models, "Echo")
-    summary = run(job)
+    summary = run(job, tuned(connect=driver))
     assert (summary.rows, summary.processed, summary.complete) == (14, 0, True)
     assert (InProcessExecutor.starts, parts(out)) == (starts, before)
+    read = [call.uri for call in driver.calls if call.method == "read"]
+    assert read
+    assert not [uri for uri in read if "/part-" in uri]
+
+
+def test_each_run_records_its_version(job, out):
+    run(job, limit=4)
+    run(job)
+    run(job, retry=True)
+    history = [json.loads(path.read_text()) for path in out.glob("_shardwork/history/*")]
+    assert [entry["version"] for entry in history] == [shardwork.__version__] * 3
 
 
 def test_only_new_files_are_run_and_the_uri_may_move_within_the_root(job, tmp_path, out):
@@ -107,17 +120,12 @@ def test_a_change_is_seen_in_every_store(store):
     assert [round(row["peak"], 1) for row in store.rows("out")] == [0.9]
 
 
-def test_a_file_that_changes_while_it_is_read_commits_nothing(job, tmp_path, out, monkeypatch):
-    read = harness.encode_stage
-
-    def change_then_read(work, history, order):
+def test_a_file_that_changes_while_it_is_read_commits_nothing(job, tmp_path, out):
+    def change_the_file(work):
         put(tmp_path / "in/a.jsonl", numbered(11, "A"))
-        return read(work, history, order)
 
-    with monkeypatch.context() as patch:
-        patch.setattr(harness, "encode_stage", change_then_read)
-        with pytest.raises(Stopped, match="changed while being read"):
-            run(job)
+    with pytest.raises(Stopped, match="changed while being read"):
+        run(job, executor=InProcessExecutor(before_unit=change_the_file))
     assert rows(out).keys() == {"b0", "b1", "c0", "c1"}
     assert run(job).rows == 15
 
@@ -202,17 +210,18 @@ def test_a_moved_output_resumes_and_a_deleted_part_is_redone(job, tmp_path, out)
 
 def test_retry_replaces_only_the_chosen_failures(job, tmp_path, out):
     put(tmp_path / "in/a.jsonl", numbered(10, "a", **{"raise": [1, 7]}) + b"broken\n")
+    job = changed(job, limits__max_failure_rate=1)
     run(job)
     before = rows(out)
-    mended = changed(job, backend__options__mended=True)
-    summary = run(mended, retry=True, causes=["model_error"], allow_change=True)
+    fixed = changed(job, backend__options__mended=True)
+    summary = run(fixed, retry=True, causes=["model_error"], allow_change=True)
     assert (summary.processed, summary.causes, summary.complete) == (2, {"invalid_record": 1}, True)
     assert {id for id, row in rows(out).items() if row != before[id]} == {"a1", "a7"}
     assert [id for _, id in journal(tmp_path / "seen")[-2:]] == ["a1", "a7"]
 
     put(tmp_path / "in/a.jsonl", numbered(11, "a"))
     with pytest.raises(Stopped, match="replace"):
-        run(mended, retry=True)
+        run(fixed, retry=True)
     assert len(rows(out)) == 15
 
 
@@ -251,10 +260,10 @@ def test_recordings_and_manifest_rows_never_share_an_output(tmp_path):
         run(listener_job(tmp_path, input__media="audio"), retry=True, allow_change=True)
 
 
-def test_retry_takes_a_mended_recording(tmp_path, out):
+def test_retry_takes_a_repaired_recording(tmp_path, out):
     put(tmp_path / "in/a.wav", wav())
     put(tmp_path / "in/b.wav", "broken")
-    run(listener_job(tmp_path))
+    run(listener_job(tmp_path, limits__max_failure_rate=1))
     put(tmp_path / "in/b.wav", wav())
     stored, state = (
         job_to_retry(str(out), []).model_dump(),
@@ -268,7 +277,7 @@ def test_retry_takes_a_mended_recording(tmp_path, out):
 
 def test_the_failure_rate(tmp_path, out):
     put(tmp_path / "in/a.jsonl", numbered(1000, **{"raise": range(0, 1000, 2)}))
-    job = echo_job(tmp_path, limits={}, resources__unit_rows=50)
+    job = echo_job(tmp_path, resources__unit_rows=50)
     with pytest.raises(TooManyFailures, match=r"50\.0% of this call's") as early:
         run(job)
     assert (early.value.summary.rows, early.value.summary.complete) == (200, False)
@@ -284,7 +293,9 @@ def test_the_failure_rate(tmp_path, out):
 
 def test_secrets_are_not_stored_or_compared(tmp_path, out):
     put(tmp_path / "in/a.jsonl", numbered(2, **{"raise": [1]}))
-    job = echo_job(tmp_path, backend__options={"api_key": "hunter22", "tag": None})
+    job = echo_job(
+        tmp_path, backend__options={"api_key": "hunter22", "tag": None}, limits__max_failure_rate=1
+    )
     run(job)
     assert "key <secret>" in rows(out)["1"]["error_message"]
     assert not any(b"hunter22" in data for data in files(out).values())

@@ -1,5 +1,6 @@
-"""Processes that die, hang, stop and overlap, on real Ray. Each job ends with every id once."""
+"""Processes that die, hang, stop and overlap. Each job ends with every id once."""
 
+import itertools
 import json
 import os
 import signal
@@ -10,21 +11,29 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from shardwork.jobs.executors.ray.coordinator import CoordinatorActor
+from shardwork.jobs.executors.ray.executor import WorkerActor
+from tests.support.clusters import ray_processes
 from tests.support.harness import (
+    InProcessExecutor,
     changed,
     cli,
     echo_job,
     ended,
     errors,
     files,
+    invoke,
     job_file,
     journal,
+    jsonl,
     listener_job,
     numbered,
     put,
     rows,
     run,
     started,
+    started_without_ray,
+    tuned,
     wait_for,
     wav,
 )
@@ -36,9 +45,11 @@ IN_FLIGHT = 4 * UNIT
 
 @pytest.fixture
 def job(tmp_path):
+    """Its model is slow until the file `pause` is deleted."""
+    pause = put(tmp_path / "pause", "")
     return echo_job(
         tmp_path,
-        backend__options={"journal": f"{tmp_path}/seen", "seconds": 0.05},
+        backend__options={"journal": f"{tmp_path}/seen", "seconds": 0.05, "pause": str(pause)},
         backend__batch_size=2,
         resources={"unit_rows": UNIT, "workers": 2},
     )
@@ -50,47 +61,55 @@ def after_more_rows(path, count):
     return wait_for(lambda: journal(path)[goal - 1 :])[-1][0]
 
 
-def test_kill_9_of_workers_and_drivers(job, tmp_path):
+@pytest.mark.ray
+def test_kill_9_of_workers_coordinators_and_drivers(job, tmp_path):
     put(tmp_path / "in/a.jsonl", numbered(800))
     path, seen, out = job_file(tmp_path, job), tmp_path / "seen", tmp_path / "out"
-    for _ in range(2):
+    for victims in ([WorkerActor, WorkerActor], [CoordinatorActor, WorkerActor]):
         with started("run", path) as driver:
-            for _ in range(2):
-                os.kill(after_more_rows(seen, 55), signal.SIGKILL)
-            after_more_rows(seen, 55)
-            landed = rows(out)
+            for victim in victims:
+                busy_worker = after_more_rows(seen, 55)
+                found = [process.pid for process in ray_processes(victim.__name__, driver.pid)]
+                pid = busy_worker if victim is WorkerActor else found[0]
+                assert pid in found
+                os.kill(pid, signal.SIGKILL)
+            # More rows than the workers had been handed before the last kill.
+            after_more_rows(seen, 75)
+            committed = rows(out)
             driver.kill()
             driver.wait()
         assert not (out / "_SUCCESS").exists()
-    with started("run", path) as driver:
-        assert ended(driver)["complete"]
+    (tmp_path / "pause").unlink()
+    assert run(job).complete
     assert rows(out).keys() == set(map(str, range(800)))
     assert not errors(out)
-    assert landed
-    assert all(rows(out)[id] == row for id, row in landed.items())
+    assert committed
+    assert committed.items() <= rows(out).items()
     assert len(journal(seen)) <= 800 + 4 * UNIT + 2 * IN_FLIGHT
 
 
+@pytest.mark.ray
 def test_rows_that_raise_segfault_hang_or_get_killed(job, tmp_path):
     actions = {"raise": [3], "segfault": [14], "hang": [25], "kill": [36]}
     put(tmp_path / "in/a.jsonl", numbered(80, **actions))
     result = cli("run", job_file(tmp_path, changed(job, limits__row_timeout=3)))
     assert result.returncode == 0, result.stderr
-    landed = rows(tmp_path / "out")
-    assert landed.keys() == set(map(str, range(80)))
+    written = rows(tmp_path / "out")
+    assert written.keys() == set(map(str, range(80)))
     assert errors(tmp_path / "out") == {
         "3": "model_error",
         "14": "worker_crash",
         "25": "timeout",
         "36": "worker_crash",
     }
-    assert "Segmentation fault" in landed["14"]["error_message"]
+    assert "Segmentation fault" in written["14"]["error_message"]
     times = Counter(id for _, id in journal(tmp_path / "seen"))
     assert all(times[str(row)] == 1 for row in range(40, 80))
     assert "raylet" not in result.stdout + result.stderr
 
 
 @pytest.mark.slow
+@pytest.mark.ray
 def test_a_slow_model_gets_smaller_batches_and_loses_no_row(job, tmp_path):
     put(tmp_path / "in/a.jsonl", numbered(24))
     slow = {
@@ -105,6 +124,7 @@ def test_a_slow_model_gets_smaller_batches_and_loses_no_row(job, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.ray
 def test_a_row_that_breaks_the_gpu_fails_alone(tmp_path):
     put(tmp_path / "in/a.jsonl", numbered(40, **{"assert": [5]}))
     cli(
@@ -116,15 +136,16 @@ def test_a_row_that_breaks_the_gpu_fails_alone(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.ray
 def test_a_model_that_crashes_on_every_row_leaves_them_pending(tmp_path):
     put(tmp_path / "in/a.jsonl", numbered(16, segfault=range(16)))
-    with started("run", job_file(tmp_path, echo_job(tmp_path, limits={}))) as driver:
+    with started("run", job_file(tmp_path, echo_job(tmp_path))) as driver:
         summary = ended(driver, 1)
     assert (summary["rows"], summary["pending"]) == (0, 16)
     assert "on every row" in summary["error"]
 
 
-@pytest.mark.slow
+@pytest.mark.ray
 def test_a_decoder_that_segfaults_costs_one_row(tmp_path):
     for name in "abcd":
         put(tmp_path / f"in/{name}.wav", wav(0.3 if name == "c" else 0.1))
@@ -136,13 +157,15 @@ def test_a_decoder_that_segfaults_costs_one_row(tmp_path):
         "ctypes.string_at(0) if self.frames == 4800 else read(self, *a, **k)\n",
     )
     environment = {**os.environ, "PYTHONPATH": str(tmp_path / "site")}
-    result = cli("run", job_file(tmp_path, listener_job(tmp_path)), env=environment)
+    job = listener_job(tmp_path, resources__workers=1, limits__max_failure_rate=0.5)
+    result = cli("run", job_file(tmp_path, job), env=environment)
     assert result.returncode == 0, result.stderr
     assert len(rows(tmp_path / "out")) == 4
     assert errors(tmp_path / "out") == {"c.wav": "worker_crash"}
 
 
 @pytest.mark.slow
+@pytest.mark.ray
 def test_a_model_that_crashes_on_loading_stops_the_run(tmp_path):
     put(tmp_path / "in/a.jsonl", numbered(5))
     job = echo_job(tmp_path, backend__class="tests.support.models:CrashesOnLoad")
@@ -152,13 +175,46 @@ def test_a_model_that_crashes_on_loading_stops_the_run(tmp_path):
     assert "loading the model" in summary["error"]
 
 
-@pytest.mark.slow
-def test_a_store_that_fails_for_a_while(job, tmp_path, s3, proxy):
-    for number in range(30):
+def in_bucket(job, s3, count, objects):
+    """The job, over `count` records in the bucket that name so many objects."""
+    for number in range(objects):
         s3.put(f"in/{number}.bin", b"media")
-    records = [{"id": row, "media": f"{row % 30}.bin"} for row in range(400)]
-    s3.put("in/a.jsonl", "\n".join(map(json.dumps, records)).encode())
-    job = changed(job, input__uri=f"{s3.uri}/in", input__media="media", output=f"{s3.uri}/out")
+    records = [{"id": row, "media": f"{row % objects}.bin"} for row in range(count)]
+    s3.put("in/a.jsonl", jsonl(records))
+    return changed(job, input__uri=f"{s3.uri}/in", input__media="media", output=f"{s3.uri}/out")
+
+
+@pytest.mark.parametrize(("method", "paths"), [("GET", ".bin"), ("PUT", "/out/")])
+def test_a_store_outage_is_waited_out(job, tmp_path, s3, proxy, capsys, method, paths):
+    job = in_bucket(job, s3, 40, objects=3)
+    (tmp_path / "pause").unlink()
+    refusals, units = Counter(), itertools.count()
+
+    def outage(requested_method, path):
+        # It lasts longer than the attempts that one bad object gets.
+        if max(refusals.values(), default=0) >= 30:
+            return None
+        if requested_method != method or paths not in path:
+            return None
+        refusals[path] += 1
+        return "reset" if method == "PUT" else (503, "SlowDown")
+
+    def begin_outage(work):
+        if next(units) == 2:
+            proxy.fault = outage
+
+    summary = run(job, tuned(backoff_scale=0.01), InProcessExecutor(before_unit=begin_outage))
+    assert summary.succeeded == 40
+    assert max(refusals.values()) >= 30
+    assert "Waiting up to 600 s for the store" in capsys.readouterr().err
+    assert sorted(int(row["id"]) for row in s3.rows("out")) == list(range(40))
+    assert len(journal(tmp_path / "seen")) == 40
+
+
+@pytest.mark.slow
+@pytest.mark.ray
+def test_a_store_outage_is_waited_out_on_ray(job, tmp_path, s3, proxy):
+    job = in_bucket(job, s3, 400, objects=30)
     s3.put("job.yaml", job_file(tmp_path, job).read_bytes())
     with started("run", f"{s3.uri}/job.yaml") as driver:
         after_more_rows(tmp_path / "seen", 30)
@@ -174,42 +230,60 @@ def test_a_store_that_fails_for_a_while(job, tmp_path, s3, proxy):
     assert len(journal(tmp_path / "seen")) == 400
 
 
-@pytest.mark.slow
-def test_two_runs_started_together(job, tmp_path):
+@pytest.fixture(
+    params=["without Ray", pytest.param("on Ray", marks=[pytest.mark.slow, pytest.mark.ray])]
+)
+def start_driver(request, tmp_path):
+    """Starts a driver. Without Ray it starts in a second, and takes the `tuning` given."""
+    numbers = itertools.count()
+
+    def start(job, tuning, **options):
+        if request.param == "without Ray":
+            return started_without_ray(job, tuning, **options)
+        command = "retry" if options.pop("retry", False) else "run"
+        flags = ["--" + name.replace("_", "-") for name in options]
+        return started(command, job_file(tmp_path, job, f"{next(numbers)}.yaml"), *flags)
+
+    return start
+
+
+def test_two_runs_started_together(job, tmp_path, start_driver):
     put(tmp_path / "in/a.jsonl", numbered(40))
-    path = job_file(tmp_path, changed(job, backend__options__gate=f"{tmp_path}/gate"))
-    with started("run", path) as one, started("run", path) as other:
+    job, tuning = (
+        changed(job, backend__options__gate=f"{tmp_path}/gate"),
+        {"lease_renew_seconds": 0.5},
+    )
+    with start_driver(job, tuning) as one, start_driver(job, tuning) as other:
         loser = wait_for(lambda: next((p for p in (one, other) if p.poll() is not None), None))
         assert "Another run is working" in ended(loser, 1)["error"]
         wait_for((tmp_path / "seen").exists)
-        assert json.loads(cli("status", tmp_path / "out", "--json").stdout)["running"]
+        assert json.loads(invoke("status", tmp_path / "out", "--json").stdout)["running"]
         put(tmp_path / "gate", "")
         assert ended(one if loser is other else other)["processed"] == 40
     assert len(rows(tmp_path / "out")) == len(journal(tmp_path / "seen")) == 40
 
 
-@pytest.mark.parametrize("successor", ["retry", pytest.param("overwrite", marks=pytest.mark.slow)])
-@pytest.mark.slow
-def test_a_paused_run_changes_nothing_when_it_wakes(job, tmp_path, successor):
+@pytest.mark.parametrize("successor", ["retry", "overwrite"])
+def test_a_paused_run_changes_nothing_when_it_wakes(job, tmp_path, start_driver, successor):
     """The driver is paused with its worker, so that both are still there to do harm."""
     put(tmp_path / "in/a.jsonl", numbered(20, **{"raise": [3]}))
     out, job = tmp_path / "out", changed(job, resources__workers=1)
-    command = ["run"]
+    tuning = {"lease_renew_seconds": 0.25, "lease_silence_seconds": 1}
+    old_options, new_options = {}, {"overwrite": True}
     if successor == "retry":
-        assert cli("run", job_file(tmp_path, job)).returncode == 0
+        run(job)
         (tmp_path / "seen").unlink()
-        command = ["retry", "--allow-change"]
+        old_options = new_options = {"retry": True, "allow_change": True}
     old = changed(job, backend__options__gate=f"{tmp_path}/gate", backend__options__tag="old")
     new = changed(job, backend__options__mended=True, backend__options__tag="new")
-    with started(*command, job_file(tmp_path, old, "old.yaml")) as stale:
+    with start_driver(old, tuning, **old_options) as stale:
         worker = psutil.Process(after_more_rows(tmp_path / "seen", 1))
         paused = [psutil.Process(stale.pid), worker]
         try:
             for process in paused:
                 process.suspend()
-            flags = ["--overwrite"] * (successor == "overwrite")
-            result = cli(*command, job_file(tmp_path, new, "new.yaml"), *flags)
-            assert result.returncode == 0, result.stderr
+            with start_driver(new, tuning, **new_options) as driver:
+                ended(driver)
             before = files(out)
             put(tmp_path / "gate", "")
         finally:
@@ -225,6 +299,7 @@ def test_a_paused_run_changes_nothing_when_it_wakes(job, tmp_path, successor):
     [(signal.SIGINT, os.killpg), pytest.param(signal.SIGTERM, os.kill, marks=pytest.mark.slow)],
     ids=["^C", "TERM"],
 )
+@pytest.mark.ray
 def test_a_signal_stops_resumably_without_waiting_for_the_model(job, tmp_path, number, send):
     put(tmp_path / "in/a.jsonl", numbered(400))
     gate = put(tmp_path / "gate", "")
@@ -238,6 +313,7 @@ def test_a_signal_stops_resumably_without_waiting_for_the_model(job, tmp_path, n
         wait_for(lambda: not any(map(is_alive, children)), 30)
     assert (summary["error"], summary["complete"]) == ("Interrupted.", False)
     put(gate, "")
+    (tmp_path / "pause").unlink()
     run(job)
     assert len(rows(tmp_path / "out")) == 400
 

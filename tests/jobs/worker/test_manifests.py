@@ -11,8 +11,6 @@ import pytest
 import soundfile
 
 from shardwork import JobError
-from shardwork.connectors import media
-from shardwork.jobs.worker import preprocess
 from tests.support.harness import (
     changed,
     echo_job,
@@ -23,6 +21,7 @@ from tests.support.harness import (
     put,
     rows,
     run,
+    tuned,
     wav,
 )
 from tests.support.servers import WebServer
@@ -43,9 +42,9 @@ def manifest_job(base, **settings):
 def test_paths_are_relative_to_the_manifest(store, name, text):
     store.put("clips/a b.wav", wav())
     store.put(f"in/{name}", text.encode())
-    run(manifest_job(store.uri))
-    landed = {row["id"]: (row["samples"], row["error"]) for row in store.rows("out")}
-    assert landed == {"a": (1600, None), "b": (None, "missing")}
+    run(manifest_job(store.uri, limits__max_failure_rate=1))
+    written = {row["id"]: (row["samples"], row["error"]) for row in store.rows("out")}
+    assert written == {"a": (1600, None), "b": (None, "missing")}
 
 
 def test_embedded_media(tmp_path):
@@ -53,16 +52,15 @@ def test_embedded_media(tmp_path):
     audio = [{"bytes": wav(0.1), "path": "x.wav"}, {"bytes": None, "path": "b.wav"}, None]
     pq.write_table(pa.table({"id": list("abc"), "audio": audio}), tmp_path / "in/hub.parquet")
     pq.write_table(pa.table({"id": ["d"], "audio": [wav(0.3)]}), tmp_path / "in/raw.parquet")
-    run(manifest_job(tmp_path))
+    run(manifest_job(tmp_path, limits__max_failure_rate=1))
     samples = {id: row["samples"] for id, row in rows(tmp_path / "out").items()}
     assert samples == {"a": 1600, "b": 3200, "c": None, "d": 4800}
     assert errors(tmp_path / "out") == {"c": "invalid_record"}
 
 
-@pytest.mark.parametrize("ahead", [16 << 20, 100], ids=["fetched whole", "read by range"])
+@pytest.mark.parametrize("head_bytes", [16 << 20, 100], ids=["fetched whole", "read by range"])
 @pytest.mark.parametrize("extension", ["wav", "flac", "mp3", "ogg"])
-def test_slices(tmp_path, monkeypatch, extension, ahead):
-    monkeypatch.setattr(media, "_HEAD_BYTES", ahead)
+def test_slices(tmp_path, extension, head_bytes):
     # Each second is louder than the one before, so a slice's peak tells where it ends.
     time = np.arange(20 * 16000) / 16000
     (tmp_path / "in").mkdir()
@@ -75,28 +73,31 @@ def test_slices(tmp_path, monkeypatch, extension, ahead):
         for id, (start, length) in (slices | bad).items()
     ]
     put(tmp_path / "in/m.jsonl", jsonl(manifest))
-    run(manifest_job(tmp_path, input__offset="start", input__duration="length"))
-    landed = rows(tmp_path / "out")
-    assert [landed[id]["duration"] for id in slices] == pytest.approx(
+    job = manifest_job(
+        tmp_path, input__offset="start", input__duration="length", limits__max_failure_rate=1
+    )
+    run(job, tuned(media_head_bytes=head_bytes))
+    written = rows(tmp_path / "out")
+    assert [written[id]["duration"] for id in slices] == pytest.approx(
         [0.9, 2.8, 1.5, 0.5], abs=0.03
     )
-    assert [25 * landed[id]["peak"] for id in slices] == pytest.approx([1, 14, 20, 20], abs=0.6)
+    assert [25 * written[id]["peak"] for id in slices] == pytest.approx([1, 14, 20, 20], abs=0.6)
     assert errors(tmp_path / "out") == dict.fromkeys(bad, "invalid_record")
 
 
-def test_media_past_the_shard_budget_gives_the_same_rows(tmp_path, monkeypatch):
-    monkeypatch.setattr(preprocess, "SHARD_BYTES", 10_000)
+def test_media_past_the_shard_budget_gives_the_same_rows(tmp_path):
+    stores = tuned(shard_bytes=10_000)
     for name in "abc":
         put(tmp_path / f"in/{name}.wav", wav(0.1, rate=44100))
     put(tmp_path / "in/m.jsonl", jsonl({"id": name, "audio": f"{name}.wav"} for name in "abc"))
-    run(manifest_job(tmp_path))
+    run(manifest_job(tmp_path), stores)
     assert len({(row["samples"], row["peak"]) for row in rows(tmp_path / "out").values()}) == 1
-    run(echo_job(tmp_path, input__media="audio"), overwrite=True)
+    run(echo_job(tmp_path, input__media="audio"), stores, overwrite=True)
     given = [json.loads(row["seen"])["audio"] for row in rows(tmp_path / "out").values()]
     assert given == [repr(wav(0.1, rate=44100))] * 3
 
 
-def test_mistakes_in_field_names_are_told_before_work(tmp_path):
+def test_mistakes_in_field_names_are_reported_before_work(tmp_path):
     put(tmp_path / "in/a.wav", wav())
     put(tmp_path / "in/m.jsonl", jsonl([{"audio": "a.wav", "offset": 0}]))
     with pytest.raises(JobError, match=r"no field 'path'.*\['audio', 'offset'\]"):
@@ -132,7 +133,8 @@ def test_signed_urls_work_and_are_not_stored(tmp_path):
         }
         manifest = [{"id": id, "audio": f"{site.url}/{url}"} for id, url in urls.items()]
         put(tmp_path / "site/m.jsonl", jsonl(manifest))
-        summary = run(manifest_job(tmp_path, input__uri=f"{site.url}/m.jsonl?sig=hunter22"))
+        uri = f"{site.url}/m.jsonl?sig=hunter22"
+        summary = run(manifest_job(tmp_path, input__uri=uri, limits__max_failure_rate=1))
     assert rows(tmp_path / "out")["a"]["source"] == f"{site.url}/m.jsonl#0"
     assert errors(tmp_path / "out") == {"gone": "missing", "bad": "denied"}
     assert "hunter" not in f"{summary} {rows(tmp_path / 'out')} {files(tmp_path / 'out')}"

@@ -5,24 +5,27 @@ import os
 import random
 import re
 import shutil
-import signal
 import subprocess
 import sys
 import time
 from collections import Counter
 from contextlib import ExitStack, suppress
+from functools import partial
 
 import psutil
 import pytest
 import yaml
 
-from tests.support.clusters import cluster
+from shardwork.jobs.executors.ray.coordinator import CoordinatorActor
+from shardwork.jobs.executors.ray.executor import WorkerActor
+from tests.support.clusters import cluster, ray_processes
 from tests.support.harness import (
     changed,
     cli,
     echo_job,
     ended,
     errors,
+    invoke,
     job_file,
     journal,
     jsonl,
@@ -34,6 +37,8 @@ from tests.support.harness import (
 )
 from tests.support.loopback import ROOT
 from tests.support.servers import script
+
+pytestmark = pytest.mark.ray
 
 MODEL = """
 import pyarrow as pa, shardwork
@@ -55,7 +60,7 @@ def folder(tmp_path, monkeypatch):
     put(tmp_path / "mine/helpers/marks.py", "MARK = 'é'")
     put(tmp_path / "in/a.jsonl", jsonl({"id": n, "n": n != 2} for n in range(4)))
     backend = {"class": "model:Model", "options": {"api_key": "${KEY}"}}
-    job_file(tmp_path / "mine", echo_job(tmp_path, backend=backend, limits={}))
+    job_file(tmp_path / "mine", echo_job(tmp_path, backend=backend))
     monkeypatch.chdir(tmp_path / "mine")
     monkeypatch.setenv("KEY", "pa$$${word}")
     return tmp_path / "mine"
@@ -81,9 +86,9 @@ class TestThroughTheJobsApi:
         assert (result.returncode, json.loads(result.stdout)["rows"]) == (3, 4), result.stderr
         assert "Running 4 rows" in result.stderr
         assert len(result.stderr.splitlines()) < 20
-        landed = rows(tmp_path / "out")
-        assert (landed["0"]["said"], landed["2"]["error"]) == ("épa$$${word}1", "model_error")
-        assert "working_dir_files" in landed["0"]["code"]
+        written = rows(tmp_path / "out")
+        assert (written["0"]["said"], written["2"]["error"]) == ("épa$$${word}1", "model_error")
+        assert "working_dir_files" in written["0"]["code"]
 
     def test_a_wrong_token_is_named(self, nodes, folder):
         environment = {**os.environ, "RAY_AUTH_TOKEN": "wrong"}
@@ -122,7 +127,7 @@ class TestThroughTheJobsApi:
     @pytest.mark.slow
     def test_the_entry_point_of_a_ray_job(self, nodes, folder, tmp_path):
         settings = ["--set=backend.options.api_key=${KEY}", "--set=limits.max_failure_rate=1"]
-        cli("render", "kuberay", "job.yaml", "ray.yaml", *settings)
+        invoke("render", "kuberay", "job.yaml", "ray.yaml", *settings)
         config, job = yaml.safe_load_all((folder / "ray.yaml").read_text())
         put(tmp_path / "mount/job.yaml", config["data"]["job.yaml"].replace("${KEY}", "k"))
         command = job["spec"]["entrypoint"].replace("/etc/shardwork", str(tmp_path / "mount"))
@@ -152,11 +157,11 @@ def test_a_node_leaves_and_another_joins(seaweedfs, tmp_path):
             wait_for(lambda: len({pid for pid, _ in journal(seen)}) == 4)
             pause.unlink()
             summary = ended(driver)
-    landed = seaweedfs.rows("out")
-    assert sorted(int(row["id"]) for row in landed) == list(range(count))
+    written = seaweedfs.rows("out")
+    assert sorted(int(row["id"]) for row in written) == list(range(count))
     assert (summary["failed"], 0 < summary["model_idle"] < 1) == (0, True)
     # The lost worker comes back on one of the new GPUs, and the pool grows onto the other.
-    assert {(row["seen"], row["tag"]) for row in landed} == {
+    assert {(row["seen"], row["tag"]) for row in written} == {
         *((node.node_id, "0") for node in (stays, leaves, joins)),
         (joins.node_id, "1"),
     }
@@ -207,6 +212,12 @@ def test_fifty_kills_lose_double_and_blame_no_row(tmp_path):
     options = {"journal": str(seen), "seconds": 0.2, "pause": str(pause)}
     job = echo_job(tmp_path, backend__options=options, backend__batch_size=10)
     path = job_file(tmp_path, changed(job, resources={"unit_rows": 40, "gpus_per_worker": 1}))
+    weights = {"worker": 5, "coordinator": 1, "read task": 1, "node": 2, "driver": 1}
+    titles = {
+        "worker": WorkerActor.__name__,
+        "coordinator": CoordinatorActor.__name__,
+        "read task": "ray::Read",
+    }
     kills = Counter()
     with cluster() as nodes, ExitStack() as drivers:
         workers = [nodes.add(gpus=1), nodes.add(gpus=1)]
@@ -216,13 +227,12 @@ def test_fifty_kills_lose_double_and_blame_no_row(tmp_path):
             wait_for(lambda done=done: len(list(out.glob("part-*"))) > done + 1)
             time.sleep(draw.random())
             assert driver.poll() is None, driver.communicate()
-            (victim,) = draw.choices(["worker", "helper", "node", "driver"], [5, 2, 2, 1])
+            (victim,) = draw.choices(list(weights), list(weights.values()))
             kills[victim] += 1
-            if victim == "worker":
-                with suppress(ProcessLookupError):
-                    os.kill(journal(seen)[-1][0], signal.SIGKILL)
-            elif victim == "helper":
-                kill_one(draw, ("ray::_Ledger", "ray::Read", "ray::MapBatches"))
+            if victim in titles:
+                candidates = wait_for(partial(ray_processes, titles[victim]))
+                with suppress(psutil.NoSuchProcess):
+                    draw.choice(candidates).kill()
             elif victim == "node":
                 nodes.remove(workers.pop(draw.randrange(2)))
                 workers.append(nodes.add(gpus=1))
@@ -233,14 +243,6 @@ def test_fifty_kills_lose_double_and_blame_no_row(tmp_path):
         pause.unlink()
         assert ended(driver)["complete"]
     print(dict(kills), len(journal(seen)))
-    assert len(kills) == 4
+    assert kills.keys() == weights.keys()
     assert rows(out).keys() == set(map(str, range(count)))
     assert errors(out) == {"7": "model_error", "20007": "model_error"}
-
-
-def kill_one(draw, titles):
-    """Of the processes that this test's own cluster has started."""
-    with suppress(psutil.Error):
-        family = psutil.Process().children(recursive=True)
-        if found := [one for one in family if "".join(one.cmdline()).startswith(titles)]:
-            draw.choice(found).kill()

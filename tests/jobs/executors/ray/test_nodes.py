@@ -13,15 +13,16 @@ from shardwork.jobs.worker.watchdog import attempt
 
 
 @pytest.mark.slow
+@pytest.mark.ray
 def test_a_crash_is_known_on_other_nodes_and_a_lost_node_blames_no_row():
     @ray.remote(max_retries=0, num_cpus=0)
-    def context(coordinator, crash):
-        with attempt(coordinator.history, "unit", 60) as watchdog, watchdog.holding([7]):
+    def run_unit(coordinator, crash):
+        with attempt(coordinator.history, "unit", 60) as watchdog, watchdog.watch([7]):
             if crash:
                 ctypes.string_at(0)
-            return [death.rows for death in watchdog.deaths]
+            return [record.rows for record in watchdog.crashes]
 
-    here, there = (context.options(resources={name: 1}) for name in ("here", "there"))
+    here, there = (run_unit.options(resources={name: 1}) for name in ("here", "there"))
     cluster = Cluster()
     try:
         cluster.add_node(resources={"here": 1}, include_dashboard=False)
