@@ -2,9 +2,11 @@
 
 import os
 import subprocess
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from importlib import metadata
 
 import requests
+from packaging.requirements import Requirement
 
 from tests.support.harness import put, wait_for
 from tests.support.servers import free_port, require, script, serving
@@ -16,7 +18,7 @@ def nginx(folder, upstream, rate, burst):
     temporary = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
     config = f"""
         daemon off; master_process off; pid {folder}/nginx.pid; error_log /dev/null;
-        {"user root root;" * (not os.geteuid())}
+        {"user root root;" if os.geteuid() == 0 else ""}
         events {{}}
         http {{
             {" ".join(f"{name}_temp_path {folder}/{name};" for name in temporary)}
@@ -44,9 +46,38 @@ def transformers_serve():
     return serving([script("transformers"), "serve", *options], port, env=environment)
 
 
+def install_only(folder, requirements):
+    """Links into `folder` what pip would install for `requirements`, and nothing else."""
+    folder.mkdir()
+    pending, seen = list(map(Requirement, requirements)), set()
+    pending = [one for one in pending if not one.marker or one.marker.evaluate()]
+    while pending:
+        requirement = pending.pop()
+        if (key := (requirement.name, *requirement.extras)) in seen:
+            continue
+        seen.add(key)
+        package = metadata.distribution(requirement.name)
+        for name in {line.split(",")[0].split("/")[0] for line in _record(package)} - {".."}:
+            with suppress(FileExistsError):
+                (folder / name).symlink_to(package.locate_file(name))
+        extras = [{"extra": extra} for extra in ("", *requirement.extras)]
+        for one in map(Requirement, package.requires or ()):
+            if not one.marker or any(map(one.marker.evaluate, extras)):
+                pending.append(one)
+    return folder
+
+
+def _record(package):
+    # `package.files` would look at each file on disk.
+    return package.read_text("RECORD").splitlines()
+
+
 @contextmanager
-def sagemaker_toolkit(model, python_path=()):
-    """Serves `model`/code/inference.py as SageMaker's own images do. Gives /invocations."""
+def sagemaker_toolkit(folder, models, packages):
+    """Serves each `folder`/<model>/code/inference.py as SageMaker's own images do.
+
+    Gives the URL of each model's /invocations.
+    """
     require("java")
     program, port = require("multi-model-server"), free_port()
     settings = {
@@ -56,28 +87,27 @@ def sagemaker_toolkit(model, python_path=()):
         "default_workers_per_model": 1,
         "default_service_handler": "sagemaker_inference.default_handler_service",
     }
-    config = put(
-        model.parent / "mms.properties", "".join(f"{k}={v}\n" for k, v in settings.items())
-    )
+    config = put(folder / "mms.properties", "".join(f"{k}={v}\n" for k, v in settings.items()))
     environment = {
         **os.environ,
         "PATH": f"{program.parent}:{os.environ['PATH']}",
-        "PYTHONPATH": ":".join(map(str, [model / "code", *python_path])),
+        # A model's worker starts in the model's folder.
+        "PYTHONPATH": f"code:{packages}",
         "TEMP": os.environ["TMPDIR"],
     }
     options = ["--start", "--foreground", "--model-store", "/", "--mms-config", config]
     with (
-        open(model.parent / "mms.log", "wb") as log,
+        open(folder / "mms.log", "wb") as log,
         serving(
-            [program, *options, "--models", f"model={model}"],
+            [program, *options, "--models", *(f"{name}={folder / name}" for name in models)],
             port,
             env=environment,
-            cwd=model.parent,
+            cwd=folder,
             stdout=log,
             stderr=subprocess.STDOUT,
         ) as url,
     ):
-        yield f"{url}/invocations"
+        yield {name: f"{url}/invocations?model_name={name}" for name in models}
 
 
 @contextmanager

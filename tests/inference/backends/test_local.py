@@ -7,8 +7,7 @@ import pytest
 
 from shardwork import Stopped
 from shardwork.inference.columns import exact_array
-from shardwork.jobs.worker import local_runner
-from tests.support.harness import echo_job, errors, numbered, put, rows, run
+from tests.support.harness import echo_job, errors, numbered, put, rows, run, tuned
 
 
 @pytest.mark.parametrize(
@@ -23,29 +22,33 @@ from tests.support.harness import echo_job, errors, numbered, put, rows, run
         ("oom", "unavailable", "MemoryError"),
     ],
 )
-def test_neighbours_are_unharmed(tmp_path, monkeypatch, action, cause, words):
-    monkeypatch.setattr(local_runner, "backoff", lambda tries: 0)
+def test_neighbours_are_unharmed(tmp_path, action, cause, words):
     put(tmp_path / "in/a.jsonl", numbered(40, **{action: [0, 17]}))
-    run(echo_job(tmp_path, resources__unit_rows=40))
-    landed = rows(tmp_path / "out")
+    run(
+        echo_job(tmp_path, resources__unit_rows=40, limits__max_failure_rate=0.5),
+        stores=tuned(backoff_scale=0),
+    )
+    written = rows(tmp_path / "out")
     assert errors(tmp_path / "out") == {"0": cause, "17": cause}
-    assert words in landed["17"]["error_message"]
-    answered = {id: json.loads(row["seen"])["id"] for id, row in landed.items() if row["seen"]}
+    assert words in written["17"]["error_message"]
+    answered = {id: json.loads(row["seen"])["id"] for id, row in written.items() if row["seen"]}
     assert answered == {str(n): str(n) for n in range(40) if n not in (0, 17)}
 
 
 def test_too_few_answers_are_never_matched_to_rows(tmp_path):
     put(tmp_path / "in/a.jsonl", numbered(4))
-    summary = run(echo_job(tmp_path, backend__class="tests.support.models:Short"))
+    job = echo_job(
+        tmp_path, backend__class="tests.support.models:Short", limits__max_failure_rate=1
+    )
+    summary = run(job)
     assert summary.causes == {"model_error": 4}
     assert "must return a list of 1" in summary.examples["model_error"]
 
 
-def test_a_model_with_no_memory_for_any_row_leaves_them_pending(tmp_path, monkeypatch):
-    monkeypatch.setattr(local_runner, "backoff", lambda tries: 0)
+def test_a_model_with_no_memory_for_any_row_leaves_them_pending(tmp_path):
     put(tmp_path / "in/a.jsonl", numbered(8, oom=range(8)))
     with pytest.raises(Stopped, match="out of memory on every row"):
-        run(echo_job(tmp_path, limits={}))
+        run(echo_job(tmp_path, limits={}), stores=tuned(backoff_scale=0))
     assert not rows(tmp_path / "out")
 
 
@@ -58,6 +61,6 @@ def test_a_model_with_no_memory_for_any_row_leaves_them_pending(tmp_path, monkey
         ([{"n": 0.5}], pa.list_(pa.struct([("n", pa.int32())]))),
     ],
 )
-def test_a_value_is_never_bent_to_fit(value, type):
+def test_a_value_is_never_coerced(value, type):
     with pytest.raises(ValueError, match="got"):
         exact_array([value], type)

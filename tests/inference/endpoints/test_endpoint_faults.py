@@ -11,12 +11,16 @@ import pytest
 from shardwork import JobError, Stopped, TooManyFailures
 from shardwork.connectors.errors import SetupError
 from shardwork.jobs.commands.status import job_to_retry
+from tests.support import harness
 from tests.support.endpoints import RESET, Endpoint, Reply, aws_error, google_error
-from tests.support.harness import changed, errors, files, numbered, put, rows, run
-
-pytestmark = pytest.mark.usefixtures("hasty")
+from tests.support.harness import changed, errors, files, numbered, put, rows, tuned
 
 CUT_SHORT = Reply(200, b'{"a"', {"Content-Length": 99, "Connection": "close"})
+
+
+def run(job, **options):
+    """Runs the job with a hundredth of the usual waits between retries."""
+    return harness.run(job, stores=tuned(backoff_scale=0.01), **options)
 
 
 def ids_in(request):
@@ -81,7 +85,7 @@ def test_a_row_at_fault(tmp_path, server, fault, cause, tries):
     ],
     indirect=["server"],
 )
-def test_a_fault_that_passes_costs_no_row(tmp_path, server, fault):
+def test_a_transient_error_costs_no_row(tmp_path, server, fault):
     calls = itertools.count()
     failing(server, fault, lambda ids: next(calls) < 9)
     summary = run(server.job(tmp_path))
@@ -258,8 +262,8 @@ def test_secrets_stay_out_of_the_output_and_may_change(tmp_path, http, caplog, m
 
     def echo(request):
         token = request.headers["Authorization"].split()[1]
-        said = f"{request.path.partition('=')[2]} {'.' * 380} {token}"
-        return Reply(400, said.encode()) if request.json["id"] == "1" else {}
+        echoed = f"{request.path.partition('=')[2]} {'.' * 380} {token}"
+        return Reply(400, echoed.encode()) if request.json["id"] == "1" else {}
 
     http.answer = echo
     url, headers = f"{http.url}/?key=query-hunter2", {"Authorization": "Bearer hunter2-header"}

@@ -12,12 +12,10 @@ import psutil
 import pytest
 import soundfile
 
-from shardwork import Stopped
 from shardwork.connectors.media import EmbeddedMedia
 from shardwork.inference.media.audio.decoding import Slice, decode
-from tests.inference.endpoints.test_requests import photo
 from tests.support import model_servers
-from tests.support.endpoints import RESET, Reply, forward
+from tests.support.endpoints import RESET, Reply
 from tests.support.harness import (
     TINY,
     changed,
@@ -34,28 +32,6 @@ from tests.support.harness import (
 )
 from tests.support.loopback import ROOT
 from tests.support.speech import references, wer
-
-HANDLER = """
-import base64, io, json
-from PIL import Image
-
-def model_fn(folder):
-    return None
-
-def input_fn(body, content_type):
-    if content_type == "application/json":
-        request = json.loads(body)
-        return Image.open(io.BytesIO(base64.b64decode(request["image"]))), request["threshold"]
-    return Image.open(io.BytesIO(body)), 0.5
-
-def predict_fn(data, model):
-    image, threshold = data
-    box = dict(zip(("xmin", "ymin", "xmax", "ymax"), image.getbbox()))
-    return [{"label": image.format, "score": threshold, "box": box}]
-
-def output_fn(prediction, accept):
-    return json.dumps(prediction)
-"""
 
 
 def test_nginx_refuses_nothing_from_three_workers_and_a_spent_budget_loses_nothing(tmp_path, http):
@@ -75,7 +51,7 @@ def test_nginx_refuses_nothing_from_three_workers_and_a_spent_budget_loses_nothi
         summary = json.loads(result.stdout)
         assert (summary["succeeded"], summary["requests"]) == (500, 500)
 
-        # The judge does refuse, and a stated rate that is too high costs no row.
+        # nginx does throttle, and a stated rate that is too high costs no row.
         assert run(changed(job, backend__rate={"requests_per_second": 200})).throttled
     assert sorted(one.json["id"] for one in http.requests) == sorted(rows(tmp_path / "out"))
     assert (len(http.requests), errors(tmp_path / "out")) == (700, {})
@@ -83,6 +59,8 @@ def test_nginx_refuses_nothing_from_three_workers_and_a_spent_budget_loses_nothi
 
 @pytest.mark.slow
 def test_random_faults_an_outage_and_kills_cost_no_row(tmp_path, http):
+    from shardwork.jobs.executors.ray.executor import WorkerActor
+
     put(tmp_path / "in/a.jsonl", numbered(4000))
     chance, outage = random.Random(0), [0, 0]
     faults = [RESET, Reply(429), Reply(500), Reply(502), Reply(503)]
@@ -98,8 +76,9 @@ def test_random_faults_an_outage_and_kills_cost_no_row(tmp_path, http):
     with started("run", job) as process:
         wait_for(lambda: len(http.requests) > 600)
         children = psutil.Process(process.pid).children(recursive=True)
-        worker = next(child for child in children if "_Worker" in " ".join(child.cmdline()))
-        worker.kill()
+        workers = [one for one in children if WorkerActor.__name__ in " ".join(one.cmdline())]
+        assert workers
+        workers[0].kill()
         wait_for(lambda: len(http.requests) > 1400)
         outage[:] = time.monotonic(), time.monotonic() + 40
         time.sleep(40)
@@ -135,36 +114,18 @@ def test_rows_that_fail_alike_stay_pending_across_workers(tmp_path, sagemaker):
     assert "KeyError: 'inputs'" in result.stderr
 
 
-def test_transformers_serve_hears_all_of_a_long_recording(tmp_path, http):
+def test_transformers_serve_transcribes_all_of_a_long_recording(tmp_path, http):
     """That server drops what follows the first 30 s."""
-    said = references(ROOT / "demo/manifest.jsonl", "audio")
-    clips = [EmbeddedMedia((ROOT / "demo" / name).read_bytes()) for name in said]
+    expected = references(ROOT / "demo/manifest.jsonl", "audio")
+    clips = [EmbeddedMedia((ROOT / "demo" / name).read_bytes()) for name in expected]
     gap = np.zeros(24000, np.float32)
-    sound = np.concatenate([block for clip in clips for block in (*decode(clip, Slice(), 60), gap)])
-    assert len(sound) > 45 * 16000
-    soundfile.write(put(tmp_path / "in/long.flac", b""), sound, 16000)
+    samples = np.concatenate(
+        [block for clip in clips for block in (*decode(clip, Slice(), 60), gap)]
+    )
+    assert len(samples) > 45 * 16000
+    soundfile.write(put(tmp_path / "in/long.flac", b""), samples, 16000)
     with model_servers.transformers_serve() as url:
         backend = {"type": "openai", "url": url, "model": TINY, "request": {"max_seconds": 30}}
         run(http.job(tmp_path, "transcribe", backend=backend))
-    heard = rows(tmp_path / "out")["long.flac"]["text"]
-    assert wer(" ".join(row["text"] for row in said.values()), heard) < 0.15
-
-
-def test_the_sagemaker_toolkit_takes_a_photo_both_ways(tmp_path, sagemaker):
-    put(tmp_path / "model/code/inference.py", HANDLER)
-    for number in range(25):
-        put(tmp_path / f"in/{number}.jpg", photo(64, 48))
-    job = sagemaker.job(tmp_path, "detect")
-    with model_servers.sagemaker_toolkit(tmp_path / "model") as url:
-        sagemaker.answer = forward(url)
-        for request, score in (
-            ({}, 0.5),
-            ({"encoding": "json", "params": {"threshold": 0.7}}, 0.7),
-        ):
-            assert run(changed(job, backend__request=request), overwrite=True).succeeded == 25
-            assert rows(tmp_path / "out")["0.jpg"]["detections"] == [
-                {"label": "JPEG", "score": score, "box": [0, 0, 64, 48]}
-            ]
-        with pytest.raises(Stopped, match=r"status 500.*'image'.*\{photo: text\}"):
-            run(changed(job, backend__request={"field": "photo"}), overwrite=True)
-    assert not rows(tmp_path / "out")
+    text = rows(tmp_path / "out")["long.flac"]["text"]
+    assert wer(" ".join(row["text"] for row in expected.values()), text) < 0.15

@@ -16,7 +16,7 @@ from PIL import Image
 from shardwork import JobError
 from shardwork.connectors.errors import SetupError
 from tests.support.endpoints import Reply, Vertex
-from tests.support.harness import changed, errors, jsonl, numbered, put, rows, run, wav
+from tests.support.harness import changed, errors, jsonl, numbered, put, rows, run, tuned, wav
 
 SAID = {"text": "hello"}
 
@@ -46,7 +46,7 @@ def beeps(count):
     return file.getvalue()
 
 
-def hear_beeps(data):
+def transcribe_beeps(data):
     samples, rate = soundfile.read(io.BytesIO(data))
     frames = np.abs(samples[: len(samples) // (rate // 100) * (rate // 100)])
     loud = frames.reshape(-1, rate // 100).max(axis=1) > 0.1
@@ -250,26 +250,26 @@ def test_json_lines_at_any_batch_size(tmp_path, sagemaker, size):
     sagemaker.answer = lambda request: request.body
     request = {"content_type": "application/jsonlines", "batch_size": size}
     run(sagemaker.job(tmp_path, backend__request=request))
-    landed = rows(tmp_path / "out")
-    assert [json.loads(landed[str(n)]["prediction"])["id"] for n in range(5)] == list("01234")
+    written = rows(tmp_path / "out")
+    assert [json.loads(written[str(n)]["prediction"])["id"] for n in range(5)] == list("01234")
     assert len(sagemaker.requests) == -(-5 // size)
 
 
 @pytest.mark.parametrize("how", ["bytes", "seconds", "found out", "not carried"])
-def test_long_audio_is_cut_at_pauses_and_joined(tmp_path, http, monkeypatch, how):
+def test_long_audio_is_split_at_pauses_and_joined(tmp_path, http, how):
     put(tmp_path / "in/a.wav", beeps(20))
     limit = 450_000
 
     def answer(request):
         fits = len(request.body) <= limit
-        return hear_beeps(base64.b64decode(request.json["audio"])) if fits else Reply(413)
+        return transcribe_beeps(base64.b64decode(request.json["audio"])) if fits else Reply(413)
 
     http.answer = answer
     request = {"seconds": {"max_seconds": 10}, "found out": {}}.get(how, {"max_bytes": limit})
-    if how == "not carried":
-        monkeypatch.setattr("shardwork.jobs.worker.preprocess.SHARD_BYTES", 1000)
+    stores = tuned(shard_bytes=1000) if how == "not carried" else tuned()
     request["encoding"] = "json"
-    run(http.job(tmp_path, "transcribe", backend__request=request, backend__keep_response=True))
+    job = http.job(tmp_path, "transcribe", backend__request=request, backend__keep_response=True)
+    run(job, stores=stores)
     row = rows(tmp_path / "out")["a.wav"]
     assert (row["text"], row["duration"]) == (" ".join(["beep"] * 20), 60)
     times = [(segment["start"], segment["end"]) for segment in row["segments"]]
@@ -321,8 +321,8 @@ def test_every_awkward_file_is_sent_or_named(tmp_path, http, data):
         for request in ({}, {"transcode": transcode}):
             job = http.job(tmp_path, task, input=str(data / "formats"), backend__request=request)
             run(changed(job, limits__max_failure_rate=1), overwrite=True)
-            landed = rows(tmp_path / "out")
-            outputs.append({id: (r["error"], r.get("duration")) for id, r in landed.items()})
+            written = rows(tmp_path / "out")
+            outputs.append({id: (r["error"], r.get("duration")) for id, r in written.items()})
         assert outputs[0] == outputs[1]
         assert all(id.startswith("broken/") for id, (error, _) in outputs[0].items() if error)
     assert all(r.headers["Content-Type"].startswith(("audio/", "image/")) for r in http.requests)

@@ -178,10 +178,10 @@ def test_a_wrong_count_gives_no_row_another_rows_answer(tmp_path, vertex):
     vertex.answer = answer
     job = vertex.job(tmp_path, backend__request__batch_size=8, backend__response={"n": "n"})
     run(changed(job, limits__max_failure_rate=0.5))
-    landed = rows(tmp_path / "out")
+    written = rows(tmp_path / "out")
     assert errors(tmp_path / "out") == {"3": "bad_response", "9": "bad_response"}
-    assert "0 answer(s) for 1 row(s)" in landed["3"]["error_message"]
-    assert all(row["n"] == id for id, row in landed.items() if not row["error"])
+    assert "0 answer(s) for 1 row(s)" in written["3"]["error_message"]
+    assert all(row["n"] == id for id, row in written.items() if not row["error"])
 
 
 @pytest.mark.parametrize("service", ["http", "sagemaker"])

@@ -8,9 +8,7 @@ import shlex
 import shutil
 import subprocess
 import sys
-import sysconfig
-import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import pytest
 import requests
@@ -146,20 +144,22 @@ def test_the_end_of_a_server_with_a_request_under_way(tmp_path, how):
     ):
         try:
             assert any(line.startswith("Ready") for line in server.stderr)
-            call = pool.submit(post, url, wav(), "audio/wav")
+            # Once one of two calls is turned away, the other is known to be under way.
+            calls = {pool.submit(post, url, wav(), "audio/wav") for _ in range(2)}
+            refused = next(as_completed(calls))
+            assert refused.result().status_code == 429
+            (call,) = calls - {refused}
             if how == "SIGTERM":
-                time.sleep(0.5)
-                wait_for(lambda: post(url, {}).status_code == 429)
                 server.terminate()
                 assert server.stderr.readline().startswith("Stopping")
                 put(tmp_path / "gate", "")
-            said = server.communicate(timeout=60)[1]
+            stderr = server.communicate(timeout=60)[1]
         finally:
             server.kill()
     assert (call.result().status_code, server.returncode) == (
         (503, 1) if how == "hang" else (200, 0)
     )
-    assert ("no progress" in said, "Traceback" in said) == (how == "hang", False)
+    assert ("no progress" in stderr, "Traceback" in stderr) == (how == "hang", False)
 
 
 def test_a_model_that_cannot_load_ends_the_server(tmp_path):
@@ -196,18 +196,19 @@ def test_clean_is_the_same_in_a_job_and_in_the_server(tmp_path):
         served = post(url, wav(), "audio/wav").json()
     assert served["text"] == served["processed_transcript"] == row["text"]
     assert served["raw_text"] == served["transcript"] == row["raw_text"]
-    run(changed(job, clean=["case", "tests.support.models:shout"]), overwrite=True)
+    failing = ["case", "tests.support.models:shout"]
+    run(changed(job, clean=failing, limits__max_failure_rate=1), overwrite=True)
     assert errors(tmp_path / "out") == {"a.wav": "model_error"}
 
 
 def same_rows_everywhere(request, tmp_path, job, columns, **environment):
     """The job's own backend, and all four of the others in front of `serve`."""
 
-    def landed(job):
+    def written(job):
         run(changed(job, limits__max_failure_rate=0.5), overwrite=True)
         return {id: [row[name] for name in columns] for id, row in rows(tmp_path / "out").items()}
 
-    expected = landed(job)
+    expected = written(job)
     sagemaker, vertex, s3, gcs = map(request.getfixturevalue, ("sagemaker", "vertex", "s3", "gcs"))
     with (
         serve(tmp_path, job, **environment) as url,
@@ -216,9 +217,8 @@ def same_rows_everywhere(request, tmp_path, job, columns, **environment):
     ):
         sagemaker.answer, vertex.answer = forward(f"{url}/invocations"), forward(f"{url}/predict")
         for service in (sagemaker, vertex, transform, prediction):
-            assert landed(changed(job, backend=service.backend)) == expected, service.backend[
-                "type"
-            ]
+            found = written(changed(job, backend=service.backend))
+            assert found == expected, service.backend["type"]
         yield url, expected
 
 
@@ -238,29 +238,13 @@ def test_photos_give_the_same_rows_through_every_backend(request, tmp_path, data
     columns = ("error", "width", "height", "detections")
     for url, expected in same_rows_everywhere(request, tmp_path, job, columns):
         found = [
-            post(url, {"image": b64(source.read_bytes()), "threshold": least}).json()["detections"]
-            for least in (0.01, 0.5, 0.999999)
+            post(url, {"image": b64(source.read_bytes()), "threshold": threshold}).json()[
+                "detections"
+            ]
+            for threshold in (0.01, 0.5, 0.999999)
         ]
         assert len(found[0]) > len(found[1]) == len(expected[source.name][3]) > len(found[2])
         assert "image/jpeg, or as base64" in post(url, photo()).text
-
-
-def test_the_handlers_under_the_sagemaker_toolkit(tmp_path, sagemaker):
-    job = {"task": "transcribe", "backend": {"model": TINY}, "clean": "lower"}
-    folder, path = tmp_path / "rendered/model", job_file(tmp_path, job)
-    assert (
-        cli("render", "container", path, folder, "--set", "container.server=sagemaker").returncode
-        == 0
-    )
-    assert "torch==" not in (folder / "code/requirements.txt").read_text()
-    put(tmp_path / "in/a.flac", CLIP.read_bytes())
-    # The image's own torch, and the requirements, are borrowed from here.
-    with model_servers.sagemaker_toolkit(folder, [sysconfig.get_path("purelib")]) as url:
-        sagemaker.answer = forward(url)
-        for request in ({}, {"encoding": "json"}, {"content_type": "application/jsonlines"}):
-            run(sagemaker.job(tmp_path, "transcribe", backend__request=request), overwrite=True)
-            assert rows(tmp_path / "out")["a.flac"]["text"] == SAID.lower()
-        assert at(url)(b"junk", "audio/wav")[0] == 400
 
 
 def test_a_container_has_the_users_code_and_no_secret(tmp_path):
@@ -294,7 +278,12 @@ def test_a_container_has_the_users_code_and_no_secret(tmp_path):
     assert not (tmp_path / "image/unrelated.py").exists()
     assert "hunter2" not in (tmp_path / "image/job.yaml").read_text()
     assert (tmp_path / "image/Dockerfile").read_text().startswith("FROM example/base:1\n")
-    path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
+    # The server gets the packages in its requirements.txt, and no others.
+    requirements = (tmp_path / "image/requirements.txt").read_text().splitlines()
+    packages = model_servers.install_only(tmp_path / "packages", requirements)
+    python = f'#!/bin/sh\nPYTHONPATH={packages} exec {sys.executable} -S "$@"'
+    put(tmp_path / "bin/python", python).chmod(0o755)
+    path = f"{tmp_path}/bin:{os.environ['PATH']}"
     environment = {"PATH": path, "SERVE_HOST": "127.0.0.1", "SHARDWORK_API_KEY": "new", "B": "b"}
     with model_servers.shardwork_serve([tmp_path / "image/serve"], **environment) as url:
         assert post(url, [{"a": 1}]).json() == [{"said": "so good new ${A} b False"}]

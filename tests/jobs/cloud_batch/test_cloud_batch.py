@@ -8,22 +8,24 @@ import time
 
 import pytest
 import yaml
+from typer.testing import CliRunner
 
 from shardwork import JobError, Stopped
 from shardwork.connectors.errors import SetupError
+from shardwork.jobs.cli import app
+from tests.support import harness
 from tests.support.batch_services import Transform, echo
 from tests.support.endpoints import RESET, aws_error, google_error
 from tests.support.harness import (
     changed,
-    cli,
     errors,
     job_file,
     jsonl,
     numbered,
     put,
     rows,
-    run,
     started,
+    tuned,
     wait_for,
     wav,
 )
@@ -34,12 +36,17 @@ def service(request):
     return request.getfixturevalue(request.param)
 
 
-def check_whole(folder, count, failed=()):
-    landed = rows(folder / "out")
-    assert landed.keys() == set(map(str, range(count)))
+def run(job, **options):
+    """Runs the job with a hundredth of the usual waits between retries."""
+    return harness.run(job, stores=tuned(backoff_scale=0.01), **options)
+
+
+def check_complete(folder, count, failed=()):
+    written = rows(folder / "out")
+    assert written.keys() == set(map(str, range(count)))
     assert set(errors(folder / "out")) == set(map(str, failed))
     assert all(
-        json.loads(row["prediction"])["id"] == id for id, row in landed.items() if not row["error"]
+        json.loads(row["prediction"])["id"] == id for id, row in written.items() if not row["error"]
     )
     assert (folder / "out/_SUCCESS").exists()
     assert not (folder / "out/_shardwork/batch").exists()
@@ -49,20 +56,20 @@ def test_one_bad_record_among_a_thousand_costs_one_row(tmp_path, service):
     put(tmp_path / "in/a.jsonl", numbered(1000, **{"raise": [617]}))
     job = service.job(tmp_path, backend__request__batch_size=50)
     run(job)
-    check_whole(tmp_path, 1000, failed=[617])
+    check_complete(tmp_path, 1000, failed=[617])
     assert (len(service.jobs), service.staged) == (2, [])
     assert run(job).processed == 0
 
     service.container = lambda body, kind: echo(body.replace(b"raise", b"pass"), kind)
     assert run(job, retry=True).processed == 1
-    check_whole(tmp_path, 1000)
+    check_complete(tmp_path, 1000)
 
 
 @pytest.mark.parametrize("size", [1, 2, 8])
 def test_five_records_in_a_file_are_five_rows(tmp_path, service, size):
     put(tmp_path / "in/a.jsonl", numbered(5))
     run(service.job(tmp_path, backend__request__batch_size=size))
-    check_whole(tmp_path, 5)
+    check_complete(tmp_path, 5)
     assert len(service.jobs) == 1
 
 
@@ -72,11 +79,9 @@ def test_a_single_file_that_is_lost_whole(tmp_path, service, named):
     service.named_errors = named
     run(service.job(tmp_path, resources__unit_rows=100))
     assert sorted(errors(tmp_path / "out").values()) == ["invalid_record", "rejected"]
-    said = "See logs" if isinstance(service, Transform) else "ValueError: why"
-    assert (len(rows(tmp_path / "out")), said in rows(tmp_path / "out")["3"]["error_message"]) == (
-        31,
-        True,
-    )
+    reason = "See logs" if isinstance(service, Transform) else "ValueError: why"
+    assert len(rows(tmp_path / "out")) == 31
+    assert reason in rows(tmp_path / "out")["3"]["error_message"]
 
 
 def test_only_the_body_is_staged(tmp_path, service):
@@ -132,7 +137,7 @@ def test_a_job_that_ends_early(tmp_path, service, how):
     assert (stop.value.summary.succeeded, stop.value.summary.failed) == (32, 0)
     vars(service).update(share=1, ending=None, hook=lambda step: None)
     assert run(job).processed == 32
-    check_whole(tmp_path, 64)
+    check_complete(tmp_path, 64)
 
 
 def test_a_model_that_answers_nothing_leaves_the_rows_pending(tmp_path, service):
@@ -142,7 +147,7 @@ def test_a_model_that_answers_nothing_leaves_the_rows_pending(tmp_path, service)
     assert (rows(tmp_path / "out"), len(service.jobs), service.staged) == ({}, 2, [])
 
 
-def test_a_wrong_path_is_mended_without_a_second_job(tmp_path, service):
+def test_a_wrong_path_is_fixed_without_a_second_job(tmp_path, service):
     put(tmp_path / "in/a.jsonl", numbered(30))
     job = service.job(tmp_path, backend__response={"n": "di"})
     with pytest.raises(Stopped, match=r"Fix backend\.response"):
@@ -150,7 +155,7 @@ def test_a_wrong_path_is_mended_without_a_second_job(tmp_path, service):
     with pytest.raises(JobError, match=r"another backend\.request\.params"):
         run(changed(job, backend__request__params={"a": 1}))
     run(changed(job, backend__response={"name": "id"}))
-    check_whole(tmp_path, 30)
+    check_complete(tmp_path, 30)
     assert len(service.jobs) == 1
 
 
@@ -160,7 +165,7 @@ def test_a_lost_reply_makes_one_job(tmp_path, service, step):
     lost = [RESET]
     service.hook = lambda now: lost.pop() if now == step and lost else None
     run(service.job(tmp_path))
-    check_whole(tmp_path, 5)
+    check_complete(tmp_path, 5)
     assert (len(service.jobs), lost) == (1, [])
 
 
@@ -177,7 +182,7 @@ def test_a_run_that_cannot_be_sure_starts_no_second_job(tmp_path, prediction):
             run(prediction.job(tmp_path), **options)
     prediction.listing = None
     run(prediction.job(tmp_path))
-    check_whole(tmp_path, 5)
+    check_complete(tmp_path, 5)
     assert len(prediction.jobs) == 1
 
 
@@ -189,7 +194,7 @@ def test_a_refused_job_leaves_nothing_behind(tmp_path, transform):
     assert not transform.staged
     transform.hook = lambda step: None
     run(transform.job(tmp_path, backend__request__params={"a": 1}))
-    check_whole(tmp_path, 5)
+    check_complete(tmp_path, 5)
 
 
 @pytest.mark.parametrize(
@@ -215,15 +220,16 @@ def test_through_a_pipeline(tmp_path, prediction):
     lost = [RESET]
     prediction.hook = lambda step: lost.pop() if step == "created" and lost else None
     run(prediction.job(tmp_path, backend__via="pipeline", backend__request__params={"a": 'b"'}))
-    check_whole(tmp_path, 100, failed=[7])
+    check_complete(tmp_path, 100, failed=[7])
     assert len(prediction.pipelines) == len(prediction.jobs) == 2
 
 
 def test_a_rendered_pipeline_has_a_list_for_one_source(tmp_path, prediction):
     source = f"{prediction.bucket.uri}/in/a.jsonl"
     job = prediction.job(tmp_path, input=source, backend__endpoint_url=None)
-    result = cli("render", "vertex-pipeline", job_file(tmp_path, job), tmp_path / "p.yaml")
-    assert (result.returncode, result.stderr) == (0, "")
+    arguments = ["render", "vertex-pipeline", str(job_file(tmp_path, job)), f"{tmp_path}/p.yaml"]
+    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+    assert (result.exit_code, result.stderr) == (0, "")
     spec = yaml.safe_load((tmp_path / "p.yaml").read_text())
     values = {
         k: v["defaultValue"] for k, v in spec["root"]["inputDefinitions"]["parameters"].items()
@@ -258,7 +264,7 @@ def test_ctrl_c_says_that_the_job_runs_on(tmp_path, transform):
         run(job, overwrite=True)
     go.set()
     run(job)
-    check_whole(tmp_path, 40)
+    check_complete(tmp_path, 40)
     assert len(transform.jobs) == 1
 
 
@@ -278,7 +284,7 @@ def test_a_request_that_arrives_late_is_waited_for(tmp_path, prediction):
 
     prediction.respond = slow
     run(prediction.job(tmp_path))
-    check_whole(tmp_path, 5)
+    check_complete(tmp_path, 5)
     assert len(prediction.jobs) == 1
 
 
@@ -329,7 +335,7 @@ def test_kill_9_around_the_submission_makes_one_job(tmp_path, service, moment):
             kill()
         assert process.wait(200) == -signal.SIGKILL
     run(job)
-    check_whole(tmp_path, 200)
+    check_complete(tmp_path, 200)
     assert (len(service.jobs), service.staged) == (1, [])
 
 

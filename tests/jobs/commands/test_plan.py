@@ -1,12 +1,11 @@
 """`plan`: what it tries, what it leaves alone, and how it works out its ranges."""
 
 import json
-from contextlib import nullcontext
 
 import pytest
 
 from shardwork.connectors.errors import FatalError, SetupError
-from shardwork.connectors.ratelimit.coordinator import Usage
+from shardwork.connectors.ratelimit.coordinator import Quota, Usage
 from shardwork.jobs.commands.plan import forecast
 from shardwork.jobs.commands.plan.estimate import EstimateOptions, estimate
 from shardwork.jobs.commands.plan.text import of_estimate
@@ -27,14 +26,13 @@ from tests.support.harness import (
     numbered,
     put,
     run,
+    runtime,
     wav,
 )
 
 
-def plan(job, **asked):
-    return estimate(
-        build_job(job), EstimateOptions(**asked), start=lambda _: nullcontext(InProcessExecutor())
-    )
+def plan(job, **options):
+    return estimate(build_job(job), EstimateOptions(**options), runtime())
 
 
 def test_a_corpus_of_recordings_before_during_and_after(tmp_path):
@@ -55,7 +53,8 @@ def test_a_corpus_of_recordings_before_during_and_after(tmp_path):
 
     run(job := changed(job, limits__max_failure_rate=1), limit=60)
     before = files(tmp_path / "deep")
-    assert (plan(job).landed, plan(job).rows, files(tmp_path / "deep")) == (60, 40, before)
+    found = plan(job)
+    assert (found.landed, found.rows, files(tmp_path / "deep")) == (60, 40, before)
     with pytest.raises(SetupError, match="other settings"):
         plan(changed(job, backend__version="2"))
     run(job)
@@ -65,12 +64,12 @@ def test_a_corpus_of_recordings_before_during_and_after(tmp_path):
 
 def test_an_endpoint_gets_the_calls_that_were_announced(tmp_path, http, capsys):
     put(tmp_path / "in/a.jsonl", numbered(5000))
-    said_first = []
-    http.answer = lambda request: said_first.append(capsys.readouterr().err) or request.json
+    printed = []
+    http.answer = lambda request: printed.append(capsys.readouterr().err) or request.json
     found = plan(
         http.job(tmp_path, backend__rate={"requests_per_second": 50}), price_per_request=0.01
     )
-    assert "about 32 paid calls" in "".join(said_first[:8])
+    assert "about 32 paid calls" in "".join(printed[:8])
     assert (
         len(http.requests)
         == found.sample_requests
@@ -111,15 +110,15 @@ def test_an_output_that_cannot_be_written_and_a_model_that_cannot_load(tmp_path,
 
 
 @pytest.mark.parametrize(
-    ("ceilings", "throttled", "rows_a_second"),
-    [((10, 8, False), 0, 20), ((100, 8, False), 0, 32), ((100, 80, False), 5, 16)],
+    ("quota", "throttled", "rows_per_second"),
+    [(Quota(10, 8), 0, 20), (Quota(100, 8), 0, 32), (Quota(100, 80), 5, 16)],
 )
-def test_the_pace_of_an_endpoint(ceilings, throttled, rows_a_second):
+def test_the_speed_of_an_endpoint(quota, throttled, rows_per_second):
     """32 rows in 16 calls of half a second, which took 2 s in all."""
-    receipt = UnitResult("", "", True, RowCounts(32), RowCounts(32), timing=Timing(answering=2))
+    result = UnitResult("", "", True, RowCounts(32), RowCounts(32), timing=Timing(answering=2))
     usage = Usage(16 + throttled, throttled, latency=0.5)
-    pace = forecast.endpoint_pace([receipt], usage, ceilings, Pool(1, 1, 0, 0, 0))
-    assert pace.rows_a_second == rows_a_second
+    speed = forecast.endpoint_speed([result], usage, quota, Pool(1, 1, 0, 0, 0))
+    assert speed.rows_per_second == rows_per_second
 
 
 @pytest.mark.slow
@@ -131,11 +130,14 @@ def test_the_command_on_a_quick_model(tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-def test_landed_rows_are_not_tried_and_a_long_recording_counts(tmp_path):
+def test_written_rows_are_not_tried_and_a_long_recording_counts(tmp_path):
     for number in range(40):
         put(tmp_path / f"in/{number:02}.wav", "broken" if number < 30 else wav(0.1))
-    run(job := listener_job(tmp_path, resources__unit_rows=40), limit=30)
-    assert (plan(job).sampled, plan(job).failed.expected) == (10, 0)
+    run(
+        job := listener_job(tmp_path, resources__unit_rows=40, limits__max_failure_rate=1), limit=30
+    )
+    found = plan(job)
+    assert (found.sampled, found.failed.expected) == (10, 0)
     put(tmp_path / "in/long.wav", wav(60))
     job = listener_job(tmp_path, input=f"{tmp_path}/in/[3l]*", output=f"{tmp_path}/other")
     assert plan(job, sample=2).audio_hours * 3600 == pytest.approx(61, rel=0.05)

@@ -35,6 +35,7 @@ def prepare(tmp_path, job, *overrides):
 
 def same_through_parts(tmp_path, job):
     """The job gives the same rows from the prepared parts, once the corpus itself is gone."""
+    job = changed(job, limits__max_failure_rate=1)
     run(job)
     prepare(tmp_path, job)
     shutil.rmtree(tmp_path / "in")
@@ -51,7 +52,7 @@ def job(tmp_path):
     for number in range(5):
         put(tmp_path / f"in/day=mon/{number}.wav", wav(0.1 * (number + 1), rate=8000))
     put(tmp_path / "in/broken.wav", "broken")
-    return listener_job(tmp_path, input__keep=["day"])
+    return listener_job(tmp_path, input__keep=["day"], limits__max_failure_rate=1)
 
 
 def test_recordings_keep_their_bytes_ids_sources_and_failures(job, tmp_path):
@@ -89,7 +90,7 @@ def test_records(tmp_path, media):
     assert json.loads(later["é"]["seen"])["n"] == 10**30
 
 
-def test_a_mended_file_reaches_the_later_output_once(job, tmp_path):
+def test_a_fixed_file_reaches_the_later_output_once(job, tmp_path):
     later = changed(job, input__uri=f"{tmp_path}/packed")
     prepare(tmp_path, job)
     run(later)

@@ -13,7 +13,7 @@ from ray.autoscaler._private.kuberay.autoscaling_config import (
 from typer.testing import CliRunner
 
 from shardwork.jobs.cli import app
-from tests.support.harness import changed, echo_job, job_file, numbered, put, rows
+from tests.support.harness import echo_job, job_file, numbered, put, rows
 from tests.support.loopback import ROOT
 from tests.support.servers import require, script
 
@@ -154,11 +154,13 @@ def test_anyscale_accepts_its_manifests(tmp_path):
 def test_the_entry_point_of_an_anyscale_job(tmp_path):
     put(tmp_path / "in/a.jsonl", numbered(2, **{"raise": [1]}))
     tag = 'it\'s $(touch x) `é`\n"🙂" $${HOME}'
-    job = changed(echo_job(tmp_path), backend__options={"api_key": "${KEY}", "tag": tag})
+    job = echo_job(
+        tmp_path, limits__max_failure_rate=1, backend__options={"api_key": "${KEY}", "tag": tag}
+    )
     (manifest,) = render(tmp_path, "anyscale", job)
     put(tmp_path / "bin/aws", "#!/bin/sh\necho from-the-manager").chmod(0o755)
     path = f"{tmp_path}/bin:{os.path.dirname(script('python'))}:{os.environ['PATH']}"
     subprocess.run(manifest["entrypoint"], shell=True, check=True, env={**os.environ, "PATH": path})
-    landed = rows(tmp_path / "out")
-    assert landed["0"]["tag"] == tag.replace("$$", "$")
-    assert "with key <secret>" in landed["1"]["error_message"]
+    written = rows(tmp_path / "out")
+    assert written["0"]["tag"] == tag.replace("$$", "$")
+    assert "with key <secret>" in written["1"]["error_message"]
