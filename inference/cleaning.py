@@ -1,4 +1,4 @@
-"""The steps of `clean`, which a transcript goes through in a job and in the server alike."""
+"""Text normalization: the `clean` steps, which jobs and the server apply to transcripts."""
 
 import unicodedata
 from collections.abc import Callable, Sequence
@@ -14,27 +14,30 @@ _SPOKEN = "#%&@"
 
 
 def spaces(text: str) -> str:
+    """Collapse runs of whitespace, and strip the ends."""
     return " ".join(text.split())
 
 
 def punctuation(text: str) -> str:
-    """Keeps the marks in "don't", "3.5", "10:30" and "-4"."""
-
-    def stays(before: str, mark: str, after: str) -> bool:
-        if mark in _SPOKEN or not unicodedata.category(mark).startswith("P"):
-            return True
-        if mark in "'\u2019":
-            return before.isalnum() and after[0].isalpha()
-        begins_number = mark in "-." and not (
-            before.isalnum() or (before in ".-" and mark == before)
-        )
-        if mark == "-" and after[0] == "." and after[1:].isdigit():
-            return begins_number
-        return after[0].isdigit() and (before.isdigit() or begins_number)
-
+    """Replace punctuation with spaces, except in the likes of "don't", "3.5", "10:30" and "-4"."""
     padded = f" {text}  "
-    around = ((padded[at], mark, padded[at + 2 : at + 4]) for at, mark in enumerate(text))
-    return spaces("".join(three[1] if stays(*three) else " " for three in around))
+    characters = (
+        character if _is_kept(padded[at], character, padded[at + 2 : at + 4]) else " "
+        for at, character in enumerate(text)
+    )
+    return spaces("".join(characters))
+
+
+def _is_kept(before: str, character: str, after: str) -> bool:
+    """Whether `punctuation` keeps a character, given the one before it and the two after it."""
+    if character in _SPOKEN or not unicodedata.category(character).startswith("P"):
+        return True
+    if character in "'\u2019":
+        return before.isalnum() and after[0].isalpha()
+    begins_number = character in "-." and not before.isalnum() and before != character
+    if character == "-" and after[0] == "." and after[1:].isdigit():
+        return begins_number
+    return after[0].isdigit() and (before.isdigit() or begins_number)
 
 
 STEPS: dict[str, Callable[[str], str]] = {
@@ -47,15 +50,18 @@ STEPS: dict[str, Callable[[str], str]] = {
 
 
 class Cleaner:
+    """A job's `clean` steps: built-in ones, and the user's functions, imported from `folder`."""
+
     def __init__(self, steps: Sequence[str], folder: str) -> None:
         self._steps = [
             (name, STEPS.get(name) or import_reference("clean", name, folder)) for name in steps
         ]
-        if strange := [name for name, step in self._steps if not callable(step)]:
-            raise SetupError(f"clean: {strange[0]} must be a function from text to text.")
+        for name, step in self._steps:
+            if not callable(step):
+                raise SetupError(f"clean: {name} must be a function from text to text.")
 
     def __call__(self, answer: dict[str, Any]) -> dict[str, Any]:
-        """With `text` cleaned, and the model's own words as `raw_text`."""
+        """Return the answer with `text` cleaned, and the original as `raw_text`."""
         text = answer.get("text")
         if not (self._steps and isinstance(text, str)):
             return answer

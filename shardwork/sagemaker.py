@@ -1,10 +1,10 @@
-"""The handlers that `render container` writes into a folder for SageMaker's PyTorch image."""
+"""The handlers for SageMaker's PyTorch image, which a rendered `inference.py` imports."""
 
 import os
 
 from sagemaker_inference.errors import GenericInferenceToolkitError
 
-from shardwork.inference.serving.requests import Refusal, Reply, reply
+from shardwork.inference.serving.requests import Refusal, ServerReply, reply
 from shardwork.inference.serving.service import Service
 from shardwork.jobs.config.load import read_job
 from shardwork.jobs.deploy.serve import load_service
@@ -13,7 +13,7 @@ __all__ = ["input_fn", "load_model", "output_fn", "predict_fn"]
 
 
 def load_model(model_dir: str, code_dir: str) -> Service:
-    """For `model_fn`: load the model of the job.yaml in `code_dir`."""
+    """Load the model of the job.yaml in `code_dir`. The rendered `model_fn` calls this."""
     job = read_job(os.path.join(code_dir, "job.yaml"), for_serving=True)
     paths = {name: os.path.join(model_dir, path) for name, path in job.backend.paths().items()}
     os.chdir(code_dir)
@@ -21,11 +21,13 @@ def load_model(model_dir: str, code_dir: str) -> Service:
 
 
 def input_fn(body: str | bytearray, content_type: str | None) -> tuple[bytes, str]:
+    """Return a request's body as bytes, with its content type."""
     # The toolkit has decoded application/json, and hands anything else over as a bytearray.
     return body.encode() if isinstance(body, str) else bytes(body), content_type or ""
 
 
-def predict_fn(request: tuple[bytes, str], service: Service) -> Reply:
+def predict_fn(request: tuple[bytes, str], service: Service) -> ServerReply:
+    """Parse a request and answer its rows."""
     try:
         parsed = service.dialect.parse(*request)
     except Refusal as refusal:
@@ -34,7 +36,8 @@ def predict_fn(request: tuple[bytes, str], service: Service) -> Reply:
     return reply(parsed, service.answer(parsed), in_batch_job)
 
 
-def output_fn(prediction: Reply, accept: str) -> tuple[bytes, str]:
+def output_fn(prediction: ServerReply, accept: str) -> tuple[bytes, str]:
+    """Return a reply's body and content type, or raise its error status."""
     if prediction.status != 200:
         raise GenericInferenceToolkitError(prediction.status, prediction.body.decode())
     return prediction.body, prediction.content_type

@@ -84,7 +84,7 @@ class EndpointRunner(Runner):
     async def _send(
         self, requests: Sequence[RowRequest]
     ) -> tuple[list[Outcome], StopRequest | None]:
-        outcomes = await self._batcher.all(requests)
+        outcomes = await self._batcher.send_all(requests)
         self._usage = await self._limiter.report()
         return outcomes, self._limiter.stop
 

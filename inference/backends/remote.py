@@ -15,7 +15,7 @@ from shardwork.inference.backends.base import (
     BackendSettings,
     Profile,
 )
-from shardwork.inference.endpoints.config import RequestSettings, Response, fields_read
+from shardwork.inference.endpoints.config import RequestSettings, ResponseSettings, fields_read
 from shardwork.inference.endpoints.serialize import Blob, BodySerializer
 from shardwork.inference.tasks.registry import all_tasks, task_names
 
@@ -52,7 +52,7 @@ class RemoteSettings(BackendSettings):
     """The largest request that the service takes."""
 
     request: RequestSettings = Field(RequestSettings(), description="What is sent for a row.")
-    response: Response = Field({}, description="A JMESPath for each column.")
+    response: ResponseSettings = Field({}, description="A JMESPath for each column.")
     keep_response: bool = Field(
         False,
         description="Add `raw_response`: the row's answer as JSON text, or a list of them for a "
@@ -65,7 +65,9 @@ class RemoteSettings(BackendSettings):
         _check_response(self.response, task)
         request = self.resolved_request(task, media_field)
         _check_media_settings(request, task)
-        request.check(task.has_media(media_field), task.media.example_content_type)
+        request.check(
+            has_media=task.has_media(media_field), example_type=task.media.example_content_type
+        )
 
     def resolved_request(self, task: Task, media_field: str | None) -> RequestSettings:
         """`request` with this service's defaults. Raises ValueError where it cannot work."""
@@ -126,14 +128,14 @@ class RemoteBackend(Backend[R]):
         is_bare = is_form or request.binary == "b64"
         serializer = BodySerializer(request, None if is_bare else media.name)
         try:
-            serializer.room({"language": "en"}, Blob(b"", "", ""), 0)
+            serializer.byte_budget({"language": "en"}, Blob(b"", "", ""), 0)
         except RowError as error:
             place = request.field or ("b64" if is_bare else media.name)
             raise SetupError(f"backend.{error} The media is under {place!r}.") from None
         return serializer
 
 
-def _check_response(response: Response, task: Task) -> None:
+def _check_response(response: ResponseSettings, task: Task) -> None:
     assert task.remote
     for name, column in response.items():
         key = f"backend.response.{name}"

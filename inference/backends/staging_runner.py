@@ -40,7 +40,7 @@ class StagingRunner(Runner):
 
     @property
     def _is_raw(self) -> bool:
-        return self.encoder.wire.request.encoding == "raw"
+        return self.encoder.settings.encoding == "raw"
 
     def _stage_row(self, items: Items, row: int) -> tuple[RowOutcome, list[bytes]]:
         """The row's outcome, and its lines for the shard's file."""
@@ -53,7 +53,7 @@ class StagingRunner(Runner):
                 if self._is_raw:
                     key = self._stage_object(request, chunk, key)
                 else:
-                    lines.append(self._as_line(key, chunk.entry.body))
+                    lines.append(self._as_line(key, chunk.payload.body))
                 staged.keys.append(key)
                 staged.chunks.append(chunk.without_body())
         except RowError as error:
@@ -71,7 +71,7 @@ class StagingRunner(Runner):
         if chunk.original and (uri := self._reusable_uri(request)):
             return uri
         uri = f"{self.folder}/in/{name}"
-        self.stores.write(uri, chunk.entry.body)
+        self.stores.write(uri, chunk.payload.body)
         return uri
 
     def _reusable_uri(self, request: RowRequest) -> str | None:

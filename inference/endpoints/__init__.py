@@ -1,1 +1,1 @@
-"""The backends that call an endpoint: what is sent for a row, and how its answer is read."""
+"""Requests to a remote model: what is sent for a row, and how its response is read."""

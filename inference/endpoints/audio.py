@@ -1,4 +1,4 @@
-"""Transcribing at an endpoint: long audio is cut at pauses, and the answers are joined."""
+"""Requests for transcription: long audio is split at pauses, and the transcripts are joined."""
 
 import io
 from collections.abc import Iterator, Sequence
@@ -22,59 +22,67 @@ from shardwork.inference.rows import Answer, RowInput
 
 _FORMATS = (Blob(b"", "audio/wav", "wav"), Blob(b"", "audio/flac", "flac"))
 _HEADER_BYTES = 128
+# FLAC of noise is a little longer than its 16-bit samples.
+_MAX_BYTES_PER_SAMPLE = 2.01
 
 
 @dataclass(frozen=True)
 class AudioRequestEncoder(RequestEncoder):
-    def examine(self, request: RowInput, media: Media) -> RowRequest:
-        settings, part = self.wire.request, Slice(request.offset, request.duration)
-        seconds = sum(map(len, decode(media, part, self.limits.max_audio_seconds))) / RATE
+    """The encoder for recordings. It sends the original file where it can, or else transcodes."""
+
+    def inspect(self, row: RowInput, media: Media) -> RowRequest:
+        span = Slice(row.offset, row.duration)
+        seconds = sum(map(len, decode(media, span, self.limits.max_audio_seconds))) / RATE
         media_type, extension = MEDIA_TYPES.get(container_of(media), ("", ""))
-        usable = (
+        can_send_original = (
             extension
             and (self.audio_formats is None or extension in self.audio_formats)
-            and part == Slice()
-            and not settings.transcode
-            and seconds <= (settings.max_seconds or seconds)
+            and span == Slice()
+            and not self.settings.transcode
+            and seconds <= (self.settings.max_seconds or seconds)
         )
-        record = {"language": request.language} if request.language else {}
-        original = Blob(b"", media_type, extension) if usable else None
-        return RowRequest(
-            None, {"duration": seconds}, replace(request, record=record), media, original
-        )
+        record = {"language": row.language} if row.language else {}
+        original = Blob(b"", media_type, extension) if can_send_original else None
+        return RowRequest(None, {"duration": seconds}, replace(row, record=record), media, original)
 
-    def chunks(self, upload: RowRequest, most: int) -> Iterator[Chunk]:
-        request, media, known = upload.request, upload.media, upload.known
-        assert request
-        assert media
-        assert known
-        if entry := self.as_it_is(upload, request.record, most):
-            yield Chunk(entry, 0, known["duration"], original=True)
+    def chunks(self, request: RowRequest, max_bytes: int) -> Iterator[Chunk]:
+        assert request.input
+        assert request.media
+        assert request.measured
+        row, duration = request.input, request.measured["duration"]
+        if payload := self.original_payload(request, row.record, max_bytes):
+            yield Chunk(payload, 0, duration, original=True)
             return
-        like = self.remade(_FORMATS)
-        # FLAC of noise is a little longer than its samples.
-        longest = int((self.wire.room(request.record, like, most) - _HEADER_BYTES) / 2.01)
-        if longest < min(MIN_CHUNK_SECONDS, known["duration"]) * RATE:
-            message = f"A request of {most:,} bytes holds too little audio to cut it at pauses."
-            raise RowError("too_large", message)
-        longest = min(longest, round((self.wire.request.max_seconds or longest) * RATE))
-        part, start = Slice(request.offset, request.duration), 0
-        blocks = decode(media, part, self.limits.max_audio_seconds)
-        for window in (
-            split_into_windows(blocks, longest) if known["duration"] else [np.zeros(0, np.float32)]
-        ):
-            file, samples = io.BytesIO(), np.clip(window * 32768, -32768, 32767).round()
-            soundfile.write(file, samples.astype(np.int16), RATE, format=like.extension)
-            entry = self.wire.entry(request.record, like._replace(data=file.getvalue()))
-            yield Chunk(entry, start / RATE, len(window) / RATE)
+        format = self.transcode_format(_FORMATS)
+        byte_budget = self.serializer.byte_budget(row.record, format, max_bytes)
+        max_samples = int((byte_budget - _HEADER_BYTES) / _MAX_BYTES_PER_SAMPLE)
+        if max_samples < min(MIN_CHUNK_SECONDS, duration) * RATE:
+            raise RowError(
+                "too_large",
+                f"A request of {max_bytes:,} bytes holds too little audio to split it at pauses.",
+            )
+        if self.settings.max_seconds:
+            max_samples = min(max_samples, round(self.settings.max_seconds * RATE))
+        span = Slice(row.offset, row.duration)
+        blocks = decode(request.media, span, self.limits.max_audio_seconds)
+        windows = split_into_windows(blocks, max_samples) if duration else [np.zeros(0, np.float32)]
+        start = 0
+        for window in windows:
+            file = io.BytesIO()
+            samples = np.clip(window * 32768, -32768, 32767).round().astype(np.int16)
+            soundfile.write(file, samples, RATE, format=format.extension)
+            payload = self.serializer.payload(row.record, format._replace(data=file.getvalue()))
+            yield Chunk(payload, start / RATE, len(window) / RATE)
             start += len(window)
 
-    def read(self, answer: Any, upload: RowRequest, chunk: Chunk) -> Answer:
-        heard = transcripts.read(self.reader, answer, chunk.start, chunk.seconds)
-        return heard | self.reader.added(answer)
+    def read(self, response: Any, request: RowRequest, chunk: Chunk) -> Answer:
+        transcript = transcripts.read(self.reader, response, chunk.start, chunk.seconds)
+        return transcript | self.reader.extra_columns(response)
 
-    def join(self, upload: RowRequest, chunks: Sequence[Chunk], read: Sequence[Answer]) -> Answer:
-        assert upload.request
-        lengths = [chunk.seconds for chunk in chunks]
-        joined = transcripts.join(read, lengths, upload.request.language)
-        return {**self.reader.joined(read), **joined, **(upload.known or {})}
+    def join(
+        self, request: RowRequest, chunks: Sequence[Chunk], answers: Sequence[Answer]
+    ) -> Answer:
+        assert request.input
+        durations = [chunk.seconds for chunk in chunks]
+        transcript = transcripts.join(answers, durations, request.input.language)
+        return {**self.reader.join(answers), **transcript, **(request.measured or {})}

@@ -1,4 +1,4 @@
-"""Asks an endpoint about rows: in batches that are split, and in portions that are made smaller."""
+"""The sender of rows to an endpoint: it batches them, bisects failures and shrinks large rows."""
 
 import asyncio
 import logging
@@ -6,197 +6,238 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from shardwork.connectors.bisection import halves
-from shardwork.connectors.endpoints.calls import CallError, ErrorKind, excerpt
+from shardwork.connectors.endpoints.calls import Call, CallError, ErrorKind, excerpt
 from shardwork.connectors.errors import Cause, FatalError, RowError, describe
 from shardwork.connectors.ratelimit.coordinator import StopRequest
 from shardwork.connectors.ratelimit.limiter import RateLimiter
 from shardwork.connectors.ratelimit.retrying_client import Exchange, RetryingClient
 from shardwork.inference.endpoints.requests import Chunk, RequestEncoder, RowRequest
 from shardwork.inference.endpoints.responses import UNREADABLE, error_in
-from shardwork.inference.endpoints.serialize import form_of, json_bytes
+from shardwork.inference.endpoints.serialize import describe_call, json_bytes
 from shardwork.inference.rows import Answer
 
 Outcome = Answer | RowError | None
-"""None for a row that the run stopped before."""
+"""What became of a row. None leaves it pending, because the run has stopped."""
 
-_CALLS_AHEAD = 32
-_ROWS_BEING_READ = 16
-_SMALLER_TRIES = 6
-_KINDS: dict[Cause, ErrorKind] = {"too_large": "too_large", "model_error": "model_error"}
+_MAX_QUEUED_CALLS = 32
+_MAX_ROWS_ENCODING = 16
+_MAX_SHRINK_ATTEMPTS = 6
+_ERROR_KINDS: dict[Cause, ErrorKind] = {"too_large": "too_large", "model_error": "model_error"}
 
 _log = logging.getLogger(__name__)
 
 
-class _Unreadable(CallError):
-    """A reply with an answer for each row, of which none can be used."""
+class _AllRowsFailed(CallError):
+    """A reply with a response for each row, of which none can be used."""
 
     is_per_row = True
 
-    def __init__(self, faults: Sequence[CallError]) -> None:
-        super().__init__("bad_response", str(faults[0]))
-        self.faults = faults
+    def __init__(self, errors: Sequence[CallError]) -> None:
+        super().__init__("bad_response", str(errors[0]))
+        self.errors = errors
 
 
-class _Failure(NamedTuple):
+class _FailedRequest(NamedTuple):
+    """A row's error, with the size of the request that caused it."""
+
     error: RowError
-    size: int
+    body_bytes: int
 
 
 def exchange(
-    task: RequestEncoder, pairs: Sequence[tuple[RowRequest, Chunk]], secrets: list[str]
+    encoder: RequestEncoder, batch: Sequence[tuple[RowRequest, Chunk]], secrets: list[str]
 ) -> Exchange[Sequence[Answer | CallError]]:
-    def bad(error: Exception, reply: bytes) -> CallError:
-        return CallError(
-            "bad_response", f"{excerpt(str(error), secrets)} {excerpt(reply, secrets)}"
-        )
+    """Build the call for a batch of chunks, with the parser of its reply."""
+
+    def bad_response(error: Exception, reply: bytes) -> CallError:
+        message = f"{excerpt(str(error), secrets)} {excerpt(reply, secrets)}"
+        return CallError("bad_response", message)
 
     def read(body: bytes) -> Sequence[Answer | CallError]:
         try:
-            answers = task.reader.answers(body, len(pairs))
+            responses = encoder.reader.split(body, len(batch))
         except ValueError as error:
-            raise bad(error, body) from None
-        found: list[Answer | CallError] = []
-        for answer, pair in zip(answers, pairs, strict=True):
-            if named := error_in(answer):
-                kind = _KINDS.get(named.cause, "rejected")
-                found.append(CallError(kind, excerpt(f"{named.cause}: {named}", secrets)))
+            raise bad_response(error, body) from None
+        results: list[Answer | CallError] = []
+        for response, (request, chunk) in zip(responses, batch, strict=True):
+            if reported := error_in(response):
+                kind = _ERROR_KINDS.get(reported.cause, "rejected")
+                results.append(CallError(kind, excerpt(f"{reported.cause}: {reported}", secrets)))
                 continue
             try:
-                found.append(task.read(answer, *pair))
+                results.append(encoder.read(response, request, chunk))
             except UNREADABLE as error:
-                found.append(bad(error, body if len(pairs) == 1 else json_bytes(answer)))
-        if len(faults := [one for one in found if isinstance(one, CallError)]) == len(found):
-            raise _Unreadable(faults)
-        return found
+                reply = body if len(batch) == 1 else json_bytes(response)
+                results.append(bad_response(error, reply))
+        errors = [result for result in results if isinstance(result, CallError)]
+        if len(errors) == len(results):
+            raise _AllRowsFailed(errors)
+        return results
 
-    return Exchange(task.wire.call([chunk.entry for _, chunk in pairs]), read, len(pairs))
+    call = encoder.serializer.call([chunk.payload for _, chunk in batch])
+    return Exchange(call, read, len(batch))
 
 
 class RequestBatcher:
-    def __init__(
-        self, task: RequestEncoder, caller: RetryingClient, limiter: RateLimiter, secrets: list[str]
-    ) -> None:
-        self._task, self._caller, self._limiter, self._secrets = task, caller, limiter, secrets
-        # A short queue at the gate bounds the memory, and lets a retry go out soon.
-        self._ahead = asyncio.Semaphore(_CALLS_AHEAD)
-        self._reading = asyncio.Semaphore(_ROWS_BEING_READ)
-        self._told_of_size = False
+    """A worker's sender of requests. Create and use it on one event loop."""
 
-    async def all(self, uploads: Sequence[RowRequest]) -> list[Outcome]:
-        outcomes: list[Outcome] = [None] * len(uploads)
-        batches = (self._settle(uploads, rows, outcomes) for rows in self._batches(uploads))
+    def __init__(
+        self,
+        encoder: RequestEncoder,
+        client: RetryingClient,
+        limiter: RateLimiter,
+        secrets: list[str],
+    ) -> None:
+        self._encoder = encoder
+        self._client = client
+        self._limiter = limiter
+        self._secrets = secrets
+        # A short queue at the rate limiter bounds the memory, and lets a retry go out soon.
+        self._queued_calls = asyncio.Semaphore(_MAX_QUEUED_CALLS)
+        self._rows_encoding = asyncio.Semaphore(_MAX_ROWS_ENCODING)
+        self._warned_of_size = False
+
+    async def send_all(self, requests: Sequence[RowRequest]) -> list[Outcome]:
+        """Send the rows concurrently, and return their outcomes in the same order."""
+        outcomes: list[Outcome] = [None] * len(requests)
+        batches = (self._send_batch(requests, rows, outcomes) for rows in self._batches(requests))
         await asyncio.gather(*batches, return_exceptions=True)
         return outcomes
 
-    def _batches(self, uploads: Sequence[RowRequest]) -> Iterator[list[int]]:
-        wire, most, size = self._task.wire, self._task.max_bytes, 0
+    def _batches(self, requests: Sequence[RowRequest]) -> Iterator[list[int]]:
+        """Group the rows within the limits of one request. A row of several chunks goes alone."""
+        body_size = self._encoder.serializer.body_size
+        max_rows = self._encoder.settings.batch_size or 1
+        max_bytes = self._encoder.max_bytes
         batch: list[int] = []
-        for row, upload in enumerate(uploads):
-            if not upload.chunks or len(upload.chunks) > 1:
+        batch_bytes = 0
+        for row, request in enumerate(requests):
+            if not request.chunks or len(request.chunks) > 1:
                 yield [row]
                 continue
-            length, count = len(upload.chunks[0].entry.body), len(batch) + 1
-            if batch and (
-                count > (wire.request.batch_size or 1) or wire.size(size + length, count) > most
-            ):
+            row_bytes = len(request.chunks[0].payload.body)
+            count = len(batch) + 1
+            is_full = count > max_rows or body_size(batch_bytes + row_bytes, count) > max_bytes
+            if batch and is_full:
                 yield batch
-                batch, size = [], 0
+                batch = []
+                batch_bytes = 0
             batch.append(row)
-            size += length
+            batch_bytes += row_bytes
         if batch:
             yield batch
 
-    async def _settle(
+    async def _send_batch(
         self,
-        uploads: Sequence[RowRequest],
+        requests: Sequence[RowRequest],
         rows: list[int],
-        into: list[Outcome],
+        outcomes: list[Outcome],
+        *,
         queue: bool = True,
     ) -> None:
-        """Split a failing batch until the row at fault stands alone."""
+        """Fill in the rows' outcomes. A failing batch is bisected until the bad row is alone."""
         try:
             if len(rows) == 1:
-                self._land(into, rows[0], await self._row(uploads[rows[0]], queue))
+                result = await self._send_row(requests[rows[0]], queue=queue)
+                outcomes[rows[0]] = self._record(result)
                 return
-            pairs = [(uploads[row], (uploads[row].chunks or ())[0]) for row in rows]
+            batch = [(requests[row], (requests[row].chunks or ())[0]) for row in rows]
             try:
-                read = await self._ask(pairs, await self._place(queue))
+                results = await self._call(batch, await self._enqueue(queue=queue))
             except CallError:
-                parts = (self._settle(uploads, half, into, queue=False) for half in halves(rows))
-                await asyncio.gather(*parts, return_exceptions=True)
+                retries = (
+                    self._send_batch(requests, half, outcomes, queue=False) for half in halves(rows)
+                )
+                await asyncio.gather(*retries, return_exceptions=True)
                 return
-            for row, (upload, chunk), one in zip(rows, pairs, read, strict=True):
-                self._land(into, row, self._joined(upload, [chunk], [one]))
+            for row, (request, chunk), result in zip(rows, batch, results, strict=True):
+                outcomes[row] = self._record(self._join(request, [chunk], [result]))
         except RowError as error:
-            into[rows[0]] = error
+            outcomes[rows[0]] = error
         except FatalError as error:
             self._limiter.halt(StopRequest(str(error)))
         except Exception as error:
             message = excerpt(describe(error), self._secrets)
             self._limiter.halt(StopRequest(f"The endpoint cannot be called. {message}"))
 
-    def _land(self, into: list[Outcome], row: int, result: Answer | _Failure) -> None:
-        if isinstance(result, _Failure):
-            into[row] = result.error
-            self._limiter.record_failed_row(result.error.message)
-        else:
-            into[row] = result
+    def _record(self, result: Answer | _FailedRequest) -> Answer | RowError:
+        """Return a row's outcome, and report it to the rate limiter if it is a failure."""
+        if not isinstance(result, _FailedRequest):
+            return result
+        self._limiter.record_failed_row(result.error.message)
+        return result.error
 
-    async def _row(self, upload: RowRequest, queue: bool) -> Answer | _Failure:
-        """The endpoint's limit may be below the one in the settings, so smaller is tried too."""
-        if upload.chunks and len(upload.chunks) == 1:
-            read = await self._ask([(upload, upload.chunks[0])], await self._place(queue))
-            result = self._joined(upload, upload.chunks, read)
+    async def _send_row(self, request: RowRequest, *, queue: bool) -> Answer | _FailedRequest:
+        """Send one row alone, and again in smaller requests if it is too large.
+
+        The endpoint's limit may be below the one in the settings.
+        """
+        if request.chunks and len(request.chunks) == 1:
+            dequeue = await self._enqueue(queue=queue)
+            results = await self._call([(request, request.chunks[0])], dequeue)
+            result = self._join(request, request.chunks, results)
         else:
-            chunks = upload.chunks or self._task.chunks(upload, self._task.max_bytes)
-            result = await self._in_chunks(upload, iter(chunks))
-        for _ in range(_SMALLER_TRIES if upload.known else 0):
-            if not isinstance(result, _Failure) or result.error.cause != "too_large":
+            chunks = request.chunks or self._encoder.chunks(request, self._encoder.max_bytes)
+            result = await self._send_chunks(request, iter(chunks))
+        # Only audio and photos, which are measured, can be made smaller.
+        if not request.measured:
+            return result
+        for _ in range(_MAX_SHRINK_ATTEMPTS):
+            if not isinstance(result, _FailedRequest) or result.error.cause != "too_large":
                 break
-            if not self._told_of_size:
-                self._told_of_size = True
-                _log.warning(
-                    "The endpoint found a request too large, so its row is sent smaller. To spare "
-                    "such calls, set backend.request.max_bytes to its limit (below %d).",
-                    result.size,
-                )
+            self._warn_of_size(result.body_bytes)
             try:
-                smaller = self._task.chunks(upload, result.size // 2)
-                result = await self._in_chunks(upload, smaller)
+                smaller = self._encoder.chunks(request, result.body_bytes // 2)
+                result = await self._send_chunks(request, smaller)
             except RowError as error:
                 if error.cause != "too_large":
                     raise
                 break
         return result
 
-    async def _in_chunks(self, upload: RowRequest, chunks: Iterator[Chunk]) -> Answer | _Failure:
-        """Each is made when there is room for it, and no more are made after one has failed."""
-        failures: list[_Failure] = []
+    def _warn_of_size(self, body_bytes: int) -> None:
+        if not self._warned_of_size:
+            self._warned_of_size = True
+            _log.warning(
+                "The endpoint found a request too large, so its row is sent smaller. To avoid "
+                "such calls, set backend.request.max_bytes to its limit (below %d).",
+                body_bytes,
+            )
 
-        async def ask(chunk: Chunk, leave: Callable[[], None]) -> Answer | _Failure:
-            (one,) = await self._ask([(upload, chunk)], leave)
-            failures.extend([one] if isinstance(one, _Failure) else [])
-            return one
+    async def _send_chunks(
+        self, request: RowRequest, chunks: Iterator[Chunk]
+    ) -> Answer | _FailedRequest:
+        """Send a row's chunks. Each is encoded once the queue has space, until one fails."""
+        has_failed = False
 
-        made, asked = [], []
+        async def send(chunk: Chunk, dequeue: Callable[[], None]) -> Answer | _FailedRequest:
+            nonlocal has_failed
+            (result,) = await self._call([(request, chunk)], dequeue)
+            if isinstance(result, _FailedRequest):
+                has_failed = True
+            return result
+
+        sent = []
+        tasks = []
         try:
-            async with self._reading:
-                while not failures:
-                    leave, chunk = await self._place(), None
+            async with self._rows_encoding:
+                while not has_failed:
+                    chunk = None
+                    dequeue = await self._enqueue()
                     try:
-                        chunk = await self._next(chunks)
+                        chunk = await self._encode_next(chunks)
                     finally:
                         if not chunk:
-                            leave()
+                            dequeue()
                     if not chunk:
                         break
-                    asked.append(asyncio.create_task(ask(chunk, leave)))
-                    made.append(chunk.without_body())
+                    tasks.append(asyncio.create_task(send(chunk, dequeue)))
+                    sent.append(chunk.without_body())
         finally:
-            await asyncio.gather(*asked, return_exceptions=True)
-        return self._joined(upload, made, [task.result() for task in asked])
+            await asyncio.gather(*tasks, return_exceptions=True)
+        return self._join(request, sent, [task.result() for task in tasks])
 
-    async def _next(self, chunks: Iterator[Chunk]) -> Chunk | None:
+    async def _encode_next(self, chunks: Iterator[Chunk]) -> Chunk | None:
         if self._limiter.stop:
             raise FatalError(self._limiter.stop.message)
         try:
@@ -208,43 +249,59 @@ class RequestBatcher:
             cause: Cause = "unavailable" if isinstance(error, MemoryError) else "corrupt"
             raise RowError(cause, describe(error)) from error
 
-    async def _place(self, queue: bool = True) -> Callable[[], None]:
-        """Waits for a place in the queue, and gives the way to leave it."""
-        held = [await self._ahead.acquire()] if queue else []
+    async def _enqueue(self, *, queue: bool = True) -> Callable[[], None]:
+        """Wait for space in the queue, and return an idempotent function that frees it.
 
-        def leave() -> None:
-            if held and held.pop():
-                self._ahead.release()
+        Without `queue`, the call skips the queue.
+        """
+        if queue:
+            await self._queued_calls.acquire()
+        is_queued = queue
 
-        return leave
+        def dequeue() -> None:
+            nonlocal is_queued
+            if is_queued:
+                is_queued = False
+                self._queued_calls.release()
 
-    async def _ask(
-        self, pairs: Sequence[tuple[RowRequest, Chunk]], leave: Callable[[], None]
-    ) -> list[Answer | _Failure]:
-        """Raises Fault for a batch that must be split."""
+        return dequeue
+
+    async def _call(
+        self, batch: Sequence[tuple[RowRequest, Chunk]], dequeue: Callable[[], None]
+    ) -> list[Answer | _FailedRequest]:
+        """Make one call, with its retries. Raises CallError for a batch that must be bisected."""
         try:
-            one = exchange(self._task, pairs, self._secrets)
-            read = await self._caller.send(one, leave)
-        except _Unreadable as unreadable:
-            read = unreadable.faults
-        except CallError as fault:
-            if len(pairs) > 1:
+            outgoing = exchange(self._encoder, batch, self._secrets)
+            results = await self._client.send(outgoing, dequeue)
+        except _AllRowsFailed as failed:
+            results = failed.errors
+        except CallError as error:
+            if len(batch) > 1:
                 raise
-            read = [fault]
+            results = [error]
         finally:
-            leave()
+            dequeue()
+        return [
+            _failed_request(result, outgoing.call) if isinstance(result, CallError) else result
+            for result in results
+        ]
 
-        def failure(fault: CallError) -> _Failure:
-            error = fault.as_row_error()
-            message = f"{error.message} The request was {form_of(one.call)}."
-            return _Failure(RowError(error.cause, message), len(one.call.body))
+    def _join(
+        self,
+        request: RowRequest,
+        chunks: Sequence[Chunk],
+        results: Sequence[Answer | _FailedRequest],
+    ) -> Answer | _FailedRequest:
+        """Return the row's answer, or the failure of its first failed chunk."""
+        answers = []
+        for result in results:
+            if isinstance(result, _FailedRequest):
+                return result
+            answers.append(result)
+        return self._encoder.join(request, chunks, answers)
 
-        return [failure(each) if isinstance(each, CallError) else each for each in read]
 
-    def _joined(
-        self, upload: RowRequest, chunks: Sequence[Chunk], read: Sequence[Answer | _Failure]
-    ) -> Answer | _Failure:
-        answers = [one for one in read if not isinstance(one, _Failure)]
-        if len(answers) < len(read):
-            return next(one for one in read if isinstance(one, _Failure))
-        return self._task.join(upload, chunks, answers)
+def _failed_request(error: CallError, call: Call) -> _FailedRequest:
+    row_error = error.as_row_error()
+    message = f"{row_error.message} The request was {describe_call(call)}."
+    return _FailedRequest(RowError(row_error.cause, message), len(call.body))

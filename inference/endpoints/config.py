@@ -19,48 +19,59 @@ from shardwork.inference.settings import MayChange, Settings
 JSON_LINES = ("application/jsonlines", "application/jsonl", "application/x-ndjson")
 MIN_CHUNK_SECONDS = 3
 
+_CHAINING_NODES = ("subexpression", "index_expression", "pipe", "flatten")
 
-def _compiles(path: str) -> str:
-    def functions(node: Any) -> None:
-        if isinstance(node, dict):
-            if node["type"] == "function_expression" and node["value"] not in known:
-                raise ValueError(f"JMESPath has no function {node['value']}")
-            for child in node["children"]:
-                functions(child)
 
-    known = jmespath.functions.Functions.FUNCTION_TABLE
+def _valid_jmespath(path: str) -> str:
     try:
-        functions(jmespath.compile(path).parsed)
+        _check_functions(jmespath.compile(path).parsed)
     except (JMESPathError, RecursionError) as error:
         raise ValueError(f"not a JMESPath: {str(error).splitlines()[0].rstrip(':')}") from None
     return path
 
 
-def fields_read(path: str) -> set[str]:
-    """The top-level fields that a JMESPath looks at."""
+def _check_functions(node: Any) -> None:
+    if not isinstance(node, dict):
+        return
+    functions = jmespath.functions.Functions.FUNCTION_TABLE
+    if node["type"] == "function_expression" and node["value"] not in functions:
+        raise ValueError(f"JMESPath has no function {node['value']}")
+    for child in node["children"]:
+        _check_functions(child)
 
-    def below(node: Any) -> set[str]:
+
+def fields_read(path: str) -> set[str]:
+    """Return the top-level fields that a JMESPath reads."""
+
+    def fields_of(node: Any) -> set[str]:
         if node["type"] == "field":
             return {node["value"]}
-        chained = node["type"] in ("subexpression", "index_expression", "pipe", "flatten")
-        children = node["children"][: 1 if chained or "projection" in node["type"] else None]
-        return set().union(*map(below, () if node["type"] == "expref" else children))
+        if node["type"] == "expref":
+            return set()
+        children = node["children"]
+        # In a chain, only the first step reads the record itself.
+        if node["type"] in _CHAINING_NODES or "projection" in node["type"]:
+            children = children[:1]
+        return set().union(*map(fields_of, children))
 
-    return below(jmespath.compile(path).parsed)
+    return fields_of(jmespath.compile(path).parsed)
 
 
 def header_text(value: str) -> str:
-    """A key that was read from a file often ends with a line break."""
-    if not re.fullmatch(r"[\t\x20-\x7e]*", value := value.strip()):
+    """Validate and strip a header's value. A key read from a file often ends with a line break."""
+    value = value.strip()
+    if not re.fullmatch(r"[\t\x20-\x7e]*", value):
         raise ValueError("a header can hold only ASCII, on one line")
     return value
 
 
-Path = Annotated[str, AfterValidator(_compiles)]
+JmesPath = Annotated[str, AfterValidator(_valid_jmespath)]
 HeaderText = Annotated[str, AfterValidator(header_text)]
 
 
 class RequestSettings(Settings):
+    """What is sent to a remote model for each row."""
+
     encoding: Literal["raw", "json", "multipart"] | None = Field(
         None,
         description="The media's bytes, JSON with the media encoded, or a form. Default: `json` "
@@ -74,7 +85,7 @@ class RequestSettings(Settings):
     params: dict[str, JsonValue] = Field(
         {}, description="Added to each body, overriding keys of the same name."
     )
-    body: Path | None = Field(
+    body: JmesPath | None = Field(
         None,
         description="A JMESPath that shapes the JSON, such as `{content: text}`. Nothing else is "
         "sent. A record that gives only nulls is `invalid_record`.",
@@ -116,19 +127,21 @@ class RequestSettings(Settings):
     )
 
     @property
-    def essence(self) -> str:
+    def mime_type(self) -> str:
         """The content type without its parameters."""
         return (self.content_type or "").partition(";")[0].strip().lower()
 
     @property
     def is_list(self) -> bool:
-        return bool(self.list_field) or self.essence in JSON_LINES
+        """Whether a request holds a list of rows."""
+        return bool(self.list_field) or self.mime_type in JSON_LINES
 
     @property
     def implies_json(self) -> bool:
+        """Whether a setting is given that a raw body could not use."""
         return bool(self.field or self.params or self.body or self.binary or self.is_list)
 
-    def check(self, has_media: bool, example_type: str) -> None:
+    def check(self, *, has_media: bool, example_type: str) -> None:
         """Raise ValueError for settings that do not go together, once `encoding` is resolved.
 
         `example_type` is a content type of the task's media. It is empty if that may be text.
@@ -139,26 +152,18 @@ class RequestSettings(Settings):
             for name in ("field", "binary"):
                 _require(not getattr(self, name), f"{name} {fix}")
         _require(
-            not self.essence.startswith("multipart/"),
+            not self.mime_type.startswith("multipart/"),
             "content_type: for a form, remove it and use encoding: multipart",
         )
         _require(self.field not in self.params, f"params has {self.field}, which is request.field")
         if self.encoding == "raw" and example_type:
             self.refuse_binary_as_text(example_type)
-        unused = {"raw": ("field", "params", "body"), "multipart": (), "json": None}
-        if (names := unused[self.encoding or "json"]) is not None:
-            for name in (*names, "binary", "list_field"):
-                fix = "Remove it, or use encoding: json"
-                _require(not getattr(self, name), f"{name} is not sent as {self.encoding}. {fix}")
+        if self.encoding == "raw":
+            self._refuse_unused("field", "params", "body", "binary", "list_field")
+        elif self.encoding == "multipart":
+            self._refuse_unused("binary", "list_field")
         else:
-            _require(
-                not self.essence.startswith(("audio/", "image/", "video/")),
-                f"content_type: a JSON body is not {self.essence}. Remove it, or use encoding: raw",
-            )
-            _require(
-                not self.essence.startswith("text/") or bool(self.body and not self.params),
-                f"content_type: {self.essence} needs a request.body that gives text, and no params",
-            )
+            self._check_json_content_type()
         _require(
             (self.batch_size or 1) == 1 or (self.is_list and self.encoding == "json"),
             "batch_size above 1 needs a list in the request. With encoding: json, set "
@@ -166,26 +171,44 @@ class RequestSettings(Settings):
         )
 
     def refuse_binary_as_text(self, example: str) -> None:
+        """Raise ValueError if raw media would be sent with a text content type."""
         _require(
-            not (self.essence.startswith("text/") or "json" in self.essence),
-            f"content_type: raw bytes are not {self.essence}, and the server would fail to decode "
-            f"them as UTF-8. Remove it to send their own type, such as {example}, or set "
+            not (self.mime_type.startswith("text/") or "json" in self.mime_type),
+            f"content_type: raw bytes are not {self.mime_type}, and the server would fail to "
+            f"decode them as UTF-8. Remove it to send their own type, such as {example}, or set "
             "request.encoding: json to send them as base64",
+        )
+
+    def _refuse_unused(self, *names: str) -> None:
+        for name in names:
+            _require(
+                not getattr(self, name),
+                f"{name} is not sent as {self.encoding}. Remove it, or use encoding: json",
+            )
+
+    def _check_json_content_type(self) -> None:
+        _require(
+            not self.mime_type.startswith(("audio/", "image/", "video/")),
+            f"content_type: a JSON body is not {self.mime_type}. Remove it, or use encoding: raw",
+        )
+        _require(
+            not self.mime_type.startswith("text/") or bool(self.body and not self.params),
+            f"content_type: {self.mime_type} needs a request.body that gives text, and no params",
         )
 
 
 class Column(Settings):
     """One entry of `response`. A string is short for `{path: ...}`."""
 
-    path: Path | None = Field(None, description="A JMESPath, from the row's own answer.")
+    path: JmesPath | None = Field(None, description="A JMESPath, from the row's own answer.")
     type: str | None = Field(None, description="The Arrow type of a new column. Default: `string`.")
     optional: bool = Field(False, description="A missing value is null, and not `bad_response`.")
-    boxes: Path | None = Field(
+    boxes: JmesPath | None = Field(
         None, description="For `detections` in parallel arrays: the path to the boxes."
     )
-    scores: Path | None = Field(None, description="The path to their scores.")
-    labels: Path | None = Field(None, description="The path to their labels.")
-    names: Path | list[str] | dict[str, str] | None = Field(
+    scores: JmesPath | None = Field(None, description="The path to their scores.")
+    labels: JmesPath | None = Field(None, description="The path to their labels.")
+    names: JmesPath | list[str] | dict[str, str] | None = Field(
         None, description="Names for numbered labels: a list, a mapping, or a path to either."
     )
     format: Literal["xyxy", "corners", "xywh", "cxcywh", "yxyx", "xxyy"] | None = Field(
@@ -204,13 +227,13 @@ class Column(Settings):
         return self
 
 
-def _short_column(value: object) -> object:
+def _expand_shorthand(value: object) -> object:
     return {"path": value} if isinstance(value, str) else value
 
 
-Response = dict[str, Annotated[Column, BeforeValidator(_short_column)]]
+ResponseSettings = dict[str, Annotated[Column, BeforeValidator(_expand_shorthand)]]
 
 
-def _require(holds: bool, problem: str) -> None:
-    if not holds:
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
         raise ValueError(f"backend.request.{problem}")

@@ -1,10 +1,10 @@
-"""Reads boxes out of the replies that detection servers give."""
+"""The parser of detections, in the response formats that common servers use."""
 
 from typing import Any, NamedTuple
 
 from shardwork.inference.columns import as_text
 from shardwork.inference.endpoints.config import Column
-from shardwork.inference.endpoints.responses import layers, number, search
+from shardwork.inference.endpoints.responses import number, search, unwrap
 
 Size = tuple[int, int]
 
@@ -17,85 +17,104 @@ _SIZE_KEYS = ("x", "y", "width", "height")
 _JUMPSTART = Column(boxes="normalized_boxes", scores="scores", labels="classes", normalized=True)
 
 
-class _Found(NamedTuple):
+class _RawDetections(NamedTuple):
+    """The detections in a response, as the server gave them."""
+
     rows: list[tuple[Any, Any, Any]]
-    """Label, score and box, as the server gave them."""
+    """The label, score and box of each."""
     normalized: bool = False
     names: Any = None
 
 
-def read(given: Column | None, answer: Any, sent: Size, full: Size) -> list[dict[str, Any]] | None:
-    """Boxes in pixels of the `full` photo, for one that was `sent` at another size."""
-    given = given or Column()
-    if path := given.path or given.boxes:
-        if (value := search(path, answer, "detections", given.optional)) is None:
+def read(
+    column: Column | None, response: Any, sent: Size, full: Size
+) -> list[dict[str, Any]] | None:
+    """Return the detections in pixels of the `full` photo, which was `sent` at another size."""
+    column = column or Column()
+    if path := column.path or column.boxes:
+        value = search(path, response, "detections", optional=column.optional)
+        if value is None:
             return None
-        found = _parallel(given, answer) if given.boxes else _objects(given, value) or _rows(value)
+        if column.boxes:
+            raw: _RawDetections | None = _from_parallel_arrays(column, response)
+        else:
+            raw = _from_objects(column, value) or _from_number_rows(value)
     else:
-        found = next(filter(None, (_well_known(given, layer) for layer in layers(answer))), None)
-    if not found:
+        candidates = (_from_known_format(column, value) for value in unwrap(response))
+        raw = next(filter(None, candidates), None)
+    if not raw:
         raise ValueError(
             "The reply has no list of objects with a label, a score and a box. "
             "Set response.detections."
         )
-    names = given.names or found.names
-    names = search(given.names, answer, "detections") if isinstance(given.names, str) else names
-    normalized = found.normalized if given.normalized is None else given.normalized
-    scales = [whole / (1 if normalized else part) for whole, part in zip(full, sent, strict=True)]
+    names = column.names or raw.names
+    if isinstance(column.names, str):
+        names = search(column.names, response, "detections")
+    normalized = raw.normalized if column.normalized is None else column.normalized
+    width, height = (1, 1) if normalized else sent
+    scales = [full[0] / width, full[1] / height] * 2
     return [
         {
             "label": _label(label, names),
             "score": None if score is None else number(score, "score"),
-            "box": [a * b for a, b in zip(_corners(box, given.format), scales * 2, strict=True)],
+            "box": [a * b for a, b in zip(_corners(box, column.format), scales, strict=True)],
         }
-        for label, score, box in found.rows
+        for label, score, box in raw.rows
     ]
 
 
-def _well_known(given: Column, layer: Any) -> _Found | None:
-    if not isinstance(layer, dict):
-        return _objects(given, layer)
-    if "normalized_boxes" in layer:
-        return _parallel(_JUMPSTART, layer)._replace(normalized=True, names=layer.get("labels"))
-    if "prediction" in layer:
-        return _objects(given, layer["prediction"]) or _rows(layer["prediction"])
-    return _objects(given, layer.get("detections"))
+def _from_known_format(column: Column, value: Any) -> _RawDetections | None:
+    if not isinstance(value, dict):
+        return _from_objects(column, value)
+    if "normalized_boxes" in value:
+        raw = _from_parallel_arrays(_JUMPSTART, value)
+        return raw._replace(normalized=True, names=value.get("labels"))
+    if "prediction" in value:
+        return _from_objects(column, value["prediction"]) or _from_number_rows(value["prediction"])
+    return _from_objects(column, value.get("detections"))
 
 
-def _objects(given: Column, value: Any) -> _Found | None:
-    if not (isinstance(value, list) and all(isinstance(one, dict) for one in value)):
+def _from_objects(column: Column, value: Any) -> _RawDetections | None:
+    if not (isinstance(value, list) and all(isinstance(item, dict) for item in value)):
         return None
-    # Half of those who write `bbox` mean a corner and a size by it.
-    box = "bbox" if given.format and value and "box" not in value[0] else "box"
-    rows = [(one.get("label"), one.get("score"), one.get(box)) for one in value]
-    needed = slice(2 if given.optional else 0, 3)
-    return None if any(None in row[needed] for row in rows) else _Found(rows)
+    # `bbox` often means a corner and a size, so it is read only if the format is stated.
+    box_key = "bbox" if column.format and value and "box" not in value[0] else "box"
+    rows = [(item.get("label"), item.get("score"), item.get(box_key)) for item in value]
+    for label, score, box in rows:
+        if box is None or (not column.optional and None in (label, score)):
+            return None
+    return _RawDetections(rows)
 
 
-def _rows(value: Any) -> _Found | None:
-    """SageMaker's built-in algorithm: class, score and scaled corners, padded with class -1."""
+def _from_number_rows(value: Any) -> _RawDetections | None:
+    """Read SageMaker's built-in format: class, score and scaled corners, padded with class -1."""
 
-    def fits(row: Any) -> bool:
-        six = isinstance(row, list) and len(row) == 6 and all(type(n) in (int, float) for n in row)
-        return six and row[0] % 1 == 0 and row[1] <= 1 and all(-2 < n < 2 for n in row[1:])
+    def is_valid(row: Any) -> bool:
+        if not (isinstance(row, list) and len(row) == 6):
+            return False
+        if not all(type(n) in (int, float) for n in row):
+            return False
+        return row[0] % 1 == 0 and row[1] <= 1 and all(-2 < n < 2 for n in row[1:])
 
-    if not (isinstance(value, list) and all(map(fits, value))):
+    if not (isinstance(value, list) and all(map(is_valid, value))):
         return None
-    return _Found([(row[0], row[1], row[2:]) for row in value if row[0] >= 0], normalized=True)
+    rows = [(row[0], row[1], row[2:]) for row in value if row[0] >= 0]
+    return _RawDetections(rows, normalized=True)
 
 
-def _parallel(paths: Column, answer: Any) -> _Found:
-    assert paths.boxes
-    boxes = search(paths.boxes, answer, "detections")
+def _from_parallel_arrays(column: Column, response: Any) -> _RawDetections:
+    assert column.boxes
+    boxes = search(column.boxes, response, "detections")
     if not isinstance(boxes, list):
-        raise ValueError(f"The reply's {paths.boxes} is not a list.")
-    beside = []
-    for path in (paths.labels, paths.scores):
-        values = search(path, answer, "detections") if path else [None] * len(boxes)
+        raise ValueError(f"The reply's {column.boxes} is not a list.")
+
+    def array(path: str | None) -> list[Any]:
+        values = search(path, response, "detections") if path else [None] * len(boxes)
         if not isinstance(values, list) or len(values) != len(boxes):
-            raise ValueError(f"The reply's {path} is not a list as long as its {paths.boxes}.")
-        beside.append(values)
-    return _Found(list(zip(*beside, boxes, strict=True)))
+            raise ValueError(f"The reply's {path} is not a list as long as its {column.boxes}.")
+        return values
+
+    return _RawDetections(list(zip(array(column.labels), array(column.scores), boxes, strict=True)))
 
 
 def _label(label: Any, names: Any) -> str | None:
@@ -111,20 +130,27 @@ def _label(label: Any, names: Any) -> str | None:
 
 
 def _corners(box: Any, format: str | None) -> tuple[float, float, float, float]:
+    """Convert a box in any `format` to its left, top, right and bottom."""
     if isinstance(box, dict) and format in ("xywh", "cxcywh") and box.keys() >= set(_SIZE_KEYS):
         box = [box[key] for key in _SIZE_KEYS]
     elif isinstance(box, dict):
         keys = next((keys for keys in _CORNER_KEYS if box.keys() >= set(keys)), ())
-        box, format = [box[key] for key in keys], None
+        box = [box[key] for key in keys]
+        format = "xyxy"
     if not isinstance(box, list) or len(box) != 4:
         raise ValueError("A box in the reply is not four numbers, or xmin, ymin, xmax and ymax.")
     a, b, c, d = (number(value, "box") for value in box)
-    left, top, right, bottom = {
-        "xywh": (a, b, a + c, b + d),
-        "cxcywh": (a - c / 2, b - d / 2, a + c / 2, b + d / 2),
-        "yxyx": (b, a, d, c),
-        "xxyy": (a, c, b, d),
-    }.get(format or "", (a, b, c, d))
+    match format:
+        case "xywh":
+            left, top, right, bottom = a, b, a + c, b + d
+        case "cxcywh":
+            left, top, right, bottom = a - c / 2, b - d / 2, a + c / 2, b + d / 2
+        case "yxyx":
+            top, left, bottom, right = a, b, c, d
+        case "xxyy":
+            left, right, top, bottom = a, b, c, d
+        case _:
+            left, top, right, bottom = a, b, c, d
     if right < left or bottom < top:
         raise ValueError(
             "A box in the reply ends before it begins. Set response.detections.format."

@@ -1,4 +1,4 @@
-"""Detecting at an endpoint: a photo is sent upright and small enough, and its boxes mapped back."""
+"""Requests for detection: a photo is sent upright and small enough, and its boxes mapped back."""
 
 import io
 import math
@@ -17,47 +17,54 @@ from shardwork.inference.media.images.formats import MEDIA_TYPES
 from shardwork.inference.rows import Answer, RowInput
 
 _FORMATS = (Blob(b"", "image/jpeg", "jpg"), Blob(b"", "image/png", "png"))
-_LONGEST_JPEG_SIDE = 65_500
-# Below this, a model would answer about a smudge.
-_LEAST_SHRUNK_SIDE = 128
+_MAX_JPEG_SIDE = 65_500
+# Below this, too little detail is left for a model to detect anything.
+_MIN_SHRUNK_SIDE = 128
 
 
 @dataclass(frozen=True)
 class ImageRequestEncoder(RequestEncoder):
-    def examine(self, request: RowInput, media: Media) -> RowRequest:
-        settings = self.wire.request
+    """The encoder for photos. It sends the original file where it can, or else transcodes."""
+
+    def inspect(self, row: RowInput, media: Media) -> RowRequest:
         # A JPEG is read to its end at an eighth of its size too.
         width, height, _ = decode(media, self.limits.max_image_pixels, min_side=1)
         format = upright_format(media)
-        small = max(width, height) <= (settings.max_side or math.inf)
-        usable = format in MEDIA_TYPES and small and not settings.transcode
-        original = Blob(b"", *MEDIA_TYPES[format]) if format and usable else None
-        return RowRequest(None, {"width": width, "height": height}, None, media, original)
+        fits = max(width, height) <= (self.settings.max_side or math.inf)
+        original = None
+        if format and format in MEDIA_TYPES and fits and not self.settings.transcode:
+            original = Blob(b"", *MEDIA_TYPES[format])
+        return RowRequest(None, {"width": width, "height": height}, media=media, original=original)
 
-    def chunks(self, upload: RowRequest, most: int) -> Iterator[Chunk]:
-        assert upload.media
-        assert upload.known
-        size = upload.known["width"], upload.known["height"]
-        if entry := self.as_it_is(upload, {}, most):
-            yield Chunk(entry, size=size, original=True)
+    def chunks(self, request: RowRequest, max_bytes: int) -> Iterator[Chunk]:
+        assert request.media
+        size = _full_size(request)
+        if payload := self.original_payload(request, {}, max_bytes):
+            yield Chunk(payload, size=size, original=True)
             return
-        like = self.remade(_FORMATS)
-        room, side = self.wire.room({}, like, most), max(size)
-        side = min(side, self.wire.request.max_side or side, _LONGEST_JPEG_SIDE)
-        whole = Image.fromarray(decode(upload.media, self.limits.max_image_pixels, side).pixels)
+        format = self.transcode_format(_FORMATS)
+        byte_budget = self.serializer.byte_budget({}, format, max_bytes)
+        side = min(max(size), self.settings.max_side or _MAX_JPEG_SIDE, _MAX_JPEG_SIDE)
+        decoded = Image.fromarray(decode(request.media, self.limits.max_image_pixels, side).pixels)
         while True:
             width, height = (max(round(length * side / max(size)), 1) for length in size)
-            image, file = whole.resize((width, height), Image.Resampling.LANCZOS), io.BytesIO()
-            image.save(file, "PNG" if like.extension == "png" else "JPEG", quality=92)
-            if file.tell() <= room:
+            image = decoded.resize((width, height), Image.Resampling.LANCZOS)
+            file = io.BytesIO()
+            image.save(file, "PNG" if format.extension == "png" else "JPEG", quality=92)
+            if file.tell() <= byte_budget:
                 break
-            side = int(side * 0.97 * math.sqrt(max(room, 0) / file.tell()))
-            if side < _LEAST_SHRUNK_SIDE:
-                raise too_large(file.tell(), most)
-        yield Chunk(self.wire.entry({}, like._replace(data=file.getvalue())), size=image.size)
+            side = int(side * 0.97 * math.sqrt(max(byte_budget, 0) / file.tell()))
+            if side < _MIN_SHRUNK_SIDE:
+                raise too_large(file.tell(), max_bytes)
+        payload = self.serializer.payload({}, format._replace(data=file.getvalue()))
+        yield Chunk(payload, size=image.size)
 
-    def read(self, answer: Any, upload: RowRequest, chunk: Chunk) -> Answer:
-        assert upload.known
-        full = upload.known["width"], upload.known["height"]
-        found = detections.read(self.reader.response.get("detections"), answer, chunk.size, full)
-        return {"detections": found, **self.reader.added(answer)}
+    def read(self, response: Any, request: RowRequest, chunk: Chunk) -> Answer:
+        column = self.reader.settings.get("detections")
+        found = detections.read(column, response, chunk.size, _full_size(request))
+        return {"detections": found, **self.reader.extra_columns(response)}
+
+
+def _full_size(request: RowRequest) -> tuple[int, int]:
+    assert request.measured
+    return request.measured["width"], request.measured["height"]

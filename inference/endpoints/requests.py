@@ -1,5 +1,6 @@
-"""A row as an endpoint is sent it: in one portion or, where that would be too big, in several."""
+"""The encoder of a row's requests: one chunk or, where that would be too large, several."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -9,44 +10,49 @@ import filetype
 from shardwork.connectors.endpoints.calls import Call
 from shardwork.connectors.errors import FatalError, RowError
 from shardwork.connectors.media import Media
+from shardwork.inference.endpoints.config import RequestSettings
 from shardwork.inference.endpoints.responses import ResponseReader
 from shardwork.inference.endpoints.serialize import Blob, BodySerializer
 from shardwork.inference.rows import Answer, RowInput
 from shardwork.inference.settings import MediaLimits
 
-_OTHER_NAMES = {"wav": ("wav",), "flac": ("flac",), "jpg": ("jpeg", "jpg"), "png": ("png",)}
-_GENERAL = ("octet-stream", "x-audio", "x-image")
+_FORMAT_NAMES = {"wav": ("wav",), "flac": ("flac",), "jpg": ("jpeg", "jpg"), "png": ("png",)}
+_GENERIC_TYPES = ("octet-stream", "x-audio", "x-image")
 
 
 class Chunk(NamedTuple):
-    entry: Call
+    """The part of a row that goes into one request. Only long audio has several."""
+
+    payload: Call
     start: float = 0
     seconds: float = 0
-    """Of audio, within the row."""
+    """The span of audio, within the row."""
     size: tuple[int, int] = (1, 1)
-    """Of a photo, as it is sent."""
+    """The width and height of a photo, as it is sent."""
     original: bool = False
-    """It holds the media unchanged."""
+    """Whether it holds the media unchanged."""
 
     def without_body(self) -> "Chunk":
-        return self._replace(entry=self.entry._replace(body=b""))
+        return self._replace(payload=self.payload._replace(body=b""))
 
 
 @dataclass(frozen=True, slots=True)
 class RowRequest:
+    """A row that has been preprocessed for a remote model."""
+
     chunks: Sequence[Chunk] | None
-    """None where they are too large to carry, and are made when their turn comes."""
-    known: Answer | None = None
-    """The columns that do not come from the endpoint."""
-    request: RowInput | None = None
+    """None if they are too large for the shard. They are then encoded just before they are sent."""
+    measured: Answer | None = None
+    """The columns that are measured here, and do not come from the endpoint."""
+    input: RowInput | None = None
     media: Media | None = None
     original: Blob | None = None
-    """The type of the media, with no data, if it may be sent as it is."""
+    """The type of the media, with no data, if it may be sent unchanged."""
 
     def without_media(self) -> "RowRequest":
-        """Only what is needed to read the row's responses."""
-        language = self.request.language if self.request else None
-        return RowRequest(None, self.known, RowInput({}, language=language))
+        """Return only what is needed to read the row's responses."""
+        language = self.input.language if self.input else None
+        return RowRequest(None, self.measured, RowInput({}, language=language))
 
 
 class StagedRow(NamedTuple):
@@ -60,101 +66,133 @@ class StagedRow(NamedTuple):
 
 @dataclass(frozen=True)
 class RequestEncoder:
-    """The task of predicting at an endpoint, and what the other two build on."""
+    """The preprocessor of a remote backend, which also turns responses into columns.
 
-    wire: BodySerializer
+    This one serves `predict`. The encoders for audio and images extend it.
+    """
+
+    serializer: BodySerializer
     reader: ResponseReader
     limits: MediaLimits
     audio_formats: frozenset[str] | None = None
     """The extensions of the audio that the service takes, where that is known."""
 
     @property
+    def settings(self) -> RequestSettings:
+        return self.serializer.settings
+
+    @property
     def max_bytes(self) -> int:
-        assert self.wire.request.max_bytes
-        return self.wire.request.max_bytes
+        assert self.settings.max_bytes
+        return self.settings.max_bytes
 
     def encode(
         self, row: RowInput, media: Media | None, byte_budget: int
     ) -> tuple[RowRequest, int]:
+        """Validate a row, and encode its chunks now if they fit in `byte_budget`."""
         if media is None:
-            entry = self.wire.entry(row.record, None)
-            if (size := self.wire.size(len(entry.body))) > self.max_bytes:
+            payload = self.serializer.payload(row.record, None)
+            size = self.serializer.body_size(len(payload.body))
+            if size > self.max_bytes:
                 raise too_large(size, self.max_bytes)
-            return RowRequest([Chunk(entry)]), 0
-        upload, chunks = self.examine(row, media), []
-        for chunk in self.chunks(upload, self.max_bytes) if byte_budget else ():
-            chunks.append(chunk)
-            if (byte_budget := byte_budget - len(chunk.entry.body)) <= 0:
-                break
-        return replace(
-            upload, chunks=chunks if byte_budget > 0 else None, media=media.without_cache()
-        ), 0
+            return RowRequest([Chunk(payload)]), 0
+        request = self.inspect(row, media)
+        chunks = self._chunks_within(request, byte_budget)
+        return replace(request, chunks=chunks, media=media.without_cache()), 0
 
-    def all_chunks(self, upload: RowRequest) -> Iterable[Chunk]:
-        """The row's chunks, made now if they were too large to carry."""
-        return self.chunks(upload, self.max_bytes) if upload.chunks is None else upload.chunks
+    def all_chunks(self, request: RowRequest) -> Iterable[Chunk]:
+        """Return the row's chunks, encoded now if they were too large for the shard."""
+        return self.chunks(request, self.max_bytes) if request.chunks is None else request.chunks
 
-    def examine(self, request: RowInput, media: Media) -> RowRequest:
-        """Validate the media."""
+    def inspect(self, row: RowInput, media: Media) -> RowRequest:
+        """Validate and measure the media. The result has no chunks yet."""
         with media.open() as file:
             kind = filetype.guess(file.read(8192) or b"\0")
-        if kind and self.wire.request.encoding == "raw":
-            try:
-                self.wire.request.refuse_binary_as_text(kind.mime)
-            except ValueError as error:
-                raise FatalError(f"{error}.") from None
-        # The same names as for `transcribe`.
-        name = kind.mime.replace("/x-wav", "/wav").replace("/x-flac", "/flac") if kind else None
-        original = Blob(b"", name or "application/octet-stream", kind.extension if kind else "bin")
-        record = {key: value for key, value in request.record.items() if key != request.media_field}
-        return RowRequest(None, None, replace(request, record=record), media, original)
+        original = Blob(b"", "application/octet-stream", "bin")
+        if kind:
+            if self.settings.encoding == "raw":
+                try:
+                    self.settings.refuse_binary_as_text(kind.mime)
+                except ValueError as error:
+                    raise FatalError(f"{error}.") from None
+            # The same names as for `transcribe`.
+            media_type = kind.mime.replace("/x-wav", "/wav").replace("/x-flac", "/flac")
+            original = Blob(b"", media_type, kind.extension)
+        record = {key: value for key, value in row.record.items() if key != row.media_field}
+        return RowRequest(None, input=replace(row, record=record), media=media, original=original)
 
-    def chunks(self, upload: RowRequest, most: int) -> Iterator[Chunk]:
-        """Each fits a body of `most` bytes."""
-        assert upload.request
-        assert upload.media
-        if not (entry := self.as_it_is(upload, upload.request.record, most)):
-            with upload.media.open() as file:
-                raise too_large(file.seek(0, 2), most)
-        yield Chunk(entry, original=True)
+    def chunks(self, request: RowRequest, max_bytes: int) -> Iterator[Chunk]:
+        """Encode the row as chunks that each fit in a body of `max_bytes`."""
+        assert request.input
+        assert request.media
+        payload = self.original_payload(request, request.input.record, max_bytes)
+        if not payload:
+            with request.media.open() as file:
+                raise too_large(file.seek(0, os.SEEK_END), max_bytes)
+        yield Chunk(payload, original=True)
 
-    def read(self, answer: Any, upload: RowRequest, chunk: Chunk) -> Answer:
-        """One portion's columns. Raises ValueError, with what is wrong with the answer."""
-        return self.reader.prediction(answer) | self.reader.added(answer)
+    def read(self, response: Any, request: RowRequest, chunk: Chunk) -> Answer:
+        """Return one chunk's columns. Raises ValueError, with what is wrong with the response."""
+        return self.reader.prediction(response) | self.reader.extra_columns(response)
 
-    def join(self, upload: RowRequest, chunks: Sequence[Chunk], read: Sequence[Answer]) -> Answer:
-        return {**read[0], **(upload.known or {})}
+    def join(
+        self, request: RowRequest, chunks: Sequence[Chunk], answers: Sequence[Answer]
+    ) -> Answer:
+        """Merge the columns of a row's chunks into the row's answer."""
+        return {**answers[0], **(request.measured or {})}
 
-    def as_it_is(self, upload: RowRequest, record: dict[str, Any], most: int) -> Call | None:
-        """An entry with the original bytes, if they may be sent and they fit."""
-        assert upload.media
-        if not (like := upload.original):
+    def original_payload(
+        self, request: RowRequest, record: dict[str, Any], max_bytes: int
+    ) -> Call | None:
+        """Return a payload with the original bytes, if they may be sent and they fit."""
+        assert request.media
+        format = request.original
+        if not format:
             return None
-        if self.wire.request.encoding != "json":
-            like = like._replace(media_type=self.wire.request.content_type or like.media_type)
-        with upload.media.open() as file:
-            if file.seek(0, 2) > min(most, self.wire.room(record, like, most) + 6):
+        if self.settings.encoding != "json":
+            format = format._replace(media_type=self.settings.content_type or format.media_type)
+        with request.media.open() as file:
+            # The budget is rounded down, so a file just above it is read and tried too.
+            budget = self.serializer.byte_budget(record, format, max_bytes) + 6
+            if file.seek(0, os.SEEK_END) > min(max_bytes, budget):
                 return None
             file.seek(0)
-            entry = self.wire.entry(record, like._replace(data=file.read()))
-        return entry if self.wire.size(len(entry.body)) <= most else None
+            payload = self.serializer.payload(record, format._replace(data=file.read()))
+        return payload if self.serializer.body_size(len(payload.body)) <= max_bytes else None
 
-    def remade(self, choices: Sequence[Blob]) -> Blob:
-        """The format for media that is encoded anew: the one that the settings name, or the first.
+    def transcode_format(self, formats: Sequence[Blob]) -> Blob:
+        """Choose the format for transcoded media: the one that the settings name, or the first.
 
-        A content type for some other format would be a lie, and is not used.
+        `request.content_type` is not used if it names some other format.
         """
-        request = self.wire.request
-        named = request.transcode or request.essence
-        fitting = (one for one in choices if any(n in named for n in _OTHER_NAMES[one.extension]))
-        like = next(fitting, choices[0])
-        true = any(name in request.essence for name in (*_OTHER_NAMES[like.extension], *_GENERAL))
-        return like._replace(media_type=request.content_type or "") if true else like
+        settings = self.settings
+        wanted = settings.transcode or settings.mime_type
+        matching = (one for one in formats if _mentions(wanted, _FORMAT_NAMES[one.extension]))
+        format = next(matching, formats[0])
+        if _mentions(settings.mime_type, _FORMAT_NAMES[format.extension] + _GENERIC_TYPES):
+            return format._replace(media_type=settings.content_type or "")
+        return format
+
+    def _chunks_within(self, request: RowRequest, byte_budget: int) -> list[Chunk] | None:
+        if not byte_budget:
+            return None
+        chunks = []
+        for chunk in self.chunks(request, self.max_bytes):
+            chunks.append(chunk)
+            byte_budget -= len(chunk.payload.body)
+            if byte_budget <= 0:
+                return None
+        return chunks
 
 
-def too_large(size: int, most: int) -> RowError:
+def too_large(size: int, max_bytes: int) -> RowError:
+    """Return the error for a row that no request can hold."""
     return RowError(
         "too_large",
-        f"The row is {size:,} bytes, and does not fit a request of {most:,} "
+        f"The row is {size:,} bytes, and does not fit a request of {max_bytes:,} "
         "(backend.request.max_bytes).",
     )
+
+
+def _mentions(text: str, names: Iterable[str]) -> bool:
+    return any(name in text for name in names)

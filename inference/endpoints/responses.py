@@ -1,4 +1,4 @@
-"""Finds each row's answer in a reply, and the columns that `response` adds."""
+"""The reader of an endpoint's replies: each row's response, and the columns found in it."""
 
 import json
 import math
@@ -13,7 +13,7 @@ from jmespath.visitor import TreeInterpreter
 from shardwork.connectors.errors import Cause, RowError, SetupError
 from shardwork.connectors.text import storable
 from shardwork.inference.columns import UNCONVERTIBLE, as_text, exact_array, type_named
-from shardwork.inference.endpoints.config import JSON_LINES, RequestSettings, Response
+from shardwork.inference.endpoints.config import JSON_LINES, RequestSettings, ResponseSettings
 from shardwork.inference.rows import Answer
 
 RAW = "raw_response"
@@ -23,11 +23,15 @@ _LIST_KEYS = ("predictions", "outputs", "results", "data")
 
 
 class ResponseReader:
-    """Its methods raise ValueError with a sentence on what is wrong with the reply."""
+    """The reader of replies, as `backend.response` describes them.
+
+    A reply is a whole body, and holds a response for each row. The methods raise ValueError, with
+    a sentence on what is wrong with the reply.
+    """
 
     def __init__(
         self,
-        response: Response,
+        settings: ResponseSettings,
         request: RequestSettings,
         task_columns: pa.Schema,
         fixed_columns: pa.Schema,
@@ -35,61 +39,63 @@ class ResponseReader:
         keep_response: bool,
     ) -> None:
         """`fixed_columns` are those that every response adds to the task's."""
-        self.response, self._request = response, request
-        self._keep = keep_response
-        own = task_columns.names + fixed_columns.names
-        self._types = {
+        self.settings = settings
+        self._request = request
+        self._keep_response = keep_response
+        built_in = task_columns.names + fixed_columns.names
+        self._extra_types = {
             name: type_named(f"backend.response.{name}.type", column.type or "string")
-            for name, column in self.response.items()
-            if name not in own
+            for name, column in settings.items()
+            if name not in built_in
         }
-        if typed := [name for name in own if name in self.response and self.response[name].type]:
-            raise SetupError(f"backend.response.{typed[0]}: this column has its own type.")
-        self.columns = pa.schema(
-            [*fixed_columns, *self._types.items(), *[(RAW, pa.string())] * self._keep]
-        )
+        for name in built_in:
+            if name in settings and settings[name].type:
+                raise SetupError(f"backend.response.{name}: this column has its own type.")
+        columns = [*fixed_columns, *self._extra_types.items()]
+        if keep_response:
+            columns.append((RAW, pa.string()))
+        self.columns = pa.schema(columns)
 
-    def answers(self, body: bytes, count: int) -> list[Any]:
-        request = self._request
+    def split(self, body: bytes, count: int) -> list[Any]:
+        """Parse a reply into the responses of its `count` rows."""
+        is_lines = self._request.mime_type in JSON_LINES
         try:
             reply = json.loads(body)
         except (ValueError, RecursionError):
-            if request.essence not in JSON_LINES:
+            if not is_lines:
                 raise ValueError("The reply is not JSON.") from None
-            try:
-                reply = [json.loads(line) for line in body.splitlines() if line.strip()]
-            except (ValueError, RecursionError):
-                raise ValueError("The reply is not JSON Lines.") from None
+            reply = _parse_lines(body)
         else:
-            if not request.is_list:
+            if not self._request.is_list:
                 return [reply]
-            # A single line is one row's answer, even if that is a list.
-            if request.essence in JSON_LINES and not (
-                isinstance(reply, dict) and "predictions" in reply
-            ):
+            # A single line is one row's response, even if that is a list.
+            if is_lines and not (isinstance(reply, dict) and "predictions" in reply):
                 reply = [reply]
         if isinstance(reply, dict):
             reply = next((reply[key] for key in _LIST_KEYS if key in reply), None)
         if not isinstance(reply, list):
-            raise ValueError(f"The reply is no list, and has none under {', '.join(_LIST_KEYS)}.")
+            keys = ", ".join(_LIST_KEYS)
+            raise ValueError(f"The reply is not a list, and has none under {keys}.")
         if len(reply) != count:
             raise ValueError(f"The reply has {len(reply)} answer(s) for {count} row(s).")
         return reply
 
-    def value(self, name: str, answer: Any) -> Any:
-        """What the path for this column finds."""
-        column = self.response[name]
+    def value(self, name: str, response: Any) -> Any:
+        """Return what the path of the column `name` finds."""
+        column = self.settings[name]
         assert column.path
-        return search(column.path, answer, name, column.optional)
+        return search(column.path, response, name, optional=column.optional)
 
-    def prediction(self, answer: Any) -> Answer:
-        chosen = self.value("prediction", answer) if "prediction" in self.response else answer
-        return {"prediction": _json_text(chosen)}
+    def prediction(self, response: Any) -> Answer:
+        """Return the `prediction` column: the whole response, unless it has a path."""
+        value = self.value("prediction", response) if "prediction" in self.settings else response
+        return {"prediction": _json_text(value)}
 
-    def added(self, answer: Any) -> Answer:
-        columns: Answer = {RAW: _json_text(answer)} if self._keep else {}
-        for name, type in self._types.items():
-            value = self.value(name, answer)
+    def extra_columns(self, response: Any) -> Answer:
+        """Return the columns that the settings add to the task's."""
+        columns: Answer = {RAW: _json_text(response)} if self._keep_response else {}
+        for name, type in self._extra_types.items():
+            value = self.value(name, response)
             columns[name] = as_text(value) if pa.types.is_string(type) else value
             try:
                 if pa.types.is_temporal(type) and isinstance(value, str):
@@ -99,74 +105,93 @@ class ResponseReader:
                 raise ValueError(f"response.{name} is not {type}: {error}.") from None
         return columns
 
-    def joined(self, read: Sequence[Answer]) -> Answer:
-        """For a row of several portions: the first one's columns, and a list of all the answers."""
-        if self._keep and len(read) > 1:
-            return {**read[0], RAW: f"[{', '.join(one[RAW] for one in read)}]"}
-        return read[0]
+    def join(self, answers: Sequence[Answer]) -> Answer:
+        """Return the columns of a row's first chunk, with the raw responses of all as a list."""
+        if self._keep_response and len(answers) > 1:
+            responses = ", ".join(answer[RAW] for answer in answers)
+            return {**answers[0], RAW: f"[{responses}]"}
+        return answers[0]
 
 
-class _NothingProjected(Exception):
-    pass
+class _EmptyProjection(Exception):
+    """A JMESPath projection that found nothing in a list that has items."""
 
 
-class _Interpreter(TreeInterpreter):
-    """`parts[*].txet` would be an empty list, and so pass for silence or for nothing found."""
+class _StrictInterpreter(TreeInterpreter):
+    """A JMESPath interpreter that notices a misspelled field in a projection.
+
+    `parts[*].txet` would be an empty list, and so be taken for silence or for no detections.
+    """
 
     def visit_projection(self, node: Any, value: Any) -> Any:
         found = super().visit_projection(node, value)
         if found == [] and self.visit(node["children"][0], value):
-            raise _NothingProjected
+            raise _EmptyProjection
         return found
 
 
-_interpreter = _Interpreter()
+_interpreter = _StrictInterpreter()
 
 
-def search(path: str, answer: Any, name: str, optional: bool = False) -> Any:
+def search(path: str, response: Any, name: str, *, optional: bool = False) -> Any:
+    """Evaluate the JMESPath of the column `name`. Raises ValueError if it finds nothing."""
     try:
-        found = _interpreter.visit(jmespath.compile(path).parsed, answer)
-    except _NothingProjected:
+        found = _interpreter.visit(jmespath.compile(path).parsed, response)
+    except _EmptyProjection:
         found = None
     if found is None and not optional:
         raise ValueError(f"The reply has nothing at {path} (response.{name}).")
     return found
 
 
-def error_in(answer: Any) -> RowError | None:
-    """The error object that `serve` gives in place of one row's answer."""
-    error = answer["error"] if isinstance(answer, dict) and answer.keys() == {"error"} else None
+def error_in(response: Any) -> RowError | None:
+    """Return the error that `serve` gives in place of one row's response, if this is one."""
+    if not (isinstance(response, dict) and response.keys() == {"error"}):
+        return None
+    error = response["error"]
     if isinstance(error, dict) and error.get("cause") in get_args(Cause):
         return RowError(error["cause"], str(error.get("message")))
     return None
 
 
-def layers(answer: Any) -> Iterator[Any]:
-    """The answer, and then what is inside each of the wrappers that servers put around one."""
+def unwrap(response: Any) -> Iterator[Any]:
+    """Yield the response, and then what is inside each wrapper that servers put around one."""
+    value = response
     while True:
-        yield answer
-        if isinstance(answer, dict) and "predictions" in answer:
-            answer = answer["predictions"]
-        elif isinstance(answer, list) and (len(answer) == 1 or answer[1:] == ["application/json"]):
-            answer = answer[0]
-        elif isinstance(answer, str) and (inner := nested_json(answer)) is not None:
-            answer = inner
+        yield value
+        if isinstance(value, dict) and "predictions" in value:
+            value = value["predictions"]
+        elif isinstance(value, list) and (len(value) == 1 or value[1:] == ["application/json"]):
+            value = value[0]
+        elif isinstance(value, str):
+            value = nested_json(value)
+            if value is None:
+                return
         else:
             return
 
 
 def nested_json(text: str) -> Any:
-    """What a server has encoded twice, or None."""
+    """Parse an object or a list that a server has encoded twice. Returns None for other text."""
     with suppress(ValueError):
-        if isinstance(inner := json.loads(text), dict | list):
+        inner = json.loads(text)
+        if isinstance(inner, dict | list):
             return inner
     return None
 
 
 def number(value: Any, name: str) -> float:
+    """Return a finite number as a float. Raises ValueError for anything else."""
     if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
         raise ValueError(f"The reply's {name} is not a number.")
     return float(value)
+
+
+def _parse_lines(body: bytes) -> list[Any]:
+    try:
+        return [json.loads(line) for line in body.splitlines() if line.strip()]
+    except (ValueError, RecursionError):
+        raise ValueError("The reply is not JSON Lines.") from None
 
 
 def _json_text(value: Any) -> str:

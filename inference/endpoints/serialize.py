@@ -1,4 +1,4 @@
-"""Writes rows as request bodies: raw bytes, JSON or a form."""
+"""The serializer of rows as request bodies: raw bytes, JSON or a multipart form."""
 
 import base64
 import datetime
@@ -17,152 +17,180 @@ from shardwork.connectors.errors import RowError
 from shardwork.connectors.text import storable
 from shardwork.inference.endpoints.config import RequestSettings
 
-_FORM_LENGTH = 200
+_MAX_DESCRIPTION_CHARS = 200
+_TYPE_NAMES = {str: "text", bool: "boolean", type(None): "null"}
 
 
 class Blob(NamedTuple):
+    """Encoded media. With empty `data`, it stands for a format."""
+
     data: bytes
     media_type: str
     extension: str
 
 
 class BodySerializer:
-    """An entry is one row's share of a body. Where the request has no list, it is the body."""
+    """The writer of request bodies.
 
-    def __init__(self, request: RequestSettings, field: str | None) -> None:
-        """`field` holds the media, unless the request names another. None: nothing does."""
-        self.request, self._field = request, request.field or field
-        self._shape = jmespath.compile(request.body) if request.body else None
-        self._opening, self._between, self._closing = b"", b"\n", b"\n" * request.is_list
-        if request.list_field:
-            params = {key: v for key, v in request.params.items() if key != request.list_field}
-            empty = json_bytes({**params, request.list_field: []})
-            self._opening, self._between, self._closing = empty[:-2], b",", b"]}"
+    A payload is one row's share of a body. Where the request has no list, it is the whole body.
+    """
 
-    def entry(self, record: dict[str, Any], blob: Blob | None) -> Call:
-        request = self.request
-        if blob and request.encoding == "raw":
+    def __init__(self, settings: RequestSettings, media_key: str | None) -> None:
+        """`media_key` is the default of `request.field`. With neither, the media is sent bare."""
+        self.settings = settings
+        self._media_key = settings.field or media_key
+        self._body_path = jmespath.compile(settings.body) if settings.body else None
+        if settings.list_field:
+            params = {k: value for k, value in settings.params.items() if k != settings.list_field}
+            self._prefix = json_bytes({**params, settings.list_field: []}).removesuffix(b"]}")
+            self._separator = b","
+            self._suffix = b"]}"
+        else:
+            self._prefix = b""
+            self._separator = b"\n"
+            self._suffix = b"\n" if settings.is_list else b""
+
+    def payload(self, record: dict[str, Any], blob: Blob | None) -> Call:
+        """Serialize one row. Raises RowError if the settings cannot be applied to it."""
+        settings = self.settings
+        if blob and settings.encoding == "raw":
             return Call(blob.data, blob.media_type)
-        if blob and request.encoding == "multipart":
+        if blob and settings.encoding == "multipart":
             return self._form(record, blob)
         document: Any = record
         if blob:
             text = self._as_text(blob.data)
-            document = {**record, self._field: text} if self._field else text
-        document = self._shaped(document)
-        if request.params and not request.list_field:
-            document = self._with_params(_an_object(document, "request.params"), bool(blob))
-        if request.essence.startswith("text/"):
+            document = {**record, self._media_key: text} if self._media_key else text
+        document = self._apply_body_path(document)
+        if settings.params and not settings.list_field:
+            document = _require_object(document, "request.params")
+            document = self._with_params(document, has_media=bool(blob))
+        if settings.mime_type.startswith("text/"):
             if not isinstance(document, str):
-                message = f"request.body gives {outline(document)}, but {request.essence} is text."
-                raise RowError("invalid_record", message)
-            return Call(storable(document).encode(), request.content_type or "")
-        return Call(json_bytes(document), request.content_type or "application/json")
+                raise RowError(
+                    "invalid_record",
+                    f"request.body gives {outline(document)}, but {settings.mime_type} is text.",
+                )
+            return Call(storable(document).encode(), settings.content_type or "")
+        return Call(json_bytes(document), settings.content_type or "application/json")
 
-    def call(self, entries: Sequence[Call]) -> Call:
-        first = entries[0]
-        if not self.request.is_list:
+    def call(self, payloads: Sequence[Call]) -> Call:
+        """Join the payloads of a batch into one request."""
+        first = payloads[0]
+        if not self.settings.is_list:
             return first
-        rows = self._between.join(entry.body for entry in entries)
-        return Call(b"".join([self._opening, rows, self._closing]), first.content_type)
+        rows = self._separator.join(payload.body for payload in payloads)
+        return Call(b"".join([self._prefix, rows, self._suffix]), first.content_type)
 
-    def size(self, entry_bytes: int, entries: int = 1) -> int:
-        """Of a body whose entries have this many bytes together."""
-        return len(self._opening) + entry_bytes + entries - 1 + len(self._closing)
+    def body_size(self, payload_bytes: int, payloads: int = 1) -> int:
+        """Return the size of a body whose payloads have this many bytes together."""
+        return len(self._prefix) + payload_bytes + payloads - 1 + len(self._suffix)
 
-    def room(self, record: dict[str, Any], like: Blob, most: int) -> int:
-        """How many bytes of media fit in a body of `most` bytes."""
-        empty, some = (len(self.entry(record, like._replace(data=bytes(n))).body) for n in (3, 6))
-        if some == empty:
+    def byte_budget(self, record: dict[str, Any], format: Blob, max_bytes: int) -> int:
+        """Return how many bytes of media fit in a body of `max_bytes`."""
+        # Base64 encodes three bytes at a time.
+        base_size = len(self.payload(record, format._replace(data=bytes(3))).body)
+        growth = len(self.payload(record, format._replace(data=bytes(6))).body) - base_size
+        if not growth:
             raise RowError("invalid_record", "request.body leaves the media out.")
-        return (most - self.size(empty)) // (some - empty) * 3
+        return (max_bytes - self.body_size(base_size)) // growth * 3
 
-    def _with_params(self, document: dict[str, Any], of_media: bool) -> dict[str, Any]:
-        """A recording's own language comes before the job's."""
-        own = {"language": document["language"]} if of_media and document.get("language") else {}
-        return {**self.request.params, **document, **self.request.params, **own}
+    def _with_params(self, document: dict[str, Any], *, has_media: bool) -> dict[str, Any]:
+        """Add `request.params`. They come first and win, except over a recording's language."""
+        merged = {**self.settings.params, **document, **self.settings.params}
+        if has_media and document.get("language"):
+            merged["language"] = document["language"]
+        return merged
 
     def _as_text(self, data: bytes) -> Any:
-        if self.request.binary == "hex":
+        if self.settings.binary == "hex":
             return data.hex()
         text = base64.b64encode(data).decode()
-        return {"b64": text} if self.request.binary == "b64" else text
+        return {"b64": text} if self.settings.binary == "b64" else text
 
-    def _shaped(self, document: Any) -> Any:
-        if not self._shape:
+    def _apply_body_path(self, document: Any) -> Any:
+        if not self._body_path:
             return document
         try:
-            shaped = self._shape.search(document)
+            shaped = self._body_path.search(document)
         except JMESPathError as error:
             message = f"request.body fails on this record: {error}"
             raise RowError("invalid_record", message) from error
-        if _is_void(shaped):
+        if _is_all_null(shaped):
             raise RowError("invalid_record", f"request.body finds nothing in {outline(document)}.")
         return shaped
 
     def _form(self, record: dict[str, Any], blob: Blob) -> Call:
-        name = self._field or "file"
-        plain = _an_object(self._shape.search(record) if self._shape else record, "a form")
-        fields: list[tuple[str, Any]] = [
-            (key, storable(value) if isinstance(value, str) else json_bytes(value))
-            for key, values in self._with_params(plain, True).items()
-            for value in (values if isinstance(values, list) else [values])
-            if value is not None and key != name
-        ]
+        name = self._media_key or "file"
+        shaped = self._body_path.search(record) if self._body_path else record
+        document = self._with_params(_require_object(shaped, "a form"), has_media=True)
+        fields: list[tuple[str, Any]] = []
+        for key, given in document.items():
+            values = given if isinstance(given, list) else [given]
+            fields += [
+                (key, storable(value) if isinstance(value, str) else json_bytes(value))
+                for value in values
+                if value is not None and key != name
+            ]
         fields.append((name, (f"media.{blob.extension}", blob.data, blob.media_type)))
         body, content_type = encode_multipart_formdata(fields, uuid.uuid4().hex)
         names = ", ".join(key for key, _ in fields)
-        return Call(body, content_type, f"with {names} ({blob.media_type})"[:_FORM_LENGTH])
+        description = f"with {names} ({blob.media_type})"
+        return Call(body, content_type, description[:_MAX_DESCRIPTION_CHARS])
 
 
 def json_bytes(value: Any) -> bytes:
-    write = partial(json.dumps, ensure_ascii=False, separators=(",", ":"), default=_plain)
+    """Return compact, valid JSON in UTF-8."""
+    write = partial(json.dumps, ensure_ascii=False, separators=(",", ":"), default=_to_json_type)
     try:
         text = write(value, allow_nan=False)
     except ValueError:
         # JSON has no NaN, which in a table stands for a missing value.
         text = write(json.loads(write(value), parse_constant=lambda name: None))
-    # Half a character becomes the escape that it was read from.
+    # A lone surrogate becomes the escape that it was read from.
     return text.encode(errors="backslashreplace")
 
 
 def outline(value: Any, depth: int = 4) -> str:
-    """The keys and types in a JSON value, without the user's data."""
+    """Describe the keys and types in a JSON value, without the user's data."""
     if isinstance(value, dict):
-        inner = (f"{key}: {outline(one, depth - 1)}" for key, one in value.items())
-        return f"{{{', '.join(inner)[:_FORM_LENGTH] if depth else '...'}}}"
+        if not depth:
+            return "{...}"
+        entries = ", ".join(f"{key}: {outline(inner, depth - 1)}" for key, inner in value.items())
+        return "{" + entries[:_MAX_DESCRIPTION_CHARS] + "}"
     if isinstance(value, list):
-        return f"[{outline(value[0], depth - 1) if value and depth else ''}]"
-    return {str: "text", bool: "boolean", type(None): "null"}.get(type(value), "number")
+        return f"[{outline(value[0], depth - 1)}]" if value and depth else "[]"
+    return _TYPE_NAMES.get(type(value), "number")
 
 
-def form_of(call: Call) -> str:
-    """A request as a message shows it."""
+def describe_call(call: Call) -> str:
+    """Describe a request for an error message."""
     if call.form or "json" not in call.content_type:
         return str(call)
+    first_line = call.body.partition(b"\n")[0]
     try:
-        return f"{call}, {outline(json.loads(call.body.partition(bytes([10]))[0]))}"
+        return f"{call}, {outline(json.loads(first_line))}"
     except ValueError:
         return str(call)
 
 
-def _plain(value: Any) -> Any:
-    """What Parquet holds and JSON does not."""
+def _to_json_type(value: Any) -> Any:
+    """Convert a value that Parquet can hold and JSON cannot."""
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
     return value.isoformat() if isinstance(value, datetime.date | datetime.time) else str(value)
 
 
-def _an_object(document: Any, need: str) -> dict[str, Any]:
+def _require_object(document: Any, needed_by: str) -> dict[str, Any]:
     if not isinstance(document, dict):
-        message = f"request.body gives {outline(document)}, but {need} needs an object."
+        message = f"request.body gives {outline(document)}, but {needed_by} needs an object."
         raise RowError("invalid_record", message)
     return document
 
 
-def _is_void(value: Any) -> bool:
-    """Null, or made of nothing but nulls."""
+def _is_all_null(value: Any) -> bool:
+    """Whether a value is null, or holds nothing but nulls."""
     if isinstance(value, dict | list):
         inner = value.values() if isinstance(value, dict) else value
-        return bool(value) and all(map(_is_void, inner))
+        return bool(value) and all(map(_is_all_null, inner))
     return value is None

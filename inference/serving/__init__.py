@@ -1,1 +1,1 @@
-"""A local model behind the container contracts of SageMaker and Vertex AI."""
+"""The server that puts a local model behind the container contracts of SageMaker and Vertex AI."""

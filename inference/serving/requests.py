@@ -1,4 +1,4 @@
-"""Reads the rows out of a request, and writes their reply. Media comes only as bytes."""
+"""The server's request and reply formats. Media is accepted only as bytes, never as a path."""
 
 import base64
 import json
@@ -16,15 +16,16 @@ from shardwork.inference.endpoints.serialize import json_bytes
 from shardwork.inference.rows import RowInput
 from shardwork.inference.tasks.base import Task
 
-MOST_ROWS = 500_000
+MAX_ROWS = 500_000
 
 _MEDIA_KEYS = ("b64", "data", "inputs", "content")
-_ENVELOPE = {"instances", "parameters"}
+_ENVELOPE_KEYS = {"instances", "parameters"}
 _DATA_URI = re.compile(r"data:[\w/+.;=-]*;base64,")
+_STATUS_BY_CAUSE = {"too_large": 413, "model_error": 500, "unavailable": 503}
 
 
 class Refusal(Exception):
-    """A request that is answered with an error as a whole."""
+    """An HTTP error that answers a whole request."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
@@ -32,50 +33,58 @@ class Refusal(Exception):
 
 
 class ParsedRow(NamedTuple):
-    request: RowInput
+    """One row of a request, with its media."""
+
+    input: RowInput
     media: EmbeddedMedia | None = None
 
 
 class ParsedRequest(NamedTuple):
+    """A request's body, split into rows. Its reply takes the same `form`."""
+
     form: Literal["one", "array", "lines", "instances"]
     items: Sequence[Any]
-    """Each is a Row, a line of JSON, or a parsed value."""
+    """Each is a ParsedRow, a line of JSON, or a parsed value."""
     parameters: Any = None
 
 
-class Reply(NamedTuple):
+class ServerReply(NamedTuple):
+    """An HTTP response, for whichever web server sends it."""
+
     status: int
     body: bytes
     content_type: str = "application/json"
 
 
 @dataclass(frozen=True)
-class Dialect:
+class RequestParser:
+    """The parser of the request bodies that a job's task accepts."""
+
     task: Task
     media_field: str | None
     """The job's `input.media`."""
 
-    def accept(self, content_type: str) -> str:
-        """The type without its parameters. Raises Refusal before the body is read."""
-        essence = content_type.partition(";")[0].strip().lower()
-        raw = self.task.media.content_types if self.task.has_media(self.media_field) else ()
-        if essence in ("application/json", *JSON_LINES) or essence.startswith(raw):
-            return essence
-        known = ", ".join([*(one.replace("/", "/*") if one[-1] == "/" else one for one in raw), ""])
+    def check_content_type(self, content_type: str) -> str:
+        """Return the type without its parameters. Raises Refusal if the task does not take it."""
+        mime_type = content_type.partition(";")[0].strip().lower()
+        raw_types = self.task.media.content_types if self.task.has_media(self.media_field) else ()
+        if mime_type in ("application/json", *JSON_LINES) or mime_type.startswith(raw_types):
+            return mime_type
+        accepted = [f"{name}*" if name.endswith("/") else name for name in raw_types]
+        accepted.append("application/json or application/jsonlines")
         raise Refusal(
             415,
-            f"The Content-Type {essence[:100] or '(none)'} is not one of "
-            f"{known}application/json or application/jsonlines.",
+            f"The Content-Type {mime_type[:100] or '(none)'} is not one of {', '.join(accepted)}.",
         )
 
-    def parse(self, body: bytes, content_type: str, from_vertex: bool = False) -> ParsedRequest:
-        essence = self.accept(content_type)
-        if "json" not in essence:
-            return ParsedRequest(
-                "one", [ParsedRow(RowInput({}, self.media_field), EmbeddedMedia(body))]
-            )
-        if essence in JSON_LINES:
-            self._count(body.count(b"\n"))
+    def parse(self, body: bytes, content_type: str, *, from_vertex: bool = False) -> ParsedRequest:
+        """Split a body into its rows. Raises Refusal."""
+        mime_type = self.check_content_type(content_type)
+        if "json" not in mime_type:
+            row = ParsedRow(RowInput({}, self.media_field), EmbeddedMedia(body))
+            return ParsedRequest("one", [row])
+        if mime_type in JSON_LINES:
+            _check_row_count(body.count(b"\n"))
             lines = [line for line in body.removeprefix(BOM_UTF8).split(b"\n") if line.strip()]
             if b"\0" in body and not any(line.lstrip().startswith(b'{"') for line in lines):
                 raise self._not_json("it is binary")
@@ -85,35 +94,37 @@ class Dialect:
         except (ValueError, RecursionError) as error:
             raise self._not_json(error) from None
         if isinstance(document, list):
-            self._count(len(document))
+            _check_row_count(len(document))
             return ParsedRequest("array", document)
         if not (isinstance(document, dict) and "instances" in document):
             return ParsedRequest("one", [document])
         # A record of the user's may have a field of that name.
-        if self.task.media.is_record and not from_vertex and document.keys() - _ENVELOPE:
+        if self.task.media.is_record and not from_vertex and document.keys() - _ENVELOPE_KEYS:
             return ParsedRequest("one", [document])
         if not isinstance(document["instances"], list):
             raise Refusal(400, "`instances` must be a list.")
-        self._count(len(document["instances"]))
+        _check_row_count(len(document["instances"]))
         return ParsedRequest("instances", document["instances"], document.get("parameters"))
 
-    def row(self, item: Any, shared: Any) -> ParsedRow:
-        """Raises RowError."""
+    def parse_row(self, item: Any, request_parameters: Any) -> ParsedRow:
+        """Parse one of a request's items. Raises RowError."""
         if isinstance(item, ParsedRow):
             return item
-        if isinstance(item, bytes) and isinstance(item := parse_line(item), RowError):
-            raise item
+        if isinstance(item, bytes):
+            item = parse_line(item)
+            if isinstance(item, RowError):
+                raise item
         if not self.task.has_media(self.media_field):
-            return ParsedRow(RowInput(_an_object(item, "A record")))
-        record = {"b64": item} if isinstance(item, str) else _an_object(item, "A row")
+            return ParsedRow(RowInput(_require_object(item, "A record")))
+        record = {"b64": item} if isinstance(item, str) else _require_object(item, "A row")
         key = self._media_key(record)
-        media = EmbeddedMedia(_decoded(record[key], key))
+        media = EmbeddedMedia(_decode_base64(record[key], key))
         if self.task.media.is_record:
             fields = {name: value for name, value in record.items() if name != key}
             return ParsedRow(RowInput(fields, self.media_field), media)
-        own = _an_object(record.get("parameters") or {}, "`parameters`")
-        parameters = {**_an_object(shared or {}, "`parameters`"), **own, **record}
-        return ParsedRow(self.task.read_parameters(parameters), media)
+        row_parameters = _require_object(record.get("parameters") or {}, "`parameters`")
+        defaults = _require_object(request_parameters or {}, "`parameters`")
+        return ParsedRow(self.task.read_parameters({**defaults, **row_parameters, **record}), media)
 
     def _media_key(self, record: dict[str, Any]) -> str:
         keys = [key for key in (self.media_field, *_MEDIA_KEYS) if key]
@@ -125,53 +136,63 @@ class Dialect:
                 return key
         raise RowError("invalid_record", f"Give the media as base64 under {keys[0]!r}.")
 
-    def _count(self, rows: int) -> None:
-        if rows > MOST_ROWS:
-            raise Refusal(413, f"A request can hold {MOST_ROWS:,} rows.")
-
     def _not_json(self, reason: object) -> Refusal:
         message = f"The body is not JSON ({reason})."
-        if not self.task.media.is_record:
+        media = self.task.media
+        if not media.is_record:
             message += (
-                f" Send a file's bytes with their own Content-Type, such as "
-                f'{self.task.media.example_content_type}, or as base64 in {{"{self.task.media.name}": "..."}}.'
+                " Send a file's bytes with their own Content-Type, such as "
+                f'{media.example_content_type}, or as base64 in {{"{media.name}": "..."}}.'
             )
         return Refusal(400, message)
 
 
-def reply(asked: ParsedRequest, results: Sequence[bytes | RowError], in_batch_job: bool) -> Reply:
-    """In a batch job an error is a 200 too, since any other status loses the row's whole file."""
-    written = [json_bytes(_error(one)) if isinstance(one, RowError) else one for one in results]
-    if asked.form == "lines":
-        return Reply(200, b"".join(line + b"\n" for line in written), JSON_LINES[0])
-    if asked.form != "one":
-        listed = b"[%s]" % b",".join(written)
-        return Reply(200, listed if asked.form == "array" else b'{"predictions":%s}' % listed)
-    (one,) = results
-    if in_batch_job or not isinstance(one, RowError):
-        return Reply(200, written[0])
-    statuses = {"too_large": 413, "model_error": 500, "unavailable": 503}
-    return Reply(statuses.get(one.cause, 400), written[0])
+def reply(
+    parsed: ParsedRequest, results: Sequence[bytes | RowError], in_batch_job: bool
+) -> ServerReply:
+    """Write the rows' results in the form of their request.
+
+    In a batch job an error is a 200 too, since any other status loses the row's whole file.
+    """
+    bodies = [
+        json_bytes(_error_object(one)) if isinstance(one, RowError) else one for one in results
+    ]
+    if parsed.form == "lines":
+        return ServerReply(200, b"".join(line + b"\n" for line in bodies), JSON_LINES[0])
+    if parsed.form == "array":
+        return ServerReply(200, b"[%s]" % b",".join(bodies))
+    if parsed.form == "instances":
+        return ServerReply(200, b'{"predictions":[%s]}' % b",".join(bodies))
+    (result,) = results
+    if in_batch_job or not isinstance(result, RowError):
+        return ServerReply(200, bodies[0])
+    return ServerReply(_STATUS_BY_CAUSE.get(result.cause, 400), bodies[0])
 
 
-def refusal(error: Refusal) -> Reply:
-    return Reply(error.status, json_bytes({"error": {"message": str(error)}}))
+def refusal_reply(error: Refusal) -> ServerReply:
+    return ServerReply(error.status, json_bytes({"error": {"message": str(error)}}))
 
 
-def _error(error: RowError) -> dict[str, Any]:
+def _check_row_count(rows: int) -> None:
+    if rows > MAX_ROWS:
+        raise Refusal(413, f"A request can hold {MAX_ROWS:,} rows.")
+
+
+def _error_object(error: RowError) -> dict[str, Any]:
     return {"error": {"cause": error.cause, "message": error.message}}
 
 
-def _an_object(value: Any, name: str) -> dict[str, Any]:
+def _require_object(value: Any, name: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise RowError("invalid_record", f"{name} must be a JSON object.")
     return value
 
 
-def _decoded(value: Any, key: str) -> bytes:
+def _decode_base64(value: Any, key: str) -> bytes:
     text: Any = value.get("b64") if isinstance(value, dict) else value
     try:
-        start = prefix.end() if (prefix := _DATA_URI.match(text)) else 0
+        prefix = _DATA_URI.match(text)
+        start = prefix.end() if prefix else 0
         return base64.b64decode("".join(text[start:].split()), validate=True)
     except (ValueError, TypeError):
         message = f"{key!r} must hold the media as base64. Paths and URLs are never opened."

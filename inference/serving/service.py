@@ -16,18 +16,20 @@ from shardwork.inference.columns import as_table
 from shardwork.inference.endpoints.serialize import json_bytes
 from shardwork.inference.models.devices import is_out_of_memory
 from shardwork.inference.rows import Answer, Model, Preprocessor, RowInput
-from shardwork.inference.serving.requests import Dialect, ParsedRequest
+from shardwork.inference.serving.requests import ParsedRequest, RequestParser
 
-Result = bytes | RowError
-"""An answer is JSON already, which is far smaller than its Python objects."""
+ServedResult = bytes | RowError
+"""A row's error, or its answer as JSON, which is far smaller than its Python objects."""
 
 # Past this, rows that are decoded together keep their files, and the model decodes them again.
-_DECODED_BYTES = 32 << 20
+_MAX_DECODED_BYTES = 32 << 20
 
 _log = logging.getLogger(__name__)
 
 
-class Ready(NamedTuple):
+class PreprocessedRow(NamedTuple):
+    """A row that is ready for the model."""
+
     item: bytes
     """Pickled, since a model may change its items before it fails."""
     input: RowInput
@@ -35,40 +37,43 @@ class Ready(NamedTuple):
 
 @dataclass(frozen=True)
 class Service:
-    dialect: Dialect
+    """A loaded model, with all that turns a request's rows into its answers."""
+
+    dialect: RequestParser
+    """Released SageMaker handlers use it by this name."""
     preprocessor: Preprocessor
     model: Model
     columns: pa.Schema
     cleaner: Cleaner
     scrub: Callable[[str], str]
 
-    def answer(self, asked: ParsedRequest) -> list[Result]:
-        """For a server that has one request at a time."""
-        results: list[Result] = []
-        for start in range(0, len(asked.items), self.model.batch_size):
-            rows = self.prepare(asked, start)
-            answers = iter(self.run([row for row in rows if isinstance(row, Ready)]))
-            results += [next(answers) if isinstance(row, Ready) else row for row in rows]
+    def answer(self, parsed: ParsedRequest) -> list[ServedResult]:
+        """Answer all of a request's rows, for a server that has one request at a time."""
+        results: list[ServedResult] = []
+        for start in range(0, len(parsed.items), self.model.batch_size):
+            rows = self.preprocess(parsed, start)
+            answers = iter(self.run([row for row in rows if isinstance(row, PreprocessedRow)]))
+            results += [next(answers) if isinstance(row, PreprocessedRow) else row for row in rows]
         return results
 
-    def prepare(self, asked: ParsedRequest, start: int) -> list[Ready | RowError]:
+    def preprocess(self, parsed: ParsedRequest, start: int) -> list[PreprocessedRow | RowError]:
         """Validate and decode one batch of the request's rows."""
-        rows: list[Ready | RowError] = []
-        room = _DECODED_BYTES
-        for given in asked.items[start : start + self.model.batch_size]:
+        rows: list[PreprocessedRow | RowError] = []
+        byte_budget = _MAX_DECODED_BYTES
+        for raw in parsed.items[start : start + self.model.batch_size]:
             try:
-                row, media = self.dialect.row(given, asked.parameters)
-                item, _ = self.preprocessor.encode(row, media, room)
-                ready = Ready(pickle.dumps(item), row)
-                rows.append(ready)
-                room = max(room - len(ready.item), 0)
+                row, media = self.dialect.parse_row(raw, parsed.parameters)
+                item, _ = self.preprocessor.encode(row, media, byte_budget)
+                pickled = pickle.dumps(item)
+                rows.append(PreprocessedRow(pickled, row))
+                byte_budget = max(byte_budget - len(pickled), 0)
             except Exception as error:
-                rows.append(self._failure(error, "corrupt"))
+                rows.append(self._row_error(error, "corrupt"))
         return rows
 
-    def run(self, rows: Sequence[Ready]) -> list[Result]:
+    def run(self, rows: Sequence[PreprocessedRow]) -> list[ServedResult]:
         """Answer one batch, and bisect it if the model raises."""
-        results: list[Result] = []
+        results: list[ServedResult] = []
         if not rows:
             return results
         for batch, answers in bisect(self._call, list(rows), RowError):
@@ -78,7 +83,7 @@ class Service:
                 results += map(self._serialize, answers, batch)
         return results
 
-    def _call(self, rows: list[Ready]) -> list[Answer]:
+    def _call(self, rows: list[PreprocessedRow]) -> list[Answer]:
         try:
             items = [pickle.loads(row.item) for row in rows]
             return call_model(self.model, self.dialect.task.complete, items)
@@ -87,17 +92,17 @@ class Service:
         except BaseException as error:
             if len(rows) == 1 and not isinstance(error, RowError):
                 _log.warning("The model failed on a row. %s", self.scrub(describe(error)))
-            raise self._failure(error, "model_error") from None
+            raise self._row_error(error, "model_error") from None
 
-    def _serialize(self, answer: Answer, row: Ready) -> Result:
-        """The answer as JSON, with the columns and types that a batch job would write."""
+    def _serialize(self, answer: Answer, row: PreprocessedRow) -> ServedResult:
+        """Return the answer as JSON, with the columns and types that a batch job would write."""
         try:
             (columns,) = as_table([self.cleaner(answer)], self.columns).to_pylist()
             return json_bytes(self.dialect.task.served_answer(row.input, columns))
         except Exception as error:
-            return self._failure(error, "model_error")
+            return self._row_error(error, "model_error")
 
-    def _failure(self, error: BaseException, cause: Cause) -> RowError:
+    def _row_error(self, error: BaseException, cause: Cause) -> RowError:
         if isinstance(error, RowError):
             return RowError(error.cause, self.scrub(error.message))
         cause = "unavailable" if is_out_of_memory(error) else cause

@@ -65,15 +65,15 @@ def submit(
     as_json: Json = False,
 ) -> None:
     """Run a job on a Ray cluster, with Shardwork and your code sent along."""
-    from shardwork.jobs.deploy.job_export import portable
-    from shardwork.jobs.deploy.submit import Submission
+    from shardwork.jobs.deploy.job_export import export_job
+    from shardwork.jobs.deploy.submit import SubmittedJob
 
     signal.signal(signal.SIGTERM, interrupt)
     flags = [f"--limit={limit}"] * bool(limit) + ["--json"] * (not detach)
     flags += ["--overwrite"] * overwrite + ["--allow-change"] * allow_change
     with plain_errors(as_json):
-        sent = portable(job, overrides or (), with_secrets=True)
-        submission = Submission(address)
+        sent = export_job(job, overrides or (), with_secrets=True)
+        submission = SubmittedJob(address)
         submission.send(sent, flags, include or (), env or ())
         print(f"Submitted {submission.id}.", file=sys.stderr)
         if detach:
@@ -112,10 +112,10 @@ def render(
     patch: Annotated[str | None, typer.Option(metavar="FILE", help="YAML to merge in.")] = None,
 ) -> None:
     """Write a `kuberay` or `anyscale` job, a `container` build folder, or a `vertex-pipeline`."""
-    from shardwork.jobs.deploy.job_export import portable
-    from shardwork.jobs.deploy.render.cluster_spec import Choices, ClusterSpec
+    from shardwork.jobs.deploy.job_export import export_job
+    from shardwork.jobs.deploy.render.cluster_spec import ClusterSpec, RenderOptions
 
-    choices = Choices(
+    choices = RenderOptions(
         name, image, service_account, namespace, gpu, cloud, max_nodes, on_demand, patch
     )
     with plain_errors(as_json=False):
@@ -127,8 +127,8 @@ def render(
         ):
             raise SetupError(f"{destination} is the job or the patch file. Choose another DEST.")
         if target in ("kuberay", "anyscale"):
-            rendered = ClusterSpec(portable(job, overrides or (), with_secrets=False), choices)
-        elif choices != Choices():
+            rendered = ClusterSpec(export_job(job, overrides or (), with_secrets=False), choices)
+        elif choices != RenderOptions():
             raise SetupError(f"render {target} takes only --set.")
         else:
             served = target == "container"

@@ -59,7 +59,7 @@ class Resubmitter:
         self._service = self._backend.service()
         limits = context.job.limits
         self._poller = JobPoller(self._service, batch_state, limits.outage_timeout, show)
-        self._has_lines = self._encoder.wire.request.encoding != "raw"
+        self._has_lines = self._encoder.settings.encoding != "raw"
         self._has_success = context.has_success
         self._fail_fast = limits.fail_fast and not batch.retry
         self._unwritten = dict.fromkeys(batch.units)
@@ -68,7 +68,7 @@ class Resubmitter:
         for unit, pending in self._pending_rows(batch.units):
             self._keys[unit] = pending.keys
             for row in pending.staged.values():
-                self._content_types.update(chunk.entry.content_type for chunk in row.chunks)
+                self._content_types.update(chunk.payload.content_type for chunk in row.chunks)
 
     def run(self) -> Generator[UnitResult, None, None]:
         """Yield each unit's part. It must be committed before the next is asked for."""

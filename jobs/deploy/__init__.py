@@ -1,1 +1,1 @@
-"""Takes a job elsewhere: `submit`, `render` and `serve`."""
+"""The commands that run a job elsewhere: `submit`, `render` and `serve`."""

@@ -1,4 +1,4 @@
-"""A job file as it travels to a cluster, where it means what it means here."""
+"""The export of a job file to a cluster, where it must mean the same as it does here."""
 
 import os
 import re
@@ -16,86 +16,113 @@ from shardwork.jobs.config.load import (
     with_setting,
 )
 
-_STAND_IN = "unset"
+_PLACEHOLDER = "unset"
 _SECRET_VARIABLE = re.compile(r"(?i)key|token|secret|pass|auth|credential|dsn|cookie")
 
 
-class Portable(NamedTuple):
+class ExportedJob(NamedTuple):
+    """A job file's settings, made independent of this machine."""
+
     settings: dict[str, Any]
     job: Job
-    """With stand-ins for the secrets that are not set here."""
+    """The validated job, with placeholders for the secrets that are not set here."""
 
     @property
     def variables(self) -> list[str]:
-        """Those that the cluster has to set."""
+        """The environment variables that the cluster has to set."""
         return variables_in(self.settings)
 
 
-def portable(location: str, overrides: Sequence[str], with_secrets: bool) -> Portable:
-    """Variables are filled in and paths made absolute. A secret that is not set here is left."""
+def export_job(location: str, overrides: Sequence[str], *, with_secrets: bool) -> ExportedJob:
+    """Read a job file, substitute its variables, and make its paths absolute.
+
+    A secret stays a variable if it is not set here. Without `with_secrets`, all secrets do.
+    """
     name = uris.redact(location)
     given = overridden(read_settings(location), overrides)
-    secret = set(variables_in(list(secrets.find(given))))
-    secret |= {one for one in variables_in(given) if uris.secrets(os.environ.get(one, ""))}
-    secret |= set(filter(_SECRET_VARIABLE.search, variables_in(given.get("backend"))))
-    job = build_job(expand(given, name, dict.fromkeys(secret, _STAND_IN) | os.environ), (), name)
-    left = secret - os.environ.keys() if with_secrets else secret
+    secret_names = _secret_variables(given)
+    environment = dict.fromkeys(secret_names, _PLACEHOLDER) | os.environ
+    job = build_job(expand(given, name, environment), (), name)
+    deferred = secret_names - os.environ.keys() if with_secrets else secret_names
 
-    def filled(match: re.Match[str]) -> str:
-        return match[0] if match[1] or match[2] in left else _escaped(os.environ[match[2]])
+    def substitute(match: re.Match[str]) -> str:
+        is_escaped, variable = match.groups()
+        if is_escaped or variable in deferred:
+            return match[0]
+        return _escaped(os.environ[variable])
 
-    settings = _each_text(given, lambda text: VARIABLE.sub(filled, text))
-    settings = _with_full_paths(settings, job)
-    return Portable(settings if with_secrets else by_reference(settings), with_absolute_paths(job))
+    settings = _map_strings(given, lambda text: VARIABLE.sub(substitute, text))
+    settings = _with_absolute_paths(settings, job)
+    if not with_secrets:
+        settings = secrets_as_variables(settings)
+    return ExportedJob(settings, with_absolute_paths(job))
 
 
-def by_reference(settings: dict[str, Any]) -> dict[str, Any]:
-    """With a variable in place of each secret that is spelled out."""
+def secrets_as_variables(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings with a variable in place of each literal secret."""
 
-    def replaced(value: Any, hidden: Any, name: str) -> Any:
+    def replace(value: Any, redacted: Any, path: str) -> Any:
         if isinstance(value, dict):
-            inner = hidden if isinstance(hidden, dict) else dict.fromkeys(value, hidden)
-            return {key: replaced(value[key], inner[key], f"{name}_{key}") for key in value}
+            if not isinstance(redacted, dict):
+                redacted = dict.fromkeys(value, redacted)
+            return {key: replace(value[key], redacted[key], f"{path}_{key}") for key in value}
         if isinstance(value, list):
-            each = hidden if isinstance(hidden, list) else [hidden] * len(value)
-            return [replaced(value[n], each[n], f"{name}_{n}") for n in range(len(value))]
-        if value == hidden or not isinstance(value, str):
+            if not isinstance(redacted, list):
+                redacted = [redacted] * len(value)
+            return [replace(item, redacted[n], f"{path}_{n}") for n, item in enumerate(value)]
+        if value == redacted or not isinstance(value, str):
             return value
         # Beside a variable there may be a scheme such as Bearer, but no other value.
-        parts = [part for one in uris.secrets(value) or [value] for part in re.split("[&;]", one)]
-        if all(map(variables_in, parts)):
+        found = uris.secrets(value) or [value]
+        if all(variables_in(part) for secret in found for part in re.split("[&;]", secret)):
             return value
-        variable = "SHARDWORK" + name.removeprefix("_backend_options")
+        variable = "SHARDWORK" + path.removeprefix("_backend_options")
         return "${" + re.sub(r"\W", "_", variable, flags=re.ASCII).upper() + "}"
 
-    return dict(replaced(settings, secrets.redact(settings), ""))
+    return dict(replace(settings, secrets.redact(settings), ""))
 
 
 def variables_in(value: Any) -> list[str]:
-    found: set[str] = set()
-    _each_text(value, lambda text: found.update(n for off, n in VARIABLE.findall(text) if not off))
-    return sorted(found)
+    """Return the name of every `${NAME}` in a value, at any depth."""
+    names: set[str] = set()
+
+    def collect(text: str) -> None:
+        names.update(name for is_escaped, name in VARIABLE.findall(text) if not is_escaped)
+
+    _map_strings(value, collect)
+    return sorted(names)
 
 
-def _with_full_paths(settings: dict[str, Any], job: Job) -> dict[str, Any]:
-    def full(text: str) -> str:
+def _secret_variables(settings: dict[str, Any]) -> set[str]:
+    """Return the variables that are secret by their setting, their value or their name."""
+    by_setting = variables_in(list(secrets.find(settings)))
+    by_value = [name for name in variables_in(settings) if uris.secrets(os.environ.get(name, ""))]
+    by_name = filter(_SECRET_VARIABLE.search, variables_in(settings.get("backend")))
+    return {*by_setting, *by_value, *by_name}
+
+
+def _with_absolute_paths(settings: dict[str, Any], job: Job) -> dict[str, Any]:
+    def absolute(text: str) -> str:
         is_relative = "://" not in text and not variables_in(text)
         return uris.absolute(text).removeprefix(uris.LOCAL) if is_relative else text
 
-    given = settings["input"] if isinstance(settings["input"], dict) else {"uri": settings["input"]}
-    places = {key: _each_text(given[key], full) for key in ("uri", "root") if key in given}
-    settings = {**settings, "input": given | places, "output": _each_text(settings["output"], full)}
+    section = settings["input"]
+    if not isinstance(section, dict):
+        section = {"uri": section}
+    paths = {key: _map_strings(section[key], absolute) for key in ("uri", "root") if key in section}
+    output = _map_strings(settings["output"], absolute)
+    settings = {**settings, "input": section | paths, "output": output}
     for name in job.backend.paths():
-        settings = with_setting(settings, f"backend.{name}", full(settings["backend"][name]))
+        settings = with_setting(settings, f"backend.{name}", absolute(settings["backend"][name]))
     return settings
 
 
-def _each_text(value: Any, change: Callable[[str], Any]) -> Any:
+def _map_strings(value: Any, function: Callable[[str], Any]) -> Any:
     if isinstance(value, dict):
-        return {key: _each_text(inner, change) for key, inner in value.items()}
+        return {key: _map_strings(inner, function) for key, inner in value.items()}
     if isinstance(value, list):
-        return [_each_text(inner, change) for inner in value]
-    return change(value) if isinstance(value, str) else value
+        return [_map_strings(inner, function) for inner in value]
+    return function(value) if isinstance(value, str) else value
 
 
 def _escaped(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Loads a job's model for serving, and runs the server. Neither needs Ray."""
+"""The `serve` command: it loads a job's model and runs the server, without Ray."""
 
 import asyncio
 import os
@@ -14,7 +14,7 @@ from shardwork.connectors.errors import FatalError, SetupError, describe, needs_
 from shardwork.connectors.stores.client import Stores
 from shardwork.inference.backends.local import LocalBackend
 from shardwork.inference.cleaning import Cleaner
-from shardwork.inference.serving.requests import Dialect
+from shardwork.inference.serving.requests import RequestParser
 from shardwork.inference.serving.service import Service
 from shardwork.jobs.config.job import Job, build_backend, task_of, with_absolute_paths
 from shardwork.jobs.errors import EXPECTED
@@ -25,6 +25,7 @@ _GRACE_SECONDS = 25
 
 
 def local_backend(job: Job) -> LocalBackend[Any]:
+    """Build the job's backend. Raises SetupError if its model is remote."""
     job = with_absolute_paths(job)
     stores = Stores()
     for path in job.backend.paths().values():
@@ -36,9 +37,11 @@ def local_backend(job: Job) -> LocalBackend[Any]:
 
 
 def load_service(job: Job) -> Service:
-    backend, hidden = local_backend(job), list(secrets.find(job.model_dump()))
-    scrub = partial(secrets.scrub, secrets=hidden)
-    checked, cleaner = backend.check(None), Cleaner(job.clean, os.getcwd())
+    """Check the job's backend, and load its model."""
+    backend = local_backend(job)
+    scrub = partial(secrets.scrub, secrets=list(secrets.find(job.model_dump())))
+    checked = backend.check(None)
+    cleaner = Cleaner(job.clean, os.getcwd())
     columns: pa.Schema = answer_schema(job, output_schema(job, {}, checked.columns))
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     threads = max(int(job.resources.cpus_per_worker or cores or 1), 1)
@@ -49,7 +52,7 @@ def load_service(job: Job) -> Service:
     except (Exception, SystemExit) as error:
         raise FatalError(scrub(f"The model cannot be loaded. {describe(error)}")) from error
     return Service(
-        Dialect(task_of(job), job.input.media),
+        RequestParser(task_of(job), job.input.media),
         backend.preprocessor(checked.pin),
         model,
         columns,
@@ -59,7 +62,7 @@ def load_service(job: Job) -> Service:
 
 
 def serve(job: Job, host: str, port: int) -> None:
-    """Until SIGINT or SIGTERM."""
+    """Serve the job's model until SIGINT or SIGTERM."""
     with needs_extra("serve", "`serve`"):
         import uvicorn
 
@@ -84,28 +87,31 @@ def serve(job: Job, host: str, port: int) -> None:
     )
     web = uvicorn.Server(config)
 
-    async def watch() -> None:
-        """A failing health check restarts no container on Vertex AI, so a dead model ends this."""
+    async def watchdog() -> None:
+        """Load the model, and stop the server if it dies.
+
+        Vertex AI does not restart a container for a failing health check.
+        """
         try:
             await server.load(partial(load_service, job))
             print(f"Ready. Post to {url}/invocations", file=sys.stderr, flush=True)
-            while not (server.fault or web.should_exit):
+            while not (server.fatal_error or web.should_exit):
                 await asyncio.sleep(0.2)
-            if fault := server.fault:
+            if reason := server.fatal_error:
                 web.config.timeout_graceful_shutdown = 0
-                raise FatalError(fault)
+                raise FatalError(reason)
             print(
-                "Stopping, once the requests under way are answered.", file=sys.stderr, flush=True
+                "Stopping, once the requests in flight are answered.", file=sys.stderr, flush=True
             )
         except Exception:
             web.should_exit = True
             raise
 
     async def run() -> None:
-        watching = asyncio.create_task(watch())
+        watchdog_task = asyncio.create_task(watchdog())
         await web.serve([listener])
-        if watching.done():
-            watching.result()
+        if watchdog_task.done():
+            watchdog_task.result()
 
     print(f"Listening on {url}, and loading the model.", file=sys.stderr, flush=True)
     asyncio.run(run())

@@ -1,4 +1,4 @@
-"""Sends a job to a Ray cluster through the Jobs API, and follows it."""
+"""The `submit` command: it sends a job to a Ray cluster, and follows its log."""
 
 import json
 import logging
@@ -18,16 +18,18 @@ import yaml
 from shardwork.connectors import uris
 from shardwork.connectors.errors import FatalError, SetupError, describe, needs_extra
 from shardwork.jobs.deploy import packaging
-from shardwork.jobs.deploy.job_export import Portable
+from shardwork.jobs.deploy.job_export import ExportedJob
 from shardwork.jobs.monitoring.logs import printable
 
 _JOB_FILE = "shardwork-job.yaml"
-_LONGEST_POLL_SECONDS = 15
+_MAX_POLL_SECONDS = 15
 _REQUEST_SECONDS = 60
-_SILENCE_SECONDS = 120
+_OUTAGE_SECONDS = 120
 
 
-class Submission:
+class SubmittedJob:
+    """A job on a Ray cluster, driven through the Jobs API at `address`."""
+
     def __init__(self, address: str) -> None:
         with needs_extra("cluster", "shardwork submit"):
             import ray.dashboard.optional_deps  # noqa: F401
@@ -40,66 +42,80 @@ class Submission:
         # Ray lets these win over an address that it is given.
         for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):
             os.environ.pop(name, None)
-        self.address, self.id = uris.redact(address), ""
-        with self._refusals():
+        self.address = uris.redact(address)
+        self.id = ""
+        with self._translate_errors():
             self._client: Any = JobSubmissionClient(address.rstrip("/"))
 
     def send(
-        self, job: Portable, flags: Sequence[str], include: Sequence[str], env: Sequence[str]
+        self,
+        exported: ExportedJob,
+        flags: Sequence[str],
+        include: Sequence[str],
+        env: Sequence[str],
     ) -> None:
-        """`flags` are for `run`. `env` names variables of this process to pass on."""
+        """Upload the job with its code, and start it.
+
+        `flags` are for `run`. `env` names variables of this process to pass on.
+        """
         if unset := [name for name in env if name not in os.environ]:
             raise SetupError(f"--env {unset[0]} is not set here. Give its name, not its value.")
-        files = [packaging.included("--include", name) for name in include]
+        job = exported.job
+        files = [packaging.included_path("--include", name) for name in include]
         files += [
-            packaging.included("container.include", name) for name in job.job.container.include
+            packaging.included_path("container.include", name) for name in job.container.include
         ]
-        with tempfile.TemporaryDirectory() as folder, self._refusals():
-            for file in (*packaging.python_files(job.job), *files):
+        with tempfile.TemporaryDirectory() as folder, self._translate_errors():
+            for file in (*packaging.python_files(job), *files):
                 packaging.copy(file, folder / file)
             packaging.copy_shardwork(Path(folder, "shardwork"))
-            Path(folder, _JOB_FILE).write_text(yaml.safe_dump(job.settings, sort_keys=False))
+            Path(folder, _JOB_FILE).write_text(yaml.safe_dump(exported.settings, sort_keys=False))
             self.id = self._client.submit_job(
                 entrypoint=shlex.join(["python", "-m", "shardwork", "run", _JOB_FILE, *flags]),
                 runtime_env={"working_dir": folder, "env_vars": {n: os.environ[n] for n in env}},
-                metadata={"shardwork_output": uris.display(job.job.output)},
+                metadata={"shardwork_output": uris.display(job.output)},
             )
 
     @property
     def how_to_follow(self) -> str:
-        at = f"--address {shlex.quote(self.address)} {self.id}"
-        return f"Follow it:  ray job logs --follow {at}\nStop it:    ray job stop {at}"
+        """The commands that follow and stop the job."""
+        target = f"--address {shlex.quote(self.address)} {self.id}"
+        return f"Follow it:  ray job logs --follow {target}\nStop it:    ray job stop {target}"
 
     def follow(self) -> tuple[int, dict[str, Any] | None]:
-        """Copies the job's log to stderr. Gives its exit status, and its summary if it made one."""
-        # Ray's client would wait for ever on a head that has fallen silent.
+        """Copy the job's log to stderr. Return its exit status, and its summary if it made one."""
+        # Ray's client would wait forever on a head that stops responding.
         self._client._do_request = partial(self._client._do_request, timeout=_REQUEST_SECONDS)
-        shown, summary, began = 0, None, time.monotonic()
-        heard = began
+        summary = None
+        lines_shown = 0
+        began = last_reply = time.monotonic()
         while True:
             try:
-                info, log = self._client.get_job_info(self.id), self._client.get_job_logs(self.id)
+                info = self._client.get_job_info(self.id)
+                log = self._client.get_job_logs(self.id)
             except (OSError, RuntimeError) as error:
-                if time.monotonic() - heard > _SILENCE_SECONDS:
+                if time.monotonic() - last_reply > _OUTAGE_SECONDS:
                     raise FatalError(
                         f"The cluster no longer answers for {self.id}. If its head was lost, "
                         f"submit the job again, and it resumes. {describe(error)[:300]}"
                     ) from error
             else:
-                heard, lines = time.monotonic(), log.split("\n")
-                lines = lines if info.status.is_terminal() and lines[-1] else lines[:-1]
-                for line in lines[shown:]:
+                last_reply = time.monotonic()
+                *lines, unfinished_line = log.split("\n")
+                if unfinished_line and info.status.is_terminal():
+                    lines.append(unfinished_line)
+                for line in lines[lines_shown:]:
                     if found := _summary_in(line):
                         summary = found
                     else:
                         print(printable(line.expandtabs()), file=sys.stderr, flush=True)
-                shown = max(shown, len(lines))
+                lines_shown = max(lines_shown, len(lines))
                 if info.status.is_terminal():
-                    return self._status(info, summary), summary
-            # Each look fetches the whole log.
-            time.sleep(min(1 + (time.monotonic() - began) / 60, _LONGEST_POLL_SECONDS))
+                    return self._exit_status(info, summary), summary
+            # Each poll fetches the whole log.
+            time.sleep(min(1 + (time.monotonic() - began) / 60, _MAX_POLL_SECONDS))
 
-    def _status(self, info: Any, summary: dict[str, Any] | None) -> int:
+    def _exit_status(self, info: Any, summary: dict[str, Any] | None) -> int:
         if info.status == "SUCCEEDED":
             return 0
         if summary and info.driver_exit_code in (1, 2, 3):
@@ -109,7 +125,7 @@ class Submission:
         raise FatalError(f"The job {self.id} ended as {info.status}. {reason}")
 
     @contextmanager
-    def _refusals(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
         from ray.exceptions import AuthenticationError
 
         try:
@@ -126,6 +142,8 @@ class Submission:
 
 
 def _summary_in(line: str) -> dict[str, Any] | None:
-    with suppress(ValueError):
-        return dict(json.loads(line)) if line.startswith('{"output": ') else None
+    """Parse a log line, if it is the summary that `run --json` prints."""
+    if line.startswith('{"output": '):
+        with suppress(ValueError):
+            return dict(json.loads(line))
     return None

@@ -449,11 +449,11 @@ def decode_pending_rows(table: pa.Table) -> PendingRows:
 
 def _encode_staged_row(row: StagedRow) -> str:
     chunks = [
-        [key, chunk.entry.content_type, chunk.start, chunk.seconds, *chunk.size]
+        [key, chunk.payload.content_type, chunk.start, chunk.seconds, *chunk.size]
         for key, chunk in zip(row.keys, row.chunks, strict=True)
     ]
-    language = row.request.request and row.request.request.language
-    return json.dumps({"known": row.request.known, "language": language, "portions": chunks})
+    language = row.request.input and row.request.input.language
+    return json.dumps({"known": row.request.measured, "language": language, "portions": chunks})
 
 
 def _decode_staged_row(cell: str) -> StagedRow:

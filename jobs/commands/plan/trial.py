@@ -129,7 +129,7 @@ class Trial:
             for item in shard.table["item"].to_pylist():
                 request = decode_item(item) if item else None
                 durations.append(
-                    request.known.get("duration") if request and request.known else None
+                    request.measured.get("duration") if request and request.measured else None
                 )
                 if request:
                     count += len(request.chunks or ()) or 1

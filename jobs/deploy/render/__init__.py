@@ -1,1 +1,1 @@
-"""Writes the files that other systems run a job from."""
+"""The targets of `render`: files from which other systems run a job."""

@@ -1,4 +1,4 @@
-"""A folder from which a job's model is served with no Ray: ours, or for SageMaker's own image."""
+"""The `container` target: a Docker build folder, or a model folder for SageMaker's own image."""
 
 import os
 import re
@@ -17,41 +17,43 @@ from shardwork.connectors.errors import SetupError
 from shardwork.inference.cleaning import Cleaner
 from shardwork.jobs.config.job import Job, build_backend
 from shardwork.jobs.deploy import packaging
-from shardwork.jobs.deploy.job_export import by_reference, variables_in
+from shardwork.jobs.deploy.job_export import secrets_as_variables, variables_in
 from shardwork.jobs.deploy.render import user_files
 from shardwork.jobs.deploy.serve import local_backend
 
-_NEEDED = (
+_BASE_PACKAGES = (
     *("av", "filetype", "jmespath", "msgspec", "numpy", "pillow", "pillow-heif", "pyarrow"),
     *("pydantic", "pyyaml", "soundfile", "soxr", "urllib3"),
 )
-_FOR_OUR_SERVER = ("rich", "starlette", "typer", "uvicorn")
+_SERVE_PACKAGES = ("rich", "starlette", "typer", "uvicorn")
 
 
 def render(job: Job, destination: Path) -> str:
+    """Write the folder, and return the text to print."""
     if destination.exists() and (destination.is_file() or any(destination.iterdir())):
         raise SetupError(f"{destination} is not an empty folder. Delete it, or choose another.")
-    ours = job.container.server == "shardwork"
+    uses_serve = job.container.server == "shardwork"
     backend = local_backend(job)
     pin = backend.check(None).pin
+    # This imports the user's steps, so that their files are found.
     Cleaner(job.clean, os.getcwd())
     model_files = backend.model_files(pin)
     settings = _settings(job, has_model=bool(model_files))
-    own = user_files.files(job)
-    requirements = _requirements(job, user_files.packages(job, own.values()))
+    sources = user_files.files(job)
+    requirements = _requirements(job, user_files.packages(job, sources.values()))
     destination.parent.mkdir(parents=True, exist_ok=True)
-    # Built beside its place, so that a failure leaves nothing half made.
+    # Built beside the destination, so that a failure leaves no partial folder.
     with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".") as scratch:
         root = Path(scratch, "root")
-        code = root if ours else root / "code"
+        code = root if uses_serve else root / "code"
         packaging.copy_shardwork(code / "shardwork")
-        _copy_own(job, own, code, has_model=bool(model_files))
+        _copy_user_files(job, sources, code, has_model=bool(model_files))
         for file in model_files:
             (root / "model").mkdir(exist_ok=True)
             shutil.copyfile(file, root / "model" / file.name)
         (code / "job.yaml").write_text(yaml.safe_dump(settings, sort_keys=False))
         (code / "requirements.txt").write_text("".join(f"{one}\n" for one in requirements))
-        if ours:
+        if uses_serve:
             python = f"python:{sys.version_info.major}.{sys.version_info.minor}-slim"
             _from_template("Dockerfile", root, base_image=job.container.base_image or python)
             _from_template("serve", root).chmod(0o755)
@@ -61,14 +63,17 @@ def render(job: Job, destination: Path) -> str:
     lines = [f"Wrote {destination}."]
     if variables := variables_in(settings):
         lines.append(f"Set {', '.join(variables)} where it runs: no value is in the folder.")
-    for path in user_files.paths_left_out(getattr(job.backend, "options", None), own):
-        lines.append(f"Warning: {path} is not copied. Name it in container.include, and from here.")
-    build, pack = f"docker build {destination}", f"tar -czf model.tar.gz -C {destination} ."
-    return "\n".join([*lines, f"Next: {build if ours else pack}"])
+    for path in user_files.paths_left_out(getattr(job.backend, "options", None), sources):
+        lines.append(f"Warning: {path} is not copied. Add its relative path to container.include.")
+    if uses_serve:
+        lines.append(f"Next: docker build {destination}")
+    else:
+        lines.append(f"Next: tar -czf model.tar.gz -C {destination} .")
+    return "\n".join(lines)
 
 
 def _settings(job: Job, *, has_model: bool) -> dict[str, Any]:
-    """The job as the container reads it, with variables in place of its secrets."""
+    """Return the job as the container reads it, with variables in place of its secrets."""
     wanted = {"task", "backend", "clean", "limits"}
     settings = job.model_dump(mode="json", include=wanted, exclude_defaults=True)
     backend = settings["backend"] = {"type": job.backend.type, **settings.get("backend", {})}
@@ -76,17 +81,18 @@ def _settings(job: Job, *, has_model: bool) -> dict[str, Any]:
         backend |= {"model": "./model", "revision": None}
     if job.input.media:
         settings["input"] = {"media": job.input.media}
-    return by_reference(settings)
+    return secrets_as_variables(settings)
 
 
 def _requirements(job: Job, imported: set[str]) -> Iterator[str]:
-    """At the versions installed here, with which the model has been tried."""
-    ours = job.container.server == "shardwork"
-    names = {*_NEEDED, *imported, *(_FOR_OUR_SERVER if ours else ())}
-    names.update(build_backend(job).profile.packages)
-    # SageMaker's image has its own torch, built for its CUDA.
-    names -= set() if ours else {"torch", "torchaudio", "torchvision"}
-    # The user's own line for a package comes before ours.
+    """Yield the lines of requirements.txt, pinned to the versions that are installed here."""
+    names = {*_BASE_PACKAGES, *imported, *build_backend(job).profile.packages}
+    if job.container.server == "shardwork":
+        names.update(_SERVE_PACKAGES)
+    else:
+        # SageMaker's image has its own torch, built for its CUDA.
+        names -= {"torch", "torchaudio", "torchvision"}
+    # The user's own line for a package replaces the pinned one.
     names -= {re.split(r"[^\w.-]", line)[0].lower() for line in job.container.requirements}
     for name in sorted(names):
         try:
@@ -97,13 +103,14 @@ def _requirements(job: Job, imported: set[str]) -> Iterator[str]:
     yield from job.container.requirements
 
 
-def _copy_own(job: Job, files: dict[Path, Path], target: Path, *, has_model: bool) -> None:
-    ours = ["job.yaml", "requirements.txt", "Dockerfile", "serve"]
-    ours += ["inference", "inference.py"] if job.container.server == "sagemaker" else []
+def _copy_user_files(job: Job, files: dict[Path, Path], target: Path, *, has_model: bool) -> None:
+    reserved = ["job.yaml", "requirements.txt", "Dockerfile", "serve"]
+    if job.container.server == "sagemaker":
+        reserved += ["inference", "inference.py"]
     if has_model:
-        ours.append("model")
+        reserved.append("model")
     for file, source in files.items():
-        if file.parts[0] in ours:
+        if file.parts[0] in reserved:
             raise SetupError(f"{file} has a name that the container needs itself. Rename it.")
         packaging.copy(source, target / file)
 

@@ -1,4 +1,4 @@
-"""A RayJob, and the ConfigMap that holds its job file."""
+"""The `kuberay` target: a RayJob, and the ConfigMap that holds its job file."""
 
 import math
 import shlex
@@ -17,19 +17,22 @@ _SPOT_LABELS = {
 }
 
 
-def render(fleet: ClusterSpec, destination: Path) -> str:
-    namespace = {"namespace": fleet.choices.namespace} if fleet.choices.namespace else {}
-    about = {"name": fleet.name, **namespace}
-    data = {"job.yaml": yaml.safe_dump(fleet.settings, sort_keys=False)}
-    job_file = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": about, "data": data}
-    groups = [_workers(fleet, "cpu", fleet.cpu_nodes(), fleet.cpus_a_node - 1, 0)]
-    if gpus := math.ceil(fleet.gpus):
-        groups.append(_workers(fleet, "gpu", fleet.gpu_nodes(gpus), fleet.cpus_a_node - 2, gpus))
-    cluster = {
-        "rayVersion": fleet.ray_version,
+def render(cluster: ClusterSpec, destination: Path) -> str:
+    """Write the ConfigMap and the RayJob, and return the text to print."""
+    namespace = {"namespace": cluster.options.namespace} if cluster.options.namespace else {}
+    metadata = {"name": cluster.name, **namespace}
+    data = {"job.yaml": yaml.safe_dump(cluster.settings, sort_keys=False)}
+    job_file = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data}
+    groups = [_worker_group(cluster, "cpu", cluster.cpu_nodes(), cluster.cpus_per_node - 1, 0)]
+    if gpus := math.ceil(cluster.gpus):
+        groups.append(
+            _worker_group(cluster, "gpu", cluster.gpu_nodes(gpus), cluster.cpus_per_node - 2, gpus)
+        )
+    ray_cluster = {
+        "rayVersion": cluster.ray_version,
         "authOptions": {"mode": "token"},
         "enableInTreeAutoscaling": True,
-        "headGroupSpec": {"rayStartParams": {"num-cpus": "0"}, "template": _head(fleet)},
+        "headGroupSpec": {"rayStartParams": {"num-cpus": "0"}, "template": _head(cluster)},
         "workerGroupSpecs": groups,
     }
     spec = {
@@ -37,79 +40,88 @@ def render(fleet: ClusterSpec, destination: Path) -> str:
         "backoffLimit": RETRIES,
         "shutdownAfterJobFinishes": True,
         "ttlSecondsAfterFinished": 300,
-        "submitterPodTemplate": _submitter(fleet),
-        "rayClusterSpec": cluster,
+        "submitterPodTemplate": _submitter(cluster),
+        "rayClusterSpec": ray_cluster,
     }
-    manifest = {"apiVersion": "ray.io/v1", "kind": "RayJob", "metadata": about, "spec": spec}
-    lines = [fleet.write(destination, manifest, job_file)]
-    if modules := sorted(packaging.named_modules(fleet.job)):
+    manifest = {"apiVersion": "ray.io/v1", "kind": "RayJob", "metadata": metadata, "spec": spec}
+    lines = [cluster.write(destination, manifest, job_file)]
+    if modules := sorted(packaging.named_modules(cluster.job)):
         lines.append(f"The image must hold your code: {', '.join(modules)}.")
-    if fleet.variables:
-        values = " ".join(f'--from-literal={name}="${{{name}:?}}"' for name in fleet.variables)
+    if cluster.variables:
+        values = " ".join(f'--from-literal={name}="${{{name}:?}}"' for name in cluster.variables)
         where = "".join(f" --namespace {shlex.quote(name)}" for name in namespace.values())
-        lines.append(f"First: kubectl create secret generic {fleet.name}{where} {values}")
+        lines.append(f"First: kubectl create secret generic {cluster.name}{where} {values}")
     return "\n".join([*lines, f"Next: kubectl apply -f {shlex.quote(str(destination))}"])
 
 
-def _head(fleet: ClusterSpec) -> dict[str, Any]:
-    """The driver runs here, and it alone reads the job file and its secrets."""
-    container = _container(fleet, "ray-head", {"cpu": "3", "memory": "12Gi"})
+def _head(cluster: ClusterSpec) -> dict[str, Any]:
+    """Return the head's pod. The driver runs there, and alone reads the job file and secrets."""
+    container = _container(cluster, "ray-head", {"cpu": "3", "memory": "12Gi"})
     container["volumeMounts"] = [{"name": "job", "mountPath": _MOUNT, "readOnly": True}]
-    if fleet.variables:
+    if cluster.variables:
         container["env"] = [
-            {"name": name, "valueFrom": {"secretKeyRef": {"name": fleet.name, "key": name}}}
-            for name in fleet.variables
+            {"name": name, "valueFrom": {"secretKeyRef": {"name": cluster.name, "key": name}}}
+            for name in cluster.variables
         ]
-    volumes = [{"name": "job", "configMap": {"name": fleet.name}}]
-    return _pod(fleet, container, [_not_spot(fleet)], volumes=volumes)
+    volumes = [{"name": "job", "configMap": {"name": cluster.name}}]
+    return _pod(cluster, container, [_not_spot(cluster)], volumes=volumes)
 
 
-def _submitter(fleet: ClusterSpec) -> dict[str, Any]:
-    """KubeRay fills in its command. The job fails if this pod is evicted too often."""
-    container = _container(fleet, "ray-job-submitter", {"cpu": "500m", "memory": "1Gi"})
-    return _pod(fleet, container, [_not_spot(fleet)], restartPolicy="Never")
+def _submitter(cluster: ClusterSpec) -> dict[str, Any]:
+    """Return the submitter's pod, whose command KubeRay fills in.
+
+    The job fails if this pod is evicted too often, so it avoids spot nodes.
+    """
+    container = _container(cluster, "ray-job-submitter", {"cpu": "500m", "memory": "1Gi"})
+    return _pod(cluster, container, [_not_spot(cluster)], restartPolicy="Never")
 
 
-def _not_spot(fleet: ClusterSpec) -> list[dict[str, Any]]:
-    return [_match(key, "NotIn", value) for key, value in _SPOT_LABELS[fleet.cloud].items()]
+def _not_spot(cluster: ClusterSpec) -> list[dict[str, Any]]:
+    return [_match(key, "NotIn", value) for key, value in _SPOT_LABELS[cluster.cloud].items()]
 
 
-def _workers(
-    fleet: ClusterSpec, name: str, nodes: tuple[int, int], cpus: int, gpus: int
+def _worker_group(
+    cluster: ClusterSpec, name: str, nodes: tuple[int, int], cpus: int, gpus: int
 ) -> dict[str, Any]:
-    """A pod leaves its node a core and some memory for Kubernetes."""
-    resources = {"cpu": str(cpus), "memory": f"{3 * fleet.cpus_a_node}Gi"}
-    resources |= {"nvidia.com/gpu": str(gpus)} if gpus else {}
-    spot = {} if fleet.choices.on_demand else _SPOT_LABELS[fleet.cloud]
+    """Return a group of workers. Each pod leaves Kubernetes a core and some memory."""
+    resources = {"cpu": str(cpus), "memory": f"{3 * cluster.cpus_per_node}Gi"}
+    spot = {} if cluster.options.on_demand else _SPOT_LABELS[cluster.cloud]
     terms = [[_match(key, "In", value)] for key, value in spot.items()] or [[]]
-    if gpus and fleet.choices.gpu:
-        kind = _match("node.kubernetes.io/instance-type", "In", fleet.gpu.machine)
-        if fleet.cloud == "gcp":
-            kind = _match("cloud.google.com/gke-accelerator", "In", fleet.gpu.gke_label)
+    if gpus and cluster.options.gpu:
+        kind = _match("node.kubernetes.io/instance-type", "In", cluster.gpu.machine)
+        if cluster.cloud == "gcp":
+            kind = _match("cloud.google.com/gke-accelerator", "In", cluster.gpu.gke_label)
         terms = [[*term, kind] for term in terms]
-    taints = [*spot, *["nvidia.com/gpu"] * bool(gpus)]
+    taints = list(spot)
+    if gpus:
+        resources["nvidia.com/gpu"] = str(gpus)
+        taints.append("nvidia.com/gpu")
     tolerations = [{"key": key, "operator": "Exists", "effect": "NoSchedule"} for key in taints]
-    container = _container(fleet, "ray-worker", resources)
+    container = _container(cluster, "ray-worker", resources)
     return {
         "groupName": name,
         "replicas": nodes[0],
         "minReplicas": nodes[0],
         "maxReplicas": nodes[1],
-        "rayStartParams": {"num-cpus": str(fleet.cpus_a_node)},
-        "template": _pod(fleet, container, terms, tolerations=tolerations),
+        "rayStartParams": {"num-cpus": str(cluster.cpus_per_node)},
+        "template": _pod(cluster, container, terms, tolerations=tolerations),
     }
 
 
-def _container(fleet: ClusterSpec, name: str, resources: dict[str, str]) -> dict[str, Any]:
+def _container(cluster: ClusterSpec, name: str, resources: dict[str, str]) -> dict[str, Any]:
     amounts = {"requests": resources, "limits": resources}
-    return {"name": name, "image": fleet.image, "resources": amounts}
+    return {"name": name, "image": cluster.image, "resources": amounts}
 
 
 def _pod(
-    fleet: ClusterSpec, container: dict[str, Any], terms: list[list[dict[str, Any]]], **more: Any
+    cluster: ClusterSpec, container: dict[str, Any], terms: list[list[dict[str, Any]]], **extra: Any
 ) -> dict[str, Any]:
-    """A node must meet all the conditions of one of the `terms`."""
-    spec = {"serviceAccountName": fleet.choices.service_account, "containers": [container], **more}
+    """Return a pod template. Its node must meet all the conditions of one of the `terms`."""
+    spec = {
+        "serviceAccountName": cluster.options.service_account,
+        "containers": [container],
+        **extra,
+    }
     if any(terms):
         required = {"nodeSelectorTerms": [{"matchExpressions": term} for term in terms]}
         nodes = {"requiredDuringSchedulingIgnoredDuringExecution": required}

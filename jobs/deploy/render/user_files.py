@@ -1,4 +1,4 @@
-"""Finds the user's own code and files that a served job needs, and the packages that it imports."""
+"""The search for the user's code and files that a served job needs, and their packages."""
 
 import ast
 import os
@@ -10,63 +10,81 @@ from pathlib import Path
 from typing import Any
 
 from shardwork.jobs.config.job import Job
-from shardwork.jobs.deploy.packaging import included, named_modules
+from shardwork.jobs.deploy.packaging import included_path, named_modules
 
 _INSTALLED = [Path(sysconfig.get_path(name)) for name in ("purelib", "platlib", "stdlib")]
 
 
 def files(job: Job) -> dict[Path, Path]:
-    """Where each goes, and where it is. The modules that the job names must have been imported."""
-    modules = {name: Path(file) for name, file in _module_files() if file.endswith(".py")}
-    modules = {
-        n: file for n, file in modules.items() if not any(map(file.is_relative_to, _INSTALLED))
-    }
-    places = {name: Path(*file.parts[-_depth(name, file) :]) for name, file in modules.items()}
-    roots = {name: file.parents[_depth(name, file) - 1] for name, file in modules.items()}
-    # Those that were found from here, or from wherever the named ones were.
-    homes = {Path.cwd(), *(roots[name] for name in named_modules(job) & roots.keys())}
-    found = {places[name]: modules[name] for name in modules if roots[name] in homes}
-    found = found if named_modules(job) else {}
+    """Map the path of each user file in the container to its path here.
+
+    The modules that the job names must have been imported.
+    """
+    found = _imported_files(named_modules(job))
     for name in job.container.include:
-        path = included("container.include", name)
+        path = included_path("container.include", name)
         found[path] = Path.cwd() / path
     return found
 
 
 def packages(job: Job, sources: Iterable[Path]) -> set[str]:
-    """The installed distributions that the job names, or that these files import."""
+    """Return the installed distributions that the job names, or that these files import."""
     modules = named_modules(job)
-    for source in (source for source in sources if source.suffix == ".py"):
+    for source in sources:
+        if source.suffix != ".py":
+            continue
         for node in ast.walk(ast.parse(source.read_bytes())):
             if isinstance(node, ast.Import):
                 modules |= {alias.name for alias in node.names}
             elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
                 modules.add(node.module)
     owners = metadata.packages_distributions() if modules else {}
-    # A namespace such as `google` has many owners, and which is meant cannot be told.
+    # A namespace such as `google` has many owners, so it is ambiguous and is skipped.
     found = (set(owners.get(module.partition(".")[0], ())) for module in modules)
     return {names.pop().lower() for names in found if len(names) == 1} - {"shardwork"}
 
 
 def paths_left_out(value: Any, copied: Iterable[Path]) -> Iterator[str]:
-    """The options that name something on this machine which the container will not have there."""
-    if isinstance(value, dict | list):
-        for inner in value.values() if isinstance(value, dict) else value:
+    """Yield the options that name a file here which the container will not have."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        for inner in value:
             yield from paths_left_out(inner, copied)
-    elif isinstance(value, str) and not any(map(Path(value).is_relative_to, copied)):
-        yield from filter(os.path.exists, [value])
+    elif isinstance(value, str):
+        is_copied = any(Path(value).is_relative_to(path) for path in copied)
+        if not is_copied and os.path.exists(value):
+            yield value
 
 
-def _module_files() -> Iterator[tuple[str, str]]:
+def _imported_files(named: set[str]) -> dict[Path, Path]:
+    """Find the modules that were imported from the current folder, or from beside a named one."""
+    if not named:
+        return {}
+    modules = dict(_user_modules())
+    roots = {name: _import_root(name, file) for name, file in modules.items()}
+    user_roots = {Path.cwd(), *(roots[name] for name in named & roots.keys())}
+    return {
+        file.relative_to(roots[name]): file
+        for name, file in modules.items()
+        if roots[name] in user_roots
+    }
+
+
+def _user_modules() -> Iterator[tuple[str, Path]]:
+    """Yield the name and file of each imported module that is not an installed one."""
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
-        if (
-            isinstance(file, str)
-            and os.path.isabs(file)
-            and not name.startswith(("shardwork", "__"))
-        ):
-            yield name, file
+        if not isinstance(file, str) or name.startswith(("shardwork", "__")):
+            continue
+        is_source = os.path.isabs(file) and file.endswith(".py")
+        if is_source and not any(Path(file).is_relative_to(folder) for folder in _INSTALLED):
+            yield name, Path(file)
 
 
-def _depth(name: str, file: Path) -> int:
-    return min(name.count(".") + 1 + (file.stem == "__init__"), len(file.parents))
+def _import_root(name: str, file: Path) -> Path:
+    """Return the entry of `sys.path` from which a module was imported."""
+    depth = name.count(".")
+    if file.stem == "__init__":
+        depth += 1
+    return file.parents[min(depth, len(file.parents) - 1)]

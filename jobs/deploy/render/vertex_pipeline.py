@@ -1,4 +1,4 @@
-"""A compiled Vertex pipeline that predicts on the job's JSONL as it is."""
+"""The `vertex-pipeline` target: a compiled pipeline that predicts on the job's JSONL unchanged."""
 
 import re
 from pathlib import Path
@@ -12,6 +12,7 @@ from shardwork.jobs.config.job import Job, build_backend
 
 
 def render(job: Job, destination: Path) -> str:
+    """Write the compiled pipeline, and return the text to print."""
     backend = build_backend(job)
     if not isinstance(backend, VertexBatchBackend):
         raise SetupError("A Vertex pipeline needs a job with backend.type: vertex-batch.")
@@ -21,20 +22,22 @@ def render(job: Job, destination: Path) -> str:
             "A rendered pipeline sends each line of the input as it is, so it cannot apply "
             "request.body or input.media. Use `run` with backend.via: pipeline."
         )
-    sources = [_source(uri, job.reads_records) for uri in job.input.uri]
-    place = backend.placement()
+    sources = [_source_pattern(uri, reads_records=job.reads_records) for uri in job.input.uri]
+    placement = backend.placement()
     from shardwork.connectors.cloud_batch.vertex_pipeline import compile_pipeline
     from shardwork.connectors.cloud_batch.vertex_spec import PredictionSpec
 
-    size = backend.batch_size
-    asked = PredictionSpec("shardwork-predict", sources, settings.staging, size)
+    spec = PredictionSpec("shardwork-predict", sources, settings.staging, backend.batch_size)
     destination.parent.mkdir(parents=True, exist_ok=True)
-    destination.write_text(yaml.safe_dump(compile_pipeline(place, asked)))
+    destination.write_text(yaml.safe_dump(compile_pipeline(placement, spec)))
     return f"Wrote {destination}. Its predictions go below {settings.staging}."
 
 
-def _source(given: str, reads_records: bool) -> str:
-    """Nothing is listed, so a name with no extension and no wildcard is taken for a folder."""
+def _source_pattern(given: str, *, reads_records: bool) -> str:
+    """Return the pattern of an input's JSONL files.
+
+    Nothing is listed, so a name with no extension and no wildcard is taken for a folder.
+    """
     uri = uris.absolute(given)
     is_file = re.search(r"[.*]", uris.name(uris.split(uri)[1])) and not given.endswith("/")
     if uris.scheme(uri) != "gs" or (is_file and not re.search(r"(?i)(\*|json|jsonl)$", uri)):
