@@ -34,6 +34,7 @@ from tests.support.loopback import ROOT
 from tests.support.speech import references, wer
 
 
+@pytest.mark.ray
 def test_nginx_refuses_nothing_from_three_workers_and_a_spent_budget_loses_nothing(tmp_path, http):
     put(tmp_path / "in/a.jsonl", numbered(700))
     log = tmp_path / "nginx/access.log"
@@ -58,6 +59,7 @@ def test_nginx_refuses_nothing_from_three_workers_and_a_spent_budget_loses_nothi
 
 
 @pytest.mark.slow
+@pytest.mark.ray
 def test_random_faults_an_outage_and_kills_cost_no_row(tmp_path, http):
     from shardwork.jobs.executors.ray.executor import WorkerActor
 
@@ -96,6 +98,7 @@ def test_random_faults_an_outage_and_kills_cost_no_row(tmp_path, http):
 
 
 @pytest.mark.slow
+@pytest.mark.ray
 def test_one_slow_call_holds_up_no_later_unit(tmp_path, http):
     put(tmp_path / "in/a.jsonl", numbered(200))
     http.answer = lambda got: wait_for(lambda: got.json["id"] != "0" or len(http.requests) == 200)
@@ -105,6 +108,7 @@ def test_one_slow_call_holds_up_no_later_unit(tmp_path, http):
 
 
 @pytest.mark.slow
+@pytest.mark.ray
 def test_rows_that_fail_alike_stay_pending_across_workers(tmp_path, sagemaker):
     put(tmp_path / "in/a.jsonl", numbered(300))
     sagemaker.answer = lambda request: Reply(500, b"KeyError: 'inputs'")

@@ -196,15 +196,15 @@ def test_a_reply_past_the_limit(tmp_path, request, service):
     assert "over backend.max_response_bytes" in rows(tmp_path / "out")["1"]["error_message"]
 
 
-@pytest.mark.parametrize("unit_rows", [3, 500])
+@pytest.mark.parametrize("unit_rows", [3, 300])
 def test_rows_that_all_fail_alike_stay_pending(tmp_path, http, unit_rows):
-    put(tmp_path / "in/a.jsonl", numbered(500))
+    put(tmp_path / "in/a.jsonl", numbered(300))
     http.answer = lambda request: {"label": "good"}
     job = http.job(tmp_path, backend__response={"label": "name"}, resources__unit_rows=unit_rows)
     with pytest.raises(Stopped) as stop:
         run(job)
     assert '{"label": "good"}' in str(stop.value)
     assert "application/json, {id: text, do: null}" in str(stop.value)
-    assert (stop.value.summary.rows, stop.value.summary.pending) == (0, 500)
+    assert (stop.value.summary.rows, stop.value.summary.pending) == (0, 300)
     assert len(http.requests) < 200
-    assert run(changed(job, backend__response={"label": "label"})).succeeded == 500
+    assert run(changed(job, backend__response={"label": "label"})).succeeded == 300

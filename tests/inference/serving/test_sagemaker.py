@@ -6,15 +6,13 @@ import shutil
 import subprocess
 
 import pytest
-from typer.testing import CliRunner
 
 from shardwork import Stopped
-from shardwork.jobs.cli import app
 from tests.inference.endpoints.test_requests import photo
 from tests.support import model_servers
 from tests.support.batch_services import at
 from tests.support.endpoints import forward
-from tests.support.harness import TINY, changed, cli, job_file, put, rows, run, tuned
+from tests.support.harness import TINY, changed, cli, invoke, job_file, put, rows, run, tuned
 from tests.support.loopback import ROOT
 from tests.support.servers import require
 from tests.support.speech import CLIP, SAID
@@ -80,8 +78,8 @@ def toolkit(tmp_path_factory):
     put(folder / "photos/code/inference.py", PHOTO_HANDLERS)
     job = {"task": "transcribe", "backend": {"model": TINY}, "clean": "lower"}
     path = job_file(folder, changed(job, container__server="sagemaker"))
-    result = CliRunner().invoke(app, ["render", "container", str(path), f"{folder}/speech"])
-    assert result.exit_code == 0, result.output
+    result = invoke("render", "container", path, folder / "speech")
+    assert result.returncode == 0, result.stderr
     assert "from shardwork.sagemaker import" in (folder / "speech/code/inference.py").read_text()
     requirements = requirements_of(folder / "speech")
     # SageMaker's image has its own torch.
@@ -91,6 +89,7 @@ def toolkit(tmp_path_factory):
         yield urls
 
 
+@pytest.mark.xdist_group("toolkit")
 def test_the_toolkit_takes_a_photo_both_ways(tmp_path, sagemaker, toolkit):
     for number in range(25):
         put(tmp_path / f"in/{number}.jpg", photo(64, 48))
@@ -110,6 +109,7 @@ def test_the_toolkit_takes_a_photo_both_ways(tmp_path, sagemaker, toolkit):
     assert not rows(tmp_path / "out")
 
 
+@pytest.mark.xdist_group("toolkit")
 def test_the_rendered_handlers_under_the_toolkit(tmp_path, sagemaker, toolkit):
     put(tmp_path / "in/a.flac", CLIP.read_bytes())
     sagemaker.answer = forward(toolkit["speech"])

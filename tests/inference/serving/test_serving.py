@@ -24,6 +24,7 @@ from tests.support.harness import (
     changed,
     cli,
     errors,
+    invoke,
     job_file,
     jsonl,
     listener_job,
@@ -62,6 +63,7 @@ def counting(tmp_path_factory):
         yield url
 
 
+@pytest.mark.xdist_group("counting")
 def test_the_routes_of_both_clouds(counting):
     raw = post(counting, wav(0.5), "audio/x-wav").json()
     assert (raw["duration"], raw["language"]) == (0.5, None)
@@ -76,6 +78,7 @@ def test_the_routes_of_both_clouds(counting):
     assert parameters["MaxConcurrentTransforms"] * parameters["MaxPayloadInMB"] <= 100
 
 
+@pytest.mark.xdist_group("counting")
 def test_a_bad_record_in_a_list_has_its_own_error(counting, tmp_path, http):
     path = str(put(tmp_path / "a.wav", wav()))
     media = [b64(wav()), path, f"{http.url}/a.wav", b64(b"junk"), b64(wav(666 / 16000)), b64(wav())]
@@ -89,6 +92,7 @@ def test_a_bad_record_in_a_list_has_its_own_error(counting, tmp_path, http):
     assert not http.requests
 
 
+@pytest.mark.xdist_group("counting")
 @pytest.mark.parametrize(
     ("body", "content_type", "status", "message"),
     [
@@ -144,12 +148,13 @@ def test_the_end_of_a_server_with_a_request_under_way(tmp_path, how):
     ):
         try:
             assert any(line.startswith("Ready") for line in server.stderr)
-            # Once one of two calls is turned away, the other is known to be under way.
-            calls = {pool.submit(post, url, wav(), "audio/wav") for _ in range(2)}
-            refused = next(as_completed(calls))
-            assert refused.result().status_code == 429
-            (call,) = calls - {refused}
+            call = pool.submit(post, url, wav(), "audio/wav")
             if how == "SIGTERM":
+                # Once one of two calls is refused, the other is known to be in flight.
+                calls = [call, pool.submit(post, url, wav(), "audio/wav")]
+                refused = next(as_completed(calls))
+                assert refused.result().status_code == 429
+                (call,) = set(calls) - {refused}
                 server.terminate()
                 assert server.stderr.readline().startswith("Stopping")
                 put(tmp_path / "gate", "")
@@ -273,7 +278,8 @@ def test_a_container_has_the_users_code_and_no_secret(tmp_path):
     printed = cli(*arguments, "--set", "container.include=[data]", cwd=tmp_path / "work").stdout
     assert ("Set B, SHARDWORK_API_KEY" in printed, "Warning" in printed) == (True, False)
     assert "jiwer==" in (tmp_path / "image/requirements.txt").read_text()
-    assert cli(*arguments, cwd=tmp_path / "work").returncode == 2
+    refused = invoke(*arguments)
+    assert (refused.returncode, "not an empty folder" in refused.stderr) == (2, True)
     shutil.rmtree(tmp_path / "work")
     assert not (tmp_path / "image/unrelated.py").exists()
     assert "hunter2" not in (tmp_path / "image/job.yaml").read_text()

@@ -8,24 +8,22 @@ import time
 
 import pytest
 import yaml
-from typer.testing import CliRunner
 
 from shardwork import JobError, Stopped
 from shardwork.connectors.errors import SetupError
-from shardwork.jobs.cli import app
-from tests.support import harness
 from tests.support.batch_services import Transform, echo
 from tests.support.endpoints import RESET, aws_error, google_error
 from tests.support.harness import (
     changed,
     errors,
+    invoke,
     job_file,
     jsonl,
     numbered,
     put,
     rows,
+    run,
     started,
-    tuned,
     wait_for,
     wav,
 )
@@ -34,11 +32,6 @@ from tests.support.harness import (
 @pytest.fixture(params=["transform", "prediction"])
 def service(request):
     return request.getfixturevalue(request.param)
-
-
-def run(job, **options):
-    """Runs the job with a hundredth of the usual waits between retries."""
-    return harness.run(job, stores=tuned(backoff_scale=0.01), **options)
 
 
 def check_complete(folder, count, failed=()):
@@ -54,7 +47,7 @@ def check_complete(folder, count, failed=()):
 
 def test_one_bad_record_among_a_thousand_costs_one_row(tmp_path, service):
     put(tmp_path / "in/a.jsonl", numbered(1000, **{"raise": [617]}))
-    job = service.job(tmp_path, backend__request__batch_size=50)
+    job = service.job(tmp_path, backend__request__batch_size=50, resources__unit_rows=100)
     run(job)
     check_complete(tmp_path, 1000, failed=[617])
     assert (len(service.jobs), service.staged) == (2, [])
@@ -227,9 +220,8 @@ def test_through_a_pipeline(tmp_path, prediction):
 def test_a_rendered_pipeline_has_a_list_for_one_source(tmp_path, prediction):
     source = f"{prediction.bucket.uri}/in/a.jsonl"
     job = prediction.job(tmp_path, input=source, backend__endpoint_url=None)
-    arguments = ["render", "vertex-pipeline", str(job_file(tmp_path, job)), f"{tmp_path}/p.yaml"]
-    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
-    assert (result.exit_code, result.stderr) == (0, "")
+    result = invoke("render", "vertex-pipeline", job_file(tmp_path, job), tmp_path / "p.yaml")
+    assert (result.returncode, result.stderr) == (0, "")
     spec = yaml.safe_load((tmp_path / "p.yaml").read_text())
     values = {
         k: v["defaultValue"] for k, v in spec["root"]["inputDefinitions"]["parameters"].items()
@@ -246,6 +238,7 @@ def test_a_rendered_pipeline_has_a_list_for_one_source(tmp_path, prediction):
 
 
 @pytest.mark.slow
+@pytest.mark.ray
 def test_ctrl_c_says_that_the_job_runs_on(tmp_path, transform):
     put(tmp_path / "in/a.jsonl", numbered(40))
     go, job = threading.Event(), transform.job(tmp_path)
@@ -311,6 +304,7 @@ def test_overwrite_keeps_paid_answers_until_it_has_passed_its_checks(tmp_path, t
 
 
 @pytest.mark.slow
+@pytest.mark.ray
 @pytest.mark.parametrize("moment", ["staging", "request", "created", "running"])
 def test_kill_9_around_the_submission_makes_one_job(tmp_path, service, moment):
     put(tmp_path / "in/a.jsonl", numbered(200))

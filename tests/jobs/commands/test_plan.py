@@ -122,6 +122,7 @@ def test_the_speed_of_an_endpoint(quota, throttled, rows_per_second):
 
 
 @pytest.mark.slow
+@pytest.mark.ray
 def test_the_command_on_a_quick_model(tmp_path):
     put(tmp_path / "in/a.jsonl", numbered(200_000))
     result = cli("plan", job_file(tmp_path, echo_job(tmp_path)), "--json")

@@ -10,10 +10,8 @@ from kubernetes_validate import validate
 from ray.autoscaler._private.kuberay.autoscaling_config import (
     _derive_autoscaling_config_from_ray_cr,
 )
-from typer.testing import CliRunner
 
-from shardwork.jobs.cli import app
-from tests.support.harness import echo_job, job_file, numbered, put, rows
+from tests.support.harness import echo_job, invoke, job_file, numbered, put, rows
 from tests.support.loopback import ROOT
 from tests.support.servers import require, script
 
@@ -34,9 +32,8 @@ ENDPOINT = {
 
 def render(tmp_path, target, job, *options):
     path = job if isinstance(job, os.PathLike) else job_file(tmp_path, job)
-    arguments = ["render", target, str(path), str(tmp_path / "rendered.yaml"), *map(str, options)]
-    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
-    if result.exit_code:
+    result = invoke("render", target, path, tmp_path / "rendered.yaml", *options)
+    if result.returncode:
         return result.stderr
     return list(yaml.safe_load_all((tmp_path / "rendered.yaml").read_text()))
 
@@ -151,6 +148,7 @@ def test_anyscale_accepts_its_manifests(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.ray
 def test_the_entry_point_of_an_anyscale_job(tmp_path):
     put(tmp_path / "in/a.jsonl", numbered(2, **{"raise": [1]}))
     tag = 'it\'s $(touch x) `é`\n"🙂" $${HOME}'
