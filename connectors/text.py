@@ -9,3 +9,9 @@ def storable(text: str) -> str:
 def counted(count: int, noun: str) -> str:
     """A count with its noun, such as `1 file` or `1,200 files`."""
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def abbreviated_list(names: list[str], shown: int = 5) -> str:
+    """The first few names, and how many more there are."""
+    text = ", ".join(names[:shown])
+    return text if len(names) <= shown else f"{text} and {len(names) - shown:,} more"

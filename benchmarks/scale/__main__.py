@@ -149,16 +149,16 @@ def _heads(output: Path, last: int = 0) -> Iterator[dict]:
 
 
 def _until_listed(command: Sequence[object], output: Path) -> str:
-    before, began, landed = set(output.glob("part-*")), time.time(), list[float]()
+    before, began, written = set(output.glob("part-*")), time.time(), list[float]()
 
     def enough() -> bool:
-        landed[:] = [part.stat().st_mtime for part in set(output.glob("part-*")) - before]
-        return bool(landed) and any(head["listed"] for head in _heads(output, last=1))
+        written[:] = [part.stat().st_mtime for part in set(output.glob("part-*")) - before]
+        return bool(written) and any(head["listed"] for head in _heads(output, last=1))
 
     run = measure(command, enough)
     units = sum(len(head["rows"]) for head in _heads(output))
     return (
-        f"first part after {min(landed) - began:.1f} s, stopped after {run.seconds:.0f} s with "
+        f"first part after {min(written) - began:.1f} s, stopped after {run.seconds:.0f} s with "
         f"{units:,} units planned, driver {run.driver_bytes / 1e9:.2f} GB"
     )
 

@@ -57,8 +57,8 @@ class RetryingClient:
     ) -> None:
         """Wrap `client`.
 
-        `find_good` returns a call that has succeeded elsewhere, if one has. `accepts_all_failures` is set when
-        the job accepts any failure rate. `delay` gives the backoff after so many failures.
+        `find_good` returns a call that has succeeded elsewhere, if one has. `accepts_all_failures`
+        is set when the job accepts any failure rate. `delay` maps failures to a backoff.
         """
         self._client = client
         self._limiter = limiter

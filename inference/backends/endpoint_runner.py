@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 
 class EndpointRunner(Runner):
-    """Sends shards' requests. Several threads may call `run`, so calls stay in flight throughout."""
+    """Sends shards' requests. Several threads may call `run`, to keep calls in flight."""
 
     def __init__(
         self,

@@ -21,6 +21,7 @@ from shardwork.jobs.cli.options import (
     Set,
 )
 from shardwork.jobs.cli.output import interrupt, plain_errors, show
+from shardwork.jobs.config.job import Job
 from shardwork.jobs.config.load import read_job
 from shardwork.jobs.errors import JobError, Stopped
 from shardwork.jobs.summary import Summary
@@ -69,8 +70,10 @@ def submit(
     from shardwork.jobs.deploy.submit import SubmittedJob
 
     signal.signal(signal.SIGTERM, interrupt)
-    flags = [f"--limit={limit}"] * bool(limit) + ["--json"] * (not detach)
-    flags += ["--overwrite"] * overwrite + ["--allow-change"] * allow_change
+    switches = {"--json": not detach, "--overwrite": overwrite, "--allow-change": allow_change}
+    flags = [flag for flag, is_set in switches.items() if is_set]
+    if limit:
+        flags.insert(0, f"--limit={limit}")
     with plain_errors(as_json):
         sent = export_job(job, overrides or (), with_secrets=True)
         submission = SubmittedJob(address)
@@ -115,26 +118,39 @@ def render(
     from shardwork.jobs.deploy.job_export import export_job
     from shardwork.jobs.deploy.render.cluster_spec import ClusterSpec, RenderOptions
 
-    choices = RenderOptions(
-        name, image, service_account, namespace, gpu, cloud, max_nodes, on_demand, patch
+    options = RenderOptions(
+        name=name,
+        image=image,
+        service_account=service_account,
+        namespace=namespace,
+        gpu=gpu,
+        cloud=cloud,
+        max_nodes=max_nodes,
+        on_demand=on_demand,
+        patch=patch,
     )
     with plain_errors(as_json=False):
-        if "://" in destination:
-            raise SetupError("DEST must be a local path.")
-        path, rendered = Path(destination).expanduser(), object()
-        if path.exists() and any(
-            Path(file).resolve() == path.resolve() for file in (job, patch or job)
-        ):
-            raise SetupError(f"{destination} is the job or the patch file. Choose another DEST.")
+        path = _local_destination(destination, sources=(job, patch or job))
+        subject: ClusterSpec | Job
         if target in ("kuberay", "anyscale"):
-            rendered = ClusterSpec(export_job(job, overrides or (), with_secrets=False), choices)
-        elif choices != RenderOptions():
+            subject = ClusterSpec(export_job(job, overrides or (), with_secrets=False), options)
+        elif options != RenderOptions():
             raise SetupError(f"render {target} takes only --set.")
         else:
             served = target == "container"
-            rendered = read_job(job, overrides or (), for_serving=served, portable=served)
+            subject = read_job(job, overrides or (), for_serving=served, portable=served)
         module = importlib.import_module(f"shardwork.jobs.deploy.render.{target.replace('-', '_')}")
         try:
-            print(module.render(rendered, path))
+            print(module.render(subject, path))
         except OSError as error:
             raise SetupError(f"{destination} cannot be written. {error}") from error
+
+
+def _local_destination(destination: str, sources: tuple[str, ...]) -> Path:
+    """The path that `render` writes to, which must not be one of the files that it reads."""
+    if "://" in destination:
+        raise SetupError("DEST must be a local path.")
+    path = Path(destination).expanduser()
+    if path.exists() and any(Path(source).resolve() == path.resolve() for source in sources):
+        raise SetupError(f"{destination} is the job or the patch file. Choose another DEST.")
+    return path

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import typer
 
 from shardwork.jobs.cli.options import Causes, Json, OutputArgument
-from shardwork.jobs.cli.output import plain_errors, show, tell
+from shardwork.jobs.cli.output import plain_errors, show, show_result
 from shardwork.jobs.monitoring.logs import printable
 
 Reference = Annotated[
@@ -67,7 +67,7 @@ def verify(
 
     with plain_errors(as_json):
         result = verify.verify(output, repair=repair, quick=quick)
-    tell(result, text.verify_lines(result), as_json)
+    show_result(result, text.verify_lines(result), as_json)
     raise typer.Exit(0 if result.ok else 1)
 
 
@@ -91,7 +91,7 @@ def report(
         result = report.report(
             output, to=to, reference=reference, by=by, raw=raw, media=not no_media
         )
-    tell(result, text.report_lines(result), as_json)
+    show_result(result, text.report_lines(result), as_json)
 
 
 def compare(
@@ -110,7 +110,7 @@ def compare(
         result = compare.compare(
             first, second, reference=reference, raw=raw, to=to, media=not no_media
         )
-    tell(result, text.comparison_lines(result), as_json)
+    show_result(result, text.comparison_lines(result), as_json)
 
 
 def export(
@@ -133,4 +133,4 @@ def export(
         result = export.export(
             output, destination, format=format, reference=reference, overwrite=overwrite
         )
-    tell(result, text.export_lines(result), as_json)
+    show_result(result, text.export_lines(result), as_json)

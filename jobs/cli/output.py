@@ -49,7 +49,7 @@ def show(summary: Summary, as_json: bool) -> None:
     print(summary_text(summary), flush=True)
 
 
-def tell(result: BaseModel | dict[str, Any], lines: Iterable[str], as_json: bool) -> None:
+def show_result(result: BaseModel | dict[str, Any], lines: Iterable[str], as_json: bool) -> None:
     if as_json:
         print(json.dumps(result if isinstance(result, dict) else result.model_dump()), flush=True)
     else:

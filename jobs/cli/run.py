@@ -18,7 +18,7 @@ from shardwork.jobs.cli.options import (
     Overwrite,
     Set,
 )
-from shardwork.jobs.cli.output import interrupt, plain_errors, show, tell
+from shardwork.jobs.cli.output import interrupt, plain_errors, show, show_result
 from shardwork.jobs.config.job import Job
 from shardwork.jobs.config.load import build_job, read_job
 from shardwork.jobs.monitoring.logs import capturing
@@ -102,7 +102,7 @@ def plan(
         options = estimate.EstimateOptions(sample, price_per_hour, price_per_request, allow_change)
         with capturing() as terminal:
             found = estimate.estimate(loaded, options, Runtime(terminal))
-    tell(found, text.of_estimate(found), as_json)
+    show_result(found, text.of_estimate(found), as_json)
 
 
 def prepare(

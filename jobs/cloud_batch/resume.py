@@ -84,7 +84,7 @@ class OpenBatch:
     def resolve(
         self, job: Job, folders: Sequence[str], state: OutputState, *, allow_change: bool
     ) -> tuple[Job, StoredJob]:
-        """The job to read the answers with, and to store. Until a part exists, columns may change."""
+        """The job to store and read the answers with. Columns may change until a part exists."""
         earlier = state.stored_job
         assert earlier
         resolved = ResolvedJob(job, earlier, folders)

@@ -3,8 +3,8 @@
 from collections.abc import Collection
 
 from shardwork.connectors import uris
+from shardwork.connectors.text import abbreviated_list
 from shardwork.jobs.errors import ShardworkError, Stopped, TooManyFailures
-from shardwork.jobs.monitoring.summary_text import some
 from shardwork.jobs.output.counts import RowCounts
 
 
@@ -37,4 +37,4 @@ def for_failures(processed: RowCounts, output: RowCounts, max_rate: float) -> Sh
 
 
 def _names(files: Collection[str]) -> str:
-    return some([uris.display(uri) for uri in sorted(files)])
+    return abbreviated_list([uris.display(uri) for uri in sorted(files)])

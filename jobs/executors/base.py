@@ -23,7 +23,7 @@ class Executor(ABC):
     can_grow = False
     """Whether there may be other nodes, now or later."""
     streams = True
-    """Whether outcomes come while work is still handed out. If not, all is paid for by the first."""
+    """Whether results arrive while work is still being sent. If not, all is paid for up front."""
     starved = 0.0
     """The share of the last run's time in which workers could take work, and none was ready."""
 

@@ -132,7 +132,7 @@ def choose_pool(
 
 
 def remote_resources(nodes: Sequence[Node], wanted: Resources, concurrency: float) -> Resources:
-    """The defaults for a remote model. Its workers mostly wait, so a few that reserve nothing do."""
+    """The defaults for a remote model. Its workers mostly wait, so they reserve no CPU."""
     by_cluster = sum(node.cpus for node in nodes) // 4
     workers = max(min(by_cluster, concurrency / _CALLS_PER_REMOTE_WORKER, _MAX_REMOTE_WORKERS), 1)
     if math.isfinite(concurrency):

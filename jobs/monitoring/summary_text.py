@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from datetime import timedelta
 
 from shardwork.connectors.listing import describe_skipped
-from shardwork.connectors.text import counted
+from shardwork.connectors.text import abbreviated_list, counted
 from shardwork.jobs.monitoring.logs import printable
 from shardwork.jobs.summary import Summary
 
-_NAMED_FILES = 5
 _BOTTLENECKS = {
     "model": "the model, which was idle {idle:.0%} of the time",
     "endpoint": "the endpoint, or its rate limit",
@@ -18,12 +17,6 @@ _BOTTLENECKS = {
     "writing": "writing parts. The model was idle {idle:.0%} of the time",
     "scheduling": "scheduling. The model was idle {idle:.0%} of the time",
 }
-
-
-def some(names: list[str]) -> str:
-    """The first few names, and how many more there are."""
-    more = len(names) - _NAMED_FILES
-    return ", ".join(names[:_NAMED_FILES]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def summary_text(summary: Summary) -> str:
@@ -61,9 +54,9 @@ def _about_the_run(summary: Summary) -> Iterator[str]:
     if summary.passed_over:
         yield f"Skipped: {describe_skipped(summary.passed_over)}."
     if summary.changed:
-        yield f"Changed in the input: {some(summary.changed)}."
+        yield f"Changed in the input: {abbreviated_list(summary.changed)}."
     if summary.removed:
-        yield f"Gone from the input (their existing rows stay): {some(summary.removed)}."
+        yield f"Gone from the input (their existing rows stay): {abbreviated_list(summary.removed)}."
 
 
 def _next_steps(summary: Summary) -> Iterator[str]:

@@ -29,9 +29,9 @@ class RowCounts:
         return cls(len(table), dict(Counter(row["error"] for row in failed)), examples)
 
     @classmethod
-    def total(cls, tallies: Iterable["RowCounts"]) -> "RowCounts":
+    def total(cls, all_counts: Iterable["RowCounts"]) -> "RowCounts":
         total = cls()
-        for counts in tallies:
+        for counts in all_counts:
             total.add(counts)
         return total
 
@@ -47,7 +47,7 @@ class RowCounts:
 
     @property
     def failure_rate(self) -> float:
-        """The share of rows that failed. Archived objects say nothing of the job, and are left out."""
+        """The share of rows that failed. Archived objects are left out: they are no fault."""
         archived = self.causes.get("archived", 0)
         return (self.failed - archived) / max(self.rows - archived, 1)
 

@@ -10,7 +10,7 @@ _SEGMENTS_IN_MEMORY = 4
 
 
 class Plan:
-    """The sum of the stored segments. It holds a count for each unit, and loads splits on demand."""
+    """The stored segments, merged. It holds each unit's row count, and loads splits on demand."""
 
     def __init__(self, load_segment: Callable[[int], Units] = lambda segment: {}) -> None:
         self.rows: dict[str, int] = {}

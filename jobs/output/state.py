@@ -33,6 +33,7 @@ from shardwork.jobs.summary import Summary
 T = TypeVar("T")
 
 RESTORE = "Restore it, or start again with --overwrite."
+_DELETE_CACHE = "It is only a cache. Delete it, and run the command again."
 
 
 @dataclass
@@ -244,7 +245,7 @@ class Output:
         def count(unit: str) -> RowCounts:
             return RowCounts.of(self.read_part(unit, COUNTED_COLUMNS))
 
-        cached = self.read_own(format.COUNTS, format.decode_counts) or {}
+        cached = self.read_own(format.COUNTS, format.decode_counts, _DELETE_CACHE) or {}
         parts = {
             unit: counts
             for unit, (version, counts) in cached.items()

@@ -24,7 +24,7 @@ SAMPLE_SPLITS = 8
 
 
 class WorkSource(ABC):
-    """Where a run's work comes from. It changes nothing before `store`, so checks can come first."""
+    """The source of a run's work. It writes nothing before `store`, so checks can come first."""
 
     sample: Sequence[Split]
     """A few splits of the work. Empty if there is none."""
@@ -70,7 +70,7 @@ def pending_work(state: OutputState, unit: str, excluded: Collection[str]) -> Wo
 def limit_rows(
     context: RunContext, work_items: Iterable[WorkItem], rows: int
 ) -> Iterator[WorkItem]:
-    """The first work items, limited to exactly this many rows, so that no others reach the model."""
+    """The first work items, cut to exactly this many rows, so no others reach the model."""
     if rows <= 0:
         return
     for work in work_items:
@@ -150,7 +150,7 @@ def _changes_since(output: Output, state: OutputState, splits: list[Split]) -> I
 
 
 def _current_version(output: Output, uri: str) -> str | None:
-    """A file's version: None if it is gone, and empty if the store fails. Its worker decides then."""
+    """A file's version: None if it is gone, or empty if the store fails and a worker must check."""
     try:
         entry = output.stores.with_attempts(3).stat(uri)
     except StoreError:

@@ -118,7 +118,7 @@ def _kind(file: Split) -> tuple[str, bool]:
 def _group_records(
     first_splits: Iterator[list[Split]], rows: int, size: UnitSize, split: SplitFile
 ) -> Iterator[list[Split]]:
-    """Units of record files. Large files are split as they are read, and small ones share a unit."""
+    """Units of record files. Large files are split as they are read; small ones share a unit."""
     shared: list[Split] = []
     shared_rows = shared_bytes = 0
     for splits in first_splits:
@@ -150,7 +150,7 @@ def _with_the_rest(splits: list[Split], rows: int, split: SplitFile) -> Iterator
 
 
 def _fit_to_media(stores: Stores, job: Job, size: UnitSize, sample: Sequence[Split]) -> UnitSize:
-    """Bound a unit by the bytes of its media. A manifest does not give them, so some are measured."""
+    """Bound a unit by the bytes of its media. A manifest has no sizes, so a sample is measured."""
 
     def measure(uri: str) -> int:
         with suppress(StoreError, SetupError):

@@ -11,9 +11,8 @@ import pyarrow.parquet as pq
 from shardwork.connectors.errors import FatalError, SetupError, StoreError
 from shardwork.connectors.formats.base import BREAKS_OFF, Fields, Split
 from shardwork.connectors.formats.registry import format_of, read_records
-from shardwork.connectors.text import counted, storable
+from shardwork.connectors.text import abbreviated_list, counted, storable
 from shardwork.connectors.threads import thread_map
-from shardwork.jobs.monitoring.summary_text import some
 from shardwork.jobs.output import row_keys
 from shardwork.jobs.output.format import IDENTITY
 from shardwork.jobs.output.state import Output, OutputState
@@ -57,7 +56,7 @@ class PartChecker:
             file = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
             schema = file.schema_arrow
             if not schema.equals(self._schema):
-                names = some(schema.names)
+                names = abbreviated_list(schema.names)
                 return InvalidPart("schema", f"has other columns than the output: {names}.")
             if (schema.metadata or {}).get(IDENTITY) != self._schema.metadata[IDENTITY]:
                 return InvalidPart("foreign", "was not written for this output.")

@@ -9,12 +9,11 @@ from pydantic import BaseModel
 from shardwork.connectors import uris
 from shardwork.connectors.errors import FatalError, SetupError, StoreError
 from shardwork.connectors.parts import STATE_FOLDER, SUCCESS, part_name, unit_of
-from shardwork.connectors.text import counted, storable
+from shardwork.connectors.text import abbreviated_list, counted, storable
 from shardwork.connectors.threads import thread_map
 from shardwork.jobs.commands.database import repeated_keys
 from shardwork.jobs.commands.verify.part_check import FaultKind, InvalidPart, PartChecker
 from shardwork.jobs.config.load import build_job
-from shardwork.jobs.monitoring.summary_text import some
 from shardwork.jobs.output.counts import RowCounts
 from shardwork.jobs.output.format import INTENT, OPEN
 from shardwork.jobs.output.lease import Lease
@@ -128,7 +127,7 @@ class _Verifier:
         if unreadable := self._checker.unreadable_inputs:
             result.warnings.append(
                 "These record files have changed or cannot be read, so a missing row of theirs "
-                f"would go unnoticed: {some(sorted(map(uris.display, unreadable)))}."
+                f"would go unnoticed: {abbreviated_list(sorted(map(uris.display, unreadable)))}."
             )
 
     def _valid_parts(self) -> Iterator[pa.Table]:
@@ -154,7 +153,7 @@ class _Verifier:
                 self._add_fault("missing", f"is missing, with {rows}.", part_name(unit))
         else:
             parts = counted(len(missing), "part")
-            names = some([part_name(unit) for unit in missing])
+            names = abbreviated_list([part_name(unit) for unit in missing])
             self._add_fault("unfinished", f"{parts} are not written yet: {names}.")
         for unit in sorted(state.partial & state.parts.keys()):
             self._add_fault("unfinished", "has only some of its rows so far.", part_name(unit))
@@ -193,7 +192,7 @@ class _Verifier:
             message = f"{uris.display(uri)} has changed. A run follows input.on_change."
             self._add_fault("corpus", message)
         if removed:
-            names = some(list(map(uris.display, removed)))
+            names = abbreviated_list(list(map(uris.display, removed)))
             warnings.append(
                 f"These files are gone from the corpus, so their rows cannot be redone: {names}."
             )

@@ -20,7 +20,7 @@ _PRIVATE_ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_O
 
 
 class _RayConnection:
-    """The process's one connection to Ray. Runs in several threads share it, and the last ends it."""
+    """The process's one connection to Ray. Concurrent runs share it, and the last closes it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

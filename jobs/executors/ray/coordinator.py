@@ -65,7 +65,7 @@ class CoordinatorActor:
 
 
 class Coordinator:
-    """A handle to the actor, which can be sent to workers. The actor lives and dies with the driver."""
+    """A handle to the actor, which can be sent to workers. The actor dies with the driver."""
 
     def __init__(self, quota: Quota) -> None:
         actor: Any = ray.remote(CoordinatorActor)

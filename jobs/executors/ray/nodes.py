@@ -48,7 +48,8 @@ def wait_for_capacity(lacking: Callable[[], InsufficientResources | None], timeo
         while shortage := lacking():
             if time.monotonic() > deadline:
                 raise FatalError(
-                    f"The cluster did not grow in {timeout:g} s (limits.cluster_timeout). {shortage}"
+                    f"The cluster did not grow in {timeout:g} s (limits.cluster_timeout). "
+                    f"{shortage}"
                 )
             if shortage.bundles != requested:
                 if group:

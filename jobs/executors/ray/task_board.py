@@ -24,7 +24,7 @@ class TaskBoard:
         self._ended = False
 
     def offer(self, offer: Offer) -> int:
-        """Take an offer if it builds on what is here. Returns how many tasks this board knows of."""
+        """Take an offer if it builds on what is here. Returns how many tasks the board has seen."""
         if offer.since == self._count:
             self._tasks = {
                 number: task or self._tasks[number] for number, task in offer.tasks.items()

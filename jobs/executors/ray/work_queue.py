@@ -44,7 +44,7 @@ class _QueuedTask(NamedTuple):
 
 
 class WorkQueue:
-    """The driver's queue of unfinished tasks, with a thread that fills it and one that publishes it.
+    """The driver's queue of unfinished tasks, with one thread to fill it and one to publish it.
 
     Tasks are numbered, so that a read task or a coordinator that restarts gives the same again.
     """
