@@ -142,14 +142,6 @@ def vertex():
 
 
 @pytest.fixture
-def hasty(monkeypatch):
-    """Calls are tried again after a fiftieth of the usual wait."""
-    monkeypatch.setattr(
-        "shardwork.connectors.ratelimit.retrying_client.backoff", lambda tries: 0.02
-    )
-
-
-@pytest.fixture
 def transform(s3):
     with batch_services.Transform(s3) as service:
         yield service
