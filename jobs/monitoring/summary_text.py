@@ -56,7 +56,8 @@ def _about_the_run(summary: Summary) -> Iterator[str]:
     if summary.changed:
         yield f"Changed in the input: {abbreviated_list(summary.changed)}."
     if summary.removed:
-        yield f"Gone from the input (their existing rows stay): {abbreviated_list(summary.removed)}."
+        removed = abbreviated_list(summary.removed)
+        yield f"Gone from the input (their existing rows stay): {removed}."
 
 
 def _next_steps(summary: Summary) -> Iterator[str]:
