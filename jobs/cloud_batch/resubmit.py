@@ -14,10 +14,10 @@ from shardwork.connectors.threads import thread_map
 from shardwork.inference.backends.base import Answered
 from shardwork.inference.backends.cloud_batch import CloudBatchBackend
 from shardwork.inference.backends.staging_runner import lines_file
-from shardwork.jobs.cloud_batch.losses import Losses, decide
 from shardwork.jobs.cloud_batch.poll import JobPoller
 from shardwork.jobs.cloud_batch.results import BatchResults
 from shardwork.jobs.cloud_batch.state import BatchState
+from shardwork.jobs.cloud_batch.unanswered import Losses, decide
 from shardwork.jobs.config.job import Job, build_backend
 from shardwork.jobs.messages import RunContext, UnitResult, WorkItem
 from shardwork.jobs.output.format import CloudBatch, PendingRows

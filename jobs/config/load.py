@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError, StoreError
 from shardwork.connectors.stores.client import Stores
-from shardwork.jobs.config.explain import explain
+from shardwork.jobs.config.error_messages import explain
 from shardwork.jobs.config.job import Job
 
 _MAX_BYTES = 16 << 20

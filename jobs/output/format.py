@@ -10,7 +10,7 @@ classes that the rest of the code holds can change freely, since only this modul
 
 Lower layers spell four more stored things: the names of parts (`connectors/parts.py`), a file's
 version (each store's driver), a record's position (each input format), and the message that ends a
-truncated file (`BREAKS_OFF`). `row_keys.py` joins a URI and a position into a row's `source`.
+truncated file (`BREAKS_OFF`). `source_column.py` joins a URI and a position into a row's `source`.
 """
 
 import base64

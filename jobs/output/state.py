@@ -24,7 +24,7 @@ from shardwork.connectors.parts import (
 from shardwork.connectors.stores.client import Stores
 from shardwork.connectors.stores.driver import Entry
 from shardwork.connectors.threads import thread_map
-from shardwork.jobs.output import format, row_keys
+from shardwork.jobs.output import format, source_column
 from shardwork.jobs.output.counts import COUNTED_COLUMNS, RowCounts
 from shardwork.jobs.output.format import SegmentHeader, StoredJob, Throughput, Units
 from shardwork.jobs.output.plan import Plan
@@ -200,7 +200,7 @@ class Output:
         def files_in_part(planned: tuple[str, list[Split]]) -> set[str | None]:
             unit, splits = planned
             sources = self.read_part(unit, ["source"])["source"].to_pylist()
-            return set(map(row_keys.file_finder(splits), sources))
+            return set(map(source_column.file_finder(splits), sources))
 
         units = (
             planned for planned in state.plan.units_holding(files) if planned[0] in state.parts

@@ -13,7 +13,7 @@ from shardwork.connectors.errors import FatalError
 from shardwork.connectors.formats.base import Split
 from shardwork.connectors.parts import JOB, part_name, write_part
 from shardwork.connectors.threads import thread_map
-from shardwork.jobs.output import format, row_keys
+from shardwork.jobs.output import format, source_column
 from shardwork.jobs.output.counts import RowCounts
 from shardwork.jobs.output.format import (
     INTENT,
@@ -197,7 +197,7 @@ class Writer:
                 self.state.parts.pop(unit, None)
                 self.state.partial.discard(unit)
                 continue
-            file_of = row_keys.file_finder(plan.splits(unit))
+            file_of = source_column.file_finder(plan.splits(unit))
             part = self._output.read_part(unit)
             stays = [file_of(source) is not None for source in part["source"].to_pylist()]
             part = part.filter(pa.array(stays, pa.bool_()))

@@ -14,7 +14,7 @@ from shardwork.connectors.threads import thread_map
 from shardwork.jobs.config.job import Job
 from shardwork.jobs.executors.sizing import Pool
 from shardwork.jobs.messages import RunContext, WorkItem
-from shardwork.jobs.output import row_keys
+from shardwork.jobs.output import source_column
 from shardwork.jobs.output.state import Output, OutputState
 from shardwork.jobs.output.writer import Writer
 from shardwork.jobs.planning.diff import InputChanges
@@ -94,7 +94,7 @@ class FailedRows(WorkSource):
         splits_by_unit: dict[str, list[Split]] = {}
         for unit, rows in output.failures(state, causes):
             splits = state.plan.splits(unit)
-            file_of = row_keys.file_finder(splits)
+            file_of = source_column.file_finder(splits)
             files_by_source[unit] = {row["source"]: file_of(row["source"]) for row in rows}
             files = set(files_by_source[unit].values())
             splits_by_unit[unit] = [split for split in splits if split.uri in files]

@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 
 from shardwork.jobs.errors import EXPECTED
 from shardwork.jobs.messages import RunContext, WorkItem
-from shardwork.jobs.output import row_keys
+from shardwork.jobs.output import source_column
 from shardwork.jobs.worker.items import decode_item
 from shardwork.jobs.worker.preprocess import preprocess
 from shardwork.jobs.worker.read import FileChanged
@@ -23,7 +23,7 @@ def find_good_item(context: RunContext) -> Any:
             part = context.output.read_part(unit, ["source", "error"])
             source = part.filter(pc.is_null(part["error"]))["source"][0].as_py()
             splits = state.plan.splits(unit)
-            file = row_keys.file_finder(splits)(source)
+            file = source_column.file_finder(splits)(source)
             of_file = [split for split in splits if split.uri == file]
             work = WorkItem(unit, of_file, 1, redo=frozenset([source]), is_complete=False)
             for item in preprocess(context, work, None).table["item"].to_pylist():

@@ -22,7 +22,7 @@ from shardwork.inference.languages import iso_code
 from shardwork.inference.rows import RowInput
 from shardwork.jobs.config.job import Input, Job, task_of
 from shardwork.jobs.messages import RunContext, WorkItem
-from shardwork.jobs.output import row_keys
+from shardwork.jobs.output import source_column
 from shardwork.jobs.output.schema import kept_column
 
 
@@ -49,7 +49,7 @@ def rows_to_run(context: RunContext, work: WorkItem) -> list[Row]:
         part = context.output.read_part(work.unit, ["source"])
         written = set(part["source"].to_pylist()) - work.redo
     # A split whose placeholder row stays is not read, or its records would be there twice.
-    splits = [split for split in work.splits if row_keys.of_split(split) not in written]
+    splits = [split for split in work.splits if source_column.of_split(split) not in written]
     if context.job.reads_records:
         by_split = thread_map(partial(_read_record_file, context, work), splits)
         rows = [row for some in by_split for row in some if row.source not in written]
@@ -102,7 +102,7 @@ def _read_record_file(context: RunContext, work: WorkItem, split: Split) -> list
     try:
         rows, current = OutageProbe(context.output.stores, other_files).read(split.uri, read)
     except StoreError as error:
-        if work.redo and row_keys.of_split(split) not in work.redo:
+        if work.redo and source_column.of_split(split) not in work.redo:
             raise FatalError(f"The failed rows cannot be read again. {error}") from error
         return [_file_row(context.job.input, split, error)]
     if current is None or current.version != split.version:
@@ -112,7 +112,7 @@ def _read_record_file(context: RunContext, work: WorkItem, split: Split) -> list
 
 def _file_row(given: Input, split: Split, input: RowInput | RowError) -> Row:
     """The one row of a media file, or the placeholder for a split that cannot be read."""
-    source = row_keys.of_split(split)
+    source = source_column.of_split(split)
     partitions = uris.partitions(split.uri) if given.keep else {}
     kept = tuple(map(partitions.get, given.keep))
     media = split.uri if isinstance(input, RowInput) else None
@@ -122,7 +122,7 @@ def _file_row(given: Input, split: Split, input: RowInput | RowError) -> Row:
 def _record_rows(given: Input, split: Split, records: list[Record]) -> list[Row]:
     """Rows from records. They are built a column at a time, which takes a third of the time."""
     all_fields = [fields if type(fields) is dict else {} for _, fields, _ in records]
-    sources = row_keys.of_records(split, [position for position, _, _ in records])
+    sources = source_column.of_records(split, [position for position, _, _ in records])
     labels = [fields.get(given.id) for fields in all_fields] if given.id else [None] * len(records)
     ids = [
         label
@@ -167,7 +167,7 @@ def _prepared_row(given: Input, split: Split, record: Record) -> Row:
     """A row as `prepare` first found it, or the failure that it met."""
     stored = record.fields
     if isinstance(stored, RowError):
-        (source,) = row_keys.of_records(split, [record.position])
+        (source,) = source_column.of_records(split, [record.position])
         return Row(source, _default_id(given, source), (None,) * len(given.keep), stored)
     fields = json.loads(stored.get("record") or "{}")
     partitions = uris.partitions(stored["source"])

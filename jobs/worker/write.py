@@ -20,7 +20,7 @@ from shardwork.inference.endpoints.requests import StagedRow
 from shardwork.inference.rows import Answer
 from shardwork.jobs.messages import RunContext, UnitResult, WorkItem
 from shardwork.jobs.monitoring.timing import Timing
-from shardwork.jobs.output import row_keys
+from shardwork.jobs.output import source_column
 from shardwork.jobs.output.counts import RowCounts
 from shardwork.jobs.output.format import PendingRows, encode_pending_rows
 from shardwork.jobs.output.lease import LOST
@@ -157,6 +157,6 @@ def _merge_with_old_part(context: RunContext, work: WorkItem, processed: pa.Tabl
     """The new rows, and those of the unit's part that they do not replace."""
     old = context.output.read_part(work.unit).cast(context.schema)
     # A row that stood for a whole split gives way to the split's records.
-    placeholders = work.redo.intersection(map(row_keys.of_split, work.splits))
+    placeholders = work.redo.intersection(map(source_column.of_split, work.splits))
     replaced = pa.array([*processed["source"].to_pylist(), *placeholders], pa.string())
     return pa.concat_tables([old.filter(pc.invert(pc.is_in(old["source"], replaced))), processed])

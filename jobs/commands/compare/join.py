@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import pyarrow as pa
 
-from shardwork.jobs.commands.compare import transport
+from shardwork.jobs.commands.compare import column_encoding
 from shardwork.jobs.commands.database import RowFile, TempDatabase
 
 # A small join keeps the order of A, so its examples are A's first rows. Sorting a large one would
@@ -82,12 +82,12 @@ class _JoinInput:
             stored = self._wide_rows.take(joined[f"{self._name}_position"].to_pylist())
         else:
             stored = joined.select([f"{self._name}_{name}" for name in self._stored_names()])
-        columns = map(transport.decode, stored.columns, self._schema.types)
+        columns = map(column_encoding.decode, stored.columns, self._schema.types)
         return pa.table(list(columns), self._schema.names)
 
     def _insert(self, table: pa.Table) -> None:
         self._schema = table.schema
-        stored = pa.table(list(map(transport.encode, table.columns)), self._stored_names())
+        stored = pa.table(list(map(column_encoding.encode, table.columns)), self._stored_names())
         if not self.rows and table.nbytes > _WIDE_ROW_BYTES * len(table):
             self._wide_rows = self._database.row_file(f"{self._name}-rows", stored.schema)
         if self._wide_rows:

@@ -11,7 +11,7 @@ from shardwork.connectors.listing import Listing
 from shardwork.inference.unit_size import UnitSize
 from shardwork.jobs.config.job import Job
 from shardwork.jobs.messages import WorkItem
-from shardwork.jobs.output import row_keys
+from shardwork.jobs.output import source_column
 from shardwork.jobs.output.state import Output, OutputState
 from shardwork.jobs.planning import discovery
 from shardwork.jobs.planning.diff import ListingDiff
@@ -110,7 +110,7 @@ class Census:
         try:
             rows = split_rows(self._output.stores.with_attempts(3), self._job, split)
         except StoreError:
-            return [row_keys.of_split(split)]
+            return [source_column.of_split(split)]
         return [row.source for row in rows]
 
     def _list_more(self) -> None:

@@ -14,7 +14,7 @@ from shardwork.inference.media.audio.recording import RATE
 from shardwork.inference.rows import RowInput
 from shardwork.jobs.commands.review.cards import Card, clipped
 from shardwork.jobs.commands.scoring.top_rows import Row
-from shardwork.jobs.output import row_keys
+from shardwork.jobs.output import source_column
 from shardwork.jobs.output.reader import UNIT, OutputReader
 from shardwork.jobs.worker.read import split_rows
 
@@ -44,7 +44,7 @@ def _read_input(reader: OutputReader, row: Row) -> tuple[RowInput, Media]:
     stores = reader.output.stores.with_attempts(2)
     plan = reader.state.plan
     splits = plan.splits(row[UNIT])
-    file = row_keys.file_finder(splits)(row["source"])
+    file = source_column.file_finder(splits)(row["source"])
     split = next(split for split in splits if split.uri == file)
     # A retry reads a media file as it is at that time, and the plan records that version.
     version = plan.version(split) if format_of(split).is_one_row else split.version

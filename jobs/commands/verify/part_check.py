@@ -13,7 +13,7 @@ from shardwork.connectors.formats.base import BREAKS_OFF, Fields, Split
 from shardwork.connectors.formats.registry import format_of, read_records
 from shardwork.connectors.text import abbreviated_list, counted, storable
 from shardwork.connectors.threads import thread_map
-from shardwork.jobs.output import row_keys
+from shardwork.jobs.output import source_column
 from shardwork.jobs.output.format import IDENTITY
 from shardwork.jobs.output.state import Output, OutputState
 
@@ -115,11 +115,11 @@ class PartChecker:
     ) -> list[str] | None:
         """The sources of a split's rows, or None if that takes a read that is skipped or fails."""
         format = format_of(split)
-        if format.is_one_row or row_keys.of_split(split) in written:
-            return [row_keys.of_split(split)]
+        if format.is_one_row or source_column.of_split(split) in written:
+            return [source_column.of_split(split)]
         positions = format.exact_positions(split)
         if positions is not None:
-            sources = row_keys.of_records(split, positions)
+            sources = source_column.of_records(split, positions)
             # A truncated file ends with an error row that says so.
             last = max((n for n, source in enumerate(sources) if source in written), default=-1)
             return sources[: last + 1] if sources and sources[last] in truncations else sources
@@ -141,7 +141,7 @@ class PartChecker:
             records = read_records(stores, split, Fields(frozenset(["source"])))
         except (StoreError, FatalError, SetupError):
             return None
-        sources = row_keys.of_records(split, [record.position for record in records])
+        sources = source_column.of_records(split, [record.position for record in records])
         if not format_of(split).has_own_keys:
             return sources
         return [
