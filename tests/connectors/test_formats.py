@@ -134,7 +134,7 @@ def test_values_reach_the_model_unchanged(tmp_path, bom):
 
 def test_ids_are_exact_text_or_the_source(tmp_path):
     put(tmp_path / "in/a.jsonl", '{"id": null}\n{"id": 1.10}\n{"id": "\\ud83d"}\nnot json\n')
-    run(echo_job(tmp_path))
+    run(echo_job(tmp_path, limits__max_failure_rate=1))
     written = rows(tmp_path / "out")
     assert written.keys() == {"a.jsonl#0", "1.10", "\\ud83d", "a.jsonl#43"}
     assert written["1.10"]["source"] == f"file://{tmp_path}/in/a.jsonl#13"
@@ -150,7 +150,11 @@ def test_every_part_has_one_schema_whatever_it_holds(tmp_path):
     late = [{"id": n} for n in range(5000)] + [{"id": "late", "lang": "de"}]
     put(tmp_path / "in/a.jsonl", harness.jsonl(late))
     put(tmp_path / "in/b.jsonl", "broken\n" * 2000)
-    run(echo_job(tmp_path, input__keep=["lang"], resources__unit_rows=1000))
+    run(
+        echo_job(
+            tmp_path, input__keep=["lang"], resources__unit_rows=1000, limits__max_failure_rate=1
+        )
+    )
     schemas = [pq.read_schema(part) for part in (tmp_path / "out").glob("part-*")]
     assert len(schemas) == 8
     assert all(schema == schemas[0] for schema in schemas)
@@ -166,7 +170,11 @@ def test_declared_types_are_enforced_row_by_row(tmp_path):
         tmp_path / "in/day=2026-01-02/a.jsonl",
         harness.jsonl({"id": k, "age": v} for k, v in ages.items()),
     )
-    run(echo_job(tmp_path, input__keep={"age": "int64", "day": "date32"}))
+    run(
+        echo_job(
+            tmp_path, input__keep={"age": "int64", "day": "date32"}, limits__max_failure_rate=1
+        )
+    )
     written = rows(tmp_path / "out")
     assert [written[id]["input_age"] for id in "abcf"] == [30, 31, None, 2]
     assert errors(tmp_path / "out") == dict.fromkeys("deg", "invalid_record")
@@ -207,7 +215,7 @@ def test_a_list_keeps_parquet_types(tmp_path):
 )
 def test_a_bad_line_costs_one_row(tmp_path, line, cause, words):
     put(tmp_path / "in/a.jsonl", b'{"id": "a"}\n' + line + b'\n{"id": "b"}\n')
-    run(echo_job(tmp_path), stores=tuned(max_record_bytes=100_000))
+    run(echo_job(tmp_path, limits__max_failure_rate=1), stores=tuned(max_record_bytes=100_000))
     assert seen(tmp_path).keys() == {"a", "b"}
     assert errors(tmp_path / "out") == {"a.jsonl#12": cause}
     assert words in rows(tmp_path / "out")["a.jsonl#12"]["error_message"]
@@ -228,13 +236,13 @@ def test_files_that_are_not_what_they_say_cost_one_row_each(tmp_path):
     for name in ("a.parquet", "b.jsonl.gz", "c.jsonl.zst"):
         put(tmp_path / "in" / name, "<html>Forbidden</html>")
     put(tmp_path / "in/d.jsonl", numbered(2))
-    assert run(echo_job(tmp_path)).causes == {"corrupt": 3}
+    assert run(echo_job(tmp_path, limits__max_failure_rate=1)).causes == {"corrupt": 3}
     assert seen(tmp_path).keys() == {"0", "1"}
 
 
 def test_a_csv_row_over_the_limit_fails_alone(tmp_path):
     put(tmp_path / "in/a.csv", f"id,text\na,x\nb,{'x' * 300}\nc,x\n")
-    run(echo_job(tmp_path), stores=tuned(max_record_bytes=100))
+    run(echo_job(tmp_path, limits__max_failure_rate=1), stores=tuned(max_record_bytes=100))
     assert seen(tmp_path).keys() == {"a", "c"}
     assert errors(tmp_path / "out") == {"a.csv#1": "too_large"}
 
@@ -260,7 +268,7 @@ def test_csv_as_people_save_it(tmp_path):
         b"f,x",
     ]
     put(tmp_path / "in/a.csv", BOM_UTF8 + b"\r\n".join(lines))
-    run(echo_job(tmp_path))
+    run(echo_job(tmp_path, limits__max_failure_rate=1))
     assert seen(tmp_path) == {"a": {"id": "a", "text": "café"}, "f": {"id": "f", "text": "x"}}
     assert errors(tmp_path / "out") == {f"a.csv#{row}": "invalid_record" for row in (1, 2, 3, 4)}
 
@@ -302,6 +310,11 @@ def test_kept_values_are_never_altered(tmp_path):
 
     put(tmp_path / "c.jsonl", '{"id": "c", "day": 20240102}\n{"id": "d", "age": "31.0"}')
     keep = {"day": "date32", "age": "int64"}
-    run(echo_job(tmp_path, input__uri=f"{tmp_path}/c.jsonl", input__keep=keep), overwrite=True)
+    run(
+        echo_job(
+            tmp_path, input__uri=f"{tmp_path}/c.jsonl", input__keep=keep, limits__max_failure_rate=1
+        ),
+        overwrite=True,
+    )
     assert errors(tmp_path / "out") == {"c": "invalid_record"}
     assert rows(tmp_path / "out")["d"]["input_age"] == 31

@@ -131,7 +131,7 @@ def test_links_and_names_that_are_not_utf8(tmp_path):
     (tmp_path / "in/latest").symlink_to("2026")
     (tmp_path / "in/gone.wav").symlink_to(tmp_path / "nothing")
     os.mkfifo(tmp_path / "in/pipe.wav")
-    run(listener_job(tmp_path))
+    run(listener_job(tmp_path, limits__max_failure_rate=1))
     assert rows(tmp_path / "out").keys() == {
         "caf\\udce9.wav",
         "linked/a.wav",
@@ -139,9 +139,11 @@ def test_links_and_names_that_are_not_utf8(tmp_path):
         "2026/b.wav",
     }
     assert errors(tmp_path / "out") == {"gone.wav": "missing"}
-    assert run(listener_job(tmp_path)).processed == 0
+    assert run(listener_job(tmp_path, limits__max_failure_rate=1)).processed == 0
     (tmp_path / "in" / os.fsdecode(b"caf\xe9.wav")).unlink()
-    assert run(listener_job(tmp_path)).removed == [f"{tmp_path}/in/caf\\udce9.wav"]
+    assert run(listener_job(tmp_path, limits__max_failure_rate=1)).removed == [
+        f"{tmp_path}/in/caf\\udce9.wav"
+    ]
 
 
 @pytest.mark.parametrize(

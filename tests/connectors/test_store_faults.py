@@ -46,6 +46,7 @@ def causes(s3):
 def test_bad_objects_are_written_with_their_cause_and_can_be_retried(job, s3, proxy):
     s3.put("in/d.wav", wav(), StorageClass="GLACIER")
     faults = {"a.wav": (403, "AccessDenied"), "b.wav": (500, "InternalError")}
+    job = changed(job, limits__max_failure_rate=1)
     proxy.fault = lambda method, path: faults.get(path.rpartition("/")[2])
     run(job)
     assert causes(s3) == {
@@ -95,7 +96,7 @@ def test_an_unreadable_record_file_is_one_row_until_it_is_retried(s3, proxy, sta
     s3.put("in/a.jsonl", numbered(3, "a"))
     s3.put("in/b.jsonl", numbered(3, "b"))
     proxy.fault = lambda method, path: (status, "Fault") if path.endswith("a.jsonl") else None
-    run(echo_job(s3.uri))
+    run(echo_job(s3.uri, limits__max_failure_rate=1))
     assert causes(s3) == {"a.jsonl": cause, "b0": None, "b1": None, "b2": None}
     proxy.fault = lambda method, path: None
     run(echo_job(s3.uri), retry=True)
@@ -156,7 +157,9 @@ def test_a_full_disk_stops_the_run(local, monkeypatch):
 
 def test_an_object_with_a_content_encoding_is_refused_by_name(s3):
     s3.put("in/a.jsonl", gzip.compress(numbered(3)), ContentEncoding="gzip")
-    assert "Content-Encoding" in run(echo_job(s3.uri)).examples["corrupt"]
+    assert (
+        "Content-Encoding" in run(echo_job(s3.uri, limits__max_failure_rate=1)).examples["corrupt"]
+    )
 
 
 def test_media_is_fetched_by_its_head_and_then_by_ranges(local):

@@ -46,7 +46,7 @@ def encoded(path, codec, seconds, **options):
 def test_every_awkward_file_has_its_length_or_its_cause(data, tmp_path):
     lines = (data / "formats/expected.jsonl").read_text().splitlines()
     expected = {row["file"]: row for row in map(json.loads, lines) if row["kind"] == "audio"}
-    run(listener_job(tmp_path, input=str(data / "formats")))
+    run(listener_job(tmp_path, input=str(data / "formats"), limits__max_failure_rate=1))
     written = rows(tmp_path / "out")
     assert written.keys() == expected.keys()
     assert errors(tmp_path / "out") == {n: "corrupt" for n in expected if not expected[n]["valid"]}

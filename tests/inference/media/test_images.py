@@ -51,7 +51,7 @@ def shape_on(mode, background, ink):
 def test_every_awkward_file_has_its_size_or_its_cause(data, tmp_path):
     lines = (data / "formats/expected.jsonl").read_text().splitlines()
     expected = {row["file"]: row for row in map(json.loads, lines) if row["kind"] == "image"}
-    run(looker_job(tmp_path, input=str(data / "formats")))
+    run(looker_job(tmp_path, input=str(data / "formats"), limits__max_failure_rate=1))
     written = rows(tmp_path / "out")
     assert written.keys() == expected.keys()
     assert errors(tmp_path / "out") == {n: "corrupt" for n in expected if not expected[n]["valid"]}
@@ -122,7 +122,7 @@ def test_an_interrupted_copy_is_corrupt(tmp_path, format):
     whole = saved(Image.fromarray(noise), format)
     put(tmp_path / "in/whole.JPG", whole)
     put(tmp_path / "in/half.jpg", whole[: len(whole) // 2])
-    assert run(looker_job(tmp_path)).succeeded == 1
+    assert run(looker_job(tmp_path, limits__max_failure_rate=1)).succeeded == 1
     assert errors(tmp_path / "out") == {"half.jpg": "corrupt"}
 
 
@@ -142,6 +142,7 @@ def test_a_class_gives_boxes_for_the_images_in_a_manifest(tmp_path):
     ]
     assert written["blank"]["detections"] == []
 
+    job["limits"] = {"max_failure_rate": 1}
     for options in ({"corners": 3}, {"key": "bbox"}):
         run({**job, "backend": {**job["backend"], "options": options}}, overwrite=True)
         assert errors(tmp_path / "out") == {"dark": "model_error"}

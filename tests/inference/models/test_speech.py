@@ -138,7 +138,12 @@ def test_channels_are_transcribed_apart_in_one_row(data, tmp_path):
     assert row["duration"] == 14
 
     soundfile.write(tmp_path / "many.wav", np.zeros((160, 17)), 16000)
-    run(whisper_job(tmp_path, tmp_path / "many.wav", backend__channels="split"), overwrite=True)
+    run(
+        whisper_job(
+            tmp_path, tmp_path / "many.wav", backend__channels="split", limits__max_failure_rate=1
+        ),
+        overwrite=True,
+    )
     assert errors(tmp_path / "out") == {"many.wav": "too_large"}
 
 

@@ -102,7 +102,7 @@ def test_a_row_can_name_its_language(tmp_path):
         tmp_path / "m.jsonl", jsonl({"id": k, "audio": str(CLIP), "in": v} for k, v in tags.items())
     )
     fields = {"input__media": "audio", "input__id": "id", "input__language": "in"}
-    run(whisper_job(tmp_path, tmp_path / "m.jsonl", **fields))
+    run(whisper_job(tmp_path, tmp_path / "m.jsonl", **fields, limits__max_failure_rate=1))
     written = rows(tmp_path / "out")
     assert [written[id]["language"] for id in "abe"] == ["en", "en", "de"]
     assert written["a"]["text"] == written["b"]["text"] == SAID
