@@ -152,7 +152,7 @@ def _walk(
         return
     except PermissionError:
         # A mounted disk has such folders, which only their owners may list.
-        if ancestors and os.path.basename(folder).startswith((".", "lost+info")):
+        if ancestors and os.path.basename(folder).startswith((".", "lost+found")):
             return
         raise
     names.sort()

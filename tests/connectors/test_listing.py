@@ -1,5 +1,6 @@
 """Which files a job reads, in every kind of store."""
 
+import errno
 import os
 
 import pytest
@@ -28,6 +29,27 @@ def ids(store, job):
     written = store.rows("out")
     assert not [row["error_message"] for row in written if row["error"]]
     return sorted(row["id"] for row in written)
+
+
+@pytest.mark.parametrize("name", ["lost+found", ".Trash-0", "private"])
+def test_only_a_disks_own_folders_may_be_unreadable(tmp_path, monkeypatch, name):
+    put(tmp_path / "in/a.jsonl", numbered(1))
+    (tmp_path / "in" / name).mkdir()
+    scandir = os.scandir
+
+    # Permissions would not stop root, as which the tests may run.
+    def denying(path):
+        if str(path).endswith(name):
+            raise PermissionError(errno.EACCES, "Permission denied", path)
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", denying)
+    listing = Stores().list(f"file://{tmp_path}/in/")
+    if name == "private":
+        with pytest.raises(StoreError, match="denied"):
+            list(listing)
+    else:
+        assert [entry.uri for entry in listing] == [f"file://{tmp_path}/in/a.jsonl"]
 
 
 def test_keys_are_exact(store):
