@@ -84,8 +84,10 @@ class TempDatabase:
         self._folder.cleanup()
 
     def insert(self, name: str, rows: pa.Table) -> None:
-        """Append rows to a table, which the first insert creates."""
-        row_bytes = rows.nbytes // max(len(rows), 1)
+        """Append rows to a table, which its first row creates."""
+        if not len(rows):
+            return
+        row_bytes = rows.nbytes // len(rows)
         with _translate_disk_errors():
             if name not in self._writers:
                 path = self._path(name)

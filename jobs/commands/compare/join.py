@@ -56,7 +56,7 @@ class _JoinInput:
     """One side of the join. Its columns are stored under numbers, so no user's name reaches SQL.
 
     DuckDB holds thousands of rows in memory at once, which for long transcripts is gigabytes. So
-    wide rows wait in a `RowFile`, and DuckDB joins only their keys.
+    wide rows wait in a `RowFile`, and DuckDB gets only their keys and their `file_row`.
     """
 
     def __init__(self, database: TempDatabase, name: str, tables: Iterable[pa.Table]) -> None:
@@ -64,6 +64,7 @@ class _JoinInput:
         self._name = name
         self._schema = pa.schema([])
         self._wide_rows: RowFile | None = None
+        self._wide_count = 0
         self.rows = 0
         self.bytes = 0
         for table in tables:
@@ -73,30 +74,49 @@ class _JoinInput:
         return next(self._database.repeated_values(self._name, "id"), None) is not None
 
     def select_list(self) -> list[str]:
-        names = ["position"] if self._wide_rows else self._stored_names()
+        names = [*self._stored_names(), "file_row"]
         return [f"{self._name}.{name} AS {self._name}_{name}" for name in names]
 
     def decode(self, joined: pa.Table) -> pa.Table:
         """This side's columns of the joined rows, with their own names and types."""
-        if self._wide_rows:
-            stored = self._wide_rows.take(joined[f"{self._name}_position"].to_pylist())
-        else:
-            stored = joined.select([f"{self._name}_{name}" for name in self._stored_names()])
+        stored = joined.select([f"{self._name}_{name}" for name in self._stored_names()])
+        file_rows = joined[f"{self._name}_file_row"]
+        if not self._wide_rows or file_rows.null_count == len(joined):
+            return self._decode(stored)
+        is_wide = file_rows.is_valid().to_numpy()
+        narrow = self._decode(stored.filter(~is_wide))
+        wide = self._decode(self._wide_rows.take(file_rows.drop_null().to_pylist()))
+        narrow_first = np.argsort(is_wide, kind="stable")
+        return pa.concat_tables([narrow, wide]).take(np.argsort(narrow_first))
+
+    def _decode(self, stored: pa.Table) -> pa.Table:
         columns = map(column_encoding.decode, stored.columns, self._schema.types)
         return pa.table(list(columns), self._schema.names)
 
     def _insert(self, table: pa.Table) -> None:
         self._schema = table.schema
         stored = pa.table(list(map(column_encoding.encode, table.columns)), self._stored_names())
-        if not self.rows and table.nbytes > _WIDE_ROW_BYTES * len(table):
-            self._wide_rows = self._database.row_file(f"{self._name}-rows", stored.schema)
-        if self._wide_rows:
-            self._wide_rows.append(stored)
-            stored = stored.select(["id", "source"])
+        if table.nbytes > _WIDE_ROW_BYTES * len(table):
+            stored = self._move_to_file(stored)
+        else:
+            stored = stored.append_column("file_row", pa.nulls(len(table), pa.int64()))
         positions = pa.array(np.arange(self.rows, self.rows + len(table)))
         self._database.insert(self._name, stored.append_column("position", positions))
         self.rows += len(table)
         self.bytes += table.nbytes
+
+    def _move_to_file(self, stored: pa.Table) -> pa.Table:
+        """Append rows to the `RowFile`, and return them with nulls in all but their keys."""
+        if not self._wide_rows:
+            self._wide_rows = self._database.row_file(f"{self._name}-rows", stored.schema)
+        self._wide_rows.append(stored)
+        columns = {
+            name: column if name in ("id", "source") else pa.nulls(len(stored), column.type)
+            for name, column in zip(stored.column_names, stored.columns, strict=True)
+        }
+        file_rows = np.arange(self._wide_count, self._wide_count + len(stored))
+        self._wide_count += len(stored)
+        return pa.table(columns | {"file_row": file_rows})
 
     def _stored_names(self) -> list[str]:
         names = enumerate(self._schema.names)

@@ -128,7 +128,7 @@ class _Exporter:
         # With no annotations, an image's id is the number in its name, unless those repeat.
         by_number = False
         if not annotations:
-            by_number = not _NameSet(self._repeated_names(formats.image_number))
+            by_number = next(self._repeated_names(formats.image_number), None) is None
         tables = self._tables(["id", "source", "error", "detections"])
         with self._staged(self._uri) as path, path.open("wb") as file:
             skipped = formats.write_coco(tables, annotations, file, by_number=by_number)

@@ -15,7 +15,7 @@ from shardwork.jobs.commands.review.distances import Floats, floats, is_numeric
 from shardwork.jobs.commands.review.pages import number
 from shardwork.jobs.commands.review.reviewer import Measure
 
-MAX_VALUES = 50_000_000
+MAX_VALUES = 5_000_000
 """Beyond this many numbers in all, as with embeddings, histograms are drawn from a sample."""
 
 _MAX_CHARTS = 12
@@ -77,21 +77,22 @@ class Distributions:
             return _CategoryCounts(is_label=measure.is_label)
         expected_values = max(len(measure.values) / rows, 1) * max(self._total_rows, 1)
         sample_rate = min(self._max_values / measure_count / expected_values, 1)
-        return _Histogram(self._database, len(self._by_title), measure.bounds, sample_rate)
+        table = f"numbers_{len(self._by_title)}"
+        return _Histogram(self._database, table, measure.bounds, sample_rate)
 
 
 class _Histogram:
-    """The finite values of a numeric measure, kept in the database's `numbers` table."""
+    """The finite values of a numeric measure, kept in a table of the database."""
 
     def __init__(
         self,
         database: TempDatabase,
-        key: int,
+        table: str,
         bounds: tuple[float, float] | None,
         sample_rate: float,
     ) -> None:
         self._database = database
-        self._key = key
+        self._table = table
         self._bounds = bounds
         self._sample_rate = sample_rate
         self._random = np.random.default_rng(0)
@@ -110,11 +111,10 @@ class _Histogram:
         self._stored += len(values)
         if (values != values.round()).any():
             self._all_integers = False
-        keys = np.full(len(values), self._key, np.int32)
-        self._database.insert("numbers", pa.table({"key": keys, "value": values}))
+        self._database.insert(self._table, pa.table({"value": values}))
 
     def chart(self, title: str) -> Chart | None:
-        """The outer bars also hold the outermost 1% of values, so that outliers squash nothing."""
+        """The histogram. Its outer bars hold the outermost 1%, so that outliers squash nothing."""
         if not self._stored:
             return None
         last = self._stored - 1
@@ -151,18 +151,18 @@ class _Histogram:
         # DuckDB's quantile functions hold every value in memory, whereas its sort spills to disk.
         sql = f"""
             SELECT row_number() OVER () - 1 AS rank, value
-            FROM (SELECT value FROM numbers WHERE key = ? ORDER BY value)
+            FROM (SELECT value FROM {self._table} ORDER BY value)
             QUALIFY rank IN ({", ".join("?" for _ in ranks)})
         """
-        rows = pa.concat_tables(self._database.query(sql, [self._key, *ranks])).to_pylist()
+        rows = pa.concat_tables(self._database.query(sql, ranks)).to_pylist()
         by_rank = {row["rank"]: row["value"] for row in rows}
         return [by_rank[rank] for rank in ranks]
 
     def _bin_counts(self, starts: list[float], high: float) -> list[int]:
         """How many values fall into each bin, after clipping them to the first start and `high`."""
         counters = ", ".join(f"count(*) FILTER (value >= ?) AS n{n}" for n in range(len(starts)))
-        sql = f"SELECT {counters} FROM (SELECT least(value, ?) AS value FROM numbers WHERE key = ?)"
-        (result,) = self._database.query(sql, [-np.inf, *starts[1:], float(high), self._key])
+        sql = f"SELECT {counters} FROM (SELECT least(value, ?) AS value FROM {self._table})"
+        (result,) = self._database.query(sql, [-np.inf, *starts[1:], float(high)])
         at_or_above = [column[0].as_py() for column in result.columns]
         return [here - above for here, above in pairwise([*at_or_above, 0])]
 

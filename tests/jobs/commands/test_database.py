@@ -81,6 +81,14 @@ def test_wide_rows_take_none_of_duckdbs_memory():
     assert joined([table], [table], memory_bytes=24 << 20, max_memory_bytes=24 << 20)[2] == table
 
 
+def test_wide_rows_may_come_after_narrow_ones_and_between_them():
+    wide, narrow = wide_rows(600, 100_000), wide_rows(600, 1)
+    tables = [narrow[:100], wide[100:300], narrow[300:400], wide[400:]]
+    _, a, b = joined(tables, tables[::-1], memory_bytes=24 << 20, max_memory_bytes=24 << 20)
+    assert a == b
+    assert a.sort_by("id") == pa.concat_tables(tables).sort_by("id")
+
+
 def test_long_ids_get_the_memory_that_they_need():
     ids = [f"{number:020000}" for number in range(400)]
     table = pa.table({"id": ids, "source": ids})
@@ -92,7 +100,7 @@ def test_long_ids_get_the_memory_that_they_need():
 def test_repeated_keys():
     keys = [pa.array(["b", "a", "A", "b"]), pa.array([], pa.string()), pa.array(["a", "b"])]
     assert list(repeated_keys(keys)) == [("a", 2), ("b", 3)]
-    assert list(repeated_keys([])) == []
+    assert list(repeated_keys([])) == list(repeated_keys([pa.array([], pa.string())])) == []
 
 
 def test_queries_reach_no_file_and_load_no_extension(tmp_path):
