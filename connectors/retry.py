@@ -37,6 +37,7 @@ class Retry:
     subject: str = ""
     """What is failing, such as `store`. With a subject, a long wait is logged."""
     _waits: int = field(default=0, init=False)
+    _logged_at: float = field(default=-math.inf, init=False)
     _began: float = field(default_factory=time.monotonic, init=False)
 
     def run(
@@ -56,9 +57,12 @@ class Retry:
         if time.monotonic() - self._began > self.timeout:
             message = f"The {self.subject} kept failing for {self.timeout:g} s. {error}"
             raise FatalError(message) from error
+        seconds = self.delay(self._waits)
         # A brief failure is not logged, and a long one about once a minute.
-        if self.subject and self._waits % 30 == 3:
+        is_long = self._waits >= 3 or seconds >= 1
+        if self.subject and is_long and time.monotonic() - self._logged_at >= 60:
+            self._logged_at = time.monotonic()
             _log.warning("Waiting up to %g s for the %s. %s", self.timeout, self.subject, error)
         beat()
-        time.sleep(self.delay(self._waits))
+        time.sleep(seconds)
         self._waits += 1

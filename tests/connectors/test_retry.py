@@ -1,6 +1,8 @@
 """The retry helper: what it retries, how long it waits and when it gives up."""
 
 import logging
+import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -71,13 +73,19 @@ def test_the_timeout_is_fatal():
 
 
 @pytest.mark.parametrize(
-    ("subject", "failures", "warnings"), [("store", 3, 0), ("store", 34, 2), ("", 34, 0)]
+    ("subject", "failures", "delay", "warnings"),
+    [("store", 3, 0.1, 0), ("store", 40, 2, 2), ("store", 5, 30, 3), ("", 40, 2, 0)],
 )
-def test_only_a_long_wait_for_a_named_subject_is_logged(
-    caplog, monkeypatch, subject, failures, warnings
+def test_a_long_wait_for_a_named_subject_is_logged_once_a_minute(
+    caplog, monkeypatch, subject, failures, delay, warnings
 ):
+    slept = [time.monotonic()]
+    monkeypatch.setattr(
+        "shardwork.connectors.retry.time",
+        SimpleNamespace(sleep=slept.append, monotonic=lambda: sum(slept)),
+    )
     logger = logging.getLogger("shardwork")
     monkeypatch.setattr(logger, "handlers", [caplog.handler])
     monkeypatch.setattr(logger, "propagate", False)
-    Retry(no_delay, timeout=60, subject=subject).run(Flaky(*[DOWN] * failures))
-    assert caplog.messages == ["Waiting up to 60 s for the store. down"] * warnings
+    Retry(lambda waits: delay, timeout=600, subject=subject).run(Flaky(*[DOWN] * failures))
+    assert caplog.messages == ["Waiting up to 600 s for the store. down"] * warnings
