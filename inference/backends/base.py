@@ -153,6 +153,10 @@ class Items(Protocol):
     def name(self) -> str:
         """A label that no other shard of the run has."""
 
+    @property
+    def has_success(self) -> bool:
+        """Whether an answer has been accepted so far: it was cleaned, and fits the columns."""
+
     def rows(self) -> list[int]:
         """The rows that need an answer."""
 
@@ -167,7 +171,7 @@ class CrashGuard(Protocol):
     """What a runner uses so that a crash or a hang is blamed on the right rows."""
 
     def watch(self, rows: Sequence[int]) -> AbstractContextManager[None]:
-        """If the process dies or hangs inside this block, these rows are the suspects."""
+        """Mark these rows as the suspects, should the process die or hang inside the block."""
 
     def abandon(self, reason: str) -> NoReturn:
         """End a process that cannot go on, as a crash on the rows being watched."""

@@ -70,16 +70,15 @@ class LocalRunner(Runner):
         self._backoff = backoff
 
     def run(self, items: Items, guard: CrashGuard) -> Iterator[RowOutcome]:
-        has_success = self._env.has_success
         out_of_memory = 0
         for batch in items.batches(self._model.batch_size):
             for rows, result in bisect(partial(self._answer, items, guard, batch), batch, RowError):
                 if not isinstance(result, RowError):
-                    has_success = True
                     yield Answered(rows, result)
                     continue
                 if result.cause == "unavailable":
                     out_of_memory += 1
+                has_success = self._env.has_success or items.has_success
                 if out_of_memory >= _OUT_OF_MEMORY_ROWS_TO_STOP and not has_success:
                     raise FatalError(f"The model has run out of memory on every row. {result}")
                 yield Failed(rows[0], result)

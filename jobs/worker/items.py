@@ -10,6 +10,7 @@ import numpy as np
 from shardwork.connectors.formats.jsonl import parse_line
 from shardwork.jobs.messages import Shard
 from shardwork.jobs.worker.poison_rows import RetryPlan
+from shardwork.jobs.worker.write import PartBuilder
 
 
 def decode_item(item: bytes) -> Any:
@@ -23,10 +24,15 @@ class ShardItems:
 
     shard: Shard
     plan: RetryPlan
+    part: PartBuilder
 
     @property
     def name(self) -> str:
         return self.shard.work.unit
+
+    @property
+    def has_success(self) -> bool:
+        return self.part.has_success
 
     def rows(self) -> list[int]:
         rows: list[int] = np.flatnonzero(self._runnable()).tolist()

@@ -68,7 +68,7 @@ class Worker:
         threads: int = 1,
         gpu: bool = False,
     ) -> None:
-        """`name` stays the same when this worker is restarted."""
+        """Open the backend. `name` stays the same when this worker is restarted."""
         self._context = context
         self._history = history
         self._stopwatch = Stopwatch()
@@ -141,7 +141,7 @@ class Worker:
         for row, error in plan.poison_rows.items():
             part.fail(row, error)
         try:
-            for outcome in runner.run(ShardItems(shard, plan), watchdog):
+            for outcome in runner.run(ShardItems(shard, plan, part), watchdog):
                 part.add(outcome)
         except RunStopping as stop:
             message = context.message(stop)

@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -31,7 +32,7 @@ class PartBuilder:
     """The outcomes of one unit's rows so far. A row is known by its position in `inputs`."""
 
     def __init__(self, context: RunContext, work: WorkItem, inputs: pa.Table) -> None:
-        """`inputs` has the columns that come from the input, and the errors found so far."""
+        """Start from `inputs`: the columns that come from the input, with the errors so far."""
         self._context = context
         self._work = work
         self._inputs = inputs
@@ -41,6 +42,10 @@ class PartBuilder:
         self._answered: list[int] = []
         self._errors: dict[int, RowError] = {}
         self._staged: dict[int, StagedRow] = {}
+
+    @property
+    def has_success(self) -> bool:
+        return bool(self._answered)
 
     def add(self, outcome: RowOutcome) -> None:
         if isinstance(outcome, Answered):
@@ -81,11 +86,9 @@ class PartBuilder:
 
     def _succeed(self, rows: list[int], answers: Sequence[Answer]) -> None:
         """Keep answers as columns. One that does not fit them, or that `clean` fails on, fails."""
-
-        def as_columns(some: Sequence[Answer]) -> pa.Table:
-            cleaned = list(map(self._cleaner, some)) if self._context.job.clean else some
-            return as_table(cleaned, self._schema)
-
+        if self._context.job.clean:
+            rows, answers = self._clean(rows, answers)
+        as_columns = partial(as_table, schema=self._schema)
         start = 0
         for some, result in bisect(as_columns, list(answers), RowError):
             if isinstance(result, RowError):
@@ -94,6 +97,16 @@ class PartBuilder:
                 self._answers.append(result)
                 self._answered += rows[start : start + len(some)]
             start += len(some)
+
+    def _clean(self, rows: list[int], answers: Sequence[Answer]) -> tuple[list[int], list[Answer]]:
+        """The rows that `clean` succeeds on, and their cleaned answers. The other rows fail."""
+        cleaned = {}
+        for row, answer in zip(rows, answers, strict=True):
+            try:
+                cleaned[row] = self._cleaner(answer)
+            except RowError as error:
+                self.fail(row, error)
+        return list(cleaned), list(cleaned.values())
 
     def _unsettled(self) -> list[int]:
         is_open = self._inputs["error"].is_null().to_numpy().copy()
