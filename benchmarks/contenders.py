@@ -10,7 +10,7 @@ from benchmarks.race import Model
 from shardwork.inference.backends.base import BackendContext
 from shardwork.inference.backends.torch import TorchSettings
 from shardwork.inference.media.audio.recording import RATE, Recording, Track
-from shardwork.inference.media.images.picture import Photo, Picture
+from shardwork.inference.media.images.picture import DecodedImage, ImageItem
 from shardwork.inference.tasks.registry import load_task
 
 
@@ -96,8 +96,8 @@ def our_detector(model: str, threshold: float, mode: str = "exact") -> Model:
     loaded = backend.load(None, threads=1, gpu=False)
     task: Any = backend.preprocessor(None)
 
-    def detect(photos: Sequence[Photo]) -> list[Any]:
-        pictures = [Picture(p.width, p.height, list(task.framing(p))) for p in photos]
+    def detect(photos: Sequence[DecodedImage]) -> list[Any]:
+        pictures = [ImageItem(p.width, p.height, list(task.framing(p))) for p in photos]
         return [answer["detections"] for answer in loaded(pictures)]
 
     return detect
@@ -121,7 +121,7 @@ def detection_pipeline(model: str, threshold: float) -> Model:
     # It would round the boxes down to whole pixels, too coarse to compare.
     stock._get_bounding_box = torch.Tensor.tolist
 
-    def detect(photo: Photo) -> list[dict[str, Any]]:
+    def detect(photo: DecodedImage) -> list[dict[str, Any]]:
         found = stock(Image.fromarray(photo.pixels), threshold=threshold)
         limits = [photo.width, photo.height] * 2
         return [{**one, "box": np.clip(one["box"], 0, limits).tolist()} for one in found]

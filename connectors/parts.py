@@ -51,7 +51,7 @@ def write_part(stores: Stores, uri: str, table: pa.Table) -> None:
 def read_part(
     stores: Stores, uri: str, columns: Sequence[str] | None = None, schema: pa.Schema | None = None
 ) -> pa.Table:
-    """Of a large part, only the wanted columns are fetched."""
+    """Read a part. Of a large one, only the wanted columns are fetched."""
     data = stores.read(uri, 0, _ONE_REQUEST_BYTES if columns else None)
     try:
         if columns and len(data) == _ONE_REQUEST_BYTES and (large := stores.stat(uri)):

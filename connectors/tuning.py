@@ -28,7 +28,7 @@ class Tuning:
     listing_max_folders: int = 8
     """Folders are listed in parallel if the first page of their parent spans at most this many."""
     segment_splits: int = 25_000
-    """The most splits in one segment of the plan."""
+    """The maximum number of splits in one segment of the plan."""
     sample_splits: int = 32
     """How many splits of the largest record file are read to estimate the size of a row."""
 

@@ -47,5 +47,5 @@ class ServingLimits(MediaLimits):
         32 << 20, description="The largest request body that `serve` accepts."
     )
     max_queued_requests: PositiveInt = Field(
-        64, description="The most requests that `serve` holds. Further ones get a 429."
+        64, description="Maximum requests that `serve` holds. Further ones get a 429."
     )

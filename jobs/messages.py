@@ -80,7 +80,7 @@ class WorkItem:
     redo: frozenset[str] = frozenset()
     """For a retry: the sources of the failed rows to replace."""
     limit: int | None = None
-    """The most rows to run."""
+    """The maximum number of rows to run."""
     is_complete: bool = True
     """Whether the part will hold all of the unit's rows, unless `limit` stops it early."""
 

@@ -47,7 +47,7 @@ class BatchTransform:
     def __init__(
         self, region: str | None, endpoint_url: str | None, request: Mapping[str, Any]
     ) -> None:
-        """`request` has those arguments of CreateTransformJob that all its jobs share."""
+        """Make a client whose jobs all share the CreateTransformJob arguments in `request`."""
         self._client = aws_client("sagemaker", region, endpoint_url, timeout=60)
         self._request = request
 

@@ -11,7 +11,7 @@ from shardwork.connectors.errors import FatalError, RowError
 from shardwork.connectors.secrets import scrub
 
 MAX_WORKER_CONCURRENCY = 256
-"""The most calls that one worker has in flight."""
+"""The maximum number of calls that one worker has in flight."""
 
 _EXCERPT_LENGTH = 400
 
@@ -45,7 +45,7 @@ class CallError(Exception):
     def __init__(
         self, kind: ErrorKind, message: str, retry_after: float = 0, overloaded: bool = False
     ) -> None:
-        """`retry_after` is the wait that the service asks for, in seconds.
+        """Describe a failed call. `retry_after` is the seconds that the service asks to wait.
 
         `overloaded` is set when the service signals that it gets too many calls.
         """

@@ -166,7 +166,7 @@ class RetryingClient:
         return rows > 1
 
     async def _wait_for_success(self, since: float) -> bool:
-        """Whether a call sent after `since` succeeds. Waits while any call is under way."""
+        """Whether a call sent after `since` succeeds. Waits while any call is in flight."""
         while self._success_sent_at < since and self._limiter.busy and not self._in_outage:
             await asyncio.sleep(0.05)
         return self._success_sent_at >= since

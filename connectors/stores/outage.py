@@ -21,7 +21,7 @@ class OutageProbe:
     """A reader that counts a failure against an object only while another object can be read."""
 
     def __init__(self, stores: Stores, find_others: Callable[[], Sequence[str]]) -> None:
-        """`find_others` returns URIs to probe. It is called once at most, after a failure."""
+        """Probe the URIs from `find_others`, which is called once at most, after a failure."""
         self._stores = stores
         self._find_others = find_others
         self._others: Sequence[str] | None = None

@@ -63,6 +63,11 @@ class CloudBatchBackend(RemoteBackend[C]):
         """How many rows the service sends the model in one request."""
         return self.settings.request.batch_size or 1
 
+    @property
+    def stages_lines(self) -> bool:
+        """Whether requests are staged as lines of files, and not as an object each."""
+        return self.settings.request.encoding != "raw"
+
     @abstractmethod
     def service(self) -> BatchService: ...
 

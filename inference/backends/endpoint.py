@@ -42,7 +42,7 @@ class Rate(Settings):
         None,
         description="Calls are spaced evenly. Set alone, it allows 256 in flight for each worker.",
     )
-    max_concurrency: PositiveInt | None = Field(None, description="The most calls in flight.")
+    max_concurrency: PositiveInt | None = Field(None, description="Maximum calls in flight.")
 
 
 class EndpointSettings(RemoteSettings):

@@ -42,7 +42,7 @@ class SageMakerBatchSettings(CloudBatchSettings):
         "ml.m5.xlarge", description="Such as ml.g5.xlarge."
     )
     instance_count: Annotated[int, MayChange] = Field(
-        1, ge=1, le=100, description="The most instances, up to 100. Work is distributed by object."
+        1, ge=1, le=100, description="Maximum instances, up to 100. Work is distributed by object."
     )
     concurrency: Annotated[PositiveInt | None, MayChange] = Field(
         None,

@@ -6,7 +6,7 @@ from typing import Any
 
 from shardwork.connectors.bisection import halves
 from shardwork.inference.media.audio.recording import Recording
-from shardwork.inference.media.images.picture import Picture
+from shardwork.inference.media.images.picture import ImageItem
 from shardwork.inference.media.records import UnreadRecord
 from shardwork.inference.rows import Answer
 
@@ -38,13 +38,13 @@ class UserModel:
 
 
 def _decoded_bytes(item: Any) -> int:
-    if isinstance(item, Picture):
+    if isinstance(item, ImageItem):
         return 3 * item.width * item.height
     return 4 * item.length if isinstance(item, Recording) else 0
 
 
 def _plain_value(item: Any) -> Any:
-    if isinstance(item, Picture):
+    if isinstance(item, ImageItem):
         (view,) = item.views()
         return view.pixels
     if isinstance(item, Recording):

@@ -44,11 +44,11 @@ class VertexSettings(EndpointSettings):
 
     type: Literal["vertex"] = "vertex"
     project: Name = Field(
-        description="The project's id or number, unless `endpoint` is a full resource name."
+        description="The project's id or number. A full resource name in `endpoint` supplies it."
     )
     location: str = Field(
         pattern=r"^[a-z0-9-]+$",
-        description="Such as us-central1, unless `endpoint` is a full resource name.",
+        description="Such as us-central1. A full resource name in `endpoint` supplies it.",
     )
     endpoint: Name = Field(
         description="The endpoint's id, or `projects/.../locations/.../endpoints/...`."
@@ -87,7 +87,7 @@ class VertexBackend(EndpointBackend[VertexSettings]):
             import shardwork.connectors.endpoints.vertex  # noqa: F401
 
     def check(self, pin: str | None) -> BackendCheck:
-        """Also finds out whether the endpoint is a dedicated one, with its own host and limit."""
+        """Check the endpoint, and find out if it is dedicated, with its own host and limit."""
         checked = super().check(pin)
         self.require_packages()
         from shardwork.connectors.endpoints.vertex import dedicated_host

@@ -28,11 +28,11 @@ class VertexBatchSettings(CloudBatchSettings):
 
     type: Literal["vertex-batch"] = "vertex-batch"
     project: Name = Field(
-        description="The project's id or number, unless `model` is a full resource name."
+        description="The project's id or number. A full resource name in `model` supplies it."
     )
     location: str = Field(
         pattern=r"^[a-z0-9-]+$",
-        description="Such as us-central1, unless `model` is a full resource name.",
+        description="Such as us-central1. A full resource name in `model` supplies it.",
     )
     model: str = Field(
         pattern=r"^[\w-]+(@[\w-]+)?$",

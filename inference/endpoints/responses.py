@@ -38,7 +38,7 @@ class ResponseReader:
         *,
         keep_response: bool,
     ) -> None:
-        """`fixed_columns` are those that every response adds to the task's."""
+        """Read the task's columns, and the `fixed_columns` that every response adds."""
         self.settings = settings
         self._request = request
         self._keep_response = keep_response

@@ -36,7 +36,7 @@ class BodySerializer:
     """
 
     def __init__(self, settings: RequestSettings, media_key: str | None) -> None:
-        """`media_key` is the default of `request.field`. With neither, the media is sent bare."""
+        """Put media under `request.field` or else `media_key`. With neither, it is sent bare."""
         self.settings = settings
         self._media_key = settings.field or media_key
         self._body_path = jmespath.compile(settings.body) if settings.body else None

@@ -4,7 +4,7 @@ from shardwork.connectors.errors import RowError
 from shardwork.connectors.media import Media
 
 MAX_MEDIA_BYTES = 1 << 30
-"""The most that one row can carry undecoded."""
+"""The maximum size that one row can carry undecoded."""
 
 
 def check_size(size: int) -> None:

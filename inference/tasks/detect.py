@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from shardwork.connectors.errors import RowError
 from shardwork.inference.endpoints.requests import RequestEncoder
-from shardwork.inference.media.images.picture import Photo, Picture, View
+from shardwork.inference.media.images.picture import DecodedImage, ImageItem, View
 from shardwork.inference.media.images.preprocess import ImagePreprocessor
 from shardwork.inference.media.kinds import IMAGE
 from shardwork.inference.models.source import ModelSource
@@ -31,7 +31,7 @@ _COLUMNS = pa.schema(
 )
 
 
-def _complete(item: Picture, answer: Answer) -> Answer:
+def _complete(item: ImageItem, answer: Answer) -> Answer:
     # Arrow would drop a misspelt key, and leave the row a success with no box.
     for found in answer.get("detections") or ():
         if not isinstance(found, dict) or found.keys() - {"label", "score", "box"}:
@@ -57,7 +57,7 @@ class _ModelFraming:
 
     source: ModelSource
 
-    def __call__(self, photo: Photo) -> Iterator[View]:
+    def __call__(self, photo: DecodedImage) -> Iterator[View]:
         return self.framer()(photo)
 
     def framer(self) -> "Framer":

@@ -29,7 +29,9 @@ from shardwork.jobs.summary import Summary
 
 def serve(
     job: JobArgument,
-    host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
+    host: Annotated[
+        str, typer.Option(help="The address to listen on. 0.0.0.0 allows remote clients.")
+    ] = "127.0.0.1",
     port: Annotated[
         int, typer.Option(min=0, max=65535, envvar=["AIP_HTTP_PORT", "SAGEMAKER_BIND_TO_PORT"])
     ] = 8080,
@@ -100,17 +102,29 @@ def render(
     job: JobArgument,
     destination: Annotated[str, typer.Argument(metavar="DEST", help="A local folder or file.")],
     overrides: Set = None,
-    name: Annotated[str | None, typer.Option(help="[default: from the output]")] = None,
-    image: Annotated[str | None, typer.Option(help="With Shardwork and your code.")] = None,
-    service_account: Annotated[str | None, typer.Option(help="What the nodes run as.")] = None,
-    namespace: Annotated[str | None, typer.Option(help="On Anyscale, the project.")] = None,
+    name: Annotated[
+        str | None, typer.Option(help="The job's name. [default: from the output]")
+    ] = None,
+    image: Annotated[
+        str | None, typer.Option(help="The container image, with Shardwork and your code.")
+    ] = None,
+    service_account: Annotated[
+        str | None, typer.Option(help="The service account that the nodes run as.")
+    ] = None,
+    namespace: Annotated[
+        str | None, typer.Option(help="The Kubernetes namespace, or the Anyscale project.")
+    ] = None,
     gpu: Annotated[
-        str | None, typer.Option("--gpu", "--gpu-type", help="Such as L4, A100 or a machine type.")
+        str | None,
+        typer.Option("--gpu", "--gpu-type", help="A GPU, such as L4, or a machine type."),
     ] = None,
     cloud: Annotated[
-        Literal["aws", "gcp"] | None, typer.Option(help="[default: by the job's buckets]")
+        Literal["aws", "gcp"] | None,
+        typer.Option(help="The cloud to run in. [default: by the job's buckets]"),
     ] = None,
-    max_nodes: Annotated[int | None, typer.Option(min=1, help="In each group.")] = None,
+    max_nodes: Annotated[
+        int | None, typer.Option(min=1, help="Maximum nodes in each worker group.")
+    ] = None,
     on_demand: Annotated[bool, typer.Option("--on-demand", help="No spot workers.")] = False,
     patch: Annotated[str | None, typer.Option(metavar="FILE", help="YAML to merge in.")] = None,
 ) -> None:

@@ -74,7 +74,10 @@ def verify(
 def report(
     output: OutputArgument,
     to: Annotated[
-        str | None, typer.Option(metavar="FILE", help="[default: OUTPUT/_shardwork/report.html]")
+        str | None,
+        typer.Option(
+            metavar="FILE", help="The HTML file. [default: OUTPUT/_shardwork/report.html]"
+        ),
     ] = None,
     reference: Reference = None,
     by: Annotated[
@@ -118,7 +121,7 @@ def export(
     destination: Annotated[str, typer.Argument(metavar="DEST", help="A file or a folder.")],
     format: Annotated[
         Literal["parquet", "jsonl", "csv", "srt", "vtt", "coco"] | None,
-        typer.Option(help="[default: by the extension of DEST]"),
+        typer.Option(help="The format to write. [default: by the extension of DEST]"),
     ] = None,
     reference: Annotated[
         str | None, typer.Option(metavar="FILE", help="COCO annotations, whose ids to use.")

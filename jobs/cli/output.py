@@ -17,7 +17,7 @@ from shardwork.jobs.summary import Summary
 
 
 def interrupt(number: int, frame: FrameType | None) -> None:
-    """The first signal stops in good order. A second one ends the process, which is safe too."""
+    """Shut down gracefully on the first signal. A second ends the process, which is safe too."""
     signal.signal(number, signal.SIG_DFL)
     raise KeyboardInterrupt
 

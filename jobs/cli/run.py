@@ -102,7 +102,7 @@ def plan(
         options = estimate.EstimateOptions(sample, price_per_hour, price_per_request, allow_change)
         with capturing() as terminal:
             found = estimate.estimate(loaded, options, Runtime(terminal))
-    show_result(found, text.of_estimate(found), as_json)
+    show_result(found, text.estimate_lines(found), as_json)
 
 
 def prepare(

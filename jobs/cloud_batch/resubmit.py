@@ -59,7 +59,7 @@ class Resubmitter:
         self._service = self._backend.service()
         limits = context.job.limits
         self._poller = JobPoller(self._service, batch_state, limits.outage_timeout, show)
-        self._has_lines = self._encoder.settings.encoding != "raw"
+        self._has_lines = self._backend.stages_lines
         self._has_success = context.has_success
         self._fail_fast = limits.fail_fast and not batch.retry
         self._unwritten = dict.fromkeys(batch.units)

@@ -56,11 +56,11 @@ class OpenBatch:
         return self.batch.overwrite and differences.keys() <= _READING_SETTINGS
 
     def check_not_running(self, job: Job) -> None:
-        """For --overwrite, which must not leave a cloud job running that nobody will collect."""
+        """Raise if the cloud job still runs, since --overwrite would leave nobody to collect it."""
         stored = self.output.require_job_file()
         settings = stored.nested_settings()
         if same_backend(job, stored.settings):
-            url = job.backend.model_dump()["endpoint_url"]
+            url = cloud_backend(job).settings.endpoint_url
             settings = with_setting(settings, "backend.endpoint_url", url)
         service = cloud_backend(build_job(settings)).service()
         poller = JobPoller(service, self.batch_state, job.limits.outage_timeout, self.show)

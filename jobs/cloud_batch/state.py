@@ -18,7 +18,7 @@ class BatchState:
     """Reads and writes an output's `_shardwork/batch/`."""
 
     def __init__(self, output: Output, stores: Stores) -> None:
-        """`stores` checks the lease before each change."""
+        """Read from `output`, and write through `stores`, which checks the lease first."""
         self.stores = stores
         self._output = output
         folder = uris.display(output.own(BATCH))

@@ -147,7 +147,7 @@ class Limits(ServingLimits):
         description="Seconds to wait for capacity for the minimum number of workers.",
     )
     max_requests: PositiveInt | None = Field(
-        None, description="The most requests that one run sends to an endpoint, retries included."
+        None, description="Maximum requests that one run sends to an endpoint, retries included."
     )
 
     @property

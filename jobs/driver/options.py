@@ -17,5 +17,5 @@ class RunOptions:
     causes: Sequence[str] = ()
 
     def rows_allowed(self, state: OutputState) -> int | None:
-        """How many more rows `--limit` leaves room for."""
+        """How many more rows `--limit` allows."""
         return None if self.limit is None else max(self.limit - state.counts.rows, 0)

@@ -79,7 +79,7 @@ class Preflight:
         return self.listing
 
     def open_for_retry(self) -> None:
-        """In place of `open_input`, since a retry lists nothing."""
+        """Open the input for a retry, which lists nothing. It replaces `open_input`."""
         _check_not_temporary(self.output.uri)
         was_prepared = self.output.require_job_file().settings["input.prepared"]
         if was_prepared and not self.job.input.prepared:

@@ -24,7 +24,7 @@ class ClusterSetup:
     """An executor's nodes, and the pool of workers that a job gets on them."""
 
     def __init__(self, executor: Executor, job: Job, memory: int) -> None:
-        """`memory` is what a worker needs on a CPU, or 0."""
+        """Describe the cluster for a job. `memory` is what a worker needs on a CPU, or 0."""
         self.executor = executor
         self._job = job
         self._profile = build_backend(job).profile

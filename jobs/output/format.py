@@ -1,6 +1,6 @@
 """Format 1: everything that is stored in an output folder, key by key.
 
-What a release has stored must open in every later one, so no name or order here may change. The
+What a release has stored must open in every later one, so no name or layout here may change. The
 classes that the rest of the code holds can change freely, since only this module serialises them.
 
     part-<unit>.parquet   COMMON_COLUMNS, `input_*`, the task's, `raw_text`, then the backend's
@@ -8,9 +8,15 @@ classes that the rest of the code holds can change freely, since only this modul
     .set-aside/           what `verify --repair` has moved
     _shardwork/           `job.json`, the files named below, and `report.html`
 
-Lower layers spell four more stored things: the names of parts (`connectors/parts.py`), a file's
-version (each store's driver), a record's position (each input format), and the message that ends a
-truncated file (`BREAKS_OFF`). `source_column.py` joins a URI and a position into a row's `source`.
+A few stored things are spelled where they are made, and the golden outputs guard them too:
+
+    the names of parts                        connectors/parts.py
+    a file's version                          each store's driver
+    a record's position, and `BREAKS_OFF`     each input format
+    a row's `source`                          source_column.py
+    a task's columns                          its `TASK`
+    a prepared part's columns                 inference/media/kinds.py
+    a batch service's staged files and keys   inference/backends/staging_runner.py
 """
 
 import base64
@@ -271,7 +277,7 @@ def decode_throughput(data: bytes) -> Throughput:
 
 
 def encode_summary(summary: Summary) -> bytes:
-    """The keys are those of `--json`. Shardwork never reads it back."""
+    """The summary with the keys of `--json`. Shardwork never reads it back."""
     return summary.model_dump_json(indent=1).encode()
 
 

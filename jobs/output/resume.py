@@ -31,7 +31,7 @@ class ResolvedJob:
     """A job whose unset settings have the values that the output's earlier runs used."""
 
     def __init__(self, job: Job, earlier: StoredJob | None, folders: Sequence[str]) -> None:
-        """`folders` are those of the input, which `input.root` must hold."""
+        """Resolve `job` against the `earlier` one. `input.root` must hold the input's `folders`."""
         self.earlier = earlier
         given = _stored_settings(job, exclude_unset=True)
         changeable = changeable_settings(job)

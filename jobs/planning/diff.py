@@ -96,9 +96,11 @@ class ListingDiff:
 
     def differences(self, covers: Callable[[str], bool]) -> tuple[list[str], list[str], int]:
         """The files changed, the files removed, and how many units the listing did not reach."""
+        if self._planned.all_seen:
+            return list(self._differing), [], 0
         gone: dict[str, None] = {}
         units_outside = 0
-        for unit in [] if self._planned.all_seen else self._units:
+        for unit in self._units:
             unseen = [split.uri for split, seen in self._recall(unit) if seen == Seen.NOT_YET]
             reached = list(filter(covers, unseen))
             gone |= dict.fromkeys(reached)

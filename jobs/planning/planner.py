@@ -45,7 +45,7 @@ class Planner(WorkSource):
     def __init__(
         self, job: Job, output: Output, before: OutputState, listing: Listing, *, is_full: bool
     ) -> None:
-        """List until there is work. `is_full` if `--limit` leaves room for none."""
+        """List until there is work. `is_full` if `--limit` allows no more."""
         self._job = job
         self._stores = output.stores
         self._listing = listing

@@ -53,7 +53,7 @@ class RetryPlan:
 
 
 def plan_retry(crashes: Sequence[CrashRecord], row_timeout: float) -> RetryPlan:
-    """A row is blamed once it has died alone, and has died before."""
+    """Plan the next attempt. A row is blamed once it has crashed alone, and crashed before."""
     plan = RetryPlan()
     traced = Counter[int]()
     killed_alone = Counter[int]()

@@ -69,7 +69,7 @@ class Watchdog:
 
     @contextmanager
     def watch(self, rows: Sequence[int]) -> Iterator[None]:
-        """If the process dies or hangs inside this block, these rows are the suspects."""
+        """Mark these rows as the suspects, should the process die or hang inside the block."""
         self._note(rows)
         with self._timer_lock:
             self._is_watching = True

@@ -21,9 +21,9 @@ class Echo:
     columns = pa.schema([("seen", pa.string()), ("tag", pa.string())])
 
     def __init__(
-        self, journal=None, tag="", mended=False, seconds=0.0, gate=None, api_key=None, pause=None
+        self, journal=None, tag="", fixed=False, seconds=0.0, gate=None, api_key=None, pause=None
     ):
-        self.journal, self.tag, self.mended, self.seconds = journal, tag, mended, seconds
+        self.journal, self.tag, self.fixed, self.seconds = journal, tag, fixed, seconds
         self.gate, self.api_key, self.pause = gate, api_key, pause
 
     def __call__(self, batch):
@@ -37,7 +37,7 @@ class Echo:
         return [self.answer(record) for record in batch]
 
     def answer(self, record):
-        match None if self.mended else record.get("do"):
+        match None if self.fixed else record.get("do"):
             case "raise":
                 record.clear()
                 raise ValueError(f"told to fail with key {self.api_key}")

@@ -15,7 +15,7 @@ from shardwork.inference.rows import Answer, RowInput
 from shardwork.inference.settings import MediaLimits
 
 MAX_CHANNELS = 16
-"""The most that are transcribed separately."""
+"""The maximum number of channels that are transcribed separately."""
 
 _MAX_CARRIED_SAMPLES = 10 * 60 * RATE
 

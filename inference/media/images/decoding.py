@@ -10,7 +10,7 @@ from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 from shardwork.connectors.errors import RowError
 from shardwork.connectors.media import Media
 from shardwork.inference.media.images.formats import PILLOW_FORMATS
-from shardwork.inference.media.images.picture import Photo
+from shardwork.inference.media.images.picture import DecodedImage
 
 MAX_BYTES = 1 << 30
 
@@ -29,7 +29,7 @@ PngImagePlugin.MAX_TEXT_CHUNK = 64 << 20
 pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 
 
-def decode(media: Media, max_pixels: int, min_side: int | None = None) -> Photo:
+def decode(media: Media, max_pixels: int, min_side: int | None = None) -> DecodedImage:
     """Decode the file's first frame or page.
 
     With `min_side`, a large JPEG is decoded at a reduced scale, with no side below that length.
@@ -69,7 +69,7 @@ def _orientation(image: Image.Image) -> int:
     return 1
 
 
-def _load_upright(image: Image.Image, min_side: int | None) -> Photo:
+def _load_upright(image: Image.Image, min_side: int | None) -> DecodedImage:
     full_size = image.size
     drafted = min_side and image.draft(None, (min_side, min_side))
     image.load()
@@ -80,7 +80,7 @@ def _load_upright(image: Image.Image, min_side: int | None) -> Photo:
         image = image.transpose(_EXIF_TRANSPOSES[orientation])
         if orientation > 4:
             width, height = height, width
-    return Photo(width, height, np.array(image))
+    return DecodedImage(width, height, np.array(image))
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

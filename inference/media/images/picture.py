@@ -14,7 +14,7 @@ Box = tuple[float, float, float, float]
 """Left, top, right and bottom, in pixels of the upright picture."""
 
 
-class Photo(NamedTuple):
+class DecodedImage(NamedTuple):
     """A decoded image file. `pixels` may be downscaled from the full `width` and `height`."""
 
     width: int
@@ -30,17 +30,17 @@ class View(NamedTuple):
     """The area of the picture that the pixels show, whatever their resolution."""
 
 
-Framing = Callable[[Photo], Iterable[View]]
+Framing = Callable[[DecodedImage], Iterable[View]]
 """A function that makes a model's input views from a decoded image."""
 
 
-def whole_image(photo: Photo) -> list[View]:
+def whole_image(photo: DecodedImage) -> list[View]:
     """Return the whole image, unchanged, as the only view."""
     return [View(photo.pixels, (0, 0, photo.width, photo.height))]
 
 
 @dataclass(frozen=True, slots=True)
-class Picture:
+class ImageItem:
     """One row's image: its full size and its views."""
 
     width: int

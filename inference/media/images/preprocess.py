@@ -5,7 +5,13 @@ from dataclasses import dataclass
 from functools import partial
 
 from shardwork.connectors.media import Media
-from shardwork.inference.media.images.picture import Framing, Photo, Picture, View, whole_image
+from shardwork.inference.media.images.picture import (
+    DecodedImage,
+    Framing,
+    ImageItem,
+    View,
+    whole_image,
+)
 from shardwork.inference.media.raw import read_whole
 from shardwork.inference.rows import Answer, RowInput
 from shardwork.inference.settings import MediaLimits
@@ -13,14 +19,14 @@ from shardwork.inference.settings import MediaLimits
 
 @dataclass(frozen=True)
 class ImagePreprocessor:
-    """Decodes a row to a `Picture`. A large one is decoded again when the model reads it."""
+    """Decodes a row to a `ImageItem`. A large one is decoded again when the model reads it."""
 
     limits: MediaLimits
     framing: Framing = whole_image
     min_side: int | None = None
     """Lets a large JPEG be decoded at a smaller scale."""
 
-    def encode(self, row: RowInput, media: Media | None, byte_budget: int) -> tuple[Picture, int]:
+    def encode(self, row: RowInput, media: Media | None, byte_budget: int) -> tuple[ImageItem, int]:
         assert media is not None
         photo = self._decode(media)
         views: list[View] = []
@@ -33,9 +39,9 @@ class ImagePreprocessor:
             views.append(view)
         # Pictures of one shape can share a batch.
         aspect_ratio = 10_000 * photo.width // photo.height
-        return Picture(photo.width, photo.height, source, row.threshold), aspect_ratio
+        return ImageItem(photo.width, photo.height, source, row.threshold), aspect_ratio
 
-    def _decode(self, media: Media) -> Photo:
+    def _decode(self, media: Media) -> DecodedImage:
         from shardwork.inference.media.images.decoding import decode
 
         return decode(media, self.limits.max_image_pixels, self.min_side)

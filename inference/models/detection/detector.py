@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from shardwork.inference.media.images.picture import Picture, View
+from shardwork.inference.media.images.picture import ImageItem, View
 from shardwork.inference.models.detection.network import DetectionNetwork, PixelScaling
 from shardwork.inference.models.detection.tiles import ViewDetection, merge_detections
 from shardwork.inference.models.devices import AdaptiveBatcher
@@ -39,7 +39,7 @@ class Detector:
             batched = model.device.type != "cpu"
         self._batcher = AdaptiveBatcher(batch_size if batched else 1)
 
-    def __call__(self, items: Sequence[Picture]) -> list[dict[str, Any]]:
+    def __call__(self, items: Sequence[ImageItem]) -> list[dict[str, Any]]:
         """Return the output columns for each picture."""
         detections: list[list[ViewDetection]] = [[] for _ in items]
         thresholds = [
@@ -79,7 +79,7 @@ class Detector:
         return detections
 
 
-def _to_column(detections: Sequence[ViewDetection], picture: Picture) -> list[dict[str, Any]]:
+def _to_column(detections: Sequence[ViewDetection], picture: ImageItem) -> list[dict[str, Any]]:
     """Merge the detections of a picture's views, clip them to it, and sort by descending score."""
     limits = (picture.width, picture.height) * 2
     merged = merge_detections(detections, picture.width, picture.height)

@@ -7,7 +7,7 @@ import numpy as np
 
 from shardwork.connectors.errors import RowError, describe
 from shardwork.connectors.heartbeat import beat
-from shardwork.inference.media.images.picture import Photo, Pixels, View
+from shardwork.inference.media.images.picture import DecodedImage, Pixels, View
 from shardwork.inference.models.detection.tiles import tiles
 
 _FAST_SCALE = 0.75
@@ -31,7 +31,7 @@ class Framer:
         self.sample = self._view(np.full((48, 64, 3), 128, np.uint8), 0, 0, 64, 48)
         """A blank view. Making it here exposes a broken processor before any row is read."""
 
-    def __call__(self, photo: Photo) -> Iterator[View]:
+    def __call__(self, photo: DecodedImage) -> Iterator[View]:
         regions = tiles(photo.width, photo.height, self._tile) if self._tile else []
         yield self._view(photo.pixels, 0, 0, photo.width, photo.height)
         for left, top, right, bottom in regions:

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from shardwork.connectors.errors import RowError, SetupError
-from shardwork.inference.media.images.picture import Picture
+from shardwork.inference.media.images.picture import ImageItem
 from shardwork.inference.models.devices import is_out_of_memory
 from shardwork.inference.models.files import ModelFiles
 from shardwork.inference.models.settings import ModelSettings
@@ -94,7 +94,7 @@ def load(
     if settings.dtype == "auto" and dtype != torch.float32:
         # Some architectures overflow in half precision, or mix it with float32.
         try:
-            detector([Picture(1, 1, [framer(settings, files).sample])])
+            detector([ImageItem(1, 1, [framer(settings, files).sample])])
         except (RuntimeError, FloatingPointError) as error:
             if not is_out_of_memory(error):
                 return load(settings, files, config, device, torch.float32)

@@ -68,7 +68,7 @@ class Census:
             self._list_more()
 
     def sample(self, rows: int, work_items: int) -> list[WorkItem]:
-        """So many rows, from all sizes of file, dealt into so many work items."""
+        """Draw `rows` rows from all sizes of file, and spread them over `work_items`."""
         candidates = self._candidate_rows(self._sample_splits(rows))
         count = min(rows, len(candidates))
         # A stratified sample: one row from each of as many equal stretches.
@@ -156,7 +156,7 @@ class Census:
 
 
 def _extension(uri: str) -> str:
-    """Such as `wav` or `jsonl.gz`."""
+    """A file's extension, such as `wav` or `jsonl.gz`."""
     suffixes = uris.name(uri).lower().split(".")[1:]
     count = 2 if is_compressed(uri) else 1
     return ".".join(suffixes[-count:])[:16] or "none"

@@ -224,8 +224,9 @@ class _Estimator:
             reviewer = reviewer_for(task.columns)
             result.results = [reviewer.preview(row, answer_columns) for row in succeeded]
         if task.media.is_timed and "duration" in table.column_names:
-            seconds = pc.sum(table["duration"]).as_py() or 0
-            result.audio_hours = seconds / counts.rows * result.rows * self._skew / 3600 or None
+            seconds = pc.sum(table["duration"]).as_py()
+            if seconds:
+                result.audio_hours = seconds / counts.rows * result.rows * self._skew / 3600
 
     def _add_time(self, result: Estimate, trial: Trial, pool: Pool) -> None:
         if quota := self._profile.quota:

@@ -11,7 +11,7 @@ from shardwork.jobs.commands.plan.estimate import Estimate
 from shardwork.jobs.commands.plan.forecast import Range
 
 
-def of_estimate(found: Estimate) -> Iterator[str]:
+def estimate_lines(found: Estimate) -> Iterator[str]:
     yield from _corpus(found)
     if found.failed:
         yield from _sample(found, found.failed)

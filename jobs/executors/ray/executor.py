@@ -65,7 +65,7 @@ class RayExecutor(Executor):
     """Runs a whole run as one Ray Data execution."""
 
     def __init__(self, *, private: bool, can_grow: bool) -> None:
-        """`private` if Shardwork has started this Ray."""
+        """Use the connected Ray, which is `private` if Shardwork has started it."""
         self.can_grow = can_grow
         self._private = private
         self._requirements: NodeRequirements | None = None

@@ -57,7 +57,7 @@ class WorkQueue:
         *,
         bundle: bool,
     ) -> None:
-        """`max_unfinished` follows the cluster's size. With `bundle`, quick units share a task."""
+        """Queue up to `max_unfinished()` tasks. With `bundle`, quick units share a task."""
         self.error: BaseException | None = None
         """What ended `work_items` early."""
         self._board = board

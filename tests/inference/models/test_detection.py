@@ -18,7 +18,7 @@ from shardwork import JobError
 from shardwork.connectors.media import EmbeddedMedia
 from shardwork.connectors.stores.client import Stores
 from shardwork.inference.media.images.decoding import decode
-from shardwork.inference.media.images.picture import Photo, Picture
+from shardwork.inference.media.images.picture import DecodedImage, ImageItem
 from shardwork.inference.models.detection import loading
 from shardwork.inference.models.detection.detector import Detector
 from shardwork.inference.models.detection.tiles import ViewDetection, merge_detections, tiles
@@ -174,7 +174,7 @@ def test_batches_as_on_a_gpu_change_no_box(tmp_path):
     files = StoredFiles(Stores(), f"file://{tmp_path}/model")
     framer, processor = loading.framer(settings, files), loading.processor(settings, files)
     pictures = [
-        Picture(*size, list(framer(Photo(*size, np.array(blotches(*size))))))
+        ImageItem(*size, list(framer(DecodedImage(*size, np.array(blotches(*size))))))
         for size in [(200, 100), (400, 200), (100, 300), (150, 150)]
     ]
 
@@ -198,7 +198,7 @@ def test_a_model_that_fails_in_half_precision_is_loaded_in_full(tmp_path):
     settings = backend_settings("detect", model=folder, threshold=0)
     files = StoredFiles(Stores(), f"file://{folder}")
     loaded = loading.load(settings, files, {}, torch.device("cpu"), torch.float16)
-    assert loaded([Picture(64, 48, [loading.framer(settings, files).sample])])[0]["detections"]
+    assert loaded([ImageItem(64, 48, [loading.framer(settings, files).sample])])[0]["detections"]
 
 
 def test_a_processor_that_cannot_work_is_refused_before_work(tmp_path):

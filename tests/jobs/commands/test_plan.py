@@ -8,7 +8,7 @@ from shardwork.connectors.errors import FatalError, SetupError
 from shardwork.connectors.ratelimit.coordinator import Quota, Usage
 from shardwork.jobs.commands.plan import forecast
 from shardwork.jobs.commands.plan.estimate import EstimateOptions, estimate
-from shardwork.jobs.commands.plan.text import of_estimate
+from shardwork.jobs.commands.plan.text import estimate_lines
 from shardwork.jobs.config.load import build_job
 from shardwork.jobs.executors.sizing import Pool
 from shardwork.jobs.messages import UnitResult
@@ -48,7 +48,7 @@ def test_a_corpus_of_recordings_before_during_and_after(tmp_path):
     assert found.failures["corrupt"].low < found.failures["corrupt"].expected == 25
     assert found.audio_hours == pytest.approx(75 * 0.9 / 3600)
     assert found.cost.high == pytest.approx(found.seconds.high / 100)
-    text = "\n".join(of_estimate(found))
+    text = "\n".join(estimate_lines(found))
     assert all(words in text for words in ("text: heard", "above limits.max_failure_rate", "Cost:"))
 
     run(job := changed(job, limits__max_failure_rate=1), limit=60)

@@ -213,7 +213,7 @@ def test_retry_replaces_only_the_chosen_failures(job, tmp_path, out):
     job = changed(job, limits__max_failure_rate=1)
     run(job)
     before = rows(out)
-    fixed = changed(job, backend__options__mended=True)
+    fixed = changed(job, backend__options__fixed=True)
     summary = run(fixed, retry=True, causes=["model_error"], allow_change=True)
     assert (summary.processed, summary.causes, summary.complete) == (2, {"invalid_record": 1}, True)
     assert {id for id, row in rows(out).items() if row != before[id]} == {"a1", "a7"}

@@ -275,7 +275,7 @@ def test_a_paused_run_changes_nothing_when_it_wakes(job, tmp_path, start_driver,
         (tmp_path / "seen").unlink()
         old_options = new_options = {"retry": True, "allow_change": True}
     old = changed(job, backend__options__gate=f"{tmp_path}/gate", backend__options__tag="old")
-    new = changed(job, backend__options__mended=True, backend__options__tag="new")
+    new = changed(job, backend__options__fixed=True, backend__options__tag="new")
     with start_driver(old, tuning, **old_options) as stale:
         worker = psutil.Process(after_more_rows(tmp_path / "seen", 1))
         paused = [psutil.Process(stale.pid), worker]
