@@ -66,7 +66,7 @@ class CloudBatchBackend(RemoteBackend[C]):
     @property
     def stages_lines(self) -> bool:
         """Whether requests are staged as lines of files, and not as an object each."""
-        return self.settings.request.encoding != "raw"
+        return self.preprocessor(None).settings.encoding != "raw"
 
     @abstractmethod
     def service(self) -> BatchService: ...
