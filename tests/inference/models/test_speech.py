@@ -11,7 +11,7 @@ import soundfile
 
 from shardwork import ShardworkError
 from shardwork.jobs.commands.status import job_to_retry
-from tests.support.harness import errors, jsonl, put, rows, run
+from tests.support.harness import changed, errors, jsonl, put, rows, run
 from tests.support.loopback import ROOT
 from tests.support.speech import (
     CLIP,
@@ -151,7 +151,7 @@ def test_a_slices_times_count_from_its_start_also_on_a_retry(tmp_path):
     put(tmp_path / "m.jsonl", jsonl([{"audio": "late.flac", "at": 20}]))
     settings = {"input__media": "audio", "input__offset": "at", "backend__timestamps": True}
     job = whisper_job(tmp_path, tmp_path / "m.jsonl", backend__mode="fast", **settings)
-    assert run(job).causes == {"missing": 1}
+    assert run(changed(job, limits__max_failure_rate=1)).causes == {"missing": 1}
     soundfile.write(tmp_path / "late.flac", np.pad(samples_of(CLIP), (25 * 16000, 0)), 16000)
     run(job_to_retry(job["output"], ()).model_dump(), retry=True)
     ((segment,),) = (row["segments"] for row in rows(tmp_path / "out").values())

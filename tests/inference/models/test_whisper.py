@@ -148,7 +148,7 @@ def test_a_job_skips_non_speech_unless_detection_is_off(tmp_path):
     put(tmp_path / "m.jsonl", jsonl([{"audio": "hiss.wav", "in": "xx"}]))
     job = whisper_job(tmp_path, tmp_path / "m.jsonl", input__media="audio", input__language="in")
     assert run(job).succeeded == 1
-    without_vad = changed(job, backend__speech_detection=False)
+    without_vad = changed(job, backend__speech_detection=False, limits__max_failure_rate=1)
     assert run(without_vad, overwrite=True).causes == {"invalid_record": 1}
 
 
