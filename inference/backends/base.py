@@ -81,6 +81,8 @@ class Profile:
 
     is_remote: bool = False
     """The model runs elsewhere. Workers mostly wait, and reserve no CPU or GPU."""
+    may_use_gpu: bool = False
+    """A GPU on this machine is a reason to run on Ray, which gives it to a worker."""
     expects_gpu: bool = False
     """The model is meant for a GPU, so a cluster is given some, or warns that it has none."""
     workers_per_preprocessor: int = 1

@@ -43,7 +43,7 @@ class PythonBackend(LocalBackend[PythonSettings]):
     @property
     def profile(self) -> Profile:
         module = module_of(self.settings.class_)
-        return Profile(takes_records=not self.context.has_media, modules=(module,))
+        return Profile(may_use_gpu=True, takes_records=not self.context.has_media, modules=(module,))
 
     def require_packages(self) -> None:
         self._import_class()

@@ -93,8 +93,13 @@ class Input(Settings):
 
 
 class Resources(Settings):
-    """The `resources` section: how many workers there are, and what each gets."""
+    """The `resources` section: where workers run, how many there are, and what each gets."""
 
+    executor: Literal["auto", "local", "ray"] = Field(
+        "auto",
+        description="`local` is worker processes on this machine's CPUs. `auto` is `ray` if a Ray "
+        "is there or the job gets a GPU, and otherwise `local`.",
+    )
     workers: PositiveInt | tuple[PositiveInt, PositiveInt] | None = Field(
         None,
         description="Copies of the model: a number, or `[min, max]`. Default: as many as the "

@@ -17,6 +17,7 @@ from shardwork.inference.cleaning import Cleaner
 from shardwork.jobs.config.job import Job, build_backend, with_absolute_paths
 from shardwork.jobs.driver.field_checks import check_fields
 from shardwork.jobs.executors.base import Executor
+from shardwork.jobs.executors.choice import start_executor
 from shardwork.jobs.executors.cluster import ClusterSetup
 from shardwork.jobs.monitoring.logs import Terminal
 from shardwork.jobs.output.format import StoredJob
@@ -29,13 +30,7 @@ from shardwork.jobs.planning.prepared import with_prepared_input
 # Where Ray unpacks the working directory of a job.
 _RAY_JOB_FOLDER = "/runtime_resources/working_dir_files/"
 
-StartExecutor = Callable[[Terminal], AbstractContextManager[Executor]]
-
-
-def start_ray(terminal: Terminal) -> AbstractContextManager[Executor]:
-    from shardwork.jobs.executors.ray.connect import ray_executor
-
-    return ray_executor(terminal)
+StartExecutor = Callable[[Job, Terminal], AbstractContextManager[Executor]]
 
 
 @dataclass(frozen=True)
@@ -43,7 +38,7 @@ class Runtime:
     """What a command runs with, apart from its job. Tests pass their own."""
 
     terminal: Terminal = field(default_factory=Terminal)
-    start_executor: StartExecutor = start_ray
+    start_executor: StartExecutor = start_executor
     stores: Stores = field(default_factory=Stores)
     """Brings the tunables and the store drivers."""
 
@@ -121,8 +116,9 @@ class Preflight:
 
         `claim` is an object in the output, and `sample` some of the input.
         """
-        self._show("Starting Ray")
-        executor = stack.enter_context(self._runtime.start_executor(self._runtime.terminal))
+        self._show("Starting the executor")
+        runtime = self._runtime
+        executor = stack.enter_context(runtime.start_executor(self.job, runtime.terminal))
         cluster = ClusterSetup(executor, self.job, self._worker_memory)
         cluster.prepare(self.output.stores, claim, sample, self._show)
         return cluster

@@ -8,10 +8,12 @@ from typing import NamedTuple
 from shardwork.connectors.endpoints.calls import MAX_WORKER_CONCURRENCY
 from shardwork.connectors.errors import SetupError
 from shardwork.connectors.text import counted
+from shardwork.inference.backends.base import Profile
 from shardwork.jobs.config.job import Resources
 
 _CALLS_PER_REMOTE_WORKER = 32
 _MAX_REMOTE_WORKERS = 8
+MAX_PREPROCESSORS_PER_WORKER = 8
 
 
 class Node(NamedTuple):
@@ -139,6 +141,26 @@ def remote_resources(nodes: Sequence[Node], wanted: Resources, concurrency: floa
         workers = max(workers, math.ceil(concurrency / MAX_WORKER_CONCURRENCY))
     defaults = {"workers": int(workers), "gpus_per_worker": 0, "cpus_per_worker": 0}
     return wanted.model_copy(update=defaults | wanted.model_dump(exclude_none=True))
+
+
+def count_preprocessors(profile: Profile, pool: Pool, nodes: Sequence[Node]) -> int:
+    """How many processes only preprocess. With none, each worker preprocesses its own rows."""
+    if profile.is_remote:
+        return min(pool.max_workers, max(pool.spare_cpus, 1))
+    needed = math.ceil(pool.initial_workers / profile.workers_per_preprocessor)
+    may_add_workers = pool.grows or pool.initial_workers < pool.max_workers
+    if pool.spare_cpus >= needed and (pool.gpus or not may_add_workers):
+        return min(pool.spare_cpus, MAX_PREPROCESSORS_PER_WORKER * pool.max_workers)
+    if not pool.gpus:
+        # Another process would only take turns with the model on the same core.
+        return 0
+    total_cpus = math.ceil(sum(node.cpus for node in nodes))
+    return max(min(needed, total_cpus), 1)
+
+
+def is_elastic(pool: Pool, preprocessors: int) -> bool:
+    """Whether only the cores bound preprocessing, so that an autoscaler can add nodes for it."""
+    return pool.shared and bool(pool.gpus) and pool.spare_cpus >= preprocessors
 
 
 def _default_cpus(nodes: Sequence[Node], gpus: float, min_workers: int) -> float:

@@ -1,13 +1,14 @@
 """Keeps what the user reads apart from Ray's output, which goes to a log file."""
 
+import logging
 import os
 import re
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TextIO
+from typing import BinaryIO, TextIO
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
@@ -37,6 +38,22 @@ class Terminal:
         written = self._log and os.path.exists(self._log) and os.path.getsize(self._log)
         return self._log if written else None
 
+    @contextmanager
+    def appending(self) -> Iterator[BinaryIO]:
+        """Open the log for other processes to write to. It is removed if it stays empty."""
+        try:
+            with open(self.log, "ab") as log:
+                yield log
+        finally:
+            if not self.captured:
+                self.remove_empty_log()
+
+    def remove_empty_log(self) -> None:
+        if self._log and not self.log_in_use:
+            with suppress(OSError):
+                os.unlink(self._log)
+            self._log = None
+
 
 @contextmanager
 def capturing() -> Iterator[Terminal]:
@@ -56,9 +73,23 @@ def capturing() -> Iterator[Terminal]:
             os.dup2(stdout, 1)
             os.dup2(stderr.fileno(), 2)
             os.close(stdout)
-            with suppress(OSError):
-                if not terminal.log_in_use:
-                    os.unlink(terminal.log)
+            terminal.remove_empty_log()
+
+
+def forward_warnings(send: Callable[[str], object]) -> None:
+    """In a worker: pass Shardwork's warnings, such as of an outage, on to the driver."""
+    logging.getLogger("shardwork").handlers = [_WarningForwarder(send)]
+
+
+class _WarningForwarder(logging.Handler):
+    """A log handler that calls a function with the text of each warning."""
+
+    def __init__(self, send: Callable[[str], object]) -> None:
+        super().__init__(logging.WARNING)
+        self._send = send
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._send(record.getMessage())
 
 
 def printable(text: str) -> str:

@@ -80,7 +80,7 @@ def copied(value):
 
 def runtime(stores=None, executor=None):
     return Runtime(
-        start_executor=lambda _: nullcontext(executor or InProcessExecutor()),
+        start_executor=lambda job, terminal: nullcontext(executor or InProcessExecutor()),
         stores=stores or tuned(),
     )
 

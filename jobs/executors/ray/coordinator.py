@@ -1,8 +1,6 @@
 """The Ray actor that outlives the workers. It holds their tasks, crashes and rate limit."""
 
-import logging
 import time
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,8 +8,10 @@ import ray
 from ray.exceptions import RayError
 
 from shardwork.connectors.ratelimit.coordinator import Grant, Quota, RateCoordinator, WorkerReport
+from shardwork.jobs.executors.crash_log import CrashLog
 from shardwork.jobs.executors.ray.nodes import here, on_node
 from shardwork.jobs.executors.ray.task_board import Offer, TaskBoard
+from shardwork.jobs.monitoring.logs import forward_warnings
 from shardwork.jobs.worker.poison_rows import CrashRecord
 from shardwork.jobs.worker.watchdog import read_notes
 
@@ -29,23 +29,17 @@ class CoordinatorActor:
     def __init__(self, quota: Quota) -> None:
         self._rate = RateCoordinator(quota)
         self._board = TaskBoard()
-        self._latest: dict[str, _Attempt] = {}
-        self._crashes: dict[str, list[CrashRecord]] = defaultdict(list)
+        self._crashes = CrashLog[_Attempt]()
         self._warnings: list[str] = []
 
     def begin(self, key: str, attempt: _Attempt) -> _Attempt | None:
-        """Register an attempt, and return the one before it."""
-        earlier = self._latest.get(key)
-        self._latest[key] = attempt
-        return earlier
+        return self._crashes.begin(key, attempt)
 
     def record(self, key: str, crash: CrashRecord | None) -> list[CrashRecord]:
-        if crash:
-            self._crashes[key].append(crash)
-        return self._crashes[key]
+        return self._crashes.record(key, crash)
 
-    def attempted(self) -> list[str]:
-        return list(self._latest)
+    def started_units(self) -> set[str]:
+        return self._crashes.started_units()
 
     def grant(self, report: WorkerReport) -> Grant:
         return self._rate.grant(report, time.monotonic())
@@ -54,9 +48,8 @@ class CoordinatorActor:
         self._warnings.append(warning)
 
     def offer(self, offer: Offer, forget: list[str]) -> tuple[int, list[str]]:
-        for key in forget:
-            self._latest.pop(key, None)
-            self._crashes.pop(key, None)
+        for unit in forget:
+            self._crashes.forget(unit)
         warnings, self._warnings = self._warnings, []
         return self._board.offer(offer), warnings
 
@@ -86,10 +79,9 @@ class Coordinator:
         crashes: list[CrashRecord] = ray.get(self._actor.record.remote(key, crash))
         return crashes
 
-    def attempted(self) -> list[str]:
-        """The keys of all the unfinished work that has been attempted."""
-        keys: list[str] = ray.get(self._actor.attempted.remote())
-        return keys
+    def started_units(self) -> set[str]:
+        units: set[str] = ray.get(self._actor.started_units.remote())
+        return units
 
     async def link(self, report: WorkerReport) -> Grant:
         """A worker's way to the rate coordinator."""
@@ -98,10 +90,10 @@ class Coordinator:
 
     def forward_warnings(self) -> None:
         """In a worker: pass Shardwork's warnings, such as of an outage, on to the driver."""
-        logging.getLogger("shardwork").handlers = [_WarningForwarder(self._actor)]
+        forward_warnings(self._actor.warn.remote)
 
     def offer(self, offer: Offer, forget: list[str]) -> tuple[int, list[str]]:
-        """Publish the unfinished tasks, and drop the crash history under the keys in `forget`.
+        """Publish the unfinished tasks, and drop the crash history of the units in `forget`.
 
         Returns how many tasks the actor knows of, which is 0 after a restart, and new warnings.
         """
@@ -114,17 +106,6 @@ class Coordinator:
 
     def close(self) -> None:
         ray.kill(self._actor)
-
-
-class _WarningForwarder(logging.Handler):
-    """A log handler that sends warnings to the actor."""
-
-    def __init__(self, actor: Any) -> None:
-        super().__init__(logging.WARNING)
-        self._actor = actor
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._actor.warn.remote(record.getMessage())
 
 
 def _fetch_notes(attempt: _Attempt) -> CrashRecord | None:

@@ -3,9 +3,7 @@
 One Ray row carries whole units, so Ray can neither split a unit nor merge two.
 """
 
-import gc
 import logging
-import math
 import pickle
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
@@ -26,13 +24,19 @@ from shardwork.jobs.executors.ray.coordinator import Coordinator
 from shardwork.jobs.executors.ray.metrics import Metrics
 from shardwork.jobs.executors.ray.work_queue import WorkQueue, stream
 from shardwork.jobs.executors.requirements import NodeRequirements
-from shardwork.jobs.executors.sizing import InsufficientResources, Node, Pool
+from shardwork.jobs.executors.sizing import (
+    MAX_PREPROCESSORS_PER_WORKER,
+    InsufficientResources,
+    Node,
+    Pool,
+    count_preprocessors,
+    is_elastic,
+)
 from shardwork.jobs.messages import Abort, Outcomes, RunContext, UnitResult, WorkItem
-from shardwork.jobs.worker.worker import RUNNING, Worker, preprocess_stage
+from shardwork.jobs.worker.worker import Worker, collect_garbage_rarely, preprocess_stage
 
 # One that runs, and one that is prefetched.
 _MIN_TASKS_AT_A_WORKER = 2
-_MAX_PREPROCESSORS_PER_WORKER = 8
 
 _log = logging.getLogger(__name__)
 
@@ -84,7 +88,7 @@ class RayExecutor(Executor):
 
     def run(self, context: RunContext, work_items: Iterable[WorkItem], pool: Pool) -> Outcomes:
         job, profile = context.job, context.backend.profile
-        preprocessors = _count_preprocessors(profile, pool)
+        preprocessors = count_preprocessors(profile, pool, nodes.nodes())
         max_unfinished = partial(_max_unfinished_tasks, profile, pool, preprocessors)
         # A unit of media may be quick only because its files are missing, and shards are large.
         bundle = not (profile.concurrent_shards > 1 or job.resources.unit_rows or job.has_media)
@@ -96,7 +100,7 @@ class RayExecutor(Executor):
             try:
                 dataset = _build_dataset(handle, profile, pool, preprocessors)
                 with closing(self._outcomes(context, dataset, queue)) as outcomes:
-                    yield from drain(outcomes, partial(_started_units, coordinator))
+                    yield from drain(outcomes, coordinator.started_units)
             except Exception as error:
                 logging.getLogger("ray").exception("The pipeline failed.")
                 last_line = describe(error).strip().splitlines()[-1]
@@ -118,11 +122,6 @@ class RayExecutor(Executor):
                     yield from outcomes
 
 
-def _started_units(coordinator: Coordinator) -> set[str]:
-    keys = coordinator.attempted()
-    return {key.removeprefix(RUNNING) for key in keys if key.startswith(RUNNING)}
-
-
 def _tasks_at_a_worker(profile: Profile) -> int:
     return max(profile.concurrent_shards, _MIN_TASKS_AT_A_WORKER)
 
@@ -133,29 +132,9 @@ def _max_unfinished_tasks(profile: Profile, pool: Pool, preprocessors: int) -> i
     if not workers:
         _log.warning("Waiting for the cluster to grow. No node can hold a worker now.")
     workers = max(workers, pool.min_workers)
-    if _is_elastic(pool, preprocessors):
-        preprocessors = workers * _MAX_PREPROCESSORS_PER_WORKER
+    if is_elastic(pool, preprocessors):
+        preprocessors = workers * MAX_PREPROCESSORS_PER_WORKER
     return workers * (_tasks_at_a_worker(profile) + 1) + preprocessors
-
-
-def _count_preprocessors(profile: Profile, pool: Pool) -> int:
-    """How many tasks preprocess at once. With none, each worker preprocesses its own rows."""
-    if profile.is_remote:
-        return min(pool.max_workers, max(pool.spare_cpus, 1))
-    needed = math.ceil(pool.initial_workers / profile.workers_per_preprocessor)
-    may_add_workers = pool.grows or pool.initial_workers < pool.max_workers
-    if pool.spare_cpus >= needed and (pool.gpus or not may_add_workers):
-        return min(pool.spare_cpus, _MAX_PREPROCESSORS_PER_WORKER * pool.max_workers)
-    if not pool.gpus:
-        # Another process would only take turns with the model on the same core.
-        return 0
-    total_cpus = math.ceil(sum(node.cpus for node in nodes.nodes()))
-    return max(min(needed, total_cpus), 1)
-
-
-def _is_elastic(pool: Pool, preprocessors: int) -> bool:
-    """Whether only the cores bound preprocessing, so that an autoscaler can add nodes for it."""
-    return pool.shared and bool(pool.gpus) and pool.spare_cpus >= preprocessors
 
 
 def _build_dataset(handle: _RunHandle, profile: Profile, pool: Pool, preprocessors: int) -> Dataset:
@@ -177,7 +156,7 @@ def _build_dataset(handle: _RunHandle, profile: Profile, pool: Pool, preprocesso
         "label_selector": nodes.avoid_idle_head() or None,
     }
     if preprocessors:
-        size = None if _is_elastic(pool, preprocessors) else preprocessors
+        size = None if is_elastic(pool, preprocessors) else preprocessors
         dataset = dataset.map_batches(
             partial(_preprocess, handle),
             num_cpus=1 if pool.spare_cpus >= preprocessors else 0,
@@ -248,9 +227,7 @@ class WorkerActor:
             threads=pool.threads,
             gpu=bool(pool.gpus),
         )
-        # A unit makes many small objects, and each collection would go over the model's too.
-        gc.freeze()
-        gc.set_threshold(50_000)
+        collect_garbage_rarely()
 
     def __call__(self, batch: pa.Table) -> pa.Table:
         ((number, units),) = _unpack(batch)

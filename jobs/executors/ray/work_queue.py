@@ -17,7 +17,6 @@ from ray.exceptions import RayError
 
 from shardwork.jobs.executors.ray.task_board import Offer
 from shardwork.jobs.messages import WorkItem
-from shardwork.jobs.worker.worker import attempt_keys
 
 # A task costs Ray about 30 ms, so units that are quicker than this share one.
 _TASK_SECONDS = 1.0
@@ -143,8 +142,7 @@ class WorkQueue:
                 finished, self._finished_units = self._finished_units, []
             published_end = offer.ended
             with suppress(RayError):
-                forget = [key for unit in finished for key in attempt_keys(unit)]
-                published, warnings = self._board.offer(offer, forget)
+                published, warnings = self._board.offer(offer, finished)
                 for warning in warnings:
                     _log.warning("%s", warning)
                 if time.monotonic() - resized_at > _RESIZE_SECONDS:

@@ -1,5 +1,8 @@
 """How many workers a cluster gets, and what each reserves."""
 
+from shardwork.jobs.config.job import build_backend
+from shardwork.jobs.config.load import build_job
+from shardwork.jobs.executors.sizing import count_preprocessors, is_elastic
 import pytest
 
 from shardwork.connectors.errors import SetupError
@@ -47,3 +50,10 @@ def test_the_capacity_of_a_pool_follows_the_nodes():
     nodes = [Node(0), Node(8, 1), Node(8, 1)]
     pool = choose_pool(nodes, Resources(workers=(2, 1000)), 0, private=False)
     assert (pool.capacity(nodes * 100), pool.capacity(nodes[:1])) == (200, 0)
+
+
+def test_preprocessing_can_grow_with_a_pool_that_starts_small():
+    nodes = [Node(0), Node(8, 1), Node(8, 1)]
+    pool = choose_pool(nodes, Resources(workers=(2, 1000)), 0, private=False)
+    job = build_job({"task": "transcribe", "input": "in", "output": "out"})
+    assert is_elastic(pool, count_preprocessors(build_backend(job).profile, pool, nodes))

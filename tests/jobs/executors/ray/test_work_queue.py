@@ -10,7 +10,6 @@ from ray.exceptions import RayError
 from shardwork.jobs.executors.ray.task_board import Offer, TaskBoard
 from shardwork.jobs.executors.ray.work_queue import WorkQueue, stream
 from shardwork.jobs.messages import WorkItem
-from shardwork.jobs.worker.worker import attempt_keys
 from tests.support.harness import wait_for
 
 pytestmark = pytest.mark.timeout(60)
@@ -83,7 +82,7 @@ def test_a_task_finishes_once_and_its_crashes_are_forgotten(board, start_queue):
     queue = start_queue(work(2))
     assert len(list(tasks(board))) == 2
     assert [queue.finished(number, 1) for number in (1, 1, 7)] == [True, False, False]
-    assert wait_for(lambda: board.forgotten) == list(attempt_keys("1"))
+    assert wait_for(lambda: board.forgotten) == ["1"]
 
 
 def test_a_board_that_restarts_gets_the_unfinished_tasks_under_the_same_numbers(board, start_queue):

@@ -1,0 +1,56 @@
+"""Chooses a job's executor, and starts it. Ray is imported only if it is chosen."""
+
+import logging
+import os
+import sys
+from contextlib import AbstractContextManager, nullcontext
+from typing import Literal, NamedTuple
+
+from shardwork.connectors.errors import SetupError
+from shardwork.jobs.config.job import Job, build_backend
+from shardwork.jobs.executors.base import Executor
+from shardwork.jobs.executors.local.executor import LocalExecutor
+from shardwork.jobs.executors.machine import has_visible_gpu
+from shardwork.jobs.monitoring.logs import Terminal
+
+_log = logging.getLogger(__name__)
+
+
+class Choice(NamedTuple):
+    """An executor, and why a job gets it."""
+
+    name: Literal["local", "ray"]
+    reason: str
+
+
+def choose_executor(job: Job) -> Choice:
+    resources = job.resources
+    if resources.executor == "local" and resources.gpus_per_worker:
+        raise SetupError(
+            "resources.executor: local runs on CPUs, and resources.gpus_per_worker asks for a GPU. "
+            "Leave one of them unset."
+        )
+    if resources.executor != "auto":
+        return Choice(resources.executor, "as resources.executor says")
+    # Another thread may be in the middle of importing Ray.
+    is_initialized = getattr(sys.modules.get("ray"), "is_initialized", None)
+    if is_initialized and is_initialized():
+        return Choice("ray", "since Ray is running")
+    if os.environ.get("RAY_ADDRESS"):
+        return Choice("ray", "since RAY_ADDRESS is set")
+    if resources.gpus_per_worker:
+        return Choice("ray", "since the job asks for GPUs")
+    may_use_gpu = resources.gpus_per_worker is None and build_backend(job).profile.may_use_gpu
+    if may_use_gpu and has_visible_gpu():
+        return Choice("ray", "since this machine has a GPU")
+    return Choice("local", "on this machine's CPUs")
+
+
+def start_executor(job: Job, terminal: Terminal) -> AbstractContextManager[Executor]:
+    choice = choose_executor(job)
+    _log.info("Executor: %s, %s.", *choice)
+    if choice.name == "local":
+        return nullcontext(LocalExecutor(terminal))
+    from shardwork.jobs.executors.ray.connect import ray_executor
+
+    return ray_executor(terminal)
