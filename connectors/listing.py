@@ -91,6 +91,15 @@ class Listing:
         self.ended = self._exhausted
         return files
 
+    @property
+    def is_exhausted(self) -> bool:
+        """Whether the store has been listed to its end, though a batch may be left to take."""
+        return self._exhausted
+
+    def includes(self, uri: str) -> bool:
+        """Whether the listing would return this file, if it exists."""
+        return any(self._status(pattern, uri) == _INCLUDED for pattern in self._patterns)
+
     def covers(self, uri: str) -> bool:
         """Whether the listing looks where this file would be."""
         return uri in self._named_files or any(regex.fullmatch(uri) for regex in self._regexes)

@@ -44,5 +44,3 @@ class Tuning:
     """A longer JSONL or CSV record fails as `too_large`."""
     shard_bytes: int = 256 << 20
     """Past this, a shard's items refer to their media, and the model's worker reads it."""
-    jsonl_fast_path: bool = True
-    """Whether valid JSON Lines are preprocessed a column at a time."""

@@ -1,13 +1,16 @@
-"""Strict conversion of Python values to the Arrow types of declared columns."""
+"""Strict conversion of values and arrays to the Arrow types of declared columns."""
 
 import builtins
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
+from shardwork.connectors.bisection import bisect
 from shardwork.connectors.errors import RowError, SetupError
 from shardwork.connectors.text import storable
 
@@ -67,20 +70,123 @@ def _refuse_coercion(values: Sequence[Any], type: pa.DataType) -> None:
         raise ValueError(f"got {str(coerced[0])[:40]!r}")
 
 
+def parsed_array(values: Sequence[Any], type: pa.DataType) -> pa.Array:
+    """As `exact_array`, but text is parsed: CSV cells and folder names are nothing else."""
+    if not all(value is None or isinstance(value, str) for value in values):
+        return exact_array(values, type)
+    cells = [(value and value.strip()) or None for value in values]
+    if pa.types.is_integer(type):
+        # pandas writes 31.0 in an integer column that has nulls.
+        cells = [cell and cell.removesuffix(".0") for cell in cells]
+    return pa.array(cells).cast(type) if any(cells) else pa.nulls(len(cells), type)
+
+
+def convert_each(
+    convert: Callable[[list[Any]], pa.Array], values: Sequence[Any], type: pa.DataType
+) -> tuple[pa.Array, list[int]]:
+    """The converted values, and the positions of those that `convert` refuses, which are null."""
+    arrays, unfit, start = [], [], 0
+    for some, result in bisect(convert, list(values), UNCONVERTIBLE):
+        if isinstance(result, Exception):
+            unfit.append(start)
+            result = pa.nulls(1, type)
+        arrays.append(result)
+        start += len(some)
+    return pa.concat_arrays(arrays), unfit
+
+
+def exact_cast(column: pa.Array, type: pa.DataType) -> pa.Array | None:
+    """The column as `type`, where a cast gives what `exact_array` would give of its values."""
+    if column.type == type:
+        return column
+    try:
+        return column.cast(type) if _is_same_kind(column.type, type) else None
+    except pa.ArrowException:
+        return None
+
+
+def is_text(type: pa.DataType) -> bool:
+    return bool(pa.types.is_string(type) or pa.types.is_large_string(type))
+
+
+def _is_bytes(type: pa.DataType) -> bool:
+    return bool(pa.types.is_binary(type) or pa.types.is_large_binary(type))
+
+
+def _is_number(type: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(type) or pa.types.is_floating(type))
+
+
+def _is_same_kind(given: pa.DataType, wanted: pa.DataType) -> bool:
+    if given == wanted or pa.types.is_null(given):
+        return True
+    if pa.types.is_dictionary(given):
+        return _is_same_kind(given.value_type, wanted)
+    lists = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+    if type(given) in lists and type(wanted) in lists:
+        return _is_same_kind(given.value_type, wanted.value_type)
+    return any(kind(given) and kind(wanted) for kind in (is_text, _is_bytes, _is_number))
+
+
+def input_batch(
+    schema: pa.Schema,
+    records: Callable[[], Sequence[dict[str, Any]]],
+    column_of: Callable[[str], pa.Array | None] = lambda name: None,
+) -> tuple[pa.RecordBatch, dict[int, RowError]]:
+    """A class's `input_schema` columns, and the errors of the records that do not fit them.
+
+    `records` is called only for a field of which `column_of` has no column of the right kind.
+    """
+    columns = []
+    problems: dict[int, str] = {}
+    for field in schema:
+        name, type = field.name, field.type
+        column = column_of(name)
+        if column is None or (column := exact_cast(column, type)) is None:
+            values = [record.get(name) for record in records()]
+            keeps_text = is_text(type) or _is_bytes(type) or pa.types.is_dictionary(type)
+            convert = partial(exact_array if keeps_text else parsed_array, type=type)
+            column, unfit = convert_each(convert, values, type)
+            for index in unfit:
+                problems.setdefault(index, f"{name!r} is not {type}: {values[index]!r:.40}")
+        if column.null_count and not field.nullable:
+            for index in np.flatnonzero(column.is_null()).tolist():
+                problems.setdefault(index, f"{name!r} has no value")
+        columns.append(column)
+    errors = {
+        index: RowError("invalid_record", f"The field {problem} (the class's input_schema).")
+        for index, problem in problems.items()
+    }
+    return pa.RecordBatch.from_arrays(columns, schema=schema), errors
+
+
 def as_table(answers: Sequence[dict[str, Any]], schema: pa.Schema) -> pa.Table:
     """Build a table from a model's answers. Raises RowError if they do not fit `schema`."""
-    if undeclared := set().union(*answers).difference(schema.names):
+    check_declared(set().union(*answers), schema)
+    columns = []
+    for field in schema:
+        name = field.name
+        columns.append(answer_array([answer.get(name) for answer in answers], field))
+    return pa.Table.from_arrays(columns, schema=schema)
+
+
+def check_declared(names: Iterable[str], schema: pa.Schema) -> None:
+    if undeclared := set(names).difference(schema.names):
         raise RowError(
             "model_error",
             f"The answer has {sorted(map(str, undeclared))}, but the columns are {schema.names}. "
             "Declare it in the class's `columns`.",
         )
-    columns = []
-    for column in schema:
-        values = [answer.get(column.name) for answer in answers]
-        try:
-            columns.append(exact_array(values, column.type))
-        except UNCONVERTIBLE as error:
-            message = f"The answer's {column.name!r} is not {column.type}: {error}"
-            raise RowError("model_error", message) from error
-    return pa.Table.from_arrays(columns, schema=schema)
+
+
+def answer_array(values: pa.Array | Sequence[Any], field: pa.Field) -> pa.Array:
+    """One column of a model's answers. Raises RowError if a value does not fit it."""
+    try:
+        if not isinstance(values, pa.Array):
+            return exact_array(values, field.type)
+        values.validate(full=True)
+        column = exact_cast(values, field.type)
+        return exact_array(values.to_pylist(), field.type) if column is None else column
+    except UNCONVERTIBLE as error:
+        message = f"The answer's {field.name!r} is not {field.type}: {error}"
+        raise RowError("model_error", message) from error

@@ -2,12 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from shardwork.connectors.media import Media
 
+if TYPE_CHECKING:
+    import pyarrow as pa
+
 Answer = dict[str, Any]
 """A row's result, by column."""
+
+Answers: TypeAlias = "Sequence[Answer] | pa.RecordBatch"
+"""A batch's results. A record batch has exactly the backend's columns."""
 
 
 @dataclass(slots=True)
@@ -29,7 +35,8 @@ class Preprocessor(Protocol):
     def encode(self, row: RowInput, media: Media | None, byte_budget: int) -> tuple[Any, int]:
         """Validate a row, and return its item and a sort key. Rows with close keys share a batch.
 
-        An item that would exceed `byte_budget` refers to its media instead of holding it.
+        An item says in `nbytes` how much media it holds. One that would exceed `byte_budget`
+        refers to its media instead.
         """
 
 
@@ -39,5 +46,8 @@ class Model(Protocol):
     @property
     def batch_size(self) -> int: ...
 
-    def __call__(self, items: Sequence[Any]) -> Sequence[Answer]:
-        """One answer per item, in order. If it raises, the batch is bisected."""
+    def __call__(self, items: Any) -> Answers:
+        """One answer per item, in order. If it raises, the batch is bisected.
+
+        It must not change the items that a preprocessor has made, since it may get them again.
+        """

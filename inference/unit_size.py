@@ -1,8 +1,10 @@
 """How many rows a backend should be given at a time."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 _UNITS_PER_WORKER = 4
+_UNIT_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -13,6 +15,8 @@ class UnitSize:
     max_rows: int
     max_bytes: int
     workers: int = 1
+    row_limit: int | None = None
+    """If set, `max_rows` is only a guess, and the measured cost of a row may raise it to this."""
 
     def share(self, amount: int) -> int:
         """One unit's share of an amount of work, such that each worker gets several units."""
@@ -21,3 +25,19 @@ class UnitSize:
     def rows(self, total: int) -> int:
         """The rows of one unit, out of `total`."""
         return min(max(self.share(total), self.min_rows), self.max_rows)
+
+    def for_corpus(self, total: int) -> "UnitSize":
+        """The size for a corpus of so many rows. A small one is shared evenly by all workers."""
+        rounds = max(total // (self.workers * self.min_rows), 1)
+        if self.min_rows == self.max_rows or rounds >= _UNITS_PER_WORKER:
+            return self
+        rows = math.ceil(total / (self.workers * rounds))
+        if rows * (self.workers - 1) >= total:
+            rows = max(total // self.workers, 1)
+        return replace(self, min_rows=min(rows, self.max_rows - 1))
+
+    def fitted(self, seconds_per_row: float) -> "UnitSize":
+        """The size whose units take some seconds each, at this cost."""
+        assert self.row_limit
+        rows = round(_UNIT_SECONDS / max(seconds_per_row, 1e-9))
+        return replace(self, max_rows=min(max(rows, self.min_rows), self.row_limit))

@@ -2,11 +2,12 @@
 
 import sys
 import traceback
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
+import numpy as np
 import pyarrow as pa
 
 from shardwork.connectors.formats.base import Split
@@ -41,12 +42,19 @@ class RunContext:
     """Splits from all over the corpus, to tell one bad object from a failing store."""
     has_success: bool
     """Whether the output already holds a success, or failures are to be written regardless."""
+    input_schema: pa.Schema | None = None
+    """For a backend that takes record batches: the fields that it reads."""
     cloud_folder: str | None = None
     """For a batch service: where the workers stage its requests."""
 
     @property
     def backend(self) -> Backend[Any]:
         return build_backend(self.job, self.output.stores, self.folder)
+
+    @property
+    def takes_records(self) -> bool:
+        """Whether records go to the backend as they are read, with no preprocessing."""
+        return self.backend.profile.takes_records and not self.job.input.prepared
 
     @property
     def quota(self) -> Quota:
@@ -83,25 +91,30 @@ class WorkItem:
     """The maximum number of rows to run."""
     is_complete: bool = True
     """Whether the part will hold all of the unit's rows, unless `limit` stops it early."""
+    is_awaited: bool = False
+    """The planner waits for its outcome, so it must not wait for later work items."""
+
+
+class ItemStore(Protocol):
+    """A shard's items. `worker/items.py` has the kinds."""
+
+    def take(self, rows: Sequence[int], fresh: bool = False) -> Any:
+        """Some rows' items, as the backend takes a batch."""
 
 
 @dataclass(frozen=True)
 class Shard:
-    """A unit after validation and preprocessing. A bad row is in it with its cause."""
+    """A unit after validation and preprocessing. A bad row is in it with its cause.
+
+    It is serialised only if it goes to another process.
+    """
 
     work: WorkItem
     table: pa.Table
-    """The columns that come from the input, then each good row's `item` and `sort_key`."""
+    """The columns that come from the input."""
+    items: ItemStore
+    sort_keys: np.ndarray | None = None
     seconds: float = 0
-    decoded: list[Any] | None = None
-    """The items as objects, where the process that made the shard still has them."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Shard, (self.work, self.table, self.seconds)
-
-    @property
-    def input_columns(self) -> pa.Table:
-        return self.table.drop_columns(["item", "sort_key"])
 
 
 @dataclass(frozen=True)

@@ -60,6 +60,12 @@ def in_checkout(monkeypatch):
     monkeypatch.chdir(ROOT)
 
 
+@pytest.fixture(params=["local", pytest.param("ray", marks=[pytest.mark.ray, pytest.mark.slow])])
+def executor(request):
+    """A value of `resources.executor`."""
+    return request.param
+
+
 @pytest.fixture(scope="session")
 def data():
     if not DATA.is_dir():

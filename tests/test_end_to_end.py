@@ -1,4 +1,4 @@
-"""The main job as a user runs it: the command, real Ray, real Whisper, real stores."""
+"""The main job as a user runs it: the command, real workers, real Whisper, real stores."""
 
 import json
 import os
@@ -58,8 +58,7 @@ def transcribe_within(store, folder):
     return store.rows("out")
 
 
-@pytest.mark.parametrize("kind", [pytest.param("seaweedfs", marks=pytest.mark.slow), "gcs"])
-@pytest.mark.ray
+@pytest.mark.parametrize("kind", ["seaweedfs", pytest.param("gcs", marks=pytest.mark.slow)])
 def test_from_bucket_to_bucket(request, kind):
     written = transcribe_within(request.getfixturevalue(kind), DEMO / "clips")
     check(written, DEMO / "manifest.jsonl", 0.15)

@@ -16,7 +16,8 @@ from typer.testing import CliRunner
 
 import shardwork
 from shardwork.connectors.errors import RowError, SetupError
-from shardwork.connectors.formats.base import InputFormat, Record
+from shardwork.connectors.formats.base import InputFormat
+from shardwork.connectors.formats.batches import Record, batched
 from shardwork.connectors.formats.registry import FORMATS
 from shardwork.inference.backends.base import Answered, Backend, BackendSettings, Failed, Runner
 from shardwork.inference.backends.registry import BACKENDS
@@ -93,7 +94,10 @@ class Pairs(InputFormat):
     extensions = frozenset({"pairs"})
 
     def read(self, stores, split, fields):
-        for number, line in enumerate(stores.read(split.uri).decode().splitlines()):
+        return batched(self.records(stores.read(split.uri).decode()))
+
+    def records(self, text):
+        for number, line in enumerate(text.splitlines()):
             pairs = [word.split("=", 1) for word in line.split()]
             is_valid = all(len(pair) == 2 for pair in pairs)
             yield Record(number, dict(pairs) if is_valid else RowError("invalid_record", line))
@@ -205,6 +209,8 @@ def run_on_ray(path):
     shardwork.run(path)
 
 
+@pytest.mark.slow
+@pytest.mark.ray
 def test_all_three_run_on_ray(job, tmp_path):
     program = f"import sys, {__name__} as toys; toys.run_on_ray(sys.argv[1])"
     subprocess.run(

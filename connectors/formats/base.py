@@ -1,13 +1,14 @@
-"""The interface of an input format, and what passes through it: splits and records."""
+"""The interface of an input format, and the splits into which it divides a file."""
 
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pyarrow as pa
 
 from shardwork.connectors.errors import RowError
+from shardwork.connectors.formats.batches import RowBatch
 from shardwork.connectors.stores.client import Stores
 from shardwork.connectors.stores.driver import Entry
 
@@ -44,39 +45,15 @@ class Split(NamedTuple):
         return self._replace(rows=1, start=self.end, end=None, first_row=self.first_row + self.rows)
 
 
-class Record(NamedTuple):
-    """One record of a file: its fields, or the reason why they cannot be read."""
-
-    position: int
-    """Its byte offset in plain JSONL; otherwise its row number, from 0."""
-    fields: dict[str, Any] | RowError
-    spelling: str | None = None
-    """The label as the file spells it, where parsing loses that: 1.10 is not 1.1."""
-
-
-class Fields(NamedTuple):
-    """The fields that a reader is asked for."""
-
-    only: frozenset[str] | None = None
-    """The fields that are needed, where reading the others has a cost. None for all."""
-    label: str | None = None
-    """The field that names the row."""
-
-
-class ValidLines(NamedTuple):
-    """All the records of a split in which none is invalid, as parallel lists."""
-
-    positions: list[int]
-    lines: list[bytes]
-    """Each record as JSON."""
-    records: list[dict[str, Any]]
+Fields = frozenset[str] | None
+"""The fields that a reader is asked for, where reading the others has a cost. None for all."""
 
 
 class InputFormat(ABC):
     """One kind of input file: how it is recognised, split and read.
 
     A new format needs `name`, `label`, `extensions` and `read`. A record that is invalid is given
-    as an error in its place, and only a failing store raises.
+    as an error in its batch, and only a failing store raises.
     """
 
     name: str
@@ -97,8 +74,8 @@ class InputFormat(ABC):
         return uri.rpartition(".")[2].lower() in self.extensions
 
     @abstractmethod
-    def read(self, stores: Stores, split: Split, fields: Fields) -> Generator[Record, None, None]:
-        """The records of a split, in order."""
+    def read(self, stores: Stores, split: Split, fields: Fields) -> Generator[RowBatch, None, None]:
+        """The records of a split, in order. No batch is empty."""
 
     def split(
         self, stores: Stores, rest: Split, max_rows: int, max_bytes: int
@@ -107,11 +84,7 @@ class InputFormat(ABC):
 
         The splits hold each record once, and only the last has no end.
         """
-        yield rest._replace(rows=sum(1 for _ in self.read(stores, rest, Fields())))
-
-    def read_valid(self, stores: Stores, split: Split) -> ValidLines | None:
-        """A faster `read`, where the format has one. None if any record needs the slow path."""
-        return None
+        yield rest._replace(rows=sum(map(len, self.read(stores, rest, None))))
 
     def schema(self, stores: Stores, file: Entry) -> pa.Schema:
         """The fields that the file declares. Empty if it declares none, or is damaged."""
@@ -136,9 +109,9 @@ def not_utf8() -> RowError:
     return RowError("invalid_record", "The record is not UTF-8 text. Save the file as UTF-8.")
 
 
-def broken_off(position: int, reason: object) -> Record:
-    """The failed record that stands for the unreadable rest of a file."""
-    return Record(position, RowError("corrupt", f"{BREAKS_OFF}: {reason}"))
+def broken_off(reason: object) -> RowError:
+    """The error of the row that stands for the unreadable rest of a file."""
+    return RowError("corrupt", f"{BREAKS_OFF}: {reason}")
 
 
 def split_at_rows(

@@ -11,7 +11,8 @@ from typing import Any, BinaryIO
 
 from shardwork.connectors.errors import RowError
 from shardwork.connectors.formats import base, compression
-from shardwork.connectors.formats.base import Fields, InputFormat, Record, Split
+from shardwork.connectors.formats.base import Fields, InputFormat, Split
+from shardwork.connectors.formats.batches import Record, RowBatch, batched
 from shardwork.connectors.stores.client import Stores
 
 _QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
@@ -99,7 +100,11 @@ class Delimited(InputFormat):
         with closing(starts()) as offsets:
             yield from base.split_at_rows(rest, offsets, max_rows, max_bytes)
 
-    def read(self, stores: Stores, split: Split, fields: Fields) -> Generator[Record, None, None]:
+    def read(self, stores: Stores, split: Split, fields: Fields) -> Generator[RowBatch, None, None]:
+        with closing(self._records(stores, split)) as records:
+            yield from batched(records)
+
+    def _records(self, stores: Stores, split: Split) -> Generator[Record, None, None]:
         row = split.first_row
         header = None
         try:
@@ -114,7 +119,7 @@ class Delimited(InputFormat):
                     yield Record(row, _to_fields(header, cells))
                     row += 1
         except compression.DAMAGE as error:
-            yield base.broken_off(row, error)
+            yield Record(row, base.broken_off(error))
 
 
 CSV = Delimited("csv")

@@ -1,21 +1,28 @@
 """JSON Lines. Each line is parsed alone, so nothing is inferred and one bad line fails one row."""
 
+import io
 import json
+import sys
 from codecs import BOM_UTF8
 from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager, closing, suppress
-from itertools import accumulate
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Self
 
 import msgspec
+import numpy as np
+import pyarrow as pa
 
 from shardwork.connectors.errors import RowError
 from shardwork.connectors.formats import base, compression
-from shardwork.connectors.formats.base import Fields, InputFormat, Record, Split, ValidLines
+from shardwork.connectors.formats.base import Fields, InputFormat, Split
+from shardwork.connectors.formats.batches import Indices, RowBatch, errors_among, failed_row
 from shardwork.connectors.stores.client import Stores
 
 # The most that one call reads of a line whose end is being looked for.
 _SCAN_BYTES = 1 << 20
+# A batch's dicts should stay in the CPU's cache until its columns are made.
+_BATCH_BYTES = 512 << 10
+_ARROW_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
 
 _decode = msgspec.json.Decoder(dict).decode
 
@@ -49,49 +56,24 @@ class JsonLines(InputFormat):
             end = start + step if start + step < rest.size else None
             yield rest._replace(start=start, end=end, rows=count)
 
-    def read(self, stores: Stores, split: Split, fields: Fields) -> Generator[Record, None, None]:
+    def read(self, stores: Stores, split: Split, fields: Fields) -> Generator[RowBatch, None, None]:
         numbered = compression.is_compressed(split.uri)
         max_bytes = stores.tuning.max_record_bytes
-        label = fields.label or ""
         row = split.first_row
         try:
             with _open(stores, split, keep=bool(split.end)) as text:
-                for offset, line in _lines(text, split, max_bytes):
-                    record = base.too_large(max_bytes) if line is None else parse_line(line)
-                    spelling = None
-                    if type(record) is dict and type(record.get(label)) is float and line:
-                        spelling = str(json.loads(line, parse_float=str)[label])
-                    yield Record(row if numbered else offset, record, spelling)
-                    row += 1
+                for offset, lines in _runs_of_lines(text, split, max_bytes):
+                    if lines is None:
+                        batch = failed_row(offset, base.too_large(max_bytes))
+                    else:
+                        batch = JsonRows.parse(offset, lines)
+                    if numbered:
+                        batch.positions = np.arange(row, row + len(batch))
+                    if len(batch):
+                        yield batch
+                    row += len(batch)
         except compression.DAMAGE as error:
-            yield base.broken_off(row, error)
-
-    def read_valid(self, stores: Stores, split: Split) -> ValidLines | None:
-        """Parse a whole split at once. None if any line needs the slow path of `read`."""
-        # In a compressed file, the slow path would have to start again from its first byte.
-        if compression.is_compressed(split.uri):
-            return None
-        end = split.size if split.end is None else split.end
-        if end - split.start > stores.tuning.max_record_bytes // 2:
-            return None
-        try:
-            with _open(stores, split, keep=False) as text:
-                start = _skip_line(text, split.start - 1, end) if split.start else 0
-                data = text.read(max(end - start, 0))
-                # The last line may cross the split's end.
-                tail = b"" if data.endswith(b"\n") else text.readline(_SCAN_BYTES)
-            if not data or len(tail) >= _SCAN_BYTES:
-                return None
-            lines = (data + tail).removesuffix(b"\n").split(b"\n")
-            records = list(map(_decode, lines))
-        except (ValueError, RecursionError):
-            return None
-        lengths = list(map(len, lines))
-        may_nest_too_deep = max(lengths) > 2 * base.MAX_NESTING
-        if may_nest_too_deep and any(map(_nests_too_deep, lines, records)):
-            return None
-        offsets = accumulate([length + 1 for length in lengths[:-1]], initial=start)
-        return ValidLines(list(offsets), lines, records)
+            yield failed_row(row, base.broken_off(error))
 
     def positions(self, split: Split) -> range:
         if compression.is_compressed(split.uri):
@@ -102,6 +84,71 @@ class JsonLines(InputFormat):
 JSONL = JsonLines()
 
 
+class JsonRows(RowBatch):
+    """Lines of JSON. They are sent to another process as lines, and parsed again there."""
+
+    def __init__(self, positions: Indices, lines: list[bytes], errors: dict[int, RowError]) -> None:
+        super().__init__(positions, errors)
+        self._lines = lines
+
+    @classmethod
+    def parse(cls, offset: int, lines: list[bytes]) -> Self:
+        """The records of consecutive lines that start at `offset`. A blank line is none."""
+        lengths = np.fromiter(map(len, lines), np.int64, len(lines))
+        batch = cls(offset + np.cumsum(lengths + 1) - lengths - 1, lines, {})
+        records = batch.records()
+        for index in np.flatnonzero(lengths > 2 * base.MAX_NESTING).tolist():
+            if _nests_too_deep(lines[index], records[index]):
+                batch.errors[index], records[index] = _too_deep(), {}
+        blank = [index for index in batch.errors if not _stripped(lines[index])]
+        if blank:
+            others = np.delete(np.arange(len(lines)), blank)
+            batch = batch.take(others)
+            batch._records = [records[index] for index in others.tolist()]
+        return batch
+
+    def column(self, name: str) -> pa.Array | None:
+        """The field, if all its values are text, integers, floats or booleans."""
+        values = [record.get(name) for record in self.records()]
+        kinds = set(map(type, values)) - {type(None)}
+        if not kinds:
+            return pa.nulls(len(values))
+        if len(kinds) > 1 or not (arrow_type := _ARROW_TYPES.get(kinds.pop())):
+            return None
+        try:
+            return pa.array(values, arrow_type)
+        except (OverflowError, UnicodeEncodeError):
+            return None
+
+    def take(self, indices: Indices) -> Self:
+        lines = [self._lines[index] for index in indices.tolist()]
+        return type(self)(self.positions[indices], lines, errors_among(self.errors, indices))
+
+    def spelling(self, index: int, name: str) -> str | None:
+        if type(self.records()[index].get(name)) is not float:
+            return None
+        return str(json.loads(_stripped(self._lines[index]), parse_float=str)[name])
+
+    def _convert(self) -> list[dict[str, Any]]:
+        records: list[dict[str, Any]] = []
+        remaining = iter(self._lines)
+        while len(records) < len(self._lines):
+            try:
+                # An error leaves the records before it in the list.
+                records += map(_decode, remaining)
+            except (ValueError, RecursionError):
+                fields = parse_line(_stripped(self._lines[len(records)]))
+                if isinstance(fields, RowError):
+                    self.errors[len(records)], fields = fields, {}
+                records.append(fields)
+        return records
+
+
+def _stripped(line: bytes) -> bytes:
+    # Files joined with `cat` have a byte order mark in the middle too.
+    return line.removeprefix(BOM_UTF8).strip()
+
+
 def _open(stores: Stores, split: Split, keep: bool) -> AbstractContextManager[BinaryIO]:
     """Open the text one byte before a split, which shows whether a line begins at its start."""
     return compression.open_text(stores, split, max(split.start - 1, 0), keep)
@@ -109,29 +156,42 @@ def _open(stores: Stores, split: Split, keep: bool) -> AbstractContextManager[Bi
 
 def _line_offsets(stores: Stores, rest: Split) -> Generator[int, None, None]:
     with suppress(*compression.DAMAGE), _open(stores, rest, keep=True) as text:
-        for offset, _ in _lines(text, rest, stores.tuning.max_record_bytes):
-            yield offset
+        for offset, lines in _runs_of_lines(text, rest, stores.tuning.max_record_bytes):
+            if lines is None:
+                yield offset
+            for line in lines or ():
+                if _stripped(line):
+                    yield offset
+                offset += len(line) + 1
 
 
-def _lines(text: BinaryIO, split: Split, max_bytes: int) -> Iterator[tuple[int, bytes | None]]:
-    """Yield the lines that are not blank, with their offsets. One over `max_bytes` is None."""
-    end = float("inf") if split.end is None else split.end
+def _runs_of_lines(
+    text: BinaryIO, split: Split, max_bytes: int
+) -> Iterator[tuple[int, list[bytes] | None]]:
+    """Yield consecutive lines, with the offset of the first. A line over `max_bytes` is None."""
+    assert isinstance(text, io.BufferedReader)
+    end = sys.maxsize if split.end is None else split.end
     offset = _skip_line(text, split.start - 1, end) if split.start else 0
-    readline = text.readline
+    unfinished = b""
     while offset < end:
-        line = readline(max_bytes + 1)
-        if not line:
+        first = unfinished + text.readline(max_bytes + 1 - len(unfinished))
+        unfinished = b""
+        if not first:
             return
-        start = offset
-        offset += len(line)
-        if offset - start > max_bytes and not line.endswith(b"\n"):
-            yield start, None
-            offset = _skip_line(text, offset, end)
+        if len(first) > max_bytes and not first.endswith(b"\n"):
+            yield offset, None
+            offset = _skip_line(text, offset + len(first), end)
             continue
-        # Files joined with `cat` have a byte order mark in the middle too.
-        line = line.removeprefix(BOM_UTF8).strip()
-        if line:
-            yield start, line
+        lines = [first.removesuffix(b"\n")]
+        try:
+            more = text.read1(max(min(end - offset - len(first), max_bytes, _BATCH_BYTES), 0))
+        except compression.DAMAGE:
+            yield offset, lines
+            raise
+        lines += more.split(b"\n")
+        unfinished = lines.pop()
+        yield offset, lines
+        offset += len(first) + len(more) - len(unfinished)
 
 
 def _skip_line(text: BinaryIO, offset: int, end: float) -> int:

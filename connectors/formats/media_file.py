@@ -2,7 +2,8 @@
 
 from collections.abc import Generator
 
-from shardwork.connectors.formats.base import Fields, InputFormat, Record, Split
+from shardwork.connectors.formats.base import Fields, InputFormat, Split
+from shardwork.connectors.formats.batches import Record, RowBatch, batched
 from shardwork.connectors.stores.client import Stores
 
 
@@ -12,8 +13,8 @@ class MediaFile(InputFormat):
     name = "media"
     is_one_row = True
 
-    def read(self, stores: Stores, split: Split, fields: Fields) -> Generator[Record, None, None]:
-        yield Record(0, {})
+    def read(self, stores: Stores, split: Split, fields: Fields) -> Generator[RowBatch, None, None]:
+        return batched([Record(0, {})])
 
 
 MEDIA_FILE = MediaFile()

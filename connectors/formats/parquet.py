@@ -3,15 +3,14 @@
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from functools import lru_cache, partial
-from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardwork.connectors.bisection import bisect
-from shardwork.connectors.errors import RowError
 from shardwork.connectors.formats import base, compression
-from shardwork.connectors.formats.base import Fields, InputFormat, Record, Split
+from shardwork.connectors.formats.base import Fields, InputFormat, Split
+from shardwork.connectors.formats.batches import RowBatch, TableRows, failed_row
 from shardwork.connectors.formats.cursors import chunks_from
 from shardwork.connectors.stores.client import Stores
 from shardwork.connectors.stores.driver import Entry
@@ -72,18 +71,17 @@ class Parquet(InputFormat):
                     start += step
         yield rows_between(start, metadata.num_rows)
 
-    def read(self, stores: Stores, split: Split, fields: Fields) -> Generator[Record, None, None]:
+    def read(self, stores: Stores, split: Split, fields: Fields) -> Generator[RowBatch, None, None]:
         row = split.start
         if not split.size:
             return
         try:
             with closing(_batches(stores, split, fields)) as batches:
-                for batch in batches:
-                    for record in _to_python(batch):
-                        yield Record(row, record)
-                        row += 1
+                for batch in filter(len, batches):
+                    yield TableRows(np.arange(row, row + len(batch)), batch)
+                    row += len(batch)
         except _DAMAGE as error:
-            yield base.broken_off(row, error)
+            yield failed_row(row, base.broken_off(error))
 
     def exact_positions(self, split: Split) -> range | None:
         return range(split.start, split.start + split.rows)
@@ -122,7 +120,7 @@ def _batches(stores: Stores, split: Split, fields: Fields) -> Generator[pa.Recor
     end = metadata.num_rows if split.end is None else split.end
     names = metadata.schema.to_arrow_schema().names
     # A file that lacks a wanted column is read whole, so that the error can say what it has.
-    columns = sorted(fields.only) if fields.only and fields.only <= set(names) else names
+    columns = sorted(fields) if fields and fields <= set(names) else names
     group_end = 0
     for index in range(metadata.num_row_groups):
         group_start = group_end
@@ -154,14 +152,3 @@ def _group_batches(
         # With a buffer, a row group streams instead of being loaded whole.
         table = pq.ParquetFile(opened, metadata=metadata, buffer_size=1 << 20, pre_buffer=False)
         yield from table.iter_batches(batch_rows, [index], columns, use_threads=False)
-
-
-def _to_python(batch: pa.RecordBatch) -> list[dict[str, Any] | RowError]:
-    """Convert a batch to dicts. Bad UTF-8, or a date that Python cannot hold, fails its row."""
-    records: list[dict[str, Any] | RowError] = []
-    for _, outcome in bisect(pa.RecordBatch.to_pylist, batch, (ValueError, OverflowError)):
-        if isinstance(outcome, Exception):
-            records.append(RowError("invalid_record", f"A value cannot be read: {outcome}"))
-        else:
-            records += outcome
-    return records

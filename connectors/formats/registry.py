@@ -3,7 +3,8 @@
 from contextlib import closing
 from itertools import islice
 
-from shardwork.connectors.formats.base import Fields, InputFormat, Record, Split
+from shardwork.connectors.formats.base import Fields, InputFormat, Split
+from shardwork.connectors.formats.batches import Record
 from shardwork.connectors.formats.delimited import CSV, TSV
 from shardwork.connectors.formats.jsonl import JSONL
 from shardwork.connectors.formats.media_file import MEDIA_FILE
@@ -36,5 +37,5 @@ def read_records(
     stores: Stores, split: Split, fields: Fields, limit: int | None = None
 ) -> list[Record]:
     """The first records of a split, or all of them."""
-    with closing(format_of(split).read(stores, split, fields)) as records:
-        return list(islice(records, limit))
+    with closing(format_of(split).read(stores, split, fields)) as batches:
+        return list(islice((record for batch in batches for record in batch.rows()), limit))

@@ -20,7 +20,7 @@ from shardwork.connectors.errors import FatalError, RowError
 from shardwork.connectors.ratelimit.coordinator import Quota, Usage
 from shardwork.connectors.ratelimit.limiter import CoordinatorLink
 from shardwork.connectors.stores.client import Stores
-from shardwork.inference.rows import Answer, Preprocessor
+from shardwork.inference.rows import Answers, Preprocessor
 from shardwork.inference.settings import MediaLimits, Settings
 from shardwork.inference.unit_size import UnitSize
 
@@ -116,6 +116,8 @@ class BackendCheck:
 
     columns: Sequence[pa.Field] = ()
     """The columns beyond the task's own."""
+    input_schema: pa.Schema | None = None
+    """The fields that it reads, if it takes records as record batches."""
     pin: str | None = None
     """The hub commit that later runs keep to."""
     memory: int = 0
@@ -162,11 +164,14 @@ class Items(Protocol):
     def rows(self) -> list[int]:
         """The rows that need an answer."""
 
-    def batches(self, size: int) -> Iterator[list[int]]:
+    def batches(self, size: int) -> Iterator[Sequence[int]]:
         """The same rows, in the batches and the order in which a model should get them."""
 
-    def take(self, rows: Sequence[int], fresh: bool = False) -> list[Any]:
-        """Their items. Ask for `fresh` copies on a second try, since a model may change them."""
+    def take(self, rows: Sequence[int], fresh: bool = False) -> Any:
+        """Their items: a list, or a record batch if the backend has an `input_schema`.
+
+        Ask for `fresh` ones on a second try, since a model may have changed its records.
+        """
 
 
 class CrashGuard(Protocol):
@@ -182,8 +187,8 @@ class CrashGuard(Protocol):
 class Answered(NamedTuple):
     """Rows that have succeeded."""
 
-    rows: list[int]
-    answers: Sequence[Answer]
+    rows: Sequence[int]
+    answers: Answers
 
 
 class Failed(NamedTuple):

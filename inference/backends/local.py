@@ -22,7 +22,7 @@ from shardwork.inference.backends.base import (
     WorkerEnv,
 )
 from shardwork.inference.models.devices import gpu_is_broken, is_out_of_memory
-from shardwork.inference.rows import Answer, Model
+from shardwork.inference.rows import Answer, Answers, Model
 
 _ATTEMPTS_OUT_OF_MEMORY = 10
 _OUT_OF_MEMORY_ROWS_TO_STOP = 3
@@ -43,11 +43,11 @@ class LocalBackend(Backend[S]):
         return LocalRunner(model, self.context.task.complete, env, self.context.stores.backoff)
 
 
-def call_model(
-    model: Model, complete: Callable[[Any, Answer], Answer], items: Sequence[Any]
-) -> list[Answer]:
+def call_model(model: Model, complete: Callable[[Any, Answer], Answer], items: Any) -> Answers:
     """One batch's answers, with the columns that the task adds."""
     answers = model(items)
+    if not isinstance(answers, list | tuple):
+        return answers
     for kind in set(map(type, answers)):
         if not issubclass(kind, dict):
             raise TypeError(f"each answer must be a dict, not {kind.__name__}")
@@ -84,14 +84,14 @@ class LocalRunner(Runner):
                 yield Failed(rows[0], result)
 
     def _answer(
-        self, items: Items, guard: CrashGuard, batch: list[int], rows: list[int]
-    ) -> list[Answer]:
+        self, items: Items, guard: CrashGuard, batch: Sequence[int], rows: Sequence[int]
+    ) -> Answers:
         """Answer a batch or a part of it. A row that runs out of memory alone is retried."""
         is_first_try = rows is batch
         if len(rows) > 1:
             return self._call(items.take(rows, fresh=not is_first_try), rows, guard)
 
-        def attempt() -> list[Answer]:
+        def attempt() -> Answers:
             nonlocal is_first_try
             taken = items.take(rows, fresh=not is_first_try)
             is_first_try = False
@@ -99,7 +99,7 @@ class LocalRunner(Runner):
 
         return Retry(lambda waits: self._backoff(waits + 1), _ATTEMPTS_OUT_OF_MEMORY).run(attempt)
 
-    def _call(self, items: list[Any], rows: list[int], guard: CrashGuard) -> list[Answer]:
+    def _call(self, items: Any, rows: Sequence[int], guard: CrashGuard) -> Answers:
         """Call the model once. Whatever it raises becomes a RowError."""
         cause: Cause
         with guard.watch(rows):

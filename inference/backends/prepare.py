@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from shardwork.connectors.media import Media
 from shardwork.inference.backends.base import (
@@ -67,9 +67,16 @@ class _Packer:
     context: BackendContext
     media_column: str
 
-    def encode(self, row: RowInput, media: Media | None, byte_budget: int) -> tuple[Answer, int]:
+    def encode(self, row: RowInput, media: Media | None, byte_budget: int) -> tuple["_Packed", int]:
         data, columns = self.context.task.media.pack(row, media, self.context.limits)
-        return {self.media_column: data, **columns}, 0
+        return _Packed({self.media_column: data, **columns}, len(data or b"")), 0
+
+
+class _Packed(NamedTuple):
+    """The item of a row that is being prepared."""
+
+    answer: Answer
+    nbytes: int
 
 
 class _PassThroughRunner(Runner):
@@ -77,4 +84,4 @@ class _PassThroughRunner(Runner):
 
     def run(self, items: Items, guard: CrashGuard) -> Iterator[RowOutcome]:
         for rows in items.batches(_BATCH_ROWS):
-            yield Answered(rows, items.take(rows))
+            yield Answered(rows, [item.answer for item in items.take(rows)])

@@ -79,7 +79,9 @@ class TorchBackend(LocalBackend[TorchSettings]):
     @property
     def profile(self) -> Profile:
         # A model is far slower than decoding, and each decoding process takes seconds to start.
-        return Profile(may_use_gpu=True, expects_gpu=True, workers_per_preprocessor=4, packages=_PACKAGES)
+        return Profile(
+            may_use_gpu=True, expects_gpu=True, workers_per_preprocessor=4, packages=_PACKAGES
+        )
 
     def require_packages(self) -> None:
         _require_torch()

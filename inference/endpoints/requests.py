@@ -49,6 +49,10 @@ class RowRequest:
     original: Blob | None = None
     """The type of the media, with no data, if it may be sent unchanged."""
 
+    @property
+    def nbytes(self) -> int:
+        return sum(len(chunk.payload.body) for chunk in self.chunks or ())
+
     def without_media(self) -> "RowRequest":
         """Return only what is needed to read the row's responses."""
         language = self.input.language if self.input else None

@@ -1,45 +1,55 @@
 """Preprocessing of records. A record's media, if it has any, stays undecoded."""
 
+import copy
 import json
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from shardwork.connectors.errors import FatalError
-from shardwork.connectors.media import Media
+from shardwork.connectors.media import EmbeddedMedia, Media
 from shardwork.inference.media.raw import check_size, read_whole
 from shardwork.inference.rows import Answer, RowInput
 from shardwork.inference.settings import MediaLimits
 
 
 @dataclass(frozen=True, slots=True)
-class UnreadRecord:
-    """A record whose media is read only when its batch comes up."""
+class RecordItem:
+    """A record with its media, which is read now or only when its batch comes up."""
 
     record: dict[str, Any]
-    field: str
-    media: Media
+    field: str = ""
+    media: Media | None = None
+    size: int = 0
+    """Of the media."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.size if isinstance(self.media, EmbeddedMedia) else 0
 
     def read(self) -> dict[str, Any]:
-        with self.media.open() as file:
-            return {**self.record, self.field: file.read()}
+        """A copy of the record, with the media's bytes in its media field."""
+        record = copy.deepcopy(self.record)
+        if self.media:
+            record[self.field] = read_whole(self.media)
+        return record
 
 
 @dataclass(frozen=True)
 class RecordPreprocessor:
-    """Gives the record itself, with the media's bytes in its media field."""
+    """Makes a `RecordItem` of a row."""
 
     limits: MediaLimits
 
-    def encode(self, row: RowInput, media: Media | None, byte_budget: int) -> tuple[Any, int]:
+    def encode(
+        self, row: RowInput, media: Media | None, byte_budget: int
+    ) -> tuple[RecordItem, int]:
         if media is None or row.media_field is None:
-            return row.record, 0
+            return RecordItem(row.record), 0
         with media.open() as file:
             size = file.seek(0, 2)
         check_size(size)
-        record = {**row.record, row.media_field: None}
-        if size <= byte_budget:
-            return UnreadRecord(record, row.media_field, media).read(), 0
-        return UnreadRecord(record, row.media_field, media.without_cache()), 0
+        held = EmbeddedMedia(read_whole(media)) if size <= byte_budget else media.without_cache()
+        return RecordItem({**row.record, row.media_field: None}, row.media_field, held, size), 0
 
 
 def pack(row: RowInput, media: Media | None, limits: MediaLimits) -> tuple[bytes | None, Answer]:

@@ -1,10 +1,9 @@
 """A loaded model that answers rows as a batch job would, whichever server is in front of it."""
 
 import logging
-import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -30,8 +29,7 @@ _log = logging.getLogger(__name__)
 class PreprocessedRow(NamedTuple):
     """A row that is ready for the model."""
 
-    item: bytes
-    """Pickled, since a model may change its items before it fails."""
+    item: Any
     input: RowInput
 
 
@@ -64,9 +62,8 @@ class Service:
             try:
                 row, media = self.dialect.parse_row(raw, parsed.parameters)
                 item, _ = self.preprocessor.encode(row, media, byte_budget)
-                pickled = pickle.dumps(item)
-                rows.append(PreprocessedRow(pickled, row))
-                byte_budget = max(byte_budget - len(pickled), 0)
+                rows.append(PreprocessedRow(item, row))
+                byte_budget = max(byte_budget - item.nbytes, 0)
             except Exception as error:
                 rows.append(self._row_error(error, "corrupt"))
         return rows
@@ -85,8 +82,9 @@ class Service:
 
     def _call(self, rows: list[PreprocessedRow]) -> list[Answer]:
         try:
-            items = [pickle.loads(row.item) for row in rows]
-            return call_model(self.model, self.dialect.task.complete, items)
+            items = [row.item for row in rows]
+            answers = call_model(self.model, self.dialect.task.complete, items)
+            return list(answers.to_pylist() if isinstance(answers, pa.RecordBatch) else answers)
         except KeyboardInterrupt:
             raise
         except BaseException as error:

@@ -1,12 +1,13 @@
 """Hands a run's work items to its executor, and their outcomes to the committer."""
 
 from collections.abc import Callable
+from contextlib import closing
 from itertools import chain, islice
 
 from shardwork.jobs.driver.committer import Committer
 from shardwork.jobs.executors.base import Executor
 from shardwork.jobs.executors.sizing import Pool
-from shardwork.jobs.messages import RunContext, WorkItem
+from shardwork.jobs.messages import Outcomes, RunContext, UnitOutcome, WorkItem
 from shardwork.jobs.monitoring.progress import Progress
 from shardwork.jobs.planning.pending import WorkSource, limit_rows
 
@@ -55,5 +56,15 @@ def dispatch(
 
     pool = choose_pool(len(first) if is_all else None)
     progress.begin(planned_rows, pool.describe())
-    outcomes = executor.run(context, map(expect, chain(first, work_items)), pool)
+    observe = source.observer()
+    outcomes = _observed(
+        executor.run(context, map(expect, chain(first, work_items)), pool), observe
+    )
     committer.commit_all(context, outcomes, expected_rows, streams=executor.streams)
+
+
+def _observed(outcomes: Outcomes, observe: Callable[[UnitOutcome], None]) -> Outcomes:
+    with closing(outcomes):
+        for outcome in outcomes:
+            observe(outcome)
+            yield outcome

@@ -4,9 +4,11 @@ from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
+import pyarrow as pa
+
 from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError, StoreError
-from shardwork.connectors.formats.base import Fields, Split
+from shardwork.connectors.formats.base import Split
 from shardwork.connectors.formats.registry import read_records
 from shardwork.connectors.stores.client import Stores
 from shardwork.connectors.stores.driver import Entry
@@ -17,31 +19,37 @@ _SAMPLE_FILES = 4
 _SAMPLE_RECORDS = 50
 
 
-def check_fields(stores: Stores, job: Job, files: Sequence[Entry], *, first_run: bool) -> list[str]:
-    """Warnings about fields that no sampled record has. On a first run, `media` is an error."""
+def sample_fields(stores: Stores, job: Job, files: Sequence[Entry], *, first_run: bool) -> set[str]:
+    """The fields of the first records. On a first run, they must include `input.media`."""
     given = job.input
     if not job.reads_records or given.prepared:
-        return []
-    sample = files[:_SAMPLE_FILES]
-    seen = {name for file in sample for name in _field_names(stores, file)}
+        return set()
+    seen = {name for file in files[:_SAMPLE_FILES] for name in _field_names(stores, file)}
+    if seen and given.media and given.media not in seen and first_run:
+        raise SetupError(
+            f"input.media: there is no field {given.media!r}. {_they_have(seen)} A table needs its "
+            "header in the first row, with commas in a .csv and tabs in a .tsv."
+        )
+    return seen
+
+
+def field_warnings(
+    job: Job, input_schema: pa.Schema | None, seen: set[str], files: Sequence[Entry]
+) -> list[str]:
+    """Warnings about the fields that a job names, and that no sampled record has."""
+    given = job.input
     if not seen:
         return []
-    they_have = f"The first records have {sorted(seen)[:30]}."
-    if given.media and given.media not in seen and first_run:
-        raise SetupError(
-            f"input.media: there is no field {given.media!r}. {they_have} A table needs its header "
-            "in the first row, with commas in a .csv and tabs in a .tsv."
-        )
-
-    partitions = {name for file in sample for name in uris.partitions(file.uri)}
+    partitions = {name for file in files[:_SAMPLE_FILES] for name in uris.partitions(file.uri)}
     named = [
         (f"input.{key}", getattr(given, key)) for key in ("id", "offset", "duration", "language")
     ]
     named += [("input.keep", name) for name in given.keep if name not in partitions]
     for setting, names in build_backend(job).profile.fields.items():
         named += [(setting, name) for name in sorted(names)]
+    named += [("The class's input_schema", field.name) for field in input_schema or ()]
     warnings = [
-        f"{setting}: no field {name!r} was seen. {they_have}"
+        f"{setting}: no field {name!r} was seen. {_they_have(seen)}"
         for setting, name in named
         if name and name not in seen
     ]
@@ -53,12 +61,16 @@ def check_fields(stores: Stores, job: Job, files: Sequence[Entry], *, first_run:
     return warnings
 
 
+def _they_have(seen: set[str]) -> str:
+    return f"The first records have {sorted(seen)[:30]}."
+
+
 def _field_names(stores: Stores, file: Entry) -> Iterator[str]:
     format = record_format(file)
     with suppress(StoreError):
         _check_not_json_array(stores, file)
         count = 1 if format.has_schema else _SAMPLE_RECORDS
-        for record in read_records(stores, Split.whole(file, format.name), Fields(), count):
+        for record in read_records(stores, Split.whole(file, format.name), None, count):
             if isinstance(record.fields, dict):
                 yield from record.fields
 

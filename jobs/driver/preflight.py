@@ -15,7 +15,7 @@ from shardwork.connectors.stores.client import Stores
 from shardwork.connectors.stores.driver import Entry
 from shardwork.inference.cleaning import Cleaner
 from shardwork.jobs.config.job import Job, build_backend, with_absolute_paths
-from shardwork.jobs.driver.field_checks import check_fields
+from shardwork.jobs.driver.field_checks import field_warnings, sample_fields
 from shardwork.jobs.executors.base import Executor
 from shardwork.jobs.executors.choice import start_executor
 from shardwork.jobs.executors.cluster import ClusterSetup
@@ -54,6 +54,7 @@ class Preflight:
         self.output = _output_of(self.job, runtime.stores)
         self.listing: Listing | None = None
         self.warnings: list[str] = []
+        self.input_schema: pa.Schema | None = None
         self._runtime = runtime
         self._show = show
         self._resolved: ResolvedJob | None = None
@@ -93,7 +94,7 @@ class Preflight:
         assert self._resolved
         job, earlier, stores = self.job, self._resolved.earlier, self.output.stores
         self._show("Checking the job")
-        warnings = check_fields(stores.with_attempts(3), job, new_files, first_run=not earlier)
+        seen = sample_fields(stores.with_attempts(3), job, new_files, first_run=not earlier)
         Cleaner(job.clean, os.getcwd())
         backend = build_backend(job, stores).check(self._resolved.pin)
         kept_types: dict[str, pa.DataType]
@@ -105,7 +106,8 @@ class Preflight:
         if earlier:
             check_same_columns(earlier, schema)
 
-        self.warnings = warnings
+        self.warnings = field_warnings(job, backend.input_schema, seen, new_files)
+        self.input_schema = backend.input_schema
         self._worker_memory = backend.memory
         if backend.settings:
             self.job = job.model_copy(update={"backend": backend.settings})

@@ -230,6 +230,7 @@ class _Run:
             claim=self._lease.claim,
             probe_splits=state.plan.spread(_PROBE_SPLITS),
             has_success=counts.rows > counts.failed or not job.limits.fail_fast,
+            input_schema=self._preflight.input_schema,
         )
 
     def _finish(self) -> tuple[Summary, ShardworkError | None]:

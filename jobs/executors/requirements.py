@@ -13,7 +13,7 @@ from shardwork.connectors.stores.client import Stores, require_driver
 from shardwork.connectors.stores.driver import Entry
 from shardwork.inference.cleaning import Cleaner
 from shardwork.jobs.config.job import Job, build_backend
-from shardwork.jobs.worker.read import media_uris
+from shardwork.jobs.worker.media_rows import media_uris
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardwork.connectors.bisection import bisect
 from shardwork.connectors.errors import SetupError
 from shardwork.inference.cleaning import RAW_TEXT
-from shardwork.inference.columns import UNCONVERTIBLE, as_text, exact_array, type_named
+from shardwork.inference.columns import as_text, convert_each, is_text, parsed_array, type_named
 from shardwork.jobs.config.job import Job, build_backend, task_of
 from shardwork.jobs.output.format import COMMON_COLUMNS, StoredJob
 
@@ -79,26 +78,14 @@ def answer_schema(job: Job, schema: pa.Schema) -> pa.Schema:
     return pa.schema(list(schema)[len(COMMON_COLUMNS) + len(job.input.keep) :])
 
 
+def input_columns(job: Job, schema: pa.Schema) -> pa.Schema:
+    """The columns that a row has before the backend: its keys, its error and its kept fields."""
+    leading = list(schema)[: len(COMMON_COLUMNS) + len(job.input.keep)]
+    return pa.schema([field for field in leading if field.name != "processed_at"])
+
+
 def kept_array(values: Sequence[Any], type: pa.DataType) -> tuple[pa.Array, list[int]]:
     """The values in a kept column's type, and the positions of those that do not fit it."""
-    if pa.types.is_string(type) or pa.types.is_large_string(type):
+    if is_text(type):
         return pa.array([as_text(value) for value in values], type), []
-    arrays, unfit, start = [], [], 0
-    for some, result in bisect(partial(_convert, type), list(values), UNCONVERTIBLE):
-        if isinstance(result, Exception):
-            unfit.append(start)
-            result = pa.nulls(1, type)
-        arrays.append(result)
-        start += len(some)
-    return pa.concat_arrays(arrays), unfit
-
-
-def _convert(type: pa.DataType, values: list[Any]) -> pa.Array:
-    if not all(value is None or isinstance(value, str) for value in values):
-        return exact_array(values, type)
-    # CSV cells and folder names are text, whatever they stand for.
-    cells = [(value and value.strip()) or None for value in values]
-    if pa.types.is_integer(type):
-        # pandas writes 31.0 in an integer column that has nulls.
-        cells = [cell and cell.removesuffix(".0") for cell in cells]
-    return pa.array(cells).cast(type) if any(cells) else pa.nulls(len(cells), type)
+    return convert_each(partial(parsed_array, type=type), values, type)

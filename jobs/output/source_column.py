@@ -2,14 +2,23 @@
 
 from collections.abc import Callable, Iterable
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from shardwork.connectors.formats.base import Split
+from shardwork.connectors.formats.batches import Indices
 from shardwork.connectors.formats.registry import format_of
 from shardwork.connectors.text import storable
 
 
-def of_records(split: Split, positions: Iterable[int]) -> list[str]:
-    file = storable(split.uri)
-    return [f"{file}#{position}" for position in positions]
+def of_record(file: str, position: int) -> str:
+    """The source of one record. `file` is its file's URI, made `storable`."""
+    return f"{file}#{position}"
+
+
+def of_records(file: str, positions: Indices) -> pa.Array:
+    """As `of_record`, for many."""
+    return pc.binary_join_element_wise(file, pa.array(positions).cast(pa.string()), "#")
 
 
 def of_split(split: Split) -> str:

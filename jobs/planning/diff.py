@@ -1,7 +1,8 @@
 """Compares a listing with the plan as it comes, and decides what to do about each difference."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from shardwork.connectors.formats.base import Split
 from shardwork.connectors.formats.registry import format_of
@@ -54,19 +55,36 @@ class ListingDiff:
         self._output = output
         self._state = state
         self._units = list(state.plan.rows)
-        self._planned = Fingerprints(self._planned_versions())
         self._differing: dict[str, Entry] = {}
+        self._has_listed = False
+
+    @cached_property
+    def _planned(self) -> Fingerprints:
+        """Making it reads the whole plan, which a rerun's first units need not wait for."""
+        return Fingerprints(self._planned_versions())
 
     def new_files(self, files: Sequence[Entry]) -> list[Entry]:
         """Compare a batch of the listing, and return the files that the plan has never had."""
         seen = self._planned.see([file.uri for file in files], [file.version for file in files])
+        self._has_listed = True
         pairs = list(zip(files, seen, strict=True))
         self._differing |= {file.uri: file for file, outcome in pairs if outcome == Seen.CHANGED}
         return [file for file, outcome in pairs if outcome == Seen.UNKNOWN]
 
     def confirms(self, splits: Sequence[Split]) -> bool:
         """Whether the listing has shown all of their files to be as planned."""
-        return set(self._planned.recall([split.uri for split in splits])) == {Seen.SAME}
+        files = [split.uri for split in splits]
+        return self._has_listed and set(self._planned.recall(files)) == {Seen.SAME}
+
+    def count_as_unchanged(self, units: Iterable[str]) -> None:
+        """Overrule what the listing has shown of these units' files."""
+        if self._planned.all_seen and not self._differing:
+            return
+        for unit in units:
+            splits = self._state.plan.splits(unit)
+            self._planned.see([split.uri for split in splits], [split.version for split in splits])
+            for split in splits:
+                self._differing.pop(split.uri, None)
 
     def conclude(self, covers: Callable[[str], bool], given: Input) -> InputChanges:
         """The changes, once the listing has ended. `covers` tells if it looked where a file was."""

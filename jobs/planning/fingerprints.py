@@ -1,15 +1,16 @@
-"""Remembers which files are planned, and at which version, in 22 bytes a file."""
+"""Remembers which files are planned, and at which version, in 25 bytes a file."""
 
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
-from hashlib import blake2b
+from itertools import islice
 
 import numpy as np
 import numpy.typing as npt
 
-# Among a billion files, two names share a fingerprint less than once in ten trillion corpora.
-_NAME_BYTES, _VERSION_BYTES = 13, 8
+# Two 64-bit hashes of a file's name, and one of its version. They last only as long as the process.
+_NAME_BYTES, _VERSION_BYTES = 16, 8
 _FINGERPRINT = np.dtype(f"S{_NAME_BYTES + _VERSION_BYTES}")
+_FILES_AT_ONCE = 25_000
 
 
 class Seen(IntEnum):
@@ -27,8 +28,10 @@ class Fingerprints:
     def __init__(self, files: Iterable[tuple[str, str]]) -> None:
         """Takes each file's URI and version, once."""
         packed = bytearray()
-        for uri, version in files:
-            packed += _digest(uri, _NAME_BYTES) + _digest(version, _VERSION_BYTES)
+        remaining = iter(files)
+        while some := list(islice(remaining, _FILES_AT_ONCE)):
+            names, versions = [uri for uri, _ in some], [version for _, version in some]
+            packed += np.hstack([_name_hashes(names), _hashes(versions)]).tobytes()
         self._fingerprints = np.frombuffer(packed, _FINGERPRINT)
         self._fingerprints.sort()
         self._seen = np.full(len(self._fingerprints), Seen.NOT_YET, np.uint8)
@@ -42,8 +45,7 @@ class Fingerprints:
         if not len(self._fingerprints):
             return [Seen.UNKNOWN] * len(uris)
         places, known = self._find(uris)
-        given = _matrix([_digest(version, _VERSION_BYTES) for version in versions], _VERSION_BYTES)
-        same = (self._bytes(places)[:, _NAME_BYTES:] == given).all(axis=1)
+        same = (self._bytes(places)[:, _NAME_BYTES:] == _hashes(versions)).all(axis=1)
         self._seen[places[known]] = np.where(same[known], Seen.SAME, Seen.CHANGED)
         return self._outcomes(places, known)
 
@@ -56,20 +58,19 @@ class Fingerprints:
         return outcomes
 
     def _find(self, uris: Sequence[str]) -> tuple[npt.NDArray[np.intp], npt.NDArray[np.bool]]:
-        names = [_digest(uri, _NAME_BYTES) for uri in uris]
-        places = self._fingerprints.searchsorted(np.array(names, _FINGERPRINT)).clip(
-            max=len(self._fingerprints) - 1
-        )
-        found = self._bytes(places)[:, :_NAME_BYTES]
-        return places, (found == _matrix(names, _NAME_BYTES)).all(axis=1)
+        names = _name_hashes(uris)
+        places = self._fingerprints.searchsorted(names.view(f"S{_NAME_BYTES}").ravel())
+        places = places.clip(max=len(self._fingerprints) - 1)
+        return places, (self._bytes(places)[:, :_NAME_BYTES] == names).all(axis=1)
 
     def _bytes(self, places: npt.NDArray[np.intp]) -> npt.NDArray[np.uint8]:
         return self._fingerprints[places].view(np.uint8).reshape(-1, _FINGERPRINT.itemsize)
 
 
-def _digest(text: str, size: int) -> bytes:
-    return blake2b(text.encode(errors="surrogatepass"), digest_size=size).digest()
+def _name_hashes(uris: Sequence[str]) -> npt.NDArray[np.uint8]:
+    return np.hstack([_hashes(uris), _hashes([uri + "\0" for uri in uris])])
 
 
-def _matrix(digests: list[bytes], size: int) -> npt.NDArray[np.uint8]:
-    return np.frombuffer(b"".join(digests), np.uint8).reshape(-1, size)
+def _hashes(texts: Sequence[str]) -> npt.NDArray[np.uint8]:
+    """Python's own hash of each text, which is SipHash, as a row of bytes."""
+    return np.fromiter(map(hash, texts), np.int64, len(texts)).view(np.uint8).reshape(-1, 8)

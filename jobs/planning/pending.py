@@ -1,7 +1,7 @@
 """Decides what is left to do, as work items: for a resumed run, for `--limit` and for `retry`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -13,7 +13,7 @@ from shardwork.connectors.stores.driver import Entry
 from shardwork.connectors.threads import thread_map
 from shardwork.jobs.config.job import Job
 from shardwork.jobs.executors.sizing import Pool
-from shardwork.jobs.messages import RunContext, WorkItem
+from shardwork.jobs.messages import RunContext, UnitOutcome, WorkItem
 from shardwork.jobs.output import source_column
 from shardwork.jobs.output.state import Output, OutputState
 from shardwork.jobs.output.writer import Writer
@@ -48,6 +48,10 @@ class WorkSource(ABC):
     @abstractmethod
     def work_items(self) -> Iterator[WorkItem]: ...
 
+    def observer(self) -> Callable[[UnitOutcome], None]:
+        """Called when the executor starts. Returns what is to be told of each outcome."""
+        return lambda outcome: None
+
     def finish(self) -> None:
         """Close it after the work is done, and raise any error that ended it early."""
         self.close()
@@ -75,7 +79,7 @@ def limit_rows(
         return
     for work in work_items:
         try:
-            count = len(rows_to_run(context, work))
+            count = sum(map(len, rows_to_run(context, work)))
         except FileChanged:
             # Its worker finds the same, and reports it.
             count = 0

@@ -3,8 +3,7 @@
 import logging
 import threading
 import time
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 from queue import SimpleQueue
 from typing import NamedTuple
@@ -13,19 +12,22 @@ from shardwork.connectors.formats.base import Split
 from shardwork.connectors.formats.registry import format_of
 from shardwork.connectors.listing import Listing
 from shardwork.connectors.stores.driver import Entry
-from shardwork.inference.unit_size import UnitSize
+from shardwork.connectors.text import counted
 from shardwork.jobs.config.job import Job
 from shardwork.jobs.executors.sizing import Pool
-from shardwork.jobs.messages import WorkItem
+from shardwork.jobs.messages import UnitOutcome, WorkItem
 from shardwork.jobs.output.state import Output, OutputState
 from shardwork.jobs.output.writer import Writer
 from shardwork.jobs.planning import discovery
 from shardwork.jobs.planning.diff import InputChanges, ListingDiff
+from shardwork.jobs.planning.earlier_units import EarlierUnits
 from shardwork.jobs.planning.pending import SAMPLE_SPLITS, WorkSource, pending_work
-from shardwork.jobs.planning.units import choose_unit_size, plan_units
+from shardwork.jobs.planning.row_cost import RowCost
+from shardwork.jobs.planning.units import choose_unit_size, first_units, plan_units
 
 _SEGMENT_SECONDS = 5
 _LAST_WRITE_SECONDS = 5
+_MAX_TRIAL_ROUNDS = 3
 
 _log = logging.getLogger(__name__)
 
@@ -37,6 +39,8 @@ class _NextSegment(NamedTuple):
     changes: InputChanges | None
     """Given once, when the listing has ended."""
     is_last: bool
+    is_trial: bool = False
+    """The next segment waits for the outcomes of these units."""
 
 
 class Planner(WorkSource):
@@ -52,19 +56,30 @@ class Planner(WorkSource):
         self._state = before
         self._is_full = is_full
         self._diff = ListingDiff(output, before)
-        self._unconfirmed = deque(unit for unit in before.plan.rows if not before.is_done(unit))
-        """Unfinished units whose files the listing has not reached yet."""
+        self._earlier = EarlierUnits(output, before, listing, self._diff)
         self._ready: SimpleQueue[str | None] = SimpleQueue()
         self._excluded: set[str] = set()
         self._storing = threading.Lock()
+        self._looking_up = threading.Lock()
         self._stopped = False
         self._wants_work = threading.Event()
         self._error: BaseException | None = None
+        self._thread: threading.Thread | None = None
+        self._cost = RowCost()
+        self._is_measured = False
+        self._trial_units: set[str] = set()
+        self._is_running = False
         self.changes = InputChanges()
         self.new_files: list[Entry] = []
-        self.rows = sum(map(before.rows_left, self._unconfirmed))
+        self.rows = self._earlier.rows
         self.ended = False
 
+        # A prepared input is compared whole, since its parts replace each other.
+        self._may_look_up = not (listing.is_exhausted or is_full or job.input.prepared)
+        if looked_up := self._may_look_up and self._earlier.look_up():
+            self.sample = before.plan.splits(looked_up[0])[:SAMPLE_SPLITS]
+            self._release(looked_up)
+            return
         self._list_more()
         while not listing.ended and not self._can_start():
             self._list_more()
@@ -72,11 +87,12 @@ class Planner(WorkSource):
             self.held_back = bool(self.new_files) or not listing.ended
             self.new_files = []
             self.changes = replace(self.changes, dropped=[])
-            self._unconfirmed.clear()
+            self._earlier.take_all()
         self.sample = [] if is_full else self._sample()
 
     def plan(self, job: Job, pool: Pool) -> None:
-        self._segments = self._plan_segments(choose_unit_size(self._stores, job, pool, self.sample))
+        self._size = choose_unit_size(self._stores, job, pool, self.sample)
+        self._segments = self._plan_segments()
         self._first = next(self._segments)
 
     def store(self, writer: Writer, *, in_background: bool) -> None:
@@ -86,8 +102,10 @@ class Planner(WorkSource):
             return
         self._store(writer, self._first)
         if in_background and not self.ended:
-            threading.Thread(target=self._store_the_rest, args=(writer,), daemon=True).start()
+            self._thread = threading.Thread(target=self._store_the_rest, args=[writer], daemon=True)
+            self._thread.start()
             return
+        self._cost.abandon()
         for segment in self._segments:
             self._store(writer, segment)
 
@@ -95,11 +113,15 @@ class Planner(WorkSource):
         """Waits for each, until the listing has ended."""
         while True:
             if self._ready.empty():
-                self._wants_work.set()
+                self._ask_for_work()
             if not (unit := self._ready.get()):
                 return
             if work := pending_work(self._state, unit, self._excluded):
-                yield work
+                yield replace(work, is_awaited=unit in self._trial_units)
+
+    def observer(self) -> Callable[[UnitOutcome], None]:
+        self._is_running = True
+        return self._cost.observe
 
     def finish(self) -> None:
         self._stop(timeout=-1)
@@ -111,6 +133,10 @@ class Planner(WorkSource):
 
     def _stop(self, timeout: float) -> None:
         """End the planning, and wait so long for a segment that is being stored."""
+        if self._cost.abandon() and self._thread:
+            # What was held back for the trial is planned now, so that it counts as pending.
+            self._wants_work.set()
+            self._thread.join(_LAST_WRITE_SECONDS)
         self._stopped = True
         self._wants_work.set()
         self._ready.put(None)
@@ -119,11 +145,31 @@ class Planner(WorkSource):
         if not (self.ended or self._is_full):
             self.held_back = True
 
+    def _ask_for_work(self) -> None:
+        """Find more units, or else let the listing go on."""
+        while self._may_look_up and self._ready.empty() and not self._stopped:
+            # The lock keeps the end of the work from being queued before these units.
+            with self._looking_up:
+                looked_up = self._earlier.look_up()
+                if looked_up is None:
+                    break
+                self._release(looked_up)
+        if self._ready.empty():
+            if not self._is_running:
+                # No outcome will come while the work is being counted.
+                self._cost.abandon()
+            self._wants_work.set()
+
+    def _release(self, units: list[str]) -> None:
+        for unit in units:
+            self._ready.put(unit)
+
     def _list_more(self) -> None:
         self.new_files += self._diff.new_files(self._listing.batch())
         if not self._listing.ended:
             return
-        self.changes = changes = self._diff.conclude(self._listing.covers, self._job.input)
+        with self._looking_up:
+            self.changes = changes = self._earlier.conclude(self._job.input)
         self._excluded = changes.outside.union(changes.blocked)
         if self._job.input.prepared and changes.blocked:
             self.new_files = []
@@ -141,18 +187,13 @@ class Planner(WorkSource):
             splits = discovery.as_splits(self._job, self.new_files[:SAMPLE_SPLITS])
             if any(format_of(split).has_schema for split in splits):
                 return False
-        return bool(self.new_files) or self._next_is_confirmed()
-
-    def _next_is_confirmed(self) -> bool:
-        """Whether the listing has shown the next unit of an earlier run to be unchanged."""
-        waiting = self._unconfirmed
-        return bool(waiting) and self._diff.confirms(self._state.plan.splits(waiting[0]))
+        return bool(self.new_files) or self._earlier.next_is_listed()
 
     def _sample(self) -> list[Split]:
         if self.new_files:
             return discovery.as_splits(self._job, self.new_files[:SAMPLE_SPLITS])
         left_out = self.changes.left_out
-        for unit in self._unconfirmed:
+        for unit in self._earlier.waiting():
             if work := pending_work(self._state, unit, left_out):
                 return work.splits[:SAMPLE_SPLITS]
         return self._remainders()[:SAMPLE_SPLITS]
@@ -162,23 +203,56 @@ class Planner(WorkSource):
         left_out = self.changes.left_out
         return [rest for uri, rest in self._state.plan.remainders.items() if uri not in left_out]
 
-    def _plan_segments(self, size: UnitSize) -> Iterator[_NextSegment]:
+    def _plan_segments(self) -> Iterator[_NextSegment]:
         while not self._listing.ended:
-            yield from self._plan_new_files(size, [], None)
+            yield from self._plan_new_files([], None)
             self._list_more()
-        yield from self._plan_new_files(size, self._remainders(), self.changes)
+        yield from self._plan_new_files(self._remainders(), self.changes)
+
+    def _run_trials(
+        self, splits: list[Split], changes: InputChanges | None
+    ) -> Generator[_NextSegment, None, list[Split]]:
+        """Plan small units first, and size the others by their time. Returns what is left."""
+        guess = self._size
+        size = replace(guess, max_rows=guess.min_rows)
+        for _ in range(_MAX_TRIAL_ROUNDS):
+            units, splits = first_units(self._stores, self._job, splits, size, 2 * size.workers)
+            if splits:
+                self._cost.begin()
+            yield _NextSegment(units, changes, is_last=False, is_trial=True)
+            changes = None
+            if not splits:
+                break
+            # With this many done, one of them was not its worker's first, and no worker is idle.
+            fitted, is_final = self._cost.resize(guess, min(size.workers + 1, len(units)))
+            size = self._size = fitted or self._size
+            if is_final:
+                break
+        return splits
+
+    def _needs_trials(self, splits: list[Split], *, is_last: bool) -> bool:
+        """Whether the cost of a row is unknown, and the units would be large enough to matter."""
+        size = self._size
+        if self._is_measured or not (size.row_limit and splits):
+            return False
+        self._is_measured = True
+        first = next(plan_units(self._stores, self._job, splits, size, taper=is_last))
+        return sum(split.rows for split in first) > 4 * size.min_rows
 
     def _plan_new_files(
-        self, size: UnitSize, remainders: list[Split], changes: InputChanges | None
+        self, remainders: list[Split], changes: InputChanges | None
     ) -> Iterator[_NextSegment]:
         """Segments for the files listed so far. `changes` is given once the listing has ended."""
         is_last = changes is not None
         splits = remainders + discovery.as_splits(self._job, self.new_files)
         self.new_files = []
+        if self._needs_trials(splits, is_last=is_last):
+            splits = yield from self._run_trials(splits, changes)
+            changes = None
         units: list[list[Split]] = []
         count = 0
         due = time.monotonic() + _SEGMENT_SECONDS
-        for unit in plan_units(self._stores, self._job, splits, size, taper=is_last):
+        for unit in plan_units(self._stores, self._job, splits, self._size, taper=is_last):
             if units and (count >= self._stores.tuning.segment_splits or time.monotonic() > due):
                 yield _NextSegment(units, changes, is_last=False)
                 units, changes, count = [], None, 0
@@ -190,11 +264,12 @@ class Planner(WorkSource):
     def _store(self, writer: Writer, segment: _NextSegment) -> None:
         if segment.changes:
             writer.amend_plan(segment.changes.dropped, segment.changes.accepted)
-        while self._unconfirmed and (segment.changes or self._next_is_confirmed()):
-            self._ready.put(self._unconfirmed.popleft())
+        self._release(self._earlier.take_all() if segment.changes else self._earlier.take_listed())
         if segment.units or (segment.is_last and not writer.state.plan.listed):
             for unit in writer.extend_plan(segment.units, listed=segment.is_last):
                 self.rows += writer.state.plan.rows[unit]
+                if segment.is_trial:
+                    self._trial_units.add(unit)
                 self._ready.put(unit)
         if segment.is_last:
             self.ended = True
@@ -209,6 +284,8 @@ class Planner(WorkSource):
                     if self._stopped:
                         return
                     self._store(writer, segment)
+            if self._is_running:
+                _log.info("Planned %s in all.", counted(self.rows, "row"))
         except BaseException as error:
             self._error = error
             if not self._stopped:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import accumulate, islice
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError, StoreError
@@ -15,12 +16,13 @@ from shardwork.connectors.threads import thread_map
 from shardwork.inference.unit_size import UnitSize
 from shardwork.jobs.config.job import Job, build_backend
 from shardwork.jobs.executors.sizing import Pool
-from shardwork.jobs.worker.read import media_uris
+from shardwork.jobs.worker.media_rows import media_uris
 
 _MAX_RECORD_FILES_PER_UNIT = 256
 _MAX_SPLITS_AT_ONCE = 512
 _MAX_FILES_TO_OPEN = 256
 _MEDIA_FILES_TO_MEASURE = 64
+_MAX_SAMPLE_SPLIT_ROWS = 8192
 
 SplitFile = Callable[[Split, int, int], list[Split]]
 """Divides the rest of a file into splits of so many rows, and returns at most so many."""
@@ -62,9 +64,23 @@ def plan_units(
     return _group_records(*first_splits, size, split)
 
 
+def first_units(
+    stores: Stores, job: Job, files: Sequence[Split], size: UnitSize, count: int
+) -> tuple[list[list[Split]], list[Split]]:
+    """Up to `count` units from the start of some files, and the splits that are left."""
+    # Planning opens every record file that it is given.
+    byte_ends = accumulate(file.size for file in files[: count * size.max_rows])
+    head = files[: 1 + sum(end < count * size.max_bytes for end in byte_ends)]
+    units = list(islice(plan_units(stores, job, head, size, taper=False), count))
+    last_splits = {split.uri: split for unit in units for split in unit}
+    left = (last_splits[file.uri].rest if file.uri in last_splits else file for file in files)
+    return units, list(filter(None, left))
+
+
 def group_media(files: Sequence[Split], size: UnitSize, *, taper: bool) -> Iterator[list[Split]]:
     """Units of whole files. To `taper`, each unit takes a share of what is left."""
     bytes_left = sum(file.size for file in files)
+    size = size.for_corpus(len(files))
     index = 0
     while index < len(files):
         byte_budget, rows = size.max_bytes, size.max_rows
@@ -88,19 +104,21 @@ def _first_splits(
     """The first splits of each record file, and the rows of a unit."""
     # The largest file tells how many rows the corpus has for its bytes.
     largest = max(files, key=lambda file: file.size)
-    sample = split(largest, size.max_rows, sample_splits)
-    is_whole = not largest.start and sample[-1].end is None
-    rows_per_byte = sum(one.rows for one in sample) / max(largest.size, 1)
+    sample_rows = min(size.max_rows, _MAX_SAMPLE_SPLIT_ROWS)
+    sample = split(largest, sample_rows, sample_splits)
+    is_whole = sample[-1].end is None
+    rows_per_byte = (largest.first_row + sum(one.rows for one in sample)) / max(largest.size, 1)
     rows = size.max_rows
     if taper and is_whole:
-        rows = size.rows(round(rows_per_byte * sum(file.size for file in files)))
+        total = round(rows_per_byte * sum(file.size for file in files))
+        rows = size.for_corpus(total).rows(total)
     # A file that cannot be read counts as one row, and says nothing of the others.
     is_typical = sample[0].rows > 1 or largest.size < size.max_bytes // _MAX_RECORD_FILES_PER_UNIT
     # The driver cannot open each of a million small files.
-    may_estimate = is_whole and is_typical and len(files) > _MAX_FILES_TO_OPEN
+    may_estimate = is_whole and not largest.start and is_typical and len(files) > _MAX_FILES_TO_OPEN
 
     def first_splits(file: Split) -> list[Split]:
-        if file == largest and rows == size.max_rows:
+        if file == largest and rows == sample_rows:
             return sample
         estimate = max(round(file.size * rows_per_byte), 1)
         is_small = 2 * estimate <= rows and file.size < size.max_bytes // 16

@@ -1,64 +1,64 @@
-"""A shard's items as a runner is given them, and the order in which they are batched."""
+"""The ways in which a shard holds its items."""
 
-import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from shardwork.connectors.formats.jsonl import parse_line
-from shardwork.jobs.messages import Shard
-from shardwork.jobs.worker.poison_rows import RetryPlan
-from shardwork.jobs.worker.write import PartBuilder
-
-
-def decode_item(item: bytes) -> Any:
-    """An item from its bytes, which are a pickle or a record's own line of JSON."""
-    return pickle.loads(item) if item.startswith(pickle.PROTO) else parse_line(item)
+from shardwork.connectors.formats.batches import RowBatch
 
 
 @dataclass(frozen=True)
-class ShardItems:
-    """The `Items` of one shard, without the rows that have failed or are known to crash."""
+class ObjectItems:
+    """What a preprocessor has made of each row. No model changes these."""
 
-    shard: Shard
-    plan: RetryPlan
-    part: PartBuilder
-
-    @property
-    def name(self) -> str:
-        return self.shard.work.unit
-
-    @property
-    def has_success(self) -> bool:
-        return self.part.has_success
-
-    def rows(self) -> list[int]:
-        rows: list[int] = np.flatnonzero(self._runnable()).tolist()
-        return rows
-
-    def batches(self, size: int) -> Iterator[list[int]]:
-        """Suspects of an earlier crash alone and first; then the rest, by sort key."""
-        size = min(size, self.plan.max_batch_size)
-        runnable = self._runnable()
-        for row in sorted(self.plan.suspects):
-            if runnable[row]:
-                runnable[row] = False
-                yield [row]
-        by_key = np.argsort(self.shard.table["sort_key"].to_numpy(), kind="stable")
-        rest = by_key[runnable[by_key]].tolist()
-        for start in range(0, len(rest), size):
-            yield rest[start : start + size]
+    items: list[Any]
 
     def take(self, rows: Sequence[int], fresh: bool = False) -> list[Any]:
-        if not rows:
-            return []
-        if self.shard.decoded and not fresh:
-            return list(map(self.shard.decoded.__getitem__, rows))
-        return list(map(decode_item, self.shard.table["item"].take(rows).to_pylist()))
+        return _pick(self.items, rows)
 
-    def _runnable(self) -> Any:
-        runnable = self.shard.table["error"].is_null().to_numpy().copy()
-        runnable[list(self.plan.poison_rows)] = False
-        return runnable
+
+class RecordItems:
+    """Records as their reader gave them, for a model that takes dicts and may change them."""
+
+    def __init__(self, batches: list[RowBatch]) -> None:
+        self._batches = batches
+        self._starts = np.cumsum([0, *map(len, batches)])
+        self._records: list[dict[str, Any]] | None = None
+
+    def take(self, rows: Sequence[int], fresh: bool = False) -> list[Any]:
+        if fresh:
+            return self._convert_again(rows)
+        if self._records is None:
+            self._records = list(chain.from_iterable(batch.records() for batch in self._batches))
+        return _pick(self._records, rows)
+
+    def _convert_again(self, rows: Sequence[int]) -> list[dict[str, Any]]:
+        records = []
+        for number, some in groupby(rows, lambda row: self._starts.searchsorted(row, "right") - 1):
+            indices = np.array(list(some)) - self._starts[number]
+            records += self._batches[number].take(indices).records()
+        return records
+
+
+@dataclass(frozen=True)
+class ArrowItems:
+    """The input columns of a model that takes record batches."""
+
+    table: pa.Table
+
+    def take(self, rows: Sequence[int], fresh: bool = False) -> pa.RecordBatch:
+        if isinstance(rows, range):
+            return self.table[rows.start : rows.stop].combine_chunks().to_batches()[0]
+        indices = np.array(rows)
+        first = int(indices.min())
+        return self.take(range(first, int(indices.max()) + 1)).take(indices - first)
+
+
+def _pick(items: list[Any], rows: Sequence[int]) -> list[Any]:
+    if isinstance(rows, range):
+        return items[rows.start : rows.stop]
+    return [items[row] for row in rows]

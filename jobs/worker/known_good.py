@@ -7,7 +7,6 @@ import pyarrow.compute as pc
 from shardwork.jobs.errors import EXPECTED
 from shardwork.jobs.messages import RunContext, WorkItem
 from shardwork.jobs.output import source_column
-from shardwork.jobs.worker.items import decode_item
 from shardwork.jobs.worker.preprocess import preprocess
 from shardwork.jobs.worker.read import FileChanged
 
@@ -26,9 +25,9 @@ def find_good_item(context: RunContext) -> Any:
             file = source_column.file_finder(splits)(source)
             of_file = [split for split in splits if split.uri == file]
             work = WorkItem(unit, of_file, 1, redo=frozenset([source]), is_complete=False)
-            for item in preprocess(context, work, None).table["item"].to_pylist():
-                if item:
-                    return decode_item(item)
+            shard = preprocess(context, work, None)
+            if shard.table["error"].null_count:
+                return shard.items.take([0])[0]
     except (*EXPECTED, FileChanged):
         pass
     return None

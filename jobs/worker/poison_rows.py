@@ -16,6 +16,7 @@ from shardwork.connectors.errors import RowError
 _KILLS_TO_BLAME = 3
 _KILLS_OUTSIDE_ROWS_TO_STOP = 6
 _POISON_ROWS_TO_STOP = 8
+_MAX_SUSPECT_BATCHES = 256
 
 
 class CrashRecord(NamedTuple):
@@ -46,8 +47,8 @@ class RetryPlan:
 
     poison_rows: dict[int, RowError] = field(default_factory=dict)
     """Rows that fail without being run again."""
-    suspects: set[int] = field(default_factory=set)
-    """Rows to run alone, and before the others, so that a crash costs little."""
+    suspect_batches: list[list[int]] = field(default_factory=list)
+    """Rows to run before the others, so that a crash costs little. Alone, unless they are many."""
     max_batch_size: int = sys.maxsize
     """Smaller than any batch that died with no row to blame: it may be too slow, or too large."""
 
@@ -58,7 +59,6 @@ def plan_retry(crashes: Sequence[CrashRecord], row_timeout: float) -> RetryPlan:
     traced = Counter[int]()
     killed_alone = Counter[int]()
     for crash in crashes:
-        plan.suspects.update(crash.rows)
         if crash.trace:
             traced.update(crash.rows)
         if len(crash.rows) != 1:
@@ -71,8 +71,19 @@ def plan_retry(crashes: Sequence[CrashRecord], row_timeout: float) -> RetryPlan:
     for crash in crashes:
         if len(crash.rows) > 1 and not plan.poison_rows.keys() & crash.rows:
             plan.max_batch_size = min(plan.max_batch_size, math.ceil(len(crash.rows) / 4))
-    plan.suspects -= plan.poison_rows.keys()
+    plan.suspect_batches = _suspect_batches(crashes, set(plan.poison_rows))
     return plan
+
+
+def _suspect_batches(crashes: Sequence[CrashRecord], placed: set[int]) -> list[list[int]]:
+    """The rows of each crashed call, the smallest call first, in a bounded number of batches."""
+    batches = []
+    for crash in sorted(crashes, key=lambda crash: len(crash.rows)):
+        rows = sorted(set(crash.rows) - placed)
+        placed.update(rows)
+        size = max(math.ceil(len(rows) / _MAX_SUSPECT_BATCHES), 1)
+        batches += [rows[start : start + size] for start in range(0, len(rows), size)]
+    return batches
 
 
 def all_rows_crash(crashes: Sequence[CrashRecord], plan: RetryPlan) -> bool:

@@ -1,109 +1,105 @@
 """Validates and preprocesses a unit's rows into a shard."""
 
-import pickle
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from shardwork.connectors.errors import FatalError, RowError, describe
 from shardwork.connectors.media import EmbeddedMedia, Media, fetch
 from shardwork.connectors.stores.outage import OutageProbe
-from shardwork.connectors.threads import thread_map
+from shardwork.connectors.threads import prefetch
 from shardwork.inference.rows import RowInput
-from shardwork.jobs.messages import RunContext, Shard, WorkItem
-from shardwork.jobs.output.schema import kept_array, kept_column
-from shardwork.jobs.worker.jsonl_fast_path import preprocess_valid_lines
-from shardwork.jobs.worker.read import Row, media_uris, rows_to_run
+from shardwork.jobs.messages import ItemStore, RunContext, Shard, WorkItem
+from shardwork.jobs.output.schema import input_columns
+from shardwork.jobs.worker.items import ArrowItems, ObjectItems, RecordItems
+from shardwork.jobs.worker.media_rows import Row, media_uris
+from shardwork.jobs.worker.read import first_rows, rows_to_run
 from shardwork.jobs.worker.watchdog import Watchdog
+from shardwork.jobs.worker.write import with_errors
 
 
 def preprocess(context: RunContext, work: WorkItem, watchdog: Watchdog | None) -> Shard:
     """The shard of a work item. Raises FileChanged if a record file is not as it was planned."""
-    if shard := preprocess_valid_lines(context, work):
-        return shard
-    rows = rows_to_run(context, work)
-    if work.limit is not None and work.limit < len(rows):
-        rows = rows[: work.limit]
+    found = rows_to_run(context, work)
+    if work.limit is not None and work.limit < sum(map(len, found)):
+        found = first_rows(found, work.limit)
         work = replace(work, is_complete=False)
-    kept = _kept_columns(context, rows)
-    if watchdog:
-        for index, error in watchdog.plan.poison_rows.items():
-            rows[index].input = error
-    items, sort_keys = _encode_items(context, rows, watchdog)
-    errors = [row.input if isinstance(row.input, RowError) else None for row in rows]
-    messages = [error and context.message(error) for error in errors]
-    columns = {
-        "id": pa.array([row.id for row in rows], pa.string()),
-        "source": pa.array([row.source for row in rows], pa.string()),
-        "error": pa.array([error and error.cause for error in errors], pa.string()),
-        "error_message": pa.array(messages, pa.string()),
-        **kept,
-        "item": pa.array(items, pa.large_binary()),
-        "sort_key": pa.array(sort_keys, pa.int64()),
-    }
-    return Shard(work, pa.table(columns))
+    errors: dict[int, RowError] = {}
+    count = 0
+    for rows in found:
+        errors |= {count + index: error for index, error in rows.errors.items()}
+        count += len(rows)
+
+    data: list[Any] = [rows.data for rows in found]
+    items: ItemStore
+    sort_keys = None
+    if not context.takes_records:
+        if watchdog:
+            errors |= watchdog.plan.poison_rows
+        all_rows = [row for some in data for row in some]
+        objects, sort_keys = _encode_items(context, all_rows, errors, watchdog)
+        items = ObjectItems(objects)
+    elif context.input_schema:
+        items = ArrowItems(pa.Table.from_batches(data, context.input_schema))
+    else:
+        items = RecordItems(data)
+
+    schema = input_columns(context.job, context.schema)
+    read = pa.schema([field for field in schema if field.name not in ("error", "error_message")])
+    table = pa.Table.from_batches([rows.columns for rows in found], read)
+    for name in ("error", "error_message"):
+        table = table.add_column(schema.get_field_index(name), name, pa.nulls(count, pa.string()))
+    return Shard(work, with_errors(context, table, errors), items, sort_keys)
 
 
 def _encode_items(
-    context: RunContext, rows: Sequence[Row], watchdog: Watchdog | None
-) -> tuple[list[bytes | None], list[int]]:
-    """Each row's pickled item and sort key. A row that cannot be encoded gets its error."""
+    context: RunContext, rows: Sequence[Row], errors: dict[int, RowError], watchdog: Watchdog | None
+) -> tuple[list[Any], np.ndarray]:
+    """Each row's item and sort key. A row that cannot be encoded is added to `errors`."""
     encode = context.backend.preprocessor(context.pin).encode
     byte_budget = context.output.stores.tuning.shard_bytes
-    items: list[bytes | None] = [None] * len(rows)
-    sort_keys = [0] * len(rows)
-    for index, media in _with_media(context, rows):
-        row = rows[index]
-        assert isinstance(row.input, RowInput)
+    items: list[Any] = [None] * len(rows)
+    sort_keys = np.zeros(len(rows), np.int64)
+    for index, media in _with_media(context, rows, errors):
+        input = rows[index].input
+        assert isinstance(input, RowInput)
         if isinstance(media, RowError):
-            row.input = media
+            errors[index] = media
             continue
         try:
             if media is None or watchdog is None:
-                item, sort_keys[index] = encode(row.input, media, byte_budget)
+                item, sort_keys[index] = encode(input, media, byte_budget)
             else:
                 with watchdog.watch([index]):
-                    item, sort_keys[index] = encode(row.input, media, byte_budget)
-            items[index] = pickled = pickle.dumps(item, pickle.HIGHEST_PROTOCOL)
-            byte_budget = max(byte_budget - len(pickled), 0)
+                    item, sort_keys[index] = encode(input, media, byte_budget)
+            items[index] = item
+            byte_budget = max(byte_budget - item.nbytes, 0)
         except RowError as error:
-            row.input = error
+            # Its traceback would keep the row's media.
+            errors[index] = RowError(error.cause, error.message)
         except (FatalError, ImportError):
             raise
         except MemoryError:
-            row.input = RowError("unavailable", "The worker ran out of memory while decoding.")
+            errors[index] = RowError("unavailable", "The worker ran out of memory while decoding.")
         except Exception as error:
             # Decoders raise all manner of errors on damaged files.
-            row.input = RowError("corrupt", describe(error))
+            errors[index] = RowError("corrupt", describe(error))
     return items, sort_keys
 
 
-def _kept_columns(context: RunContext, rows: Sequence[Row]) -> dict[str, Any]:
-    """The `input_*` columns. A row with a value that does not fit its declared type fails."""
-    columns = {}
-    for position, name in enumerate(context.job.input.keep):
-        column = context.schema.field(kept_column(name))
-        values = [row.kept[position] for row in rows]
-        columns[column.name], unfit = kept_array(values, column.type)
-        for index in unfit:
-            message = f"The kept field {name!r} is not {column.type}: {str(values[index])[:40]!r}."
-            if isinstance(rows[index].input, RowInput):
-                rows[index].input = RowError("invalid_record", message)
-    return columns
-
-
 def _with_media(
-    context: RunContext, rows: Sequence[Row]
+    context: RunContext, rows: Sequence[Row], failed: Container[int]
 ) -> Iterator[tuple[int, Media | RowError | None]]:
     """Each good row's position, with its prefetched media. Slices of one file share one fetch."""
     stores = context.output.stores
     by_uri: dict[str, list[int]] = defaultdict(list)
     for index, row in enumerate(rows):
-        if isinstance(row.input, RowError):
+        if index in failed:
             continue
         if isinstance(row.media, str):
             by_uri[row.media].append(index)
@@ -116,7 +112,7 @@ def _with_media(
             found += media_uris(stores, context.job, split)
         return found
 
-    fetched = thread_map(partial(fetch, stores, OutageProbe(stores, other_objects)), by_uri)
+    fetched = prefetch(partial(fetch, stores, OutageProbe(stores, other_objects)), by_uri)
     for indices, media in zip(by_uri.values(), fetched, strict=True):
         for index in indices:
             yield index, media

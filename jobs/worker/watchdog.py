@@ -44,6 +44,8 @@ def read_notes(folder: str) -> CrashRecord | None:
     except (OSError, ValueError):
         return None
     shutil.rmtree(folder, ignore_errors=True)
+    if isinstance(rows, dict):
+        rows = list(range(rows["from"], rows["to"]))
     return CrashRecord(rows, calls, trace[:4000])
 
 
@@ -93,7 +95,8 @@ class Watchdog:
         os._exit(1)
 
     def _note(self, rows: Sequence[int]) -> None:
-        os.pwrite(self._notes, f"[{list(rows)}, {self._calls}]\n".encode(), 0)
+        text = f'{{"from": {rows.start}, "to": {rows.stop}}}' if type(rows) is range else list(rows)
+        os.pwrite(self._notes, f"[{text}, {self._calls}]\n".encode(), 0)
 
     def _reset_timer(self) -> None:
         if time.monotonic() - self._armed_at <= self._slack:

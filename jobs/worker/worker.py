@@ -24,7 +24,7 @@ from shardwork.jobs.messages import (
     WorkItem,
 )
 from shardwork.jobs.monitoring.timing import Stopwatch
-from shardwork.jobs.worker.items import ShardItems
+from shardwork.jobs.worker.batching import ShardItems
 from shardwork.jobs.worker.known_good import find_good_item
 from shardwork.jobs.worker.poison_rows import all_rows_crash
 from shardwork.jobs.worker.preprocess import preprocess
@@ -147,7 +147,7 @@ class Worker:
         if all_rows_crash(watchdog.crashes, plan) and not context.has_success:
             example = next(iter(plan.poison_rows.values()))
             raise FatalError(f"The model has crashed or hung on every row it was given. {example}")
-        part = PartBuilder(context, shard.work, shard.input_columns)
+        part = PartBuilder(context, shard.work, shard.table)
         for row, error in plan.poison_rows.items():
             part.fail(row, error)
         try:

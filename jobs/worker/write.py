@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
@@ -38,8 +38,9 @@ class PartBuilder:
         self._inputs = inputs
         self._schema = answer_schema(context.job, context.schema)
         self._cleaner = Cleaner(context.job.clean, context.folder)
-        self._answers = [self._schema.empty_table()]
-        self._answered: list[int] = []
+        self._answers: list[pa.Table] = []
+        self._answered: list[Sequence[int]] = []
+        """The rows of each of `_answers`."""
         self._errors: dict[int, RowError] = {}
         self._staged: dict[int, StagedRow] = {}
 
@@ -48,7 +49,10 @@ class PartBuilder:
         return bool(self._answered)
 
     def add(self, outcome: RowOutcome) -> None:
-        if isinstance(outcome, Answered):
+        if isinstance(outcome, Answered) and isinstance(outcome.answers, pa.RecordBatch):
+            self._answers.append(pa.Table.from_batches([outcome.answers]))
+            self._answered.append(outcome.rows)
+        elif isinstance(outcome, Answered):
             self._succeed(outcome.rows, outcome.answers)
         elif isinstance(outcome, Failed):
             self.fail(outcome.row, outcome.error)
@@ -84,7 +88,7 @@ class PartBuilder:
         settled[pending] = False
         return _stage_part(self._context, work, table.filter(settled))
 
-    def _succeed(self, rows: list[int], answers: Sequence[Answer]) -> None:
+    def _succeed(self, rows: Sequence[int], answers: Sequence[Answer]) -> None:
         """Keep answers as columns. One that does not fit them, or that `clean` fails on, fails."""
         if self._context.job.clean:
             rows, answers = self._clean(rows, answers)
@@ -93,12 +97,14 @@ class PartBuilder:
         for some, result in bisect(as_columns, list(answers), RowError):
             if isinstance(result, RowError):
                 self.fail(rows[start], result)
-            else:
+            elif some:
                 self._answers.append(result)
-                self._answered += rows[start : start + len(some)]
+                self._answered.append(rows[start : start + len(some)])
             start += len(some)
 
-    def _clean(self, rows: list[int], answers: Sequence[Answer]) -> tuple[list[int], list[Answer]]:
+    def _clean(
+        self, rows: Sequence[int], answers: Sequence[Answer]
+    ) -> tuple[list[int], list[Answer]]:
         """The rows that `clean` succeeds on, and their cleaned answers. The other rows fail."""
         cleaned = {}
         for row, answer in zip(rows, answers, strict=True):
@@ -110,33 +116,31 @@ class PartBuilder:
 
     def _unsettled(self) -> list[int]:
         is_open = self._inputs["error"].is_null().to_numpy().copy()
-        for rows in (self._answered, list(self._errors), list(self._staged)):
+        for rows in (self._answered_rows(), list(self._errors), list(self._staged)):
             is_open[rows] = False
         unsettled: list[int] = np.flatnonzero(is_open).tolist()
         return unsettled
 
-    def _input_columns(self) -> dict[str, pa.ChunkedArray | pa.Array]:
-        """The input's columns, with the errors that have come since."""
-        columns = dict(zip(self._inputs.column_names, self._inputs.columns, strict=True))
-        if self._errors:
-            causes = columns["error"].to_pylist()
-            messages = columns["error_message"].to_pylist()
-            for row, error in self._errors.items():
-                causes[row] = error.cause
-                messages[row] = self._context.message(error)
-            columns["error"] = pa.array(causes, pa.string())
-            columns["error_message"] = pa.array(messages, pa.string())
-        return columns
+    def _answered_rows(self) -> np.ndarray:
+        arrays = [
+            np.arange(rows.start, rows.stop) if isinstance(rows, range) else np.array(rows)
+            for rows in self._answered
+        ]
+        return np.concatenate([np.empty(0, np.int64), *arrays])
 
     def _table(self) -> pa.Table:
         count = len(self._inputs)
-        places = np.full(count, -1)
-        places[self._answered] = np.arange(len(self._answered))
-        answers = pa.concat_tables(self._answers).take(pa.array(places, mask=places < 0))
+        answered = self._answered_rows()
+        answers = pa.concat_tables([self._schema.empty_table(), *self._answers]).combine_chunks()
+        if not np.array_equal(answered, np.arange(count)):
+            places = np.full(count, -1)
+            places[answered] = np.arange(len(answered))
+            answers = answers.take(pa.array(places, mask=places < 0))
+        inputs = with_errors(self._context, self._inputs, self._errors)
         schema = self._context.schema
         now = pa.scalar(datetime.now(UTC), schema.field("processed_at").type)
         columns = {
-            **self._input_columns(),
+            **dict(zip(inputs.column_names, inputs.columns, strict=True)),
             **dict(zip(answers.column_names, answers.columns, strict=True)),
             "processed_at": pa.repeat(now, count),
         }
@@ -145,11 +149,29 @@ class PartBuilder:
     def _stage_pending_rows(self) -> UnitResult:
         """For a batch service, the file that the part is built from when the answers come."""
         work, context = self._work, self._context
-        table = pa.table(self._input_columns())
+        table = with_errors(context, self._inputs, self._errors)
         pending = PendingRows(table, self._staged, work.is_complete, work.redo)
         staged = f"{context.staging}/{uuid.uuid4().hex}"
         write_part(context.output.stores, staged, encode_pending_rows(pending))
         return UnitResult(work.unit, staged, False, RowCounts(), RowCounts())
+
+
+def with_errors(context: RunContext, table: pa.Table, errors: Mapping[int, RowError]) -> pa.Table:
+    """The table with these rows' `error` and `error_message` set."""
+    if not errors:
+        return table
+    in_order = sorted(errors.items())
+    mask = np.zeros(len(table), bool)
+    mask[list(errors)] = True
+    texts = {
+        "error": [error.cause for _, error in in_order],
+        "error_message": [context.message(error) for _, error in in_order],
+    }
+    for name, values in texts.items():
+        old = table[name].combine_chunks()
+        column = pc.replace_with_mask(old, mask, pa.array(values, pa.string()))
+        table = table.set_column(table.schema.get_field_index(name), name, column)
+    return table
 
 
 def _stage_part(context: RunContext, work: WorkItem, processed: pa.Table) -> UnitResult:
@@ -171,5 +193,5 @@ def _merge_with_old_part(context: RunContext, work: WorkItem, processed: pa.Tabl
     old = context.output.read_part(work.unit).cast(context.schema)
     # A row that stood for a whole split gives way to the split's records.
     placeholders = work.redo.intersection(map(source_column.of_split, work.splits))
-    replaced = pa.array([*processed["source"].to_pylist(), *placeholders], pa.string())
+    replaced = pa.concat_arrays([*processed["source"].chunks, pa.array(placeholders, pa.string())])
     return pa.concat_tables([old.filter(pc.invert(pc.is_in(old["source"], replaced))), processed])

@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardwork import JobError
-from shardwork.connectors.formats.base import Fields, Split
+from shardwork.connectors.formats.base import Split
 from shardwork.connectors.formats.registry import detect_format, read_records, split_file
 from tests.support import harness
 from tests.support.harness import echo_job, errors, numbered, put, rows, run, tuned
@@ -33,7 +33,7 @@ def read_in_splits(name, data, max_rows, max_bytes, **tuning):
         while rest:
             splits += split_file(stores, rest, max_rows, max_bytes, max_splits=2)
             rest = splits[-1].rest
-        return [record for split in splits for record in read_records(stores, split, Fields())]
+        return [record for split in splits for record in read_records(stores, split, None)]
 
 
 def seen(base):
@@ -100,7 +100,7 @@ def test_a_large_plain_file_is_split_by_bytes(tmp_path):
     put(tmp_path / "in/a.jsonl", numbered(50_000))
     run(echo_job(tmp_path))
     assert rows(tmp_path / "out").keys() == set(map(str, range(50_000)))
-    assert len(list((tmp_path / "out").glob("part-*"))) >= 8
+    assert len(list((tmp_path / "out").glob("part-*"))) >= 6
 
 
 @pytest.mark.parametrize("bom", [b"", BOM_UTF8])

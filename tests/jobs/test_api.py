@@ -25,7 +25,7 @@ def job(tmp_path):
 
 def test_a_private_ray_off_the_main_thread_listens_on_loopback_only(job, tmp_path):
     options = {"journal": f"{tmp_path}/seen", "gate": f"{tmp_path}/gate"}
-    path = job_file(tmp_path, changed(job, backend__options=options))
+    path = job_file(tmp_path, changed(job, backend__options=options, resources__executor="ray"))
     program = f"""
 import concurrent.futures, ray, shardwork
 summary = concurrent.futures.ThreadPoolExecutor().submit(shardwork.run, {str(path)!r}).result()

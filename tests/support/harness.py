@@ -13,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pyarrow.parquet as pq
 import soundfile
 import yaml
@@ -35,9 +36,9 @@ SHARDWORK = [sys.executable, "-m", "shardwork"]
 
 
 class InProcessExecutor(Executor):
-    """The real workers with no Ray between them, for tests in which no process dies.
+    """The real worker in this process, for tests in which no process dies.
 
-    As on Ray, all that they are given is pickled. Units take turns between the two routes:
+    As on any executor, all that they are given is pickled. Units take turns between the two routes:
     preprocessed by the worker, and preprocessed elsewhere and sent as a shard.
     """
 
@@ -195,10 +196,10 @@ def started(*arguments):
     return _in_background([*SHARDWORK, *map(str, arguments), "--json"])
 
 
-def started_without_ray(job, tuning=None, **options):
+def started_tuned(job, tuning=None, **options):
     """As `started`, but a process that calls `run` with these tunables and options."""
     request = json.dumps({"job": job, "tuning": tuning or {}, "options": options})
-    return _in_background([sys.executable, "-m", "tests.support.run_without_ray", request])
+    return _in_background([sys.executable, "-m", "tests.support.tuned_driver", request])
 
 
 @contextmanager
@@ -216,6 +217,12 @@ def ended(process, status=0):
     stdout, stderr = process.communicate(timeout=300)
     assert process.returncode == status, stderr
     return json.loads(stdout)
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def wait_for(condition, seconds=120):

@@ -62,6 +62,33 @@ class Echo:
         return {"seen": json.dumps(record, default=repr), "tag": self.tag}
 
 
+class ArrowEcho(Echo):
+    batch_format = "arrow"
+    input_schema = pa.schema([("id", pa.string()), ("do", pa.string())])
+
+    def __call__(self, batch):
+        assert isinstance(batch, pa.RecordBatch)
+        answers = super().__call__(batch.to_pylist())
+        return {name: [answer.get(name) for answer in answers] for name in answers[0]}
+
+
+class Sizes:
+    """Answers with the size of each row's batch."""
+
+    columns = pa.schema([("size", pa.int64())])
+
+    def __call__(self, batch):
+        return [{"size": len(batch)}] * len(batch)
+
+
+class ArrowSizes(Sizes):
+    batch_format = "arrow"
+    input_schema = pa.schema([("id", pa.string())])
+
+    def __call__(self, batch):
+        return {"size": np.full(len(batch), len(batch))}
+
+
 class Short(Echo):
     def __call__(self, batch):
         return super().__call__(batch)[1:]

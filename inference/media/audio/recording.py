@@ -40,6 +40,10 @@ class Recording:
     def seconds(self) -> float:
         return self.length / RATE
 
+    @property
+    def nbytes(self) -> int:
+        return sum(track.source.nbytes for track in self.tracks if not callable(track.source))
+
     def samples(self) -> Samples:
         """Return all samples of a single-track recording."""
         (track,) = self.tracks

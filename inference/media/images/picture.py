@@ -50,5 +50,9 @@ class ImageItem:
     threshold: float | None = None
     """A minimum detection score that overrides the backend's, for this picture."""
 
+    @property
+    def nbytes(self) -> int:
+        return 0 if callable(self.source) else sum(view.pixels.nbytes for view in self.source)
+
     def views(self) -> Iterable[View]:
         return self.source() if callable(self.source) else self.source

@@ -17,7 +17,7 @@ from shardwork.jobs.planning import discovery
 from shardwork.jobs.planning.diff import ListingDiff
 from shardwork.jobs.planning.pending import SAMPLE_SPLITS, pending_work
 from shardwork.jobs.planning.units import plan_units
-from shardwork.jobs.worker.read import split_rows
+from shardwork.jobs.worker.media_rows import split_rows
 
 _SAMPLED_UNITS = 256
 _RECORD_UNITS_TO_READ = 16

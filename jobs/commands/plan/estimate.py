@@ -142,6 +142,7 @@ class _Estimator:
             claim=claim,
             probe_splits=[unit[0] for unit in census.sampled_units[:SAMPLE_SPLITS]] + splits,
             has_success=True,
+            input_schema=preflight.input_schema,
         )
         trial = Trial(context)
         self._show("Trying the sample")

@@ -29,7 +29,6 @@ from shardwork.jobs.messages import (
 from shardwork.jobs.output.format import RUNS
 from shardwork.jobs.output.lease import clear_folder
 from shardwork.jobs.output.state import Output
-from shardwork.jobs.worker.items import decode_item
 from shardwork.jobs.worker.preprocess import preprocess
 
 _ENOUGH_SECONDS = 3
@@ -126,15 +125,14 @@ class Trial:
         for work in sample:
             shard = preprocess(self._context, work, None)
             durations = []
-            for item in shard.table["item"].to_pylist():
-                request = decode_item(item) if item else None
+            for request in shard.items.take(range(len(shard.table))):
                 durations.append(
                     request.measured.get("duration") if request and request.measured else None
                 )
                 if request:
                     count += len(request.chunks or ()) or 1
             column = pa.array(durations, pa.float64())
-            self.tables.append(shard.input_columns.append_column("duration", column))
+            self.tables.append(shard.table.append_column("duration", column))
         return count
 
     def _stop(self, outcome: PartialResult | InputChanged | Abort, *, has_rows: bool) -> None:

@@ -16,7 +16,7 @@ from shardwork.jobs.commands.review.cards import Card, clipped
 from shardwork.jobs.commands.scoring.top_rows import Row
 from shardwork.jobs.output import source_column
 from shardwork.jobs.output.reader import UNIT, OutputReader
-from shardwork.jobs.worker.read import split_rows
+from shardwork.jobs.worker.media_rows import split_rows
 
 _CLIP_SECONDS = 30
 _PHOTO_PIXELS = 640

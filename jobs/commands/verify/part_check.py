@@ -1,7 +1,7 @@
 """Checks one part: that it is readable, belongs to this output, and has its unit's rows once."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 import pyarrow as pa
@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from shardwork.connectors.errors import FatalError, SetupError, StoreError
-from shardwork.connectors.formats.base import BREAKS_OFF, Fields, Split
+from shardwork.connectors.formats.base import BREAKS_OFF, Split
 from shardwork.connectors.formats.registry import format_of, read_records
 from shardwork.connectors.text import abbreviated_list, counted, storable
 from shardwork.connectors.threads import thread_map
@@ -119,7 +119,7 @@ class PartChecker:
             return [source_column.of_split(split)]
         positions = format.exact_positions(split)
         if positions is not None:
-            sources = source_column.of_records(split, positions)
+            sources = _sources(split, positions)
             # A truncated file ends with an error row that says so.
             last = max((n for n, source in enumerate(sources) if source in written), default=-1)
             return sources[: last + 1] if sources and sources[last] in truncations else sources
@@ -138,10 +138,10 @@ class PartChecker:
             current = stores.stat(split.uri)
             if not current or current.version != split.version:
                 return None
-            records = read_records(stores, split, Fields(frozenset(["source"])))
+            records = read_records(stores, split, frozenset(["source"]))
         except (StoreError, FatalError, SetupError):
             return None
-        sources = source_column.of_records(split, [record.position for record in records])
+        sources = _sources(split, [record.position for record in records])
         if not format_of(split).has_own_keys:
             return sources
         return [
@@ -168,3 +168,8 @@ def _as_stored(schema: pa.Schema) -> pa.Schema:
     file = pa.BufferOutputStream()
     pq.write_table(schema.empty_table(), file)
     return pq.read_schema(pa.BufferReader(file.getvalue()))
+
+
+def _sources(split: Split, positions: Iterable[int]) -> list[str]:
+    file = storable(split.uri)
+    return [source_column.of_record(file, position) for position in positions]

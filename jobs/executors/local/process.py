@@ -48,7 +48,7 @@ class ChildProcess:
                 stderr=log,
                 pass_fds=descriptors,
                 start_new_session=True,
-                env={"OMP_NUM_THREADS": str(threads), **os.environ, "CUDA_VISIBLE_DEVICES": ""},
+                env={"OMP_NUM_THREADS": str(threads), **os.environ},
             )
         finally:
             for _, theirs in pipes:

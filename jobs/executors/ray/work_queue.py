@@ -102,7 +102,7 @@ class WorkQueue:
         try:
             while self._wait_for_capacity():
                 began = time.monotonic()
-                work_items = list(islice(self._work_items, self._units_per_task))
+                work_items = self._next_bundle()
                 self._starved_seconds += time.monotonic() - began
                 if not work_items:
                     break
@@ -117,6 +117,14 @@ class WorkQueue:
         with self._changed:
             self._ended = True
             self._changed.notify_all()
+
+    def _next_bundle(self) -> list[WorkItem]:
+        bundle = []
+        for work in islice(self._work_items, self._units_per_task):
+            bundle.append(work)
+            if work.is_awaited:
+                break
+        return bundle
 
     def _wait_for_capacity(self) -> bool:
         with self._changed:

@@ -1,4 +1,4 @@
-"""Endpoint jobs on real Ray, and against servers that others wrote."""
+"""Endpoint jobs on the real executors, and against servers that others wrote."""
 
 import json
 import os
@@ -6,6 +6,7 @@ import random
 import signal
 import time
 from collections import Counter
+from contextlib import suppress
 
 import numpy as np
 import psutil
@@ -34,15 +35,16 @@ from tests.support.loopback import ROOT
 from tests.support.speech import references, wer
 
 
-@pytest.mark.ray
-def test_nginx_refuses_nothing_from_three_workers_and_a_spent_budget_loses_nothing(tmp_path, http):
+def test_nginx_refuses_nothing_from_three_workers_and_a_spent_budget_loses_nothing(
+    tmp_path, http, executor
+):
     put(tmp_path / "in/a.jsonl", numbered(700))
     log = tmp_path / "nginx/access.log"
     with model_servers.nginx(log.parent, http.url, rate=50, burst=12) as url:
         job = http.job(
             tmp_path,
             backend={"type": "http", "url": f"{url}/predict", "rate": {"requests_per_second": 50}},
-            resources={"workers": 3, "unit_rows": 30},
+            resources={"workers": 3, "unit_rows": 30, "executor": executor},
             limits__max_requests=500,
         )
         result = cli("run", job_file(tmp_path, job), "--json")
@@ -58,11 +60,14 @@ def test_nginx_refuses_nothing_from_three_workers_and_a_spent_budget_loses_nothi
     assert (len(http.requests), errors(tmp_path / "out")) == (700, {})
 
 
-@pytest.mark.slow
-@pytest.mark.ray
-def test_random_faults_an_outage_and_kills_cost_no_row(tmp_path, http):
-    from shardwork.jobs.executors.ray.executor import WorkerActor
+def calls(process, port):
+    with suppress(psutil.Error):
+        return any(socket.raddr[1:] == (port,) for socket in process.net_connections())
+    return False
 
+
+@pytest.mark.slow
+def test_random_faults_an_outage_and_kills_cost_no_row(tmp_path, http, executor):
     put(tmp_path / "in/a.jsonl", numbered(4000))
     chance, outage = random.Random(0), [0, 0]
     faults = [RESET, Reply(429), Reply(500), Reply(502), Reply(503)]
@@ -74,13 +79,13 @@ def test_random_faults_an_outage_and_kills_cost_no_row(tmp_path, http):
 
     http.answer = answer
     rate = {"requests_per_second": 150, "max_concurrency": 9}
-    job = job_file(tmp_path, http.job(tmp_path, backend__rate=rate, resources__workers=3))
+    resources = {"workers": 3, "executor": executor}
+    job = job_file(tmp_path, http.job(tmp_path, backend__rate=rate, resources=resources))
     with started("run", job) as process:
         wait_for(lambda: len(http.requests) > 600)
         children = psutil.Process(process.pid).children(recursive=True)
-        workers = [one for one in children if WorkerActor.__name__ in " ".join(one.cmdline())]
-        assert workers
-        workers[0].kill()
+        port = int(http.url.rpartition(":")[2].partition("/")[0])
+        wait_for(lambda: [one for one in children if calls(one, port)])[0].kill()
         wait_for(lambda: len(http.requests) > 1400)
         outage[:] = time.monotonic(), time.monotonic() + 40
         time.sleep(40)
@@ -97,22 +102,18 @@ def test_random_faults_an_outage_and_kills_cost_no_row(tmp_path, http):
     assert sum(outage[0] < request.at < outage[1] for request in http.requests) < 200
 
 
-@pytest.mark.slow
-@pytest.mark.ray
-def test_one_slow_call_holds_up_no_later_unit(tmp_path, http):
+def test_one_slow_call_holds_up_no_later_unit(tmp_path, http, executor):
     put(tmp_path / "in/a.jsonl", numbered(200))
     http.answer = lambda got: wait_for(lambda: got.json["id"] != "0" or len(http.requests) == 200)
-    job = http.job(tmp_path, resources={"workers": 1, "unit_rows": 10})
+    job = http.job(tmp_path, resources={"workers": 1, "unit_rows": 10, "executor": executor})
     assert cli("run", job_file(tmp_path, job)).returncode == 0
     assert (len(http.requests), errors(tmp_path / "out")) == (200, {})
 
 
-@pytest.mark.slow
-@pytest.mark.ray
-def test_rows_that_fail_alike_stay_pending_across_workers(tmp_path, sagemaker):
+def test_rows_that_fail_alike_stay_pending_across_workers(tmp_path, sagemaker, executor):
     put(tmp_path / "in/a.jsonl", numbered(300))
     sagemaker.answer = lambda request: Reply(500, b"KeyError: 'inputs'")
-    job = sagemaker.job(tmp_path, resources={"workers": 2, "unit_rows": 4})
+    job = sagemaker.job(tmp_path, resources={"workers": 2, "unit_rows": 4, "executor": executor})
     result = cli("run", job_file(tmp_path, job))
     assert (result.returncode, rows(tmp_path / "out")) == (1, {})
     assert "KeyError: 'inputs'" in result.stderr

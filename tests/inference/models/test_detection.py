@@ -59,7 +59,6 @@ def boxes(row, label):
     return sorted(one["box"] for one in row["detections"] if one["label"] == label)
 
 
-@pytest.mark.ray
 def test_the_command_finds_cows_with_the_default_model(data, tmp_path):
     for name in ("images-scene/exif-6.jpg", "broken/half.jpg"):
         put(tmp_path / "in" / Path(name).name, (data / "formats" / name).read_bytes())

@@ -77,11 +77,10 @@ def test_status_and_failures(tmp_path):
         assert "Traceback" not in result.stderr
 
 
-@pytest.mark.slow
-@pytest.mark.ray
-def test_a_terminal_gets_a_bar_and_a_summary_and_none_of_rays_chatter(tmp_path):
+def test_a_terminal_gets_a_bar_and_a_summary_and_none_of_rays_chatter(tmp_path, executor):
     put(tmp_path / "in/a.jsonl", numbered(64, **{"raise": range(0, 64, 4)}))
-    job = echo_job(tmp_path, backend__options__seconds=0.05, resources__unit_rows=8)
+    job = echo_job(tmp_path, backend__options__seconds=0.2, resources__unit_rows=8)
+    job["resources"]["executor"] = executor
     ours, theirs = pty.openpty()
     environment = {**os.environ, "TERM": "xterm", "COLUMNS": "120"}
     command = [*SHARDWORK, "run", job_file(tmp_path, job)]
@@ -99,4 +98,4 @@ def test_a_terminal_gets_a_bar_and_a_summary_and_none_of_rays_chatter(tmp_path):
     assert "above limits.max_failure_rate" in screen
     assert not re.search("INFO|Traceback|pid=", screen)
     with open(re.search(r"Log: (\S+)", screen)[1]) as log:
-        assert "Started a local Ray instance" in log.read()
+        assert ("Started a local Ray" if executor == "ray" else "Traceback") in log.read()

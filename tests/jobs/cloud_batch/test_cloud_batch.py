@@ -238,7 +238,6 @@ def test_a_rendered_pipeline_has_a_list_for_one_source(tmp_path, prediction):
 
 
 @pytest.mark.slow
-@pytest.mark.ray
 def test_ctrl_c_says_that_the_job_runs_on(tmp_path, transform):
     put(tmp_path / "in/a.jsonl", numbered(40))
     go, job = threading.Event(), transform.job(tmp_path)
@@ -304,7 +303,6 @@ def test_overwrite_keeps_paid_answers_until_it_has_passed_its_checks(tmp_path, t
 
 
 @pytest.mark.slow
-@pytest.mark.ray
 @pytest.mark.parametrize("moment", ["staging", "request", "created", "running"])
 def test_kill_9_around_the_submission_makes_one_job(tmp_path, service, moment):
     put(tmp_path / "in/a.jsonl", numbered(200))

@@ -121,11 +121,10 @@ def test_the_speed_of_an_endpoint(quota, throttled, rows_per_second):
     assert speed.rows_per_second == rows_per_second
 
 
-@pytest.mark.slow
-@pytest.mark.ray
-def test_the_command_on_a_quick_model(tmp_path):
+def test_the_command_on_a_quick_model(tmp_path, executor):
     put(tmp_path / "in/a.jsonl", numbered(200_000))
-    result = cli("plan", job_file(tmp_path, echo_job(tmp_path)), "--json")
+    job = echo_job(tmp_path, resources__executor=executor)
+    result = cli("plan", job_file(tmp_path, job), "--json")
     found = json.loads(result.stdout)
     assert (found["sampled"], found["workers"] > 0, result.returncode) == (32, True, 0)
     assert not (tmp_path / "out").exists()

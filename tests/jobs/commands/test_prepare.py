@@ -116,8 +116,6 @@ def test_parts_that_do_not_fit_the_job_are_refused(job, tmp_path):
         run(changed(job, input=[f"{tmp_path}/packed", f"{tmp_path}/in"]))
 
 
-@pytest.mark.slow
-@pytest.mark.ray
 def test_the_command_needs_neither_the_model_nor_its_secrets(tmp_path):
     put(tmp_path / "in/a.jsonl", numbered(3))
     job = echo_job(tmp_path, backend={"type": "http", "url": "${NOT_SET}"})

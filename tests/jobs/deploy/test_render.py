@@ -148,7 +148,6 @@ def test_anyscale_accepts_its_manifests(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.ray
 def test_the_entry_point_of_an_anyscale_job(tmp_path):
     put(tmp_path / "in/a.jsonl", numbered(2, **{"raise": [1]}))
     tag = 'it\'s $(touch x) `é`\n"🙂" $${HOME}'

@@ -1,13 +1,11 @@
 """How many workers a cluster gets, and what each reserves."""
 
-from shardwork.jobs.config.job import build_backend
-from shardwork.jobs.config.load import build_job
-from shardwork.jobs.executors.sizing import count_preprocessors, is_elastic
 import pytest
 
 from shardwork.connectors.errors import SetupError
-from shardwork.jobs.config.job import Resources
-from shardwork.jobs.executors.sizing import Node, choose_pool
+from shardwork.jobs.config.job import Resources, build_backend
+from shardwork.jobs.config.load import build_job
+from shardwork.jobs.executors.sizing import Node, choose_pool, count_preprocessors, is_elastic
 
 
 @pytest.mark.parametrize(

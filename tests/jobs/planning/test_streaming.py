@@ -34,12 +34,12 @@ from tests.support.harness import (
 )
 
 
-def in_small_steps(handle=lambda call: call.proceed()):
+def in_small_steps(handle=lambda call: call.proceed(), pause=0):
     """Stores that list and plan three files at a time, and pass each call to `handle`."""
     return tuned(
         connect=Intercept(handle, connect=lambda scheme: LocalDriver(page_size=3)),
         listing_batch_files=3,
-        listing_pause_seconds=0,
+        listing_pause_seconds=pause,
         segment_splits=3,
         sample_splits=2,
     )
@@ -221,3 +221,63 @@ def test_a_kept_type_fits_files_that_are_listed_late(tmp_path):
         table = pa.table({"id": [number], "k": [1.5 if number == 8 else 1]})
         pq.write_table(table, tmp_path / f"in/{number}.parquet")
     assert run(echo_job(tmp_path, input__keep=["k"]), in_small_steps()).succeeded == 9
+
+
+def test_a_rerun_starts_before_it_has_listed_its_files_or_read_its_plan(tmp_path):
+    for number in range(90):
+        put(tmp_path / f"in/{number:02}.jsonl", numbered(1, f"{number}-"))
+    job = echo_job(tmp_path, resources__unit_rows=1)
+    run(job, in_small_steps())
+    last = max((tmp_path / "out").glob("part-*"))
+    last.unlink()
+    listed, segments = [], set()
+
+    def note(call):
+        if not last.exists() and call.method == "page" and "/in/" in call.uri:
+            listed.append(call)
+        # A header is read by range, and a segment's units with the whole file.
+        is_whole = call.method == "read" and call.arguments[1] is None
+        if not last.exists() and is_whole and "/plan/" in call.uri:
+            segments.add(call.uri)
+        return call.proceed()
+
+    def check_little_was_read(work):
+        assert len(listed) <= 1
+        assert len(segments) <= 9
+
+    stores = in_small_steps(note, pause=60)
+    summary = run(job, stores, InProcessExecutor(check_little_was_read))
+    assert (summary.processed, summary.rows, summary.complete) == (1, 90, True)
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_file_that_changes_around_its_lookup_has_one_row(tmp_path, when):
+    for number in range(12):
+        put(tmp_path / f"in/{number:02}.wav", wav(0.1))
+    job = listener_job(tmp_path, resources__unit_rows=1, input__on_change="replace")
+    run(job, in_small_steps())
+    for part in sorted((tmp_path / "out").glob("part-*"))[-2:]:
+        part.unlink()
+    file = tmp_path / "in/11.wav"
+
+    def change_after_the_lookup(call):
+        result = call.proceed()
+        if call.method == "stat" and call.uri.endswith("11.wav") and file.stat().st_size < 5000:
+            put(file, wav(0.2))
+        return result
+
+    if when == "before":
+        put(file, wav(0.2))
+    assert run(job, in_small_steps(change_after_the_lookup)).processed == 2
+    assert (len(rows(tmp_path / "out")), rows(tmp_path / "out")["11.wav"]["samples"]) == (12, 3200)
+    # A change that came too late for one run is found by the next.
+    assert run(job, in_small_steps()).processed == (when == "after")
+    assert len(rows(tmp_path / "out")) == 12
+
+
+def test_a_lookup_leaves_alone_what_the_input_no_longer_names(job, tmp_path):
+    run(job, in_small_steps())
+    for part in sorted((tmp_path / "out").glob("part-*"))[9:11]:
+        part.unlink()
+    summary = run(changed(job, input__uri=f"{tmp_path}/in/0*"), in_small_steps())
+    assert (summary.processed, summary.pending, summary.complete) == (2, 2, False)

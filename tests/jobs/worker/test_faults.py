@@ -1,21 +1,17 @@
-"""Processes that die, hang, stop and overlap. Each job ends with every id once."""
+"""Processes that die, hang, stop and overlap. Each job ends with every id once.
 
-import itertools
+Every test runs on both executors, and most of them on Ray only in `make test-full`.
+"""
+
 import json
 import os
 import signal
-import time
 from collections import Counter
-from contextlib import suppress
 
 import psutil
 import pytest
 
-from shardwork.jobs.executors.ray.coordinator import CoordinatorActor
-from shardwork.jobs.executors.ray.executor import WorkerActor
-from tests.support.clusters import ray_processes
 from tests.support.harness import (
-    InProcessExecutor,
     changed,
     cli,
     echo_job,
@@ -23,6 +19,7 @@ from tests.support.harness import (
     errors,
     files,
     invoke,
+    is_alive,
     job_file,
     journal,
     jsonl,
@@ -32,8 +29,7 @@ from tests.support.harness import (
     rows,
     run,
     started,
-    started_without_ray,
-    tuned,
+    started_tuned,
     wait_for,
     wav,
 )
@@ -44,14 +40,14 @@ IN_FLIGHT = 4 * UNIT
 
 
 @pytest.fixture
-def job(tmp_path):
+def job(tmp_path, executor):
     """Its model is slow until the file `pause` is deleted."""
     pause = put(tmp_path / "pause", "")
     return echo_job(
         tmp_path,
         backend__options={"journal": f"{tmp_path}/seen", "seconds": 0.05, "pause": str(pause)},
         backend__batch_size=2,
-        resources={"unit_rows": UNIT, "workers": 2},
+        resources={"unit_rows": UNIT, "workers": 2, "executor": executor},
     )
 
 
@@ -61,18 +57,26 @@ def after_more_rows(path, count):
     return wait_for(lambda: journal(path)[goal - 1 :])[-1][0]
 
 
-@pytest.mark.ray
-def test_kill_9_of_workers_coordinators_and_drivers(job, tmp_path):
+def kill_coordinator(driver):
+    from shardwork.jobs.executors.ray.coordinator import CoordinatorActor
+    from tests.support.clusters import ray_processes
+
+    (process,) = ray_processes(CoordinatorActor.__name__, driver.pid)
+    process.kill()
+
+
+def test_kill_9_of_workers_coordinators_and_drivers(job, tmp_path, executor):
     put(tmp_path / "in/a.jsonl", numbered(800))
     path, seen, out = job_file(tmp_path, job), tmp_path / "seen", tmp_path / "out"
-    for victims in ([WorkerActor, WorkerActor], [CoordinatorActor, WorkerActor]):
+    for victims in (["worker", "worker"], ["coordinator", "worker"]):
         with started("run", path) as driver:
             for victim in victims:
                 busy_worker = after_more_rows(seen, 55)
-                found = [process.pid for process in ray_processes(victim.__name__, driver.pid)]
-                pid = busy_worker if victim is WorkerActor else found[0]
-                assert pid in found
-                os.kill(pid, signal.SIGKILL)
+                if victim == "worker":
+                    os.kill(busy_worker, signal.SIGKILL)
+                elif executor == "ray":
+                    # The local executor's coordinator is the driver.
+                    kill_coordinator(driver)
             # More rows than the workers had been handed before the last kill.
             after_more_rows(seen, 75)
             committed = rows(out)
@@ -88,10 +92,19 @@ def test_kill_9_of_workers_coordinators_and_drivers(job, tmp_path):
     assert len(journal(seen)) <= 800 + 4 * UNIT + 2 * IN_FLIGHT
 
 
-@pytest.mark.ray
-def test_rows_that_raise_segfault_hang_or_get_killed(job, tmp_path):
+@pytest.mark.parametrize(
+    ("executor", "model"),
+    [
+        ("local", "Echo"),
+        ("local", "ArrowEcho"),
+        pytest.param("ray", "Echo", marks=pytest.mark.ray),
+        pytest.param("ray", "ArrowEcho", marks=[pytest.mark.ray, pytest.mark.slow]),
+    ],
+)
+def test_rows_that_raise_segfault_hang_or_get_killed(job, tmp_path, model):
     actions = {"raise": [3], "segfault": [14], "hang": [25], "kill": [36]}
     put(tmp_path / "in/a.jsonl", numbered(80, **actions))
+    job = changed(job, backend__class=f"tests.support.models:{model}")
     result = cli("run", job_file(tmp_path, changed(job, limits__row_timeout=3)))
     assert result.returncode == 0, result.stderr
     written = rows(tmp_path / "out")
@@ -108,8 +121,16 @@ def test_rows_that_raise_segfault_hang_or_get_killed(job, tmp_path):
     assert "raylet" not in result.stdout + result.stderr
 
 
+def test_a_row_that_crashes_in_a_large_arrow_batch_fails_alone(tmp_path, executor):
+    put(tmp_path / "in/a.jsonl", numbered(5000, segfault=[4321], **{"raise": [77]}))
+    backend = {"class": "tests.support.models:ArrowEcho", "batch_size": 5000}
+    job = echo_job(tmp_path, backend=backend, resources={"executor": executor, "unit_rows": 5000})
+    assert cli("run", job_file(tmp_path, job)).returncode == 0
+    assert len(rows(tmp_path / "out")) == 5000
+    assert errors(tmp_path / "out") == {"77": "model_error", "4321": "worker_crash"}
+
+
 @pytest.mark.slow
-@pytest.mark.ray
 def test_a_slow_model_gets_smaller_batches_and_loses_no_row(job, tmp_path):
     put(tmp_path / "in/a.jsonl", numbered(24))
     slow = {
@@ -123,30 +144,25 @@ def test_a_slow_model_gets_smaller_batches_and_loses_no_row(job, tmp_path):
     assert len(journal(tmp_path / "seen")) == 24 + 8
 
 
-@pytest.mark.slow
-@pytest.mark.ray
-def test_a_row_that_breaks_the_gpu_fails_alone(tmp_path):
+def test_a_row_that_breaks_the_gpu_fails_alone(tmp_path, executor):
     put(tmp_path / "in/a.jsonl", numbered(40, **{"assert": [5]}))
-    cli(
-        "run",
-        job_file(tmp_path, echo_job(tmp_path, backend__class="tests.support.models:BreaksItsGpu")),
-    )
+    job = echo_job(tmp_path, backend__class="tests.support.models:BreaksItsGpu")
+    cli("run", job_file(tmp_path, changed(job, resources__executor=executor)))
     assert (len(rows(tmp_path / "out")), errors(tmp_path / "out")) == (40, {"5": "worker_crash"})
     assert "device-side assert" in rows(tmp_path / "out")["5"]["error_message"]
 
 
 @pytest.mark.slow
-@pytest.mark.ray
-def test_a_model_that_crashes_on_every_row_leaves_them_pending(tmp_path):
+def test_a_model_that_crashes_on_every_row_leaves_them_pending(tmp_path, executor):
     put(tmp_path / "in/a.jsonl", numbered(16, segfault=range(16)))
-    with started("run", job_file(tmp_path, echo_job(tmp_path))) as driver:
+    job = echo_job(tmp_path, resources__executor=executor)
+    with started("run", job_file(tmp_path, job)) as driver:
         summary = ended(driver, 1)
     assert (summary["rows"], summary["pending"]) == (0, 16)
     assert "on every row" in summary["error"]
 
 
-@pytest.mark.ray
-def test_a_decoder_that_segfaults_costs_one_row(tmp_path):
+def test_a_decoder_that_segfaults_costs_one_row(tmp_path, executor):
     for name in "abcd":
         put(tmp_path / f"in/{name}.wav", wav(0.3 if name == "c" else 0.1))
     # Every process of the run gets a libsndfile that crashes on one length of audio.
@@ -157,18 +173,18 @@ def test_a_decoder_that_segfaults_costs_one_row(tmp_path):
         "ctypes.string_at(0) if self.frames == 4800 else read(self, *a, **k)\n",
     )
     environment = {**os.environ, "PYTHONPATH": str(tmp_path / "site")}
-    job = listener_job(tmp_path, resources__workers=1, limits__max_failure_rate=0.5)
+    resources = {"workers": 1, "executor": executor}
+    job = listener_job(tmp_path, resources=resources, limits__max_failure_rate=0.5)
     result = cli("run", job_file(tmp_path, job), env=environment)
     assert result.returncode == 0, result.stderr
     assert len(rows(tmp_path / "out")) == 4
     assert errors(tmp_path / "out") == {"c.wav": "worker_crash"}
 
 
-@pytest.mark.slow
-@pytest.mark.ray
-def test_a_model_that_crashes_on_loading_stops_the_run(tmp_path):
+def test_a_model_that_crashes_on_loading_stops_the_run(tmp_path, executor):
     put(tmp_path / "in/a.jsonl", numbered(5))
     job = echo_job(tmp_path, backend__class="tests.support.models:CrashesOnLoad")
+    job = changed(job, resources__executor=executor)
     with started("run", job_file(tmp_path, job)) as driver:
         summary = ended(driver, 1)
     assert (summary["rows"], summary["pending"]) == (0, 5)
@@ -185,10 +201,10 @@ def in_bucket(job, s3, count, objects):
 
 
 @pytest.mark.parametrize(("method", "paths"), [("GET", ".bin"), ("PUT", "/out/")])
-def test_a_store_outage_is_waited_out(job, tmp_path, s3, proxy, capsys, method, paths):
-    job = in_bucket(job, s3, 40, objects=3)
+def test_a_store_outage_is_waited_out(job, tmp_path, s3, proxy, method, paths):
+    gate, refusals = tmp_path / "gate", Counter()
+    job = changed(in_bucket(job, s3, 80, objects=3), backend__options__gate=str(gate))
     (tmp_path / "pause").unlink()
-    refusals, units = Counter(), itertools.count()
 
     def outage(requested_method, path):
         # It lasts longer than the attempts that one bad object gets.
@@ -199,50 +215,24 @@ def test_a_store_outage_is_waited_out(job, tmp_path, s3, proxy, capsys, method, 
         refusals[path] += 1
         return "reset" if method == "PUT" else (503, "SlowDown")
 
-    def begin_outage(work):
-        if next(units) == 2:
-            proxy.fault = outage
-
-    summary = run(job, tuned(backoff_scale=0.01), InProcessExecutor(before_unit=begin_outage))
-    assert summary.succeeded == 40
-    assert max(refusals.values()) >= 30
-    assert "Waiting up to 600 s for the store" in capsys.readouterr().err
-    assert sorted(int(row["id"]) for row in s3.rows("out")) == list(range(40))
-    assert len(journal(tmp_path / "seen")) == 40
-
-
-@pytest.mark.slow
-@pytest.mark.ray
-def test_a_store_outage_is_waited_out_on_ray(job, tmp_path, s3, proxy):
-    job = in_bucket(job, s3, 400, objects=30)
-    s3.put("job.yaml", job_file(tmp_path, job).read_bytes())
-    with started("run", f"{s3.uri}/job.yaml") as driver:
-        after_more_rows(tmp_path / "seen", 30)
-        proxy.fault = lambda method, path: "reset" if method == "PUT" else (503, "SlowDown")
-        # Longer than the ten tries that one bad object gets.
-        time.sleep(18)
-        assert driver.poll() is None
-        proxy.fault = lambda method, path: None
+    with started_tuned(job, {"backoff_scale": 0.01}) as driver:
+        wait_for((tmp_path / "seen").exists)
+        proxy.fault = outage
+        gate.touch()
         stdout, stderr = driver.communicate(timeout=300)
-    assert json.loads(stdout)["succeeded"] == 400, stderr
+    assert json.loads(stdout)["succeeded"] == 80, stderr
+    assert max(refusals.values()) >= 30
     assert "Waiting up to 600 s for the store" in stderr
-    assert sorted(int(row["id"]) for row in s3.rows("out")) == list(range(400))
-    assert len(journal(tmp_path / "seen")) == 400
+    assert sorted(int(row["id"]) for row in s3.rows("out")) == list(range(80))
+    assert len(journal(tmp_path / "seen")) == 80
 
 
-@pytest.fixture(
-    params=["without Ray", pytest.param("on Ray", marks=[pytest.mark.slow, pytest.mark.ray])]
-)
-def start_driver(request, tmp_path):
-    """Starts a driver. Without Ray it starts in a second, and takes the `tuning` given."""
-    numbers = itertools.count()
+@pytest.fixture
+def start_driver(executor):
+    """Starts a driver. While a Ray starts, it could not renew a lease as short as `tuning` says."""
 
     def start(job, tuning, **options):
-        if request.param == "without Ray":
-            return started_without_ray(job, tuning, **options)
-        command = "retry" if options.pop("retry", False) else "run"
-        flags = ["--" + name.replace("_", "-") for name in options]
-        return started(command, job_file(tmp_path, job, f"{next(numbers)}.yaml"), *flags)
+        return started_tuned(job, tuning if executor == "local" else {}, **options)
 
     return start
 
@@ -268,7 +258,7 @@ def test_a_paused_run_changes_nothing_when_it_wakes(job, tmp_path, start_driver,
     """The driver is paused with its worker, so that both are still there to do harm."""
     put(tmp_path / "in/a.jsonl", numbered(20, **{"raise": [3]}))
     out, job = tmp_path / "out", changed(job, resources__workers=1)
-    tuning = {"lease_renew_seconds": 0.25, "lease_silence_seconds": 1}
+    tuning = {"lease_renew_seconds": 0.25, "lease_silence_seconds": 2}
     old_options, new_options = {}, {"overwrite": True}
     if successor == "retry":
         run(job)
@@ -296,10 +286,9 @@ def test_a_paused_run_changes_nothing_when_it_wakes(job, tmp_path, start_driver,
 
 @pytest.mark.parametrize(
     ("number", "send"),
-    [(signal.SIGINT, os.killpg), pytest.param(signal.SIGTERM, os.kill, marks=pytest.mark.slow)],
+    [(signal.SIGINT, os.killpg), (signal.SIGTERM, os.kill)],
     ids=["^C", "TERM"],
 )
-@pytest.mark.ray
 def test_a_signal_stops_resumably_without_waiting_for_the_model(job, tmp_path, number, send):
     put(tmp_path / "in/a.jsonl", numbered(400))
     gate = put(tmp_path / "gate", "")
@@ -316,9 +305,3 @@ def test_a_signal_stops_resumably_without_waiting_for_the_model(job, tmp_path, n
     (tmp_path / "pause").unlink()
     run(job)
     assert len(rows(tmp_path / "out")) == 400
-
-
-def is_alive(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
-    return False

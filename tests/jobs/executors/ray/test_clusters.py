@@ -136,6 +136,7 @@ class TestThroughTheJobsApi:
         assert len(rows(tmp_path / "out")) == 4
 
 
+@pytest.mark.slow
 def test_a_node_leaves_and_another_joins(seaweedfs, tmp_path):
     count, unit, seen, pause = 1500, 10, tmp_path / "seen", put(tmp_path / "pause", "")
     seaweedfs.put("in/a.jsonl", numbered(count))
