@@ -12,7 +12,7 @@ from tests.support.loopback import DATA, confine
 if TYPE_CHECKING:
     from benchmarks.scores import Result
 
-PARTS = ("process", "clips", "long", "wav2vec2", "detection")
+PARTS = ("process", "detection-process", "clips", "long", "wav2vec2", "detection")
 
 
 def main() -> None:
@@ -25,14 +25,14 @@ def main() -> None:
     options = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as folder:
-        scratch, data = Path(folder), options.data
+        scratch, data = Path(folder), options.data.resolve()
         confine(scratch)
         os.environ["OMP_NUM_THREADS"] = "1"
-        from benchmarks import model_time
-        from benchmarks.whole_process import whole_process
+        from benchmarks import model_time, whole_process
 
         parts = {
-            "process": whole_process(data, options.model, scratch, options.rounds),
+            "process": whole_process.speech(data, options.model, scratch, options.rounds),
+            "detection-process": whole_process.detection(data, scratch, options.rounds),
             "clips": model_time.short_clips(data, options.model, scratch),
             "long": model_time.long_recordings(data, options.model, scratch),
             "wav2vec2": model_time.wav2vec2(data),

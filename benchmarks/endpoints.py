@@ -70,7 +70,7 @@ def _measure(case: Case, peer: bool, scratch: Path) -> str:
         else:
             backend = {"type": "http", "url": url, "rate": case.rate, "response": {"echo": "echo"}}
             job = {"task": "predict", "input": {"uri": str(corpus), "id": "id"}, "backend": backend}
-            job |= {"output": str(output), "resources": {"workers": 3}}
+            job |= {"output": str(output), "resources": {"workers": 3, "executor": "ray"}}
             (scratch / "job.yaml").write_text(json.dumps(job))
             command = ["-m", "shardwork", "run", scratch / "job.yaml"]
         cpu = _watch([sys.executable, *command], url, case.rows, scratch / "log")

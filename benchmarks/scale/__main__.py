@@ -4,6 +4,7 @@ import argparse
 import gzip
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -21,17 +22,18 @@ from benchmarks.scale.running import answers, measure, shardwork
 from tests.support import servers
 from tests.support.loopback import ROOT, confine
 
-PARTS = ("records", "files", "s3", "growth", "listing", "gpus")
+PARTS = ("start", "records", "files", "s3", "growth", "listing", "gpus")
 LATENCY = 0.03
 # Daft needs an older pyarrow than Shardwork's, so it has an environment of its own.
 DAFT = ROOT / ".tools/daft/bin/python"
 # The best of those tried for the Ray Data script: blocks, and read tasks at once, for each core.
 TUNED = {"records": (5, 1), "files": (10, 1), "s3": (24, 6)}
-TUNING = ("backend.batch_size=2048", "resources.unit_rows=65536")
+ON_RAY = "--set=resources.executor=ray"
 
 
 class Bench:
-    def __init__(self, scratch: Path, scale: float, rounds: int) -> None:
+    def __init__(self, scratch: Path, scale: float, rounds: int, who: str) -> None:
+        self._who = who
         self._scratch, self._scale, self._rounds = scratch, scale, rounds
         self._output = scratch / "output"
 
@@ -42,6 +44,10 @@ class Bench:
     @cached_property
     def _files(self) -> Path:
         return corpora.clips(self._scratch / "files", round(20_000 * self._scale))
+
+    def start(self) -> Iterator[str]:
+        command = shardwork(corpora.records(self._scratch / "few", 100), self._output, "Words")
+        return self._time("records", {"local": command, "Ray": [*command, ON_RAY]})
 
     def records(self) -> Iterator[str]:
         return self._race("records", self._records)
@@ -64,7 +70,7 @@ class Bench:
 
     def growth(self) -> Iterator[str]:
         for name, corpus, model in (
-            ("records", self._records, "Words"),
+            ("records", self._records, "ArrowWords"),
             ("files", self._files, "Loudness"),
         ):
             small = measure(shardwork(corpus, self._output, model), weigh=True)
@@ -112,16 +118,17 @@ class Bench:
     def _race(self, name: str, corpus: object) -> Iterator[str]:
         kind = "records" if name == "records" else "files"
         given = [kind, corpus, self._output]
-        commands: dict[str, Sequence[object]] = {
-            "Shardwork": shardwork(
-                corpus, self._output, "Words" if kind == "records" else "Loudness"
-            ),
-            "Ray Data": [sys.executable, "-m", "benchmarks.scale.ray_script", *given, *TUNED[name]],
-            "Daft": [DAFT, "-m", "benchmarks.scale.daft_script", *given],
-        }
-        if kind == "records":
-            commands["Shardwork, defaults"] = [*commands["Shardwork"]]
-            commands["Shardwork"] = [*commands["Shardwork"], *(f"--set={one}" for one in TUNING)]
+        commands: dict[str, Sequence[object]] = {}
+        for model in ("ArrowWords", "Words") if kind == "records" else ("Loudness",):
+            commands[f"{model}, local"] = command = shardwork(corpus, self._output, model)
+            commands[f"{model}, Ray"] = [*command, ON_RAY]
+        script = [sys.executable, "-m", "benchmarks.scale.ray_script"]
+        commands["Ray Data script"] = [*script, *given, *TUNED[name]]
+        commands["Daft"] = [DAFT, "-m", "benchmarks.scale.daft_script", *given]
+        return self._time(name, commands)
+
+    def _time(self, name: str, commands: dict[str, Sequence[object]]) -> Iterator[str]:
+        commands = {one: command for one, command in commands.items() if re.search(self._who, one)}
         times, results = {one: list[float]() for one in commands}, set()
         for number in range(self._rounds):
             # The order alternates, so that a drift in the machine's speed favours none.
@@ -130,10 +137,9 @@ class Bench:
                 results.add(answers(self._output))
         if len(results) > 1:
             sys.exit(f"The contenders' answers differ: {results}")
-        ours = statistics.median(times["Shardwork"])
         for one, seconds in times.items():
-            each, ratio = ", ".join(f"{s:.1f}" for s in seconds), statistics.median(seconds) / ours
-            yield f"{min(results)[0]:,} {name}, {one}: {each} s ({ratio:.2f}x ours), same answers"
+            each, median = ", ".join(f"{s:.1f}" for s in seconds), statistics.median(seconds)
+            yield f"{min(results)[0]:,} {name}, {one}: {median:.2f} s ({each}), same answers"
 
 
 def _store(kind: str, number: object) -> AbstractContextManager[str]:
@@ -168,6 +174,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--scale", type=float, default=1, help="multiplies each corpus's size")
     parser.add_argument("--rounds", type=int, default=1, help="of each race")
+    parser.add_argument("--who", default="", help="a regex for the contenders of each race")
     options = parser.parse_args()
     if not DAFT.exists():
         subprocess.run([sys.executable, "-m", "venv", DAFT.parents[1]], check=True)
@@ -180,7 +187,7 @@ def main() -> None:
             DAFT_ANALYTICS_ENABLED="0", SCARF_NO_ANALYTICS="true", DAFT_PROGRESS_BAR="0"
         )
         os.environ["PATH"] += f":{ROOT}/.tools/bin"
-        bench = Bench(Path(folder), options.scale, options.rounds)
+        bench = Bench(Path(folder), options.scale, options.rounds, options.who)
         for part in options.only:
             for line in getattr(bench, part)():
                 print(line, flush=True)

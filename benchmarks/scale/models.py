@@ -22,6 +22,14 @@ class Words:
         return [{"answer": words(record["text"])} for record in batch]
 
 
+class ArrowWords(Words):
+    batch_format = "arrow"
+    input_schema = pa.schema([("text", pa.string())])
+
+    def __call__(self, batch: pa.RecordBatch) -> dict[str, list[int]]:
+        return {"answer": [words(text) for text in batch["text"].to_pylist()]}
+
+
 class Loudness:
     columns = pa.schema([("answer", pa.float64())])
 

@@ -61,14 +61,15 @@ def shardwork(
     corpus: object, output: Path, model: str, unit_rows: int | None = None, **options: Any
 ) -> list[object]:
     job = {
-        "task": "predict" if model == "Words" else "transcribe",
-        "input": {"uri": str(corpus), "id": "id" if model == "Words" else None},
+        "task": "predict" if model.endswith("Words") else "transcribe",
+        "input": {"uri": str(corpus), "id": "id" if model.endswith("Words") else None},
         "output": str(output),
         "resources": {"unit_rows": unit_rows},
         "backend": {"class": f"benchmarks.scale.models:{model}", "options": options},
     }
-    output.with_suffix(".yaml").write_text(yaml.safe_dump(job))
-    return [sys.executable, "-m", "shardwork", "run", output.with_suffix(".yaml")]
+    path = output.with_suffix(f".{model}.yaml")
+    path.write_text(yaml.safe_dump(job))
+    return [sys.executable, "-m", "shardwork", "run", path]
 
 
 def answers(output: Path) -> tuple[int, float]:

@@ -56,11 +56,11 @@ def imagined(port: int, count: int, delay: float) -> None:
     async def answer(request: web.Request) -> web.Response:
         await asyncio.sleep(delay)
         if "list-type" not in (query := request.query):
-            return (
-                web.Response(body=data, status=206)
-                if request.path.endswith(".wav")
-                else web.Response(status=404)
-            )
+            if not (key := re.search(r"(\d+)\.wav$", request.path)):
+                return web.Response(status=404)
+            headers = {"ETag": f'"{int(key[1]) ** 4:032x}"'}
+            status = 206 if "Range" in request.headers else 200
+            return web.Response(body=data, status=status, headers=headers)
         page = listed(
             query["prefix"], int(query.get("continuation-token", 0)), "delimiter" in query
         )
