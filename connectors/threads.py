@@ -10,6 +10,8 @@ IN_FLIGHT = 32
 
 # Handing a call to a thread costs about this much.
 _THREAD_SECONDS = 0.0002
+# A busy machine makes any call wait now and then.
+_SLOW_CALLS_TO_SWITCH = 3
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -32,14 +34,16 @@ def thread_map(
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def prefetch(call: Callable[[A], B], arguments: Iterable[A]) -> Iterator[B]:
-    """Like `thread_map`, but with no threads while calls do not wait, as on a local disk."""
+def prefetch(call: Callable[[A], B], arguments: Iterable[A], *, is_local: bool) -> Iterator[B]:
+    """`thread_map` over files. Local ones get threads only if reads wait, as on a network mount."""
     remaining = iter(arguments)
-    waited = -10 * _THREAD_SECONDS
-    for argument in remaining:
+    slow_calls = 0
+    for argument in remaining if is_local else ():
         began = time.monotonic() - time.thread_time()
         result = call(argument)
-        waited += time.monotonic() - time.thread_time() - began - _THREAD_SECONDS
+        waited = time.monotonic() - time.thread_time() - began
         yield result
-        if waited > 0:
-            yield from thread_map(call, remaining)
+        slow_calls = slow_calls + 1 if waited > _THREAD_SECONDS else max(slow_calls - 1, 0)
+        if slow_calls == _SLOW_CALLS_TO_SWITCH:
+            break
+    yield from thread_map(call, remaining)

@@ -96,12 +96,20 @@ def display(uri: str) -> str:
 
 def redact(text: str) -> str:
     """The text without the password and query of any URL in it."""
+    if not _may_hold_secrets(text):
+        return text
     return _QUERY.sub(r"\1", _PASSWORD.sub(r"\1@", text))
 
 
 def secrets(text: str) -> list[str]:
     """What `redact` removes."""
+    if not _may_hold_secrets(text):
+        return []
     return [match[2] for pattern in (_PASSWORD, _QUERY) for match in pattern.finditer(text)]
+
+
+def _may_hold_secrets(text: str) -> bool:
+    return "@" in text or "?" in text
 
 
 def with_secrets(uri: str, given: Iterable[str]) -> str:

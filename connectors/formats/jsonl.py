@@ -6,6 +6,7 @@ import sys
 from codecs import BOM_UTF8
 from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager, closing, suppress
+from itertools import repeat
 from typing import Any, BinaryIO, Self
 
 import msgspec
@@ -109,15 +110,16 @@ class JsonRows(RowBatch):
 
     def column(self, name: str) -> pa.Array | None:
         """The field, if all its values are text, integers, floats or booleans."""
-        values = [record.get(name) for record in self.records()]
-        kinds = set(map(type, values)) - {type(None)}
+        values = list(map(dict.get, self.records(), repeat(name)))
+        # Arrow itself refuses any other JSON value as text, but would take true or 1.5 as a number.
+        kinds = {str} if type(values[0]) is str else set(map(type, values)) - {type(None)}
         if not kinds:
             return pa.nulls(len(values))
         if len(kinds) > 1 or not (arrow_type := _ARROW_TYPES.get(kinds.pop())):
             return None
         try:
             return pa.array(values, arrow_type)
-        except (OverflowError, UnicodeEncodeError):
+        except (OverflowError, UnicodeEncodeError, TypeError):
             return None
 
     def take(self, indices: Indices) -> Self:

@@ -23,6 +23,7 @@ class OutageProbe:
     def __init__(self, stores: Stores, find_others: Callable[[], Sequence[str]]) -> None:
         """Probe the URIs from `find_others`, which is called once at most, after a failure."""
         self._stores = stores
+        self._limited = stores.with_attempts(_ATTEMPTS_PER_ROUND)
         self._find_others = find_others
         self._others: Sequence[str] | None = None
         self._finding = threading.Lock()
@@ -35,7 +36,7 @@ class OutageProbe:
         Raises StoreError if only this object fails, and FatalError if all do.
         """
         outage = self._stores.retry()
-        stores = self._stores.with_credentials(uri).with_attempts(_ATTEMPTS_PER_ROUND)
+        stores = self._limited.with_credentials(uri)
         failed_rounds = 0
         while True:
             try:

@@ -73,7 +73,7 @@ class S3Driver:
         bucket, key = split(uri)
         byte_range = f"bytes={start}-" if length is None else f"bytes={start}-{start + length - 1}"
         with _translate_errors():
-            direct = self._direct.read(bucket, key, byte_range)
+            direct = self._direct.read(bucket, key, start, length)
             if direct is not None:
                 return direct
             try:
@@ -84,7 +84,7 @@ class S3Driver:
                 raise
             data: bytes = reply["Body"].read()
         check_content_encoding(uri, reply.get("ContentEncoding"))
-        self._direct.learn(bucket, key)
+        self._direct.learn(bucket, key, reply.get("ETag"))
         return data
 
     def write(self, uri: str, data: bytes) -> None:

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import jmespath
 from jmespath.exceptions import JMESPathError
-from urllib3 import encode_multipart_formdata
 
 from shardwork.connectors.endpoints.calls import Call
 from shardwork.connectors.errors import RowError
@@ -133,6 +132,8 @@ class BodySerializer:
                 if value is not None and key != name
             ]
         fields.append((name, (f"media.{blob.extension}", blob.data, blob.media_type)))
+        from urllib3 import encode_multipart_formdata
+
         body, content_type = encode_multipart_formdata(fields, uuid.uuid4().hex)
         names = ", ".join(key for key, _ in fields)
         description = f"with {names} ({blob.media_type})"

@@ -47,7 +47,7 @@ def output_schema(
         )
     try:
         trial = pa.BufferOutputStream()
-        pq.write_table(pa.Table.from_pylist([{}], schema), trial)
+        pq.write_table(pa.table([pa.nulls(1, type) for type in schema.types], schema=schema), trial)
         pq.ParquetFile(pa.BufferReader(trial.getvalue())).read()
     except pa.ArrowException as error:
         raise SetupError(f"A declared or kept column cannot be stored: {error}") from error

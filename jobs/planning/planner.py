@@ -210,7 +210,7 @@ class Planner(WorkSource):
         yield from self._plan_new_files(self._remainders(), self.changes)
 
     def _run_trials(
-        self, splits: list[Split], changes: InputChanges | None
+        self, splits: list[Split], max_rows: int, changes: InputChanges | None
     ) -> Generator[_NextSegment, None, list[Split]]:
         """Plan small units first, and size the others by their time. Returns what is left."""
         guess = self._size
@@ -225,19 +225,19 @@ class Planner(WorkSource):
                 break
             # With this many done, one of them was not its worker's first, and no worker is idle.
             fitted, is_final = self._cost.resize(guess, min(size.workers + 1, len(units)))
-            size = self._size = fitted or self._size
+            self._size = fitted or self._size
+            size = replace(self._size, max_rows=min(self._size.max_rows, max_rows))
             if is_final:
                 break
         return splits
 
-    def _needs_trials(self, splits: list[Split], *, is_last: bool) -> bool:
-        """Whether the cost of a row is unknown, and the units would be large enough to matter."""
-        size = self._size
-        if self._is_measured or not (size.row_limit and splits):
-            return False
+    def _guessed_rows(self, splits: list[Split], *, is_last: bool) -> int:
+        """The rows of the first unit at a size that is still a guess. Otherwise 0."""
+        if self._is_measured or not (self._size.row_limit and splits):
+            return 0
         self._is_measured = True
-        first = next(plan_units(self._stores, self._job, splits, size, taper=is_last))
-        return sum(split.rows for split in first) > 4 * size.min_rows
+        first = next(plan_units(self._stores, self._job, splits, self._size, taper=is_last))
+        return sum(split.rows for split in first)
 
     def _plan_new_files(
         self, remainders: list[Split], changes: InputChanges | None
@@ -246,8 +246,10 @@ class Planner(WorkSource):
         is_last = changes is not None
         splits = remainders + discovery.as_splits(self._job, self.new_files)
         self.new_files = []
-        if self._needs_trials(splits, is_last=is_last):
-            splits = yield from self._run_trials(splits, changes)
+        # Where units are small anyway, a trial would gain nothing.
+        guessed_rows = self._guessed_rows(splits, is_last=is_last)
+        if guessed_rows > 4 * self._size.min_rows:
+            splits = yield from self._run_trials(splits, guessed_rows, changes)
             changes = None
         units: list[list[Split]] = []
         count = 0

@@ -13,6 +13,7 @@ from shardwork.connectors.errors import FatalError, RowError, describe
 from shardwork.connectors.media import EmbeddedMedia, Media, fetch
 from shardwork.connectors.stores.outage import OutageProbe
 from shardwork.connectors.threads import prefetch
+from shardwork.connectors.uris import LOCAL
 from shardwork.inference.rows import RowInput
 from shardwork.jobs.messages import ItemStore, RunContext, Shard, WorkItem
 from shardwork.jobs.output.schema import input_columns
@@ -112,7 +113,9 @@ def _with_media(
             found += media_uris(stores, context.job, split)
         return found
 
-    fetched = prefetch(partial(fetch, stores, OutageProbe(stores, other_objects)), by_uri)
+    fetch_one = partial(fetch, stores, OutageProbe(stores, other_objects))
+    is_local = all(uri.startswith(LOCAL) for uri in by_uri)
+    fetched = prefetch(fetch_one, by_uri, is_local=is_local)
     for indices, media in zip(by_uri.values(), fetched, strict=True):
         for index in indices:
             yield index, media

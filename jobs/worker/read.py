@@ -101,7 +101,9 @@ class _Reader:
 
     def read(self, splits: Sequence[Split]) -> list[Rows]:
         if self._context.job.reads_records:
-            return [rows for some in prefetch(self._read_record_file, splits) for rows in some]
+            is_local = all(split.uri.startswith(uris.LOCAL) for split in splits)
+            by_split = prefetch(self._read_record_file, splits, is_local=is_local)
+            return [rows for some in by_split for rows in some]
         return [self._of_files(splits, list(map(media_rows.file_row, splits)))]
 
     def _read_record_file(self, split: Split) -> list[Rows]:

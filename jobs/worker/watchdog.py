@@ -10,6 +10,7 @@ import faulthandler
 import json
 import logging
 import math
+import mmap
 import os
 import shutil
 import sys
@@ -57,6 +58,7 @@ class Watchdog:
         """Those of earlier attempts."""
         self.plan = RetryPlan()
         self._notes = notes
+        self._mapped: mmap.mmap | bytearray = bytearray()
         self._trace = trace
         self._timeout = timeout
         # The timer is reset only this often, so it runs this much longer than the limit.
@@ -96,7 +98,12 @@ class Watchdog:
 
     def _note(self, rows: Sequence[int]) -> None:
         text = f'{{"from": {rows.start}, "to": {rows.stop}}}' if type(rows) is range else list(rows)
-        os.pwrite(self._notes, f"[{text}, {self._calls}]\n".encode(), 0)
+        note = f"[{text}, {self._calls}]\n".encode()
+        if len(note) > len(self._mapped):
+            os.pwrite(self._notes, note.ljust(mmap.PAGESIZE), 0)
+            self._mapped = mmap.mmap(self._notes, 0)
+        # The system keeps what is in a mapped file when the process dies, and it costs no call.
+        self._mapped[: len(note)] = note
 
     def _reset_timer(self) -> None:
         if time.monotonic() - self._armed_at <= self._slack:
@@ -124,7 +131,7 @@ def attempt(history: CrashHistory, key: str, timeout: float) -> Iterator[Watchdo
     """Guard one attempt at some work. `key` names it in messages, and is the same each time."""
     with (
         tempfile.TemporaryDirectory(prefix="shardwork-notes-") as folder,
-        open(Path(folder, "rows"), "wb") as notes,
+        open(Path(folder, "rows"), "w+b") as notes,
         open(Path(folder, "trace"), "wb") as trace,
     ):
         watchdog = Watchdog(notes.fileno(), trace.fileno(), timeout)

@@ -100,7 +100,7 @@ def test_a_large_plain_file_is_split_by_bytes(tmp_path):
     put(tmp_path / "in/a.jsonl", numbered(50_000))
     run(echo_job(tmp_path))
     assert rows(tmp_path / "out").keys() == set(map(str, range(50_000)))
-    assert len(list((tmp_path / "out").glob("part-*"))) >= 6
+    assert len(list((tmp_path / "out").glob("part-*"))) >= 8
 
 
 @pytest.mark.parametrize("bom", [b"", BOM_UTF8])

@@ -148,11 +148,13 @@ def _sndfile_duration(sound_file: soundfile.SoundFile, head: bytes) -> float:
 
 def _sndfile_blocks(sound_file: soundfile.SoundFile, offset: float) -> Iterator[AudioBlock]:
     skip = min(round(offset * sound_file.samplerate), sound_file.frames)
+    left = sound_file.frames
     if skip and sound_file.seekable():
         sound_file.seek(skip)
-        skip = 0
+        left, skip = left - skip, 0
     size = min(_BLOCK_SECONDS * sound_file.samplerate, _BLOCK_VALUES // sound_file.channels)
-    while len(frames := sound_file.read(size, "float32", always_2d=True)):
+    while left > 0 and len(frames := sound_file.read(size, "float32", always_2d=True)):
+        left -= len(frames)
         if skip < len(frames):
             yield AudioBlock(frames[skip:], sound_file.samplerate)
         skip = max(skip - len(frames), 0)

@@ -98,9 +98,11 @@ def _downmix(frames: Samples) -> Samples:
     """Average the channels, after inverting any that are in opposite phase."""
     if not np.isfinite(frames).all():
         frames = np.nan_to_num(frames, posinf=1.0, neginf=-1.0)
-    if frames.shape[1] <= 1:
-        # With no column, this block lacks the chosen channel, and the sum is silence.
-        return np.asarray(frames.sum(axis=1))
+    if not frames.shape[1]:
+        # This block lacks the chosen channel.
+        return np.zeros(len(frames), np.float32)
+    if frames.shape[1] == 1:
+        return np.ascontiguousarray(frames[:, 0])
     products = frames.T @ frames
     level = np.sqrt(products.diagonal())
     loudest = level.argmax()

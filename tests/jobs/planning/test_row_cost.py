@@ -46,7 +46,8 @@ def job_of(folder, count, model="Sizes", **settings):
 
 
 @pytest.mark.parametrize(
-    ("count", "seconds", "low", "high"), [(4000, 0.1, 100, 100), (300_000, 1e-6, 50_000, 75_000)]
+    ("count", "seconds", "low", "high"),
+    [(4000, 0.1, 100, 100), (4000, 0.003, 400, 500), (300_000, 1e-6, 50_000, 75_000)],
 )
 def test_units_take_some_seconds_at_the_measured_cost(tmp_path, count, seconds, low, high):
     assert run(job_of(tmp_path, count), executor=Costing(seconds)).succeeded == count
