@@ -7,6 +7,7 @@ from collections import defaultdict
 
 from shardwork.inference.backends.registry import BACKENDS
 from shardwork.inference.tasks.registry import TASKS
+from shardwork.jobs.deploy.ray_version import OLDEST_RAY
 from tests.support.loopback import ROOT
 
 PACKAGES = ("connectors", "inference", "jobs", "shardwork")
@@ -70,6 +71,51 @@ def test_every_module_and_class_says_what_it_is():
     assert (
         modules + [f"{path}: {n.name}" for path, n in classes() if not ast.get_docstring(n)] == []
     )
+
+
+def dotted_names(tree):
+    """What a piece of code imports, the attributes that it reads, and its dotted strings."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from ((node.lineno, alias.name) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ((node.lineno, f"{node.module}.{alias.name}") for alias in node.names)
+        elif isinstance(node, ast.Attribute):
+            yield node.lineno, ast.unparse(node)
+        elif isinstance(node, ast.Constant) and re.fullmatch(r"\w+(\.\w+)+", str(node.value)):
+            yield node.lineno, str(node.value)
+
+
+def test_the_source_uses_no_mock():
+    assert [
+        f"{path}:{line}"
+        for path in SOURCES
+        for line, name in dotted_names(ast.parse(path.read_text()))
+        if "mock" in name.split(".")
+    ] == []
+
+
+def test_one_function_holds_all_of_rays_private_names():
+    places = set()
+    for path in SOURCES:
+        tree = ast.parse(path.read_text())
+        names = list(dotted_names(tree))
+        if not any(name.split(".")[0] == "ray" for _, name in names):
+            continue
+        # In a module that uses Ray, any object's private attribute may be one of Ray's.
+        private = r"^ray\.dashboard|(?<!^self)\._(?!_|replace$|asdict$)"
+        lines = [line for line, name in names if re.search(private, name)]
+        keywords = [node for node in ast.walk(tree) if isinstance(node, ast.keyword)]
+        lines += [node.lineno for node in keywords if (node.arg or "").startswith("_")]
+        for line in lines:
+            top = next(node for node in tree.body if line <= node.end_lineno)
+            places.add((str(path.relative_to(ROOT)), getattr(top, "name", line)))
+    assert places == {("jobs/executors/ray/private_ray.py", "start_private_ray")}
+
+
+def test_pip_and_submit_agree_on_the_oldest_ray():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert f"ray[data]>={OLDEST_RAY}" in project["dependencies"]
 
 
 def test_the_wheel_lists_every_package():

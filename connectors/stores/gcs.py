@@ -36,7 +36,9 @@ class GcsDriver:
                 # Reading and writing objects needs no project.
                 self._client = storage.Client(project=None)
         # The default pool holds 10 connections, and each one past it costs a TLS handshake.
-        self._client._http.mount("https://", HTTPAdapter(pool_maxsize=IN_FLIGHT + 4))
+        # The session is private to the SDK. Without it, the default pool serves.
+        if mount := getattr(getattr(self._client, "_http", None), "mount", None):
+            mount("https://", HTTPAdapter(pool_maxsize=IN_FLIGHT + 4))
 
     def page(self, prefix: str, token: str | None, shallow: bool) -> ListingPage:
         bucket, key = split(prefix)

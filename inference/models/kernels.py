@@ -1,11 +1,14 @@
-"""oneDNN kernels for float32 layers on an x86 CPU, which compute the same values faster.
+"""Kernels that compute the same values faster, chiefly for float32 layers on an x86 CPU.
 
 By default, torch sends linear layers, and on one thread 1 x 1 convolutions too, to its BLAS.
+Torch does not document these kernels, so each is tried once against the public function.
 """
 
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 
@@ -23,13 +26,32 @@ def use_onednn(model: nn.Module) -> None:
         return
     for layer in model.modules():
         if type(layer) is nn.Linear and is_x86_float32(layer.weight):
-            layer.forward = partial(_linear, layer)  # type: ignore[method-assign]
-        elif type(layer) is nn.Conv2d and is_x86_float32(layer.weight) and _is_pointwise(layer):
+            if _works(_try_linear):
+                layer.forward = partial(_linear, layer)  # type: ignore[method-assign]
+        elif type(layer) is nn.Conv2d and _is_pointwise(layer) and _works(_try_pointwise):
             layer.forward = partial(_pointwise, layer)  # type: ignore[method-assign]
 
 
+def linear(weight: Tensor, bias: Tensor) -> Callable[[Tensor], Tensor]:
+    """Build a linear layer, on FBGEMM where it can store the matrix as float16 without loss.
+
+    OpenAI trained Whisper in float16, so nothing is rounded. Decoding is bound by memory
+    bandwidth, and packing halves the bytes to read.
+    """
+    is_lossless = is_x86_float32(weight) and torch.equal(weight.half().float(), weight)
+    if is_lossless and _works(_try_packed):
+        return _packed(weight, bias)
+    return partial(F.linear, weight=weight, bias=bias)
+
+
+def gelu_in_place(x: Tensor) -> Tensor:
+    """GELU, which may overwrite its input."""
+    y: Tensor = torch.ops.aten.gelu_(x) if _works(_try_gelu) else F.gelu(x)
+    return y
+
+
 def _is_pointwise(layer: nn.Conv2d) -> bool:
-    return layer.kernel_size == (1, 1) and layer.padding == (0, 0)
+    return is_x86_float32(layer.weight) and layer.kernel_size == (1, 1) and layer.padding == (0, 0)
 
 
 def _linear(layer: nn.Linear, x: Tensor) -> Tensor:
@@ -41,3 +63,38 @@ def _pointwise(layer: nn.Conv2d, x: Tensor) -> Tensor:
     return torch.mkldnn_convolution(
         x, layer.weight, layer.bias, (0, 0), layer.stride, layer.dilation, layer.groups
     )
+
+
+def _packed(weight: Tensor, bias: Tensor) -> Callable[[Tensor], Tensor]:
+    packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
+    return lambda x: torch.ops.quantized.linear_dynamic_fp16(x, packed)
+
+
+@cache
+def _works(trial: Callable[[], tuple[Tensor, Tensor]]) -> bool:
+    """Whether a kernel exists in this torch, and gives what the public function does."""
+    try:
+        with torch.inference_mode(), torch.random.fork_rng(devices=[]):
+            return torch.allclose(*trial(), atol=1e-4)
+    except Exception:
+        return False
+
+
+def _try_linear() -> tuple[Tensor, Tensor]:
+    layer, x = nn.Linear(4, 3), torch.randn(2, 4)
+    return _linear(layer, x), layer(x)
+
+
+def _try_pointwise() -> tuple[Tensor, Tensor]:
+    layer, x = nn.Conv2d(4, 3, 1), torch.randn(1, 4, 2, 2)
+    return _pointwise(layer, x), layer(x)
+
+
+def _try_packed() -> tuple[Tensor, Tensor]:
+    weight, bias, x = torch.randn(3, 4).half().float(), torch.randn(3), torch.randn(2, 4)
+    return _packed(weight, bias)(x), F.linear(x, weight, bias)
+
+
+def _try_gelu() -> tuple[Tensor, Tensor]:
+    x = torch.randn(4)
+    return torch.ops.aten.gelu_(x.clone()), F.gelu(x)

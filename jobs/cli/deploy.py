@@ -127,6 +127,10 @@ def render(
     ] = None,
     on_demand: Annotated[bool, typer.Option("--on-demand", help="No spot workers.")] = False,
     patch: Annotated[str | None, typer.Option(metavar="FILE", help="YAML to merge in.")] = None,
+    ray_version: Annotated[
+        str | None,
+        typer.Option(help="The image's Ray. [default: from its tag, or the one installed here]"),
+    ] = None,
 ) -> None:
     """Write a `kuberay` or `anyscale` job, a `container` build folder, or a `vertex-pipeline`."""
     from shardwork.jobs.deploy.job_export import export_job
@@ -142,6 +146,7 @@ def render(
         max_nodes=max_nodes,
         on_demand=on_demand,
         patch=patch,
+        ray_version=ray_version,
     )
     with plain_errors(as_json=False):
         path = _local_destination(destination, sources=(job, patch or job))

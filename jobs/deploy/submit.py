@@ -6,34 +6,35 @@ import os
 import shlex
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
+import requests
 import yaml
 
 from shardwork.connectors import uris
-from shardwork.connectors.errors import FatalError, SetupError, describe, needs_extra
+from shardwork.connectors.errors import FatalError, SetupError, describe
 from shardwork.jobs.deploy import packaging
 from shardwork.jobs.deploy.job_export import ExportedJob
+from shardwork.jobs.deploy.ray_version import OLDEST_RAY, is_too_old
 from shardwork.jobs.monitoring.logs import printable
 
 _JOB_FILE = "shardwork-job.yaml"
 _MAX_POLL_SECONDS = 15
 _REQUEST_SECONDS = 60
 _OUTAGE_SECONDS = 120
+_ENDED = ("SUCCEEDED", "FAILED", "STOPPED")
 
 
 class SubmittedJob:
     """A job on a Ray cluster, driven through the Jobs API at `address`."""
 
     def __init__(self, address: str) -> None:
-        with needs_extra("cluster", "shardwork submit"):
-            import ray.dashboard.optional_deps  # noqa: F401
-            from ray.job_submission import JobSubmissionClient
         if uris.scheme(address) not in ("http", "https"):
             raise SetupError(
                 "--address must be the dashboard's URL, such as http://127.0.0.1:8265."
@@ -44,8 +45,23 @@ class SubmittedJob:
             os.environ.pop(name, None)
         self.address = uris.redact(address)
         self.id = ""
+        self._url = address.rstrip("/")
         with self._translate_errors():
-            self._client: Any = JobSubmissionClient(address.rstrip("/"))
+            token = _token()
+            # Any release of Ray's client sends this header as it is. With None it sends none.
+            self._headers: dict[str, Any] = {"Authorization": token and f"Bearer {token}"}
+            version = str(self._get("version")["ray_version"])
+            if is_too_old(version):
+                raise SetupError(
+                    f"{self.address} runs Ray {version}, and Shardwork needs {OLDEST_RAY} or "
+                    "later. Upgrade the cluster's Ray, or submit to another cluster."
+                )
+            from ray.job_submission import JobSubmissionClient
+
+            self._client: Any = _within(
+                _REQUEST_SECONDS,
+                lambda: JobSubmissionClient(self._url, headers=dict(self._headers)),
+            )
 
     def send(
         self,
@@ -84,25 +100,24 @@ class SubmittedJob:
 
     def follow(self) -> tuple[int, dict[str, Any] | None]:
         """Copy the job's log to stderr. Return its exit status, and its summary if it made one."""
-        # Ray's client would wait forever on a head that stops responding.
-        self._client._do_request = partial(self._client._do_request, timeout=_REQUEST_SECONDS)
         summary = None
         lines_shown = 0
         began = last_reply = time.monotonic()
         while True:
             try:
-                info = self._client.get_job_info(self.id)
-                log = self._client.get_job_logs(self.id)
-            except (OSError, RuntimeError) as error:
+                info = self._get(f"jobs/{self.id}")
+                log = self._get(f"jobs/{self.id}/logs")["logs"]
+                has_ended = info["status"] in _ENDED
+            except (OSError, KeyError, SetupError) as error:
                 if time.monotonic() - last_reply > _OUTAGE_SECONDS:
                     raise FatalError(
                         f"The cluster no longer answers for {self.id}. If its head was lost, "
-                        f"submit the job again, and it resumes. {describe(error)[:300]}"
+                        f"submit the job again, and it resumes. {_reason(error)[:300]}"
                     ) from error
             else:
                 last_reply = time.monotonic()
                 *lines, unfinished_line = log.split("\n")
-                if unfinished_line and info.status.is_terminal():
+                if unfinished_line and has_ended:
                     lines.append(unfinished_line)
                 for line in lines[lines_shown:]:
                     if found := _summary_in(line):
@@ -110,19 +125,37 @@ class SubmittedJob:
                     else:
                         print(printable(line.expandtabs()), file=sys.stderr, flush=True)
                 lines_shown = max(lines_shown, len(lines))
-                if info.status.is_terminal():
+                if has_ended:
                     return self._exit_status(info, summary), summary
             # Each poll fetches the whole log.
             time.sleep(min(1 + (time.monotonic() - began) / 60, _MAX_POLL_SECONDS))
 
-    def _exit_status(self, info: Any, summary: dict[str, Any] | None) -> int:
-        if info.status == "SUCCEEDED":
+    def _exit_status(self, info: dict[str, Any], summary: dict[str, Any] | None) -> int:
+        if info["status"] == "SUCCEEDED":
             return 0
-        if summary and info.driver_exit_code in (1, 2, 3):
-            return int(info.driver_exit_code)
-        first, _, rest = (info.message or "").strip().partition("\n")
+        if summary and info.get("driver_exit_code") in (1, 2, 3):
+            return int(info["driver_exit_code"])
+        first, _, rest = (info.get("message") or "").strip().partition("\n")
         reason = first if "last available logs" in first else f"{first} {rest[-500:]}"
-        raise FatalError(f"The job {self.id} ended as {info.status}. {reason}")
+        raise FatalError(f"The job {self.id} ended as {info['status']}. {reason}")
+
+    def _get(self, path: str) -> dict[str, Any]:
+        """Ask the Jobs REST API. Ray's client has no timeout, and does not tell the version."""
+        url = f"{self._url}/api/{path}"
+        try:
+            reply = requests.get(url, headers=self._headers, timeout=_REQUEST_SECONDS)
+        except requests.ConnectionError as error:
+            raise ConnectionError(f"Failed to connect to Ray at {self.address}.") from error
+        if reply.status_code in (401, 403):
+            raise self._needs_token()
+        reply.raise_for_status()
+        return dict(reply.json())
+
+    def _needs_token(self) -> SetupError:
+        return SetupError(
+            f"{self.address} needs its token. Run `ray get-auth-token` on the head, and put it "
+            "in RAY_AUTH_TOKEN or ~/.ray/auth_token here."
+        )
 
     @contextmanager
     def _translate_errors(self) -> Iterator[None]:
@@ -131,14 +164,44 @@ class SubmittedJob:
         try:
             yield
         except AuthenticationError as error:
-            raise SetupError(
-                f"{self.address} needs its token. Run `ray get-auth-token` on the head, and put it "
-                "in RAY_AUTH_TOKEN or ~/.ray/auth_token here. For a cluster with none, set "
-                "RAY_AUTH_MODE=disabled."
-            ) from error
-        except (OSError, RuntimeError, ValueError, KeyError) as error:
-            reason = uris.redact(describe(error))[:600]
+            raise self._needs_token() from error
+        except (OSError, RuntimeError, ValueError, KeyError, TypeError) as error:
+            reason = _reason(error)[:600]
             raise SetupError(f"The job was not submitted to {self.address}. {reason}") from error
+
+
+def _token() -> str | None:
+    """Ray's token, from the places that Ray documents. Its releases differ in when they look."""
+    if os.environ.get("RAY_AUTH_MODE", "").lower() == "disabled":
+        return None
+    token = os.environ.get("RAY_AUTH_TOKEN", "")
+    default = Path.home() / ".ray/auth_token"
+    if not token and (path := os.environ.get("RAY_AUTH_TOKEN_PATH")):
+        token = Path(path).read_text()
+    elif not token and default.exists():
+        token = default.read_text()
+    if len(token.split()) > 1:
+        # The HTTP library's own error would print it.
+        raise SetupError("Ray's token has a space or a line break in it. Copy it again.")
+    return token.strip() or None
+
+
+def _within(seconds: float, call: Callable[[], Any]) -> Any:
+    """Return the result of a call that has no timeout of its own, or raise TimeoutError."""
+    result: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(call())
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return result.result(seconds)
+
+
+def _reason(error: Exception) -> str:
+    return uris.redact(describe(error))
 
 
 def _summary_in(line: str) -> dict[str, Any] | None:

@@ -13,6 +13,7 @@ import ray
 
 import shardwork
 from tests.support.harness import changed, cli, echo_job, job_file, numbered, put, rows, wait_for
+from tests.support.servers import script
 
 pytestmark = pytest.mark.ray
 
@@ -54,6 +55,13 @@ class TestOnARayThatIsRunning:
         """One core, and two GPUs that exist only in Ray's books."""
         yield ray.init("local", num_cpus=1, num_gpus=2, include_dashboard=False)
         ray.shutdown()
+
+    def test_every_process_has_the_ray_under_test(self):
+        """`make test-oldest-ray` names the release that it has put on PYTHONPATH."""
+        expected = os.environ.get("SHARDWORK_TEST_RAY", ray.__version__)
+        in_worker = ray.get(ray.remote(lambda: ray.__version__).remote())
+        command = subprocess.check_output([script("ray"), "--version"], text=True)
+        assert (ray.__version__, in_worker, command.split()[-1]) == (expected,) * 3
 
     def test_each_worker_takes_a_gpu_of_its_own(self, job, tmp_path):
         options = {"folder": f"{tmp_path}/workers", "workers": 2}

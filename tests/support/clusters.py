@@ -1,4 +1,4 @@
-"""Ray clusters of several nodes on this machine, with logical GPUs and token authentication."""
+"""Clusters of several nodes on this machine, with logical GPUs and Ray's default authentication."""
 
 import os
 import urllib.request
@@ -46,8 +46,10 @@ class Nodes:
         self._cluster.remove_node(node, allow_graceful=False)
 
     def metrics(self):
-        token = (Path.home() / ".ray/auth_token").read_text().strip()
-        url, headers = f"http://127.0.0.1:{self._metrics}", {"Authorization": f"Bearer {token}"}
+        url, token = f"http://127.0.0.1:{self._metrics}", Path.home() / ".ray/auth_token"
+        headers = {}
+        if token.exists():
+            headers["Authorization"] = f"Bearer {token.read_text().strip()}"
         with urllib.request.urlopen(urllib.request.Request(url, headers=headers)) as reply:
             return reply.read().decode()
 

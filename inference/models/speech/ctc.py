@@ -27,10 +27,14 @@ class _UnpaddedFrontEnd(nn.Module):
         super().__init__()
         self.front_end = front_end
         self.lengths: Sequence[int] = ()
+        self.frames: Sequence[int] = ()
+        """How many frames each clip of the last batch gave."""
 
     def forward(self, batch: Tensor) -> Tensor:
         clips = [row[None, :length] for row, length in zip(batch, self.lengths, strict=True)]
-        return pad_sequence([self.front_end(clip)[0].T for clip in clips], batch_first=True).mT
+        features = [self.front_end(clip)[0].T for clip in clips]
+        self.frames = [len(one) for one in features]
+        return pad_sequence(features, batch_first=True).mT
 
 
 class CtcNetwork:
@@ -57,9 +61,8 @@ class CtcNetwork:
         if len(clips) == 1:
             return list(model(batch).logits)
         mask = (torch.arange(batch.shape[1]) < lengths[:, None]).to(model.device)
-        frames = model._get_feat_extract_output_lengths(lengths).tolist()
         logits = model(batch, attention_mask=mask.long()).logits
-        return [row[:count] for row, count in zip(logits, frames, strict=True)]
+        return [row[:count] for row, count in zip(logits, self._front_end.frames, strict=True)]
 
 
 class CtcRecognizer:

@@ -15,6 +15,7 @@ from shardwork.connectors.errors import SetupError
 from shardwork.jobs.config.job import build_backend
 from shardwork.jobs.config.load import read_mapping, with_setting
 from shardwork.jobs.deploy.job_export import ExportedJob
+from shardwork.jobs.deploy.ray_version import version_to_render
 
 Cloud = Literal["aws", "gcp"]
 
@@ -37,6 +38,7 @@ class RenderOptions:
     max_nodes: int | None = None
     on_demand: bool = False
     patch: str | None = None
+    ray_version: str | None = None
 
 
 class GpuMachine(NamedTuple):
@@ -74,7 +76,9 @@ class ClusterSpec:
         self.variables = exported.variables
         on_google = "gs" in map(uris.scheme, [job.output, *job.input.uri])
         self.cloud: Cloud = options.cloud or ("gcp" if on_google else "aws")
-        self.ray_version = metadata.version("ray")
+        self.ray_version = version_to_render(
+            options.ray_version, options.image, metadata.version("ray")
+        )
         self.image = options.image or f"shardwork:ray-{self.ray_version}"
         self.name = _resource_name(options.name, uris.redact(job.output))
         self._profile = build_backend(job).profile

@@ -2,21 +2,19 @@
 
 import logging
 import os
+import signal
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from unittest import mock
 
 import ray
 import ray.data
-from ray._private import ray_constants
-from ray._private.node import Node
 
 from shardwork.connectors.errors import FatalError, SetupError, describe
+from shardwork.jobs.executors.ray import nodes
 from shardwork.jobs.executors.ray.executor import RayExecutor
+from shardwork.jobs.executors.ray.private_ray import start_private_ray
 from shardwork.jobs.monitoring.logs import Terminal
-
-_PRIVATE_ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
 class _RayConnection:
@@ -49,9 +47,8 @@ class _RayConnection:
         with ExitStack() as undo:
             undo.enter_context(_logging_to(terminal.log))
             if not ray.is_initialized():
-                undo.callback(ray.shutdown)
-                # Ray would replace the program's own SIGTERM handler.
-                with mock.patch("ray._private.utils.set_sigterm_handler"):
+                undo.callback(_keeping_sigterm_handler()(ray.shutdown))
+                with _keeping_sigterm_handler():
                     if self._private:
                         _start_private(undo, terminal)
                     else:
@@ -65,32 +62,14 @@ _connection = _RayConnection()
 @contextmanager
 def ray_executor(terminal: Terminal) -> Iterator[RayExecutor]:
     with _connection.use(terminal) as private:
-        # A Ray that this very process started has one node, and no autoscaler.
-        node = ray._private.worker._global_node
-        yield RayExecutor(private=private, can_grow=not (node and node.head))
+        yield RayExecutor(private=private, can_grow=not (private or nodes.started_here()))
 
 
 def _start_private(undo: ExitStack, terminal: Terminal) -> None:
-    # Ray has no argument for either of these. It reads the loopback switch once, at import. And
-    # even with the dashboard off it starts a usage process, which probes the clouds' metadata
-    # addresses and costs a second or two.
-    undo.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
-    with (
-        mock.patch.dict(os.environ, _PRIVATE_ENVIRONMENT),
-        mock.patch.object(Node, "start_api_server"),
-        # Nor has one machine a use for the autoscaler or the metrics agent, at a second each.
-        mock.patch.object(Node, "start_monitor"),
-        mock.patch("ray._private.utils.get_dashboard_dependency_error", return_value=ImportError()),
-    ):
-        try:
-            ray.init(
-                "local",
-                include_dashboard=False,
-                log_to_driver=terminal.captured,
-                _system_config={"enable_metrics_collection": False},
-            )
-        except Exception as error:
-            raise FatalError(f"Ray did not start. {describe(error)}") from error
+    try:
+        start_private_ray(undo, log_to_driver=terminal.captured)
+    except Exception as error:
+        raise FatalError(f"Ray did not start. {describe(error)}") from error
 
 
 def _connect(address: str, terminal: Terminal) -> None:
@@ -103,11 +82,34 @@ def _connect(address: str, terminal: Terminal) -> None:
 
 
 @contextmanager
+def _keeping_sigterm_handler() -> Iterator[None]:
+    """Put back the program's SIGTERM handler, which Ray replaces if it is on the main thread."""
+    handler = signal.getsignal(signal.SIGTERM)
+    if handler is None or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    try:
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTERM, handler)
+    except SystemExit as error:
+        # Ray's handler took a signal that was meant for the program's.
+        if error.code == signal.SIGTERM:
+            signal.raise_signal(signal.SIGTERM)
+        raise
+
+
+@contextmanager
 def _logging_to(path: str) -> Iterator[None]:
     handler = logging.FileHandler(path)
     handler.setLevel(logging.INFO)
     with ExitStack() as undo:
         undo.callback(handler.close)
-        for name in ("ray", "ray.data"):
-            undo.enter_context(mock.patch.object(logging.getLogger(name), "handlers", [handler]))
+        for logger in map(logging.getLogger, ("ray", "ray.data")):
+            for original in reversed(logger.handlers[:]):
+                logger.removeHandler(original)
+                undo.callback(logger.addHandler, original)
+            logger.addHandler(handler)
+            undo.callback(logger.removeHandler, handler)
         yield

@@ -3,6 +3,7 @@
 One Ray row carries whole units, so Ray can neither split a unit nor merge two.
 """
 
+import inspect
 import logging
 import pickle
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -138,23 +139,22 @@ def _max_unfinished_tasks(profile: Profile, pool: Pool, preprocessors: int) -> i
 
 
 def _build_dataset(handle: _RunHandle, profile: Profile, pool: Pool, preprocessors: int) -> Dataset:
+    on_driver: dict[str, Any] = {"label_selector": {"ray.io/node-id": handle.driver_node}}
+    if not _takes(ray.data.read_datasource, "label_selector"):
+        on_driver = {"ray_remote_args": on_driver}
     dataset: Dataset = ray.data.read_datasource(
-        _QueueDatasource(handle.coordinator),
-        override_num_blocks=1,
-        num_cpus=0,
-        label_selector={"ray.io/node-id": handle.driver_node},
+        _QueueDatasource(handle.coordinator), override_num_blocks=1, num_cpus=0, **on_driver
     )
     settings = dataset.context
     settings.enable_progress_bars = False
     settings.target_max_block_size = 1
-    # Hung rows are caught one by one, and a healthy unit may take any time.
+    # Hung rows are caught one by one, and a healthy unit may take any time. Earlier releases of
+    # Ray have neither of these limits, and ignore the settings.
     settings.execution_no_progress_timeout_s = -1
     settings.max_consecutive_actor_init_deaths = 3 * pool.max_workers
-    row_by_row: dict[str, Any] = {
-        "batch_size": 1,
-        "batch_format": "pyarrow",
-        "label_selector": nodes.avoid_idle_head() or None,
-    }
+    row_by_row: dict[str, Any] = {"batch_size": 1, "batch_format": "pyarrow"}
+    if selector := nodes.avoid_idle_head():
+        row_by_row["label_selector"] = selector
     if preprocessors:
         size = None if is_elastic(pool, preprocessors) else preprocessors
         dataset = dataset.map_batches(
@@ -164,9 +164,13 @@ def _build_dataset(handle: _RunHandle, profile: Profile, pool: Pool, preprocesso
             **row_by_row,
         )
     concurrency: dict[str, Any] = {"max_tasks_in_flight_per_actor": _tasks_at_a_worker(profile)}
+    actor_options: dict[str, Any] = {}
     if profile.concurrent_shards > 1:
-        concurrency["max_concurrent_calls_per_actor"] = profile.concurrent_shards
         concurrency["enable_true_multi_threading"] = True
+        if _takes(ActorPoolStrategy, "max_concurrent_calls_per_actor"):
+            concurrency["max_concurrent_calls_per_actor"] = profile.concurrent_shards
+        else:
+            actor_options["max_concurrency"] = profile.concurrent_shards
     outcomes: Dataset = dataset.map_batches(
         WorkerActor,
         fn_constructor_args=(handle, pool),
@@ -178,9 +182,15 @@ def _build_dataset(handle: _RunHandle, profile: Profile, pool: Pool, preprocesso
             initial_size=max(pool.initial_workers, pool.min_workers),
             **concurrency,
         ),
+        **actor_options,
         **row_by_row,
     )
     return outcomes
+
+
+def _takes(function: Callable[..., Any], argument: str) -> bool:
+    """Whether this release of Ray has the argument by name."""
+    return argument in inspect.signature(function).parameters
 
 
 class _QueueDatasource(Datasource):

@@ -1,6 +1,8 @@
 """A Ray cluster's nodes: what they have, whether they can run a job, and waiting for more."""
 
 import logging
+import os
+import re
 import time
 from collections.abc import Callable
 from typing import Any
@@ -27,6 +29,14 @@ def nodes() -> list[Node]:
 def here() -> str:
     """The id of this process's node."""
     return ray.get_runtime_context().get_node_id()
+
+
+def started_here() -> bool:
+    """Whether this process's `ray.init` started the cluster, so that no node will ever join it."""
+    # Ray names a session's folder after the time and the process that started it.
+    session = rf"session_[\d_-]+_{os.getpid()}\b"
+    alive = _alive()
+    return len(alive) == 1 and bool(re.search(session, alive[0].get("RayletSocketName", "")))
 
 
 def on_node(node: str) -> NodeAffinitySchedulingStrategy:

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+from importlib import metadata
 
 import pytest
 import yaml
@@ -109,12 +110,35 @@ def test_secrets_go_by_reference(tmp_path, monkeypatch, target):
         (["--set=resources.workers=9", "--max-nodes=2"], "--max-nodes is below the 9"),
         (["--set=resources.gpus_per_worker=0", "--gpu=L4"], "no model on a GPU"),
         (["--patch=nowhere.yaml"], "patch file cannot be read"),
+        (["--ray-version=2.52.1"], "names Ray 2.52.1, and Shardwork needs 2.53.0"),
+        (["--image=rayproject/ray:2.9.3-py311"], "--image names Ray 2.9.3"),
+        (["--ray-version=latest"], "takes a release of Ray"),
         (["--set=input=${NOT_SET}"], "not set in the environment"),
     ],
 )
 def test_mistakes_are_named(tmp_path, options, words):
     assert words in render(tmp_path, "kuberay", SPEECH, *options)
     assert not (tmp_path / "rendered.yaml").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "version"),
+    [
+        (["--image=rayproject/ray:2.55.0-py311"], "2.55.0"),
+        (["--image=host:5000/shardwork:ray-2.55.1@sha256:ab12"], "2.55.1"),
+        (["--image=app:v3-ray2.54"], "2.54.0"),
+        (["--image=ray:2.55.0", "--ray-version=2.53"], "2.53.0"),
+        (["--image=app:2.1.0"], None),
+        (["--image=xray:1.2.0"], None),
+        (["--image=app:array-1.2.0"], None),
+        ([], None),
+    ],
+)
+def test_a_manifest_names_the_ray_of_its_image(tmp_path, options, version):
+    version = version or metadata.version("ray")
+    _, job = render(tmp_path, "kuberay", SPEECH, *options)
+    assert job["spec"]["rayClusterSpec"]["rayVersion"] == version
+    assert render(tmp_path, "anyscale", SPEECH, *options)[0]["ray_version"] == version
 
 
 def test_the_examples_are_what_render_writes(tmp_path):

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from shardwork.connectors.heartbeat import beat
+from shardwork.inference.models.kernels import gelu_in_place
 from shardwork.inference.models.speech.whisper.padding_subsample import PositionLayout
 from shardwork.inference.models.speech.whisper.weights import WhisperWeights
 
@@ -75,7 +76,7 @@ class _TransformerBlock:
         return self._out_proj(attended.transpose(1, 2).flatten(2)).add_(x)
 
     def feed_forward(self, x: Tensor) -> Tensor:
-        hidden: Tensor = torch.ops.aten.gelu_(self._fc1(self._norm(x)))
+        hidden = gelu_in_place(self._fc1(self._norm(x)))
         return self._fc2(hidden).add_(x)
 
 

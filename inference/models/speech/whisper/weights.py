@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from shardwork.connectors.errors import SetupError
-from shardwork.inference.models.kernels import is_x86_float32
+from shardwork.inference.models import kernels
 
 Layer = Callable[[Tensor], Tensor]
 
@@ -58,17 +58,4 @@ class WhisperWeights:
             self[f"{name}.bias"] if f"{name}.bias" in self else weight.new_zeros(len(weight))
             for name, weight in zip(names, weights, strict=True)
         ]
-        weight, bias = torch.cat(weights), torch.cat(biases)
-        if not _packs_without_loss(weight):
-            return partial(F.linear, weight=weight, bias=bias)
-        packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
-        return lambda x: torch.ops.quantized.linear_dynamic_fp16(x, packed)
-
-
-def _packs_without_loss(weight: Tensor) -> bool:
-    """Return whether FBGEMM can store the matrix as float16 and compute the same product.
-
-    OpenAI trained Whisper in float16, so nothing is rounded. Decoding is bound by memory
-    bandwidth, and packing halves the bytes to read.
-    """
-    return is_x86_float32(weight) and torch.equal(weight.half().float(), weight)
+        return kernels.linear(torch.cat(weights), torch.cat(biases))
