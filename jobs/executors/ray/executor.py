@@ -14,7 +14,14 @@ from typing import Any, cast
 
 import pyarrow as pa
 import ray
-from ray.data import ActorPoolStrategy, Dataset, Datasource, ReadTask, TaskPoolStrategy
+from ray.data import (
+    ActorPoolStrategy,
+    Dataset,
+    Datasource,
+    ExecutionResources,
+    ReadTask,
+    TaskPoolStrategy,
+)
 from ray.data.block import BlockMetadata
 
 from shardwork.connectors.errors import FatalError, SetupError, describe
@@ -38,6 +45,7 @@ from shardwork.jobs.worker.worker import Worker, collect_garbage_rarely, preproc
 
 # One that runs, and one that is prefetched.
 _MIN_TASKS_AT_A_WORKER = 2
+_RELEASE = tuple(map(int, ray.__version__.split(".")[:2]))
 
 _log = logging.getLogger(__name__)
 
@@ -152,6 +160,11 @@ def _build_dataset(handle: _RunHandle, profile: Profile, pool: Pool, preprocesso
     # Ray have neither of these limits, and ignore the settings.
     settings.execution_no_progress_timeout_s = -1
     settings.max_consecutive_actor_init_deaths = 3 * pool.max_workers
+    if _RELEASE < (2, 57):
+        # Ray 2.53 budgets CPUs even for stages that use none, which can starve the others for ever.
+        # No feature tells of that, and it fails with budgets off, so this adds CPUs to the budget.
+        # Ray's scheduler still counts the real ones, and the work queue bounds the tasks.
+        settings.execution_options.exclude_resources = ExecutionResources(cpu=-1_000_000)
     row_by_row: dict[str, Any] = {"batch_size": 1, "batch_format": "pyarrow"}
     if selector := nodes.avoid_idle_head():
         row_by_row["label_selector"] = selector
