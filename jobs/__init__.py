@@ -1,1 +1,1 @@
-"""The job, its plan, the Ray Data pipeline and the commands."""
+"""The job, its plan, the executors and the commands."""

@@ -1,4 +1,4 @@
-"""Keeps what the user reads apart from Ray's output, which goes to a log file."""
+"""Keeps what the user reads apart from the output of workers and Ray, which goes to a log file."""
 
 import logging
 import os

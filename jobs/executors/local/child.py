@@ -54,7 +54,8 @@ def main(descriptors: Sequence[int]) -> NoReturn:
     """The first connection is for calls to the coordinator. Each other takes a unit at a time."""
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
-    calls, first, *others = map(Connection, descriptors)
+    connections: list[Connection] = [Connection(descriptor) for descriptor in descriptors]
+    calls, first, *others = connections
     assignment, name = calls.recv()
     calls.send(True)
     driver = _Driver(calls)

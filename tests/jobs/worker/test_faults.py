@@ -172,7 +172,8 @@ def test_a_decoder_that_segfaults_costs_one_row(tmp_path, executor):
         "soundfile.SoundFile.read = lambda self, *a, **k: "
         "ctypes.string_at(0) if self.frames == 4800 else read(self, *a, **k)\n",
     )
-    environment = {**os.environ, "PYTHONPATH": str(tmp_path / "site")}
+    path = filter(None, [str(tmp_path / "site"), os.environ.get("PYTHONPATH")])
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(path)}
     resources = {"workers": 1, "executor": executor}
     job = listener_job(tmp_path, resources=resources, limits__max_failure_rate=0.5)
     result = cli("run", job_file(tmp_path, job), env=environment)
