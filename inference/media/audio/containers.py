@@ -1,6 +1,7 @@
-"""Audio container readers, chosen by content: libsndfile for PCM and FLAC, else FFmpeg."""
+"""Audio container readers, chosen by content: `wave`, libsndfile for PCM and FLAC, else FFmpeg."""
 
 import re
+import wave
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
@@ -15,6 +16,8 @@ from shardwork.inference.media.audio.formats import FFMPEG_CONTAINERS
 from shardwork.inference.media.audio.recording import Samples
 
 _SNDFILE_MAGIC = (b"RIFF", b"RIFX", b"RF64", b"FORM", b"fLaC", b"NIST")
+# Integer PCM, in one or two channels of 16 bits.
+_PLAIN_WAV = re.compile(rb"RIFF.{4}WAVEfmt .{4}\x01\0[\x01\x02]\0.{10}\x10\0", re.DOTALL)
 _FFMPEG_OPTIONS = {"format_whitelist": FFMPEG_CONTAINERS, "protocol_whitelist": "none"}
 _TRAILING_BYTES = 32 << 10
 # Shorter gaps in the time stamps are rounding, and longer ones are damage.
@@ -53,6 +56,10 @@ def open_audio(file: BinaryIO, offset: float) -> Iterator[SourceAudio]:
         raise RowError("corrupt", "The file is empty.")
     try:
         stale_header = _has_stale_header(file, head)
+        if not stale_header and (source := _plain_wav(file, head, offset)):
+            yield source
+            return
+        file.seek(0)
         try_sndfile = head.startswith(_SNDFILE_MAGIC) and not stale_header
         sound_file = _open_sndfile(file) if try_sndfile else None
         if sound_file:
@@ -105,6 +112,33 @@ def _has_stale_header(file: BinaryIO, head: bytes) -> bool:
     return len(trailing) == _TRAILING_BYTES and not re.search(
         rb"(?i)id3|LIST|APETAG", trailing[:12]
     )
+
+
+def _plain_wav(file: BinaryIO, head: bytes, offset: float) -> SourceAudio | None:
+    """A whole WAV file of 16-bit PCM, or None for any other.
+
+    Corpora of short clips are mostly such files, and libsndfile takes longer to open one than
+    this takes to read it. The samples are the same.
+    """
+    if not _PLAIN_WAV.match(head):
+        return None
+    try:
+        reader = wave.Wave_read(file)
+    except (wave.Error, EOFError, RuntimeError):
+        return None
+    channels, rate, count = reader.getnchannels(), reader.getframerate(), reader.getnframes()
+    end = file.tell() + 2 * channels * count
+    if not (count and 0 < rate < 1 << 31 and end <= file.seek(0, 2)):
+        return None
+
+    def blocks() -> Iterator[AudioBlock]:
+        size = min(_BLOCK_SECONDS * rate, _BLOCK_VALUES // channels)
+        for start in range(round(offset * rate), count, size):
+            file.seek(end - 2 * channels * (count - start))
+            values = np.frombuffer(file.read(2 * channels * min(size, count - start)), "<i2")
+            yield AudioBlock((values * np.float32(2**-15)).reshape(-1, channels), rate)
+
+    return SourceAudio(count / rate, blocks(), "wav")
 
 
 def _open_sndfile(file: BinaryIO) -> soundfile.SoundFile | None:

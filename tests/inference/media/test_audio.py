@@ -4,6 +4,7 @@ import io
 import json
 import struct
 from http.server import BaseHTTPRequestHandler
+from unittest import mock
 
 import av
 import numpy as np
@@ -14,6 +15,7 @@ from hypothesis import strategies as st
 
 from shardwork.connectors.errors import RowError
 from shardwork.connectors.media import EmbeddedMedia
+from shardwork.inference.media.audio import containers
 from shardwork.inference.media.audio.chunking import split_into_windows
 from shardwork.inference.media.audio.decoding import Slice, decode
 from shardwork.inference.media.audio.preprocess import AudioPreprocessor
@@ -54,6 +56,37 @@ def test_every_awkward_file_has_its_length_or_its_cause(data, tmp_path):
         if row["valid"]:
             assert written[name]["duration"] == pytest.approx(row["seconds"], abs=0.1), name
             assert written[name]["samples"] == round(written[name]["duration"] * 16000)
+
+
+@settings(max_examples=150)
+@given(
+    frames=st.sampled_from([0, 1, 801, 90_001]),
+    channels=st.integers(1, 2),
+    title=st.booleans(),
+    damage=st.lists(st.tuples(st.integers(4, 43), st.integers(0, 255)), max_size=2),
+    cut=st.sampled_from([0, 0, 1, 500, 100_000]),
+    part=st.builds(Slice, st.sampled_from([0, 0.05, 10.5, 99]), st.sampled_from([None, 0.02])),
+)
+def test_a_plain_wav_reads_as_libsndfile_reads_it(frames, channels, title, damage, cut, part):
+    file = io.BytesIO()
+    with soundfile.SoundFile(file, "w", 8000, channels, "PCM_16", format="WAV") as sound:
+        if title:
+            sound.title = "A call"
+        sound.write(np.random.default_rng(0).uniform(-1, 1, (frames, channels)))
+    data = bytearray(file.getvalue())
+    for position, value in damage:
+        data[position] = value
+    media = EmbeddedMedia(bytes(data[: max(len(data) - cut, 44)]))
+
+    def outcome():
+        try:
+            return np.concatenate([np.empty(0), *decode(media, part, 20)]).tobytes()
+        except RowError as error:
+            return error.cause
+
+    with mock.patch.object(containers, "_plain_wav", return_value=None):
+        expected = outcome()
+    assert outcome() == expected
 
 
 @pytest.mark.parametrize("format", ["WAV", "RF64", "AIFF", "NIST", "FLAC", "MP3"])

@@ -138,7 +138,7 @@ def test_workers_that_cannot_start_stop_the_run(job, tmp_path):
 
 def test_a_decoder_that_crashes_costs_an_endpoint_no_second_call(tmp_path, http):
     for number in range(12):
-        put(tmp_path / f"in/{number:02}.wav", wav(0.3 if number == 7 else 0.1))
+        put(tmp_path / f"in/{number:02}.flac", wav(0.3 if number == 7 else 0.1, format="FLAC"))
     program = (
         "import ctypes, soundfile\nread = soundfile.SoundFile.read\n"
         "soundfile.SoundFile.read = lambda self, *a, **k: "
@@ -150,7 +150,7 @@ def test_a_decoder_that_crashes_costs_an_endpoint_no_second_call(tmp_path, http)
     job = changed(http.job(tmp_path, "transcribe"), resources__unit_rows=2)
     result = cli("run", job_file(tmp_path, job), env={**os.environ, "PYTHONPATH": path})
     assert result.returncode == 0, result.stderr
-    assert (errors(tmp_path / "out"), len(http.requests)) == ({"07.wav": "worker_crash"}, 11)
+    assert (errors(tmp_path / "out"), len(http.requests)) == ({"07.flac": "worker_crash"}, 11)
 
 
 def test_an_unexpected_error_in_a_worker_stops_the_run_with_its_name(job, tmp_path):

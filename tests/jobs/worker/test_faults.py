@@ -164,7 +164,7 @@ def test_a_model_that_crashes_on_every_row_leaves_them_pending(tmp_path, executo
 
 def test_a_decoder_that_segfaults_costs_one_row(tmp_path, executor):
     for name in "abcd":
-        put(tmp_path / f"in/{name}.wav", wav(0.3 if name == "c" else 0.1))
+        put(tmp_path / f"in/{name}.flac", wav(0.3 if name == "c" else 0.1, format="FLAC"))
     # Every process of the run gets a libsndfile that crashes on one length of audio.
     put(
         tmp_path / "site/sitecustomize.py",
@@ -179,7 +179,7 @@ def test_a_decoder_that_segfaults_costs_one_row(tmp_path, executor):
     result = cli("run", job_file(tmp_path, job), env=environment)
     assert result.returncode == 0, result.stderr
     assert len(rows(tmp_path / "out")) == 4
-    assert errors(tmp_path / "out") == {"c.wav": "worker_crash"}
+    assert errors(tmp_path / "out") == {"c.flac": "worker_crash"}
 
 
 def test_a_model_that_crashes_on_loading_stops_the_run(tmp_path, executor):

@@ -93,8 +93,8 @@ class TestThroughTheJobsApi:
 
     def test_a_wrong_token_is_named(self, nodes, folder):
         if requests.get(f"{nodes.url}/api/jobs/", timeout=60).ok:
-            # This release of Ray asks for no token by default.
-            return
+            assert os.environ.get("SHARDWORK_TEST_RAY"), "The pinned Ray asks for a token."
+            pytest.skip("This release of Ray asks for no token by default.")
         environment = {**os.environ, "RAY_AUTH_TOKEN": "wrong"}
         result = cli("submit", "job.yaml", "--address", nodes.url, env=environment)
         assert (result.returncode, "RAY_AUTH_TOKEN" in result.stderr) == (2, True), result.stderr
