@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from shardwork.connectors.bisection import bisect
 from shardwork.connectors.errors import RowError, SetupError
 from shardwork.connectors.text import storable
 
 UNCONVERTIBLE = (pa.ArrowException, TypeError, ValueError, OverflowError)
+_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
 def type_named(setting: str, alias: str) -> pa.DataType:
@@ -122,8 +124,7 @@ def _is_same_kind(given: pa.DataType, wanted: pa.DataType) -> bool:
         return True
     if pa.types.is_dictionary(given):
         return _is_same_kind(given.value_type, wanted)
-    lists = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
-    if type(given) in lists and type(wanted) in lists:
+    if type(given) in _LISTS and type(wanted) in _LISTS:
         return _is_same_kind(given.value_type, wanted.value_type)
     return any(kind(given) and kind(wanted) for kind in (is_text, _is_bytes, _is_number))
 
@@ -144,9 +145,7 @@ def input_batch(
         column = column_of(name)
         if column is None or (column := exact_cast(column, type)) is None:
             values = [record.get(name) for record in records()]
-            keeps_text = is_text(type) or _is_bytes(type) or pa.types.is_dictionary(type)
-            convert = partial(exact_array if keeps_text else parsed_array, type=type)
-            column, unfit = convert_each(convert, values, type)
+            column, unfit = convert_each(partial(_input_array, type=type), values, type)
             for index in unfit:
                 problems.setdefault(index, f"{name!r} is not {type}: {values[index]!r:.40}")
         if column.null_count and not field.nullable:
@@ -158,6 +157,14 @@ def input_batch(
         for index, problem in problems.items()
     }
     return pa.RecordBatch.from_arrays(columns, schema=schema), errors
+
+
+def _input_array(values: Sequence[Any], type: pa.DataType) -> pa.Array:
+    if is_text(type) or _is_bytes(type) or pa.types.is_dictionary(type):
+        return exact_array(values, type)
+    if pa.types.is_floating(type) and bool in map(builtins.type, values):
+        raise ValueError("got a boolean")
+    return parsed_array(values, type)
 
 
 def as_table(answers: Sequence[dict[str, Any]], schema: pa.Schema) -> pa.Table:
@@ -182,11 +189,22 @@ def check_declared(names: Iterable[str], schema: pa.Schema) -> None:
 def answer_array(values: pa.Array | Sequence[Any], field: pa.Field) -> pa.Array:
     """One column of a model's answers. Raises RowError if a value does not fit it."""
     try:
-        if not isinstance(values, pa.Array):
-            return exact_array(values, field.type)
-        values.validate(full=True)
-        column = exact_cast(values, field.type)
-        return exact_array(values.to_pylist(), field.type) if column is None else column
+        column = _converted(values, field.type)
+        if "not null" in str(field.type):
+            # Only Parquet's writer refuses a null in a nested field that takes none.
+            pq.write_table(pa.table({field.name: column}), pa.MockOutputStream())
+        return column
     except UNCONVERTIBLE as error:
         message = f"The answer's {field.name!r} is not {field.type}: {error}"
         raise RowError("model_error", message) from error
+
+
+def _converted(values: pa.Array | Sequence[Any], type: pa.DataType) -> pa.Array:
+    if not isinstance(values, pa.Array):
+        return exact_array(values, type)
+    values.validate(full=True)
+    if pa.types.is_temporal(type) and values.type.id == type.id:
+        # By way of Python's objects, a finer unit would be rounded.
+        return values.cast(type)
+    column = exact_cast(values, type)
+    return exact_array(values.to_pylist(), type) if column is None else column

@@ -7,6 +7,11 @@ from typing import Any
 
 from shardwork.connectors.errors import SetupError, describe
 
+_NOT_IN_MAIN = (
+    "Workers are other processes, which do not see your script or notebook. "
+    "Put it in a module of its own, such as mine.py."
+)
+
 
 def is_reference(text: str) -> bool:
     """Whether it has the form module:name."""
@@ -28,6 +33,7 @@ def import_reference(setting: str, reference: str, folder: str) -> Any:
     try:
         return getattr(importlib.import_module(module), name)
     except (Exception, SystemExit) as error:
+        reason = _NOT_IN_MAIN if module == "__main__" else describe(error)
         raise SetupError(
-            f"{setting}: {reference} cannot be imported from {folder}. {describe(error)}"
+            f"{setting}: {reference} cannot be imported from {folder}. {reason}"
         ) from error

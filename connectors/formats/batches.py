@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from shardwork.connectors import tables
 from shardwork.connectors.bisection import bisect
 from shardwork.connectors.errors import RowError
 
@@ -106,7 +107,7 @@ class TableRows(RowBatch):
         return column
 
     def take(self, indices: Indices) -> Self:
-        table = self._table.take(indices) if self._table.num_columns else self._table
+        table = tables.take(self._table, indices) if self._table.num_columns else self._table
         return type(self)(self.positions[indices], table, errors_among(self.errors, indices))
 
     def may_have(self, name: str) -> bool:

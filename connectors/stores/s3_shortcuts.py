@@ -115,6 +115,8 @@ class DirectReader:
         frozen = self._credentials.get_frozen_credentials()
         config: Any = {
             "endpoint": base,
+            # obstore prefers this one, which it would take from the environment.
+            "aws_endpoint_url_s3": base,
             # That is, `base` names the bucket already, in its host or in its path.
             "virtual_hosted_style_request": True,
             "region": region,

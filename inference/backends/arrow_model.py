@@ -78,6 +78,9 @@ def _as_column(name: str, values: Any) -> pa.Array | Sequence[Any]:
     """A list as it is, and any array as a copy, since a model may use its buffer again."""
     if isinstance(values, list | tuple):
         return values
+    if hasattr(values, "isna"):
+        # NumPy would make a pandas column's nulls into NaN.
+        values = pa.array(values)
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return pa.concat_arrays(values.chunks if isinstance(values, pa.ChunkedArray) else [values])
     array = np.array(values, order="C", subok=True)

@@ -125,6 +125,12 @@ class PythonBackend(LocalBackend[PythonSettings]):
                 f"backend.class: {name} must declare the fields that it reads on the class, such "
                 'as input_schema = pa.schema([("text", pa.string())]).'
             )
+        for field in schema:
+            if pa.types.is_dictionary(field.type) and field.type.index_type.bit_width < 32:
+                raise SetupError(
+                    f"backend.class: in {name}'s input_schema, {field.name!r} could have more "
+                    f"values than {field.type.index_type} can index. Use int32."
+                )
         return schema
 
     def _import_class(self) -> Any:

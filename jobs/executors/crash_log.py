@@ -32,8 +32,10 @@ class CrashLog(Generic[Notes]):
         """The unfinished units that have reached a backend."""
         return {key.removeprefix(RUNNING) for key in self._latest if key.startswith(RUNNING)}
 
-    def latest_notes(self) -> list[Notes]:
-        return list(self._latest.values())
+    def latest_notes(self, unit: str | None = None) -> list[Notes]:
+        """Of the latest attempts at a unit, or at any work."""
+        keys = attempt_keys(unit) if unit else self._latest
+        return [self._latest[key] for key in keys if key in self._latest]
 
     def forget(self, unit: str) -> None:
         for key in attempt_keys(unit):

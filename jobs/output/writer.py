@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 
-import pyarrow as pa
-
+from shardwork.connectors import tables
 from shardwork.connectors.errors import FatalError
 from shardwork.connectors.formats.base import Split
 from shardwork.connectors.parts import JOB, part_name, write_part
@@ -200,7 +199,7 @@ class Writer:
             file_of = source_column.file_finder(plan.splits(unit))
             part = self._output.read_part(unit)
             stays = [file_of(source) is not None for source in part["source"].to_pylist()]
-            part = part.filter(pa.array(stays, pa.bool_()))
+            part = tables.where(part, stays)
             staged = f"{self._lease.folder}/{uuid.uuid4().hex}"
             write_part(self.stores, staged, part)
             self._replace_part(unit, staged, RowCounts.of(part))

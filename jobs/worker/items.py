@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from shardwork.connectors import tables
 from shardwork.connectors.formats.batches import RowBatch
 
 
@@ -55,7 +56,7 @@ class ArrowItems:
             return self.table[rows.start : rows.stop].combine_chunks().to_batches()[0]
         indices = np.array(rows)
         first = int(indices.min())
-        return self.take(range(first, int(indices.max()) + 1)).take(indices - first)
+        return tables.take(self.take(range(first, int(indices.max()) + 1)), indices - first)
 
 
 def _pick(items: list[Any], rows: Sequence[int]) -> list[Any]:

@@ -14,7 +14,7 @@ from shardwork.connectors.errors import RowError
 
 # A bare kill may have come from outside, so it takes more of them to blame a row.
 _KILLS_TO_BLAME = 3
-_KILLS_OUTSIDE_ROWS_TO_STOP = 6
+KILLS_OUTSIDE_ROWS_TO_STOP = 6
 _POISON_ROWS_TO_STOP = 8
 _MAX_SUSPECT_BATCHES = 256
 
@@ -96,7 +96,7 @@ def crashes_outside_rows(crashes: Sequence[CrashRecord]) -> list[CrashRecord]:
     """The crashes with no row to blame, once they are so many that the run should stop."""
     unexplained = [crash for crash in crashes if not crash.rows]
     weight = sum(2 if crash.trace else 1 for crash in unexplained)
-    return unexplained if weight >= _KILLS_OUTSIDE_ROWS_TO_STOP else []
+    return unexplained if weight >= KILLS_OUTSIDE_ROWS_TO_STOP else []
 
 
 def _row_error(crash: CrashRecord, row_timeout: float) -> RowError:

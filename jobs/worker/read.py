@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardwork.connectors import uris
+from shardwork.connectors import tables, uris
 from shardwork.connectors.errors import FatalError, RowError, StoreError
 from shardwork.connectors.formats.base import Split
 from shardwork.connectors.formats.batches import Indices, RowBatch, errors_among, failed_row
@@ -48,8 +48,11 @@ class Rows:
         if len(indices) == len(self):
             return self
         data = self.data
-        data = [data[index] for index in indices] if isinstance(data, list) else data.take(indices)
-        return Rows(self.columns.take(indices), errors_among(self.errors, indices), data)
+        if isinstance(data, list):
+            data = [data[index] for index in indices]
+        else:
+            data = data.take(indices) if isinstance(data, RowBatch) else tables.take(data, indices)
+        return Rows(tables.take(self.columns, indices), errors_among(self.errors, indices), data)
 
 
 def rows_to_run(context: RunContext, work: WorkItem) -> list[Rows]:

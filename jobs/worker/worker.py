@@ -4,7 +4,6 @@ They return errors as outcomes. An exception that reached Ray would lose its typ
 actor holding its resources.
 """
 
-import gc
 import time
 from dataclasses import replace
 from functools import partial
@@ -41,15 +40,6 @@ Preprocessed = Shard | InputChanged | Abort
 def attempt_keys(unit: str) -> tuple[str, str]:
     """The keys under which a unit's two stages keep their crash history."""
     return _READING + unit, RUNNING + unit
-
-
-def collect_garbage_rarely() -> None:
-    """For a worker's own process, once its model is loaded.
-
-    A unit makes many small objects, and each collection would go over the model's too.
-    """
-    gc.freeze()
-    gc.set_threshold(50_000)
 
 
 def preprocess_stage(context: RunContext, history: CrashHistory, work: WorkItem) -> Preprocessed:

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardwork.connectors import tables
 from shardwork.connectors.bisection import bisect
 from shardwork.connectors.errors import FatalError, RowError
 from shardwork.connectors.parts import write_part
@@ -86,7 +87,7 @@ class PartBuilder:
         work = replace(self._work, is_complete=self._work.is_complete and left <= self._work.redo)
         settled = np.ones(len(table), bool)
         settled[pending] = False
-        return _stage_part(self._context, work, table.filter(settled))
+        return _stage_part(self._context, work, tables.where(table, settled))
 
     def _succeed(self, rows: Sequence[int], answers: Sequence[Answer]) -> None:
         """Keep answers as columns. One that does not fit them, or that `clean` fails on, fails."""
@@ -132,10 +133,11 @@ class PartBuilder:
         count = len(self._inputs)
         answered = self._answered_rows()
         answers = pa.concat_tables([self._schema.empty_table(), *self._answers]).combine_chunks()
-        if not np.array_equal(answered, np.arange(count)):
-            places = np.full(count, -1)
+        if self._schema and not np.array_equal(answered, np.arange(count)):
+            places = np.full(count, len(answered))
             places[answered] = np.arange(len(answered))
-            answers = answers.take(pa.array(places, mask=places < 0))
+            no_answer = pa.Table.from_pylist([{}], self._schema)
+            answers = tables.take(pa.concat_tables([answers, no_answer]), places)
         inputs = with_errors(self._context, self._inputs, self._errors)
         schema = self._context.schema
         now = pa.scalar(datetime.now(UTC), schema.field("processed_at").type)
@@ -194,4 +196,5 @@ def _merge_with_old_part(context: RunContext, work: WorkItem, processed: pa.Tabl
     # A row that stood for a whole split gives way to the split's records.
     placeholders = work.redo.intersection(map(source_column.of_split, work.splits))
     replaced = pa.concat_arrays([*processed["source"].chunks, pa.array(placeholders, pa.string())])
-    return pa.concat_tables([old.filter(pc.invert(pc.is_in(old["source"], replaced))), processed])
+    staying = tables.where(old, pc.invert(pc.is_in(old["source"], replaced)))
+    return pa.concat_tables([staying, processed])

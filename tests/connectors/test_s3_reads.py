@@ -1,6 +1,7 @@
 """S3 gives the same bytes and errors through obstore as through boto3 alone."""
 
 import gzip
+import os
 import subprocess
 import sys
 
@@ -51,6 +52,12 @@ def test_every_key_gives_its_own_bytes(s3, boto_reads, monkeypatch, installed):
         assert stores.read(f"{s3.uri}/{key}", 0, 1000) == key.encode() + b"!!"
         assert stores.read(f"{s3.uri}/{key}", 1) == key.encode()[1:] + b"!!"
     assert (KEYS[1] in boto_reads) != installed
+
+
+def test_an_address_for_s3_alone_is_read_through_obstore(s3, boto_reads, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", os.environ["AWS_ENDPOINT_URL"])
+    warmed_up(s3)
+    assert len(boto_reads) == 8
 
 
 def test_what_is_unusual_is_left_to_boto3(s3):

@@ -1,5 +1,6 @@
 """The program of a local worker's process: it takes units from the driver, and returns outcomes."""
 
+import gc
 import os
 import pickle
 import threading
@@ -14,7 +15,7 @@ from shardwork.connectors.ratelimit.coordinator import Grant, WorkerReport
 from shardwork.jobs.messages import Abort, RunContext
 from shardwork.jobs.monitoring.logs import forward_warnings
 from shardwork.jobs.worker.watchdog import CrashHistory
-from shardwork.jobs.worker.worker import Worker, collect_garbage_rarely, preprocess_stage
+from shardwork.jobs.worker.worker import Worker, preprocess_stage
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,8 @@ def main(descriptors: Sequence[int]) -> NoReturn:
         stage = partial(preprocess_stage, context, history)
     else:
         stage = Worker(context, history, driver.link, name=name, threads=assignment.threads)
-    collect_garbage_rarely()
+    # A unit makes many small objects, and each collection would go over the model's too.
+    gc.freeze()
     for connection in others:
         threading.Thread(target=_work, args=(connection, stage, context), daemon=True).start()
     _work(first, stage, context)

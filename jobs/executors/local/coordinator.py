@@ -1,14 +1,17 @@
 """What the local workers share, held in the driver: their crashes and their rate limit."""
 
 import logging
+import os
 import shutil
 import threading
 import time
+from collections import Counter
 from collections.abc import Sequence
 
+from shardwork.connectors.errors import FatalError
 from shardwork.connectors.ratelimit.coordinator import Grant, Quota, RateCoordinator, WorkerReport
 from shardwork.jobs.executors.crash_log import CrashLog
-from shardwork.jobs.worker.poison_rows import CrashRecord
+from shardwork.jobs.worker.poison_rows import KILLS_OUTSIDE_ROWS_TO_STOP, CrashRecord
 from shardwork.jobs.worker.watchdog import read_notes
 
 _log = logging.getLogger(__name__)
@@ -20,6 +23,7 @@ class Coordinator:
     def __init__(self, quota: Quota) -> None:
         self._rate = RateCoordinator(quota)
         self._crashes = CrashLog[str]()
+        self._deaths_in_transit = Counter[str]()
         self._lock = threading.Lock()
 
     def history(self, key: str, notes: str) -> Sequence[CrashRecord]:
@@ -27,6 +31,17 @@ class Coordinator:
         with self._lock:
             earlier = self._crashes.begin(key, notes)
             return list(self._crashes.record(key, read_notes(earlier))) if earlier else []
+
+    def died_with(self, unit: str) -> None:
+        """Count a death that no watchdog has seen. Raises FatalError once they are too many."""
+        with self._lock:
+            if not any(map(os.path.exists, self._crashes.latest_notes(unit))):
+                self._deaths_in_transit[unit] += 1
+            if (count := self._deaths_in_transit[unit]) >= KILLS_OUTSIDE_ROWS_TO_STOP:
+                raise FatalError(
+                    f"A worker died {count} times while receiving or returning unit {unit}, as "
+                    "when memory runs out. Try fewer resources.workers."
+                )
 
     def grant(self, report: WorkerReport) -> Grant:
         with self._lock:

@@ -180,8 +180,12 @@ class _Stage:
             while unit := self._take():
                 connection.send_bytes(unit.data)
                 self._emit(_Pickled(unit.unit, connection.recv_bytes()))
-        if unit:
-            self.put(unit, first=True)
+        try:
+            if unit:
+                self._coordinator.died_with(unit.unit)
+                self.put(unit, first=True)
+        except FatalError as error:
+            self._fail(error)
 
     def _take(self) -> _Pickled | None:
         with self._changed:

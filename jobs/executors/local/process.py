@@ -12,6 +12,7 @@ import threading
 from contextlib import suppress
 from multiprocessing import Pipe
 from typing import IO, Any
+from weakref import WeakSet
 
 # The child's standard input is a pipe that nothing writes to. When the driver ends, the kernel
 # closes it and signals the child's process group, so even a call that holds the GIL is ended.
@@ -29,6 +30,17 @@ fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 from shardwork.jobs.executors.local.child import main
 main([int(descriptor) for descriptor in descriptors.split()])
 """
+
+_lifelines = WeakSet[IO[bytes]]()
+
+
+def _close_lifelines() -> None:
+    """A fork of the driver would keep them open after the driver has ended."""
+    for lifeline in _lifelines:
+        lifeline.close()
+
+
+os.register_at_fork(after_in_child=_close_lifelines)
 
 
 class ChildProcess:
@@ -53,6 +65,8 @@ class ChildProcess:
         finally:
             for _, theirs in pipes:
                 theirs.close()
+        assert self._process.stdin
+        _lifelines.add(self._process.stdin)
         self._reaper = threading.Thread(target=self._reap, daemon=True)
         self._reaper.start()
 

@@ -3,6 +3,7 @@
 One Ray row carries whole units, so Ray can neither split a unit nor merge two.
 """
 
+import gc
 import inspect
 import logging
 import pickle
@@ -41,7 +42,7 @@ from shardwork.jobs.executors.sizing import (
     is_elastic,
 )
 from shardwork.jobs.messages import Abort, Outcomes, RunContext, UnitResult, WorkItem
-from shardwork.jobs.worker.worker import Worker, collect_garbage_rarely, preprocess_stage
+from shardwork.jobs.worker.worker import Worker, preprocess_stage
 
 # One that runs, and one that is prefetched.
 _MIN_TASKS_AT_A_WORKER = 2
@@ -250,7 +251,8 @@ class WorkerActor:
             threads=pool.threads,
             gpu=bool(pool.gpus),
         )
-        collect_garbage_rarely()
+        # A unit makes many small objects, and each collection would go over the model's too.
+        gc.freeze()
 
     def __call__(self, batch: pa.Table) -> pa.Table:
         ((number, units),) = _unpack(batch)

@@ -35,7 +35,7 @@ def running_ray():
 
 
 @pytest.mark.parametrize("model", ["Echo", "ArrowEcho"])
-@settings(max_examples=2)
+@settings(max_examples=4)
 @given(
     plain=RECORDS,
     odd=ODD_LINES,

@@ -28,7 +28,7 @@ from tests.support.harness import (
 )
 
 MODELS = """
-import ctypes, os, re, sys, time
+import ctypes, os, re, sys, time, weakref
 import pyarrow as pa
 
 class Imports:
@@ -49,6 +49,21 @@ class Forks(Imports):
                 open("hanging", "w").close()
                 re.match(r"(a+)+$", "a" * 64 + "b")
         return super().__call__(batch)
+
+class DiesReturning(Imports):
+    def __init__(self):
+        from shardwork.jobs.messages import UnitResult
+        UnitResult.__reduce_ex__ = lambda *_: os._exit(1)
+
+class LeavesCycles:
+    columns = pa.schema([("alive", pa.int64())])
+    alive = weakref.WeakSet()
+    def __call__(self, batch):
+        for _ in batch:
+            cycle = Imports()
+            cycle.itself = cycle
+            self.alive.add(cycle)
+        return [{"alive": len(self.alive)}] * len(batch)
 """
 CALLERS = {
     "a script with no main guard": "print('once'); run()",
@@ -116,6 +131,53 @@ def test_killing_the_driver_ends_a_hung_worker_and_what_it_has_forked(job, tmp_p
         assert len(family) >= 3
         driver.kill()
         wait_for(lambda: not any(map(is_alive, family)), 20)
+
+
+def test_workers_end_with_a_driver_whose_fork_lives_on(job, tmp_path):
+    put(tmp_path / "in/a.jsonl", numbered(40, hang=[0]))
+    program = f"""
+import os, threading, time, shardwork
+threading.Thread(target=shardwork.run, args=[{changed(job, backend__class="mine:Forks")!r}]).start()
+while not os.path.exists("hanging"):
+    time.sleep(0.1)
+if not os.fork():
+    print(os.getpid(), flush=True)
+    time.sleep(60)
+    os._exit(0)
+"""
+    with psutil.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE) as driver:
+        fork = psutil.Process(int(driver.stdout.readline()))
+        workers = set(driver.children(recursive=True)) - {fork}
+        driver.kill()
+        try:
+            wait_for(lambda: not any(map(is_alive, workers)), 20)
+            assert workers
+            assert is_alive(fork)
+        finally:
+            fork.kill()
+
+
+def test_a_worker_that_always_dies_returning_a_unit_stops_the_run(job, tmp_path):
+    job = changed(job, backend__class="mine:DiesReturning", resources__workers=1)
+    result = cli("run", job_file(tmp_path, job))
+    assert result.returncode == 1
+    assert "died 6 times while receiving or returning" in result.stderr
+
+
+def test_a_models_cyclic_garbage_is_collected(job, tmp_path):
+    put(tmp_path / "in/a.jsonl", numbered(10_000))
+    job = changed(job, backend__class="mine:LeavesCycles", resources__workers=1)
+    assert cli("run", job_file(tmp_path, job)).returncode == 0
+    assert max(row["alive"] for row in rows(tmp_path / "out").values()) < 2000
+
+
+def test_a_class_in_the_script_itself_is_refused_with_the_remedy(job):
+    job = changed(job, backend__class="__main__:Imports")
+    program = f"{MODELS}\nimport shardwork\nshardwork.run({job!r})"
+    result = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, timeout=120
+    )
+    assert "Put it in a module of its own" in result.stderr
 
 
 def test_a_crash_is_noticed_although_the_worker_has_forked(job, tmp_path):

@@ -45,6 +45,37 @@ class RaysSpelling(Mirror):
     batch_format = "pyarrow"
 
 
+class Narrow(Mirror):
+    input_schema = pa.schema([("text", pa.dictionary(pa.int8(), pa.string()))])
+
+
+class Views(Mirror):
+    input_schema = columns = pa.schema([("do", pa.string_view())])
+
+    def __init__(self, fixed=False):
+        self.fixed = fixed
+
+    def __call__(self, batch):
+        assert self.fixed or "raise" not in batch["do"].to_pylist()
+        return batch
+
+
+class Strict(Mirror):
+    """The record whose `n` is 1 or 2 gets an answer that cannot be stored as it is."""
+
+    input_schema = pa.schema([("n", pa.float64())])
+    box = pa.struct([pa.field("x", pa.int64(), nullable=False)])
+    columns = pa.schema([("box", box), ("at", pa.timestamp("s")), ("count", pa.int64())])
+
+    def __call__(self, batch):
+        numbers = batch["n"].to_pylist()
+        return {
+            "box": [{"x": None} if n == 1 else None for n in numbers],
+            "at": pa.array([1500 if n == 2 else 0 for n in numbers], pa.timestamp("ms")),
+            "count": pandas.Series([None if n == 3 else 7 for n in numbers], dtype="Int64"),
+        }
+
+
 RETURNS = {
     "table": lambda n: pa.Table.from_batches(pa.table({"n": n}).to_batches(1)),
     "list": lambda n: {"n": n.to_pylist()},
@@ -144,6 +175,29 @@ def test_an_answer_is_stored_exactly_or_fails_its_row(tmp_path, kind, failed):
     }
 
 
+def test_no_value_is_changed_to_fit(tmp_path):
+    put(tmp_path / "in/a.jsonl", jsonl({"id": i, "n": n} for i, n in enumerate([0, 1, 2, 3, True])))
+    run(job_of(tmp_path, "Strict"))
+    assert errors(tmp_path / "out") == {
+        "1": "model_error",
+        "2": "model_error",
+        "4": "invalid_record",
+    }
+    assert values(tmp_path, "count") == {"0": (7,), "3": (None,)}
+
+
+@pytest.mark.parametrize("model", [f"{__name__}:Views", "tests.support.models:Echo"])
+def test_view_types_are_limited_isolated_and_retried(tmp_path, model):
+    do = pa.array(["raise" if n in (3, 40) else "a" for n in range(100)], pa.string_view())
+    (tmp_path / "in").mkdir()
+    pq.write_table(pa.table({"id": range(100), "do": do}), tmp_path / "in/a.parquet")
+    job = job_of(tmp_path, "", backend__class=model, input__keep=["do"])
+    assert (run(job, limit=5).rows, run(job).rows) == (5, 100)
+    assert errors(tmp_path / "out") == {"3": "model_error", "40": "model_error"}
+    run(changed(job, backend__options__fixed=True), retry=True, allow_change=True)
+    assert values(tmp_path, "input_do") == {str(n): (v,) for n, v in enumerate(do.to_pylist())}
+
+
 def test_a_class_may_use_its_buffer_again(tmp_path):
     put(tmp_path / "in/a.jsonl", jsonl({"id": n, "n": n} for n in range(6)))
     run(job_of(tmp_path, "Returns", backend__options__kind="buffer", backend__batch_size=1))
@@ -176,6 +230,7 @@ def test_retry_runs_only_the_failed_rows(tmp_path):
     [
         ("NoSchema", "predict", "must declare the fields that it reads"),
         ("RaysSpelling", "predict", 'spell its batch_format "arrow"'),
+        ("Narrow", "predict", "more values than int8 can index"),
         ("Mirror", "transcribe", "only for task: predict"),
     ],
 )
