@@ -4,6 +4,7 @@ They are also the examples that docs/development.md points to.
 """
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -29,6 +30,7 @@ from shardwork.jobs.cli import app
 from shardwork.jobs.commands.plan.estimate import EstimateOptions, estimate
 from shardwork.jobs.config.load import build_job
 from tests.support.harness import changed, errors, job_file, put, rows, run, runtime
+from tests.support.loopback import ROOT
 from tests.support.outputs import photo
 
 # The task: how dark an image is.
@@ -213,8 +215,9 @@ def run_on_ray(path):
 @pytest.mark.ray
 def test_all_three_run_on_ray(job, tmp_path):
     program = f"import sys, {__name__} as toys; toys.run_on_ray(sys.argv[1])"
-    subprocess.run(
-        [sys.executable, "-c", program, job_file(tmp_path, job)], check=True, timeout=300
-    )
+    # Ray runs the hook before it gives a worker the driver's path.
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    command = [sys.executable, "-c", program, job_file(tmp_path, job)]
+    subprocess.run(command, check=True, timeout=300, env={**os.environ, "PYTHONPATH": path})
     assert darkness(tmp_path / "out") == EXPECTED
     assert errors(tmp_path / "out") == {"a.pairs#3": "invalid_record"}

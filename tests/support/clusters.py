@@ -12,13 +12,12 @@ from ray.cluster_utils import Cluster
 from tests.support.servers import free_port
 
 
-def ray_processes(name, ancestor=None):
-    """The Ray workers with `name` in their title, below a process or else below this one."""
+def ray_processes(name, ancestor):
+    """The Ray actors of the class `name`, below a process."""
     found = []
     for process in psutil.Process(ancestor).children(recursive=True):
         with suppress(psutil.Error):
-            title = " ".join(process.cmdline())
-            if title.startswith("ray::") and name in title:
+            if " ".join(process.cmdline()).startswith(f"ray::{name}"):
                 found.append(process)
     return found
 

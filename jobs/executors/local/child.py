@@ -30,7 +30,7 @@ class Assignment:
 
 
 class _Driver:
-    """The way to the driver's `Coordinator`."""
+    """The way to the driver's `LocalCoordinator`."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection

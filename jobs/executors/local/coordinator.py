@@ -17,7 +17,7 @@ from shardwork.jobs.worker.watchdog import read_notes
 _log = logging.getLogger(__name__)
 
 
-class Coordinator:
+class LocalCoordinator:
     """Workers call `history`, `grant` and `warn`, each through a thread of its own."""
 
     def __init__(self, quota: Quota) -> None:

@@ -16,7 +16,7 @@ from typing import IO, Any, NamedTuple
 from shardwork.connectors.errors import FatalError, describe
 from shardwork.jobs.executors.base import Executor, drain
 from shardwork.jobs.executors.local.child import Assignment
-from shardwork.jobs.executors.local.coordinator import Coordinator
+from shardwork.jobs.executors.local.coordinator import LocalCoordinator
 from shardwork.jobs.executors.local.process import ChildProcess
 from shardwork.jobs.executors.machine import this_machine
 from shardwork.jobs.executors.sizing import Node, Pool, count_preprocessors
@@ -44,7 +44,7 @@ class LocalExecutor(Executor):
 
     def run(self, context: RunContext, work_items: Iterable[WorkItem], pool: Pool) -> Outcomes:
         profile = context.backend.profile
-        coordinator = Coordinator(context.quota)
+        coordinator = LocalCoordinator(context.quota)
         done = SimpleQueue[_Pickled | BaseException | int]()
         with ExitStack() as stack:
             stack.enter_context(closing(coordinator))
@@ -71,7 +71,7 @@ class LocalExecutor(Executor):
         self,
         done: "SimpleQueue[_Pickled | BaseException | int]",
         feeder: "_Feeder",
-        coordinator: Coordinator,
+        coordinator: LocalCoordinator,
     ) -> Outcomes:
         """Yield outcomes until there are as many as the feeder says it has sent."""
         count = 0
@@ -98,7 +98,7 @@ class _Stage:
     def __init__(
         self,
         assignment: Assignment,
-        coordinator: Coordinator,
+        coordinator: LocalCoordinator,
         log: IO[Any],
         emit: Callable[[_Pickled], None],
         fail: Callable[[BaseException], None],

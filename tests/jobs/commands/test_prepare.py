@@ -59,7 +59,8 @@ def test_recordings_keep_their_bytes_ids_sources_and_failures(job, tmp_path):
     later = same_through_parts(tmp_path, job)
     assert (later["broken.wav"]["error"], later["day=mon/0.wav"]["input_day"]) == ("corrupt", "mon")
     assert rows(tmp_path / "packed")["day=mon/0.wav"]["media"] == wav(0.1, rate=8000)
-    assert len(list(tmp_path.glob("packed/part-*"))) == 1
+    # One for each worker.
+    assert len(list(tmp_path.glob("packed/part-*"))) == 2
 
 
 def test_slices_of_a_manifest(tmp_path):

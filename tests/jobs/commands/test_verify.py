@@ -142,6 +142,7 @@ def test_the_corpus_is_compared_and_repeated_ids_are_named(job, tmp_path):
 def test_a_corrupt_recording_does_not_hide_the_rows_after_it(tmp_path):
     (tmp_path / "in").mkdir()
     pq.write_table(pa.table({"audio": [wav(), b"broken", wav()]}), tmp_path / "in/a.parquet")
-    run(listener_job(tmp_path, input__media="audio", limits__max_failure_rate=1))
+    job = listener_job(tmp_path, input__media="audio", limits__max_failure_rate=1)
+    run(changed(job, resources__unit_rows=3))
     rewritten(lambda table: table[:2])(tmp_path / "out" / FIRST)
     assert faults(tmp_path / "out") == [("rows", FIRST)]

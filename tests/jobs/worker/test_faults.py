@@ -208,9 +208,6 @@ def test_a_store_outage_is_waited_out(job, tmp_path, s3, proxy, method, paths):
     (tmp_path / "pause").unlink()
 
     def outage(requested_method, path):
-        # It lasts longer than the attempts that one bad object gets.
-        if max(refusals.values(), default=0) >= 30:
-            return None
         if requested_method != method or paths not in path:
             return None
         refusals[path] += 1
@@ -220,10 +217,11 @@ def test_a_store_outage_is_waited_out(job, tmp_path, s3, proxy, method, paths):
         wait_for((tmp_path / "seen").exists)
         proxy.fault = outage
         gate.touch()
-        stdout, stderr = driver.communicate(timeout=300)
-    assert json.loads(stdout)["succeeded"] == 80, stderr
-    assert max(refusals.values()) >= 30
-    assert "Waiting up to 600 s for the store" in stderr
+        assert any("Waiting up to 600 s for the store" in line for line in driver.stderr)
+        # It lasts longer than the attempts that one bad object gets.
+        wait_for(lambda: max(list(refusals.values())) >= 30)
+        proxy.fault = lambda method, path: None
+        assert ended(driver)["succeeded"] == 80
     assert sorted(int(row["id"]) for row in s3.rows("out")) == list(range(80))
     assert len(journal(tmp_path / "seen")) == 80
 
