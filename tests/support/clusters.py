@@ -12,12 +12,13 @@ from ray.cluster_utils import Cluster
 from tests.support.servers import free_port
 
 
-def ray_processes(name, ancestor):
-    """The Ray actors of the class `name`, below a process."""
+def ray_processes(name, ancestor=None):
+    """The Ray workers with `name` in their title, below a process or else below this one."""
     found = []
     for process in psutil.Process(ancestor).children(recursive=True):
         with suppress(psutil.Error):
-            if " ".join(process.cmdline()).startswith(f"ray::{name}"):
+            title = " ".join(process.cmdline())
+            if title.startswith("ray::") and name in title:
                 found.append(process)
     return found
 

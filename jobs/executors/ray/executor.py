@@ -7,8 +7,9 @@ import gc
 import inspect
 import logging
 import pickle
+import time
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
@@ -121,7 +122,8 @@ class RayExecutor(Executor):
     def _outcomes(self, context: RunContext, dataset: Dataset, queue: WorkQueue) -> Outcomes:
         metrics = None if self._private else Metrics(context.output.uri)
         batches = dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
-        with closing(cast(Generator[pa.Table, None, None], iter(batches))) as tables:
+        tables = cast(Generator[pa.Table, None, None], iter(batches))
+        with _stopping(dataset), closing(tables):
             for number, outcomes in (task for table in tables for task in _unpack(table)):
                 results = [outcome for outcome in outcomes if isinstance(outcome, UnitResult)]
                 seconds = sum(result.timing.busy + result.preprocessing for result in results)
@@ -130,6 +132,21 @@ class RayExecutor(Executor):
                     if metrics:
                         metrics.record(results)
                     yield from outcomes
+
+
+@contextmanager
+def _stopping(dataset: Dataset) -> Iterator[None]:
+    """Free the workers of a run that ends early. Ray 2.53 leaves that to the garbage collector."""
+    try:
+        yield
+    except BaseException:
+        # The exception's traceback keeps the dataset alive.
+        dataset.__del__()
+        # Its iterator's threads notice within half a second. If they outlast the connection to
+        # Ray, they end this process.
+        time.sleep(1)
+        gc.collect()
+        raise
 
 
 def _tasks_at_a_worker(profile: Profile) -> int:

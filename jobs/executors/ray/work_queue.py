@@ -23,6 +23,7 @@ _TASK_SECONDS = 1.0
 _MAX_UNITS_PER_TASK = 32
 _POLL_SECONDS = 0.1
 _RESIZE_SECONDS = 2
+_CLOSE_SECONDS = 5
 
 _log = logging.getLogger(__name__)
 
@@ -73,8 +74,9 @@ class WorkQueue:
         self._changed = threading.Condition()
         self._began = time.monotonic()
         self._starved_seconds = 0.0
-        for target in (self._fill, self._publish):
-            threading.Thread(target=target, daemon=True).start()
+        threading.Thread(target=self._fill, daemon=True).start()
+        self._publisher = threading.Thread(target=self._publish, daemon=True)
+        self._publisher.start()
 
     @property
     def starved(self) -> float:
@@ -97,6 +99,8 @@ class WorkQueue:
         with self._changed:
             self._closed = True
             self._changed.notify_all()
+        # A call to Ray while it shuts down would end the process.
+        self._publisher.join(_CLOSE_SECONDS)
 
     def _fill(self) -> None:
         try:

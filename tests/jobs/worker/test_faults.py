@@ -61,7 +61,7 @@ def kill_coordinator(driver):
     from shardwork.jobs.executors.ray.coordinator import CoordinatorActor
     from tests.support.clusters import ray_processes
 
-    (process,) = ray_processes(CoordinatorActor.__name__, driver.pid)
+    (process,) = ray_processes(f"::{CoordinatorActor.__name__}", driver.pid)
     process.kill()
 
 

@@ -157,8 +157,9 @@ def test_a_node_leaves_and_another_joins(seaweedfs, tmp_path):
             )
             nodes.remove(leaves)
             joins = nodes.add(cpus=2, gpus=2)
-            wait_for(lambda: re.search(r"ray_shardwork_rows\S* [1-9]", nodes.metrics()))
-            assert "ray_shardwork_model_idle" in nodes.metrics()
+            # Ray 2.53 gives a gauge's value to one scrape only.
+            wanted = (r"ray_shardwork_rows\S* [1-9]", "ray_shardwork_model_idle")
+            wait_for(lambda: (text := nodes.metrics()) and all(re.search(w, text) for w in wanted))
             wait_for(lambda: len({pid for pid, _ in journal(seen)}) == 4)
             pause.unlink()
             summary = ended(driver)
@@ -221,7 +222,7 @@ def test_fifty_kills_lose_double_and_blame_no_row(tmp_path):
     weights = {"worker": 5, "coordinator": 1, "read task": 1, "node": 2, "driver": 1}
     titles = {
         "worker": WorkerActor.__name__,
-        "coordinator": CoordinatorActor.__name__,
+        "coordinator": f"::{CoordinatorActor.__name__}",
         "read task": "ray::Read",
     }
     kills = Counter()
