@@ -74,8 +74,9 @@ class WorkQueue:
         self._changed = threading.Condition()
         self._began = time.monotonic()
         self._starved_seconds = 0.0
-        threading.Thread(target=self._fill, daemon=True).start()
+        filler = threading.Thread(target=self._fill, daemon=True)
         self._publisher = threading.Thread(target=self._publish, daemon=True)
+        filler.start()
         self._publisher.start()
 
     @property

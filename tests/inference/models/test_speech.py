@@ -158,6 +158,7 @@ def test_a_slices_times_count_from_its_start_also_on_a_retry(tmp_path):
     assert segment["start"] == pytest.approx(5, abs=0.4)
 
 
+@pytest.mark.slow
 def test_translation_equals_generate(data):
     spanish = samples_of(data / "speech-extra/fleurs-es-002.ogg")
     row = transcribe(spanish, translate=True)
@@ -193,6 +194,7 @@ def test_a_loop_in_a_short_window_is_truncated():
     assert transcribe(CLIP, decoder=LoopingDecoder(), language="en")["text"] == "the"
 
 
+@pytest.mark.slow
 def test_a_window_that_fills_the_decoder_is_decoded_again_in_halves(data, encoder):
     clip = data / "speech/1688-142285-0000.flac"
     truth = references(data / "speech/manifest.jsonl", "audio")[clip.name]["text"]
