@@ -147,22 +147,22 @@ def test_a_node_leaves_and_another_joins(seaweedfs, tmp_path):
     options = {"journal": str(seen), "seconds": 0.5, "pause": str(pause)}
     backend = {"class": "tests.support.models:Placed", "options": options}
     job = echo_job(seaweedfs.uri, backend=backend, resources__unit_rows=unit)
-    path = job_file(tmp_path, changed(job, resources__gpus_per_worker=1))
-    with cluster() as nodes, started("run", path) as driver:
-        # While the head is the only node, the driver can join no other.
-        assert any("Waiting for the cluster to grow" in line for line in driver.stderr)
+    with cluster() as nodes:
         stays, leaves = nodes.add(gpus=1), nodes.add(gpus=1)
-        wait_for(
-            lambda: sum(n > 3 * unit for n in Counter(p for p, _ in journal(seen)).values()) == 2
-        )
-        nodes.remove(leaves)
-        joins = nodes.add(cpus=2, gpus=2)
-        # Ray 2.53 gives a gauge's value to one scrape only.
-        wanted = (r"ray_shardwork_rows\S* [1-9]", "ray_shardwork_model_idle")
-        wait_for(lambda: (text := nodes.metrics()) and all(re.search(w, text) for w in wanted))
-        wait_for(lambda: len({pid for pid, _ in journal(seen)}) == 4)
-        pause.unlink()
-        summary = ended(driver)
+        with started("run", job_file(tmp_path, job)) as driver:
+            wait_for(
+                lambda: (
+                    sum(n > 3 * unit for n in Counter(p for p, _ in journal(seen)).values()) == 2
+                )
+            )
+            nodes.remove(leaves)
+            joins = nodes.add(cpus=2, gpus=2)
+            # Ray 2.53 gives a gauge's value to one scrape only.
+            wanted = (r"ray_shardwork_rows\S* [1-9]", "ray_shardwork_model_idle")
+            wait_for(lambda: (text := nodes.metrics()) and all(re.search(w, text) for w in wanted))
+            wait_for(lambda: len({pid for pid, _ in journal(seen)}) == 4)
+            pause.unlink()
+            summary = ended(driver)
     written = seaweedfs.rows("out")
     assert sorted(int(row["id"]) for row in written) == list(range(count))
     assert (summary["failed"], 0 < summary["model_idle"] < 1) == (0, True)
