@@ -41,7 +41,7 @@ class RunContext:
     probe_splits: list[Split]
     """Splits from all over the corpus, to tell one bad object from a failing store."""
     has_success: bool
-    """Whether the output already holds a success, or failures are to be written regardless."""
+    """Whether the output held a success when the run began."""
     input_schema: pa.Schema | None = None
     """For a backend that takes record batches: the fields that it reads."""
     cloud_folder: str | None = None
@@ -60,7 +60,10 @@ class RunContext:
     def quota(self) -> Quota:
         """The limits that this run's calls share."""
         quota = self.backend.profile.quota or Quota()
-        return quota._replace(budget=self.job.limits.max_requests, has_success=self.has_success)
+        limits = self.job.limits
+        return quota._replace(
+            budget=limits.max_requests, has_success=self.has_success, fail_fast=limits.fail_fast
+        )
 
     @cached_property
     def secrets(self) -> list[str]:

@@ -9,6 +9,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from shardwork.connectors.blame import FAILED_ROWS_TO_STOP
 from shardwork.connectors.endpoints.calls import MAX_WORKER_CONCURRENCY
 from shardwork.connectors.ratelimit.adaptive import AdaptiveConcurrency, AdaptiveRate, Traffic
 from shardwork.connectors.text import counted
@@ -17,8 +18,6 @@ REPORT_SECONDS = 0.1
 """The interval between the reports of an active worker."""
 GRANT_SECONDS = 2.0
 """How long a grant is valid. A worker that gets no new one stops sending."""
-FAILED_ROWS_TO_STOP = 20
-"""The run stops when this many rows have failed and none has succeeded."""
 
 _WORKER_TIMEOUT_SECONDS = 3.0
 _MIN_ALLOWANCE = 32
@@ -37,6 +36,8 @@ class Quota(NamedTuple):
     """Requests in total."""
     has_success: bool = False
     """Whether some row is known to have succeeded."""
+    fail_fast: bool = True
+    """False if the job accepts any failure rate."""
 
 
 class StopRequest(NamedTuple):
@@ -130,7 +131,7 @@ class RateCoordinator:
 
     def __init__(self, quota: Quota) -> None:
         self._quota = quota
-        self._has_success = quota.has_success
+        self._has_success = quota.has_success or not quota.fail_fast
         self._adaptive_rate = AdaptiveRate(quota.rate, quota.search)
         self._adaptive_concurrency = AdaptiveConcurrency()
         self._live: dict[str, _WorkerShare] = {}

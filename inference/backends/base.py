@@ -126,6 +126,14 @@ class BackendCheck:
     """For this run's workers, where the check has found out more than the job says."""
 
 
+class ControlRow(NamedTuple):
+    """A row to try in place of one that has failed. Its answer is thrown away."""
+
+    items: Any
+    """A batch of one, as `Items.take` gives it."""
+    is_known_good: bool
+
+
 @dataclass(frozen=True)
 class WorkerEnv:
     """What a worker gives the runner that it opens."""
@@ -136,13 +144,13 @@ class WorkerEnv:
     row_timeout: float
     outage_timeout: float
     has_success: bool
-    """Whether some row is known to have succeeded, or failures are to be written regardless."""
+    """Whether the output held a success when the run began."""
     fail_fast: bool
     """Whether the run stops if its first rows all fail."""
     rate_link: CoordinatorLink
     """The way to the coordinator that shares out the profile's quota."""
-    find_good_item: Callable[[], Any]
-    """Returns the item of a row that has succeeded, or None."""
+    find_controls: Callable[[], Iterator[ControlRow]]
+    """Yields a few rows that have succeeded, and then untried ones from all over the corpus."""
     scrub: Callable[[object], str]
     """Turns an error into text without the job's secrets."""
     log_traceback: Callable[[], None]

@@ -89,7 +89,8 @@ class EndpointRunner(Runner):
         return outcomes, self._limiter.stop
 
     async def _known_good_call(self) -> Exchange[object] | None:
-        request = await asyncio.to_thread(self._env.find_good_item)
+        control = await asyncio.to_thread(next, self._env.find_controls(), None)
+        request = control and control.is_known_good and control.items[0]
         if not (request and request.chunks):
             return None
         return exchange(self._encoder, [(request, request.chunks[0])], self._client.secrets)

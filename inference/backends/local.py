@@ -78,7 +78,7 @@ class LocalRunner(Runner):
                     continue
                 if result.cause == "unavailable":
                     out_of_memory += 1
-                has_success = self._env.has_success or items.has_success
+                has_success = self._env.has_success or not self._env.fail_fast or items.has_success
                 if out_of_memory >= _OUT_OF_MEMORY_ROWS_TO_STOP and not has_success:
                     raise FatalError(f"The model has run out of memory on every row. {result}")
                 yield Failed(rows[0], result)

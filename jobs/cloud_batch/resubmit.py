@@ -6,9 +6,9 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
+from shardwork.connectors.blame import FAILED_ROWS_TO_STOP
 from shardwork.connectors.cloud_batch.service import CloudJobSpec, CloudJobStatus
 from shardwork.connectors.errors import FatalError, RowError, StoreError
-from shardwork.connectors.ratelimit.coordinator import FAILED_ROWS_TO_STOP
 from shardwork.connectors.text import counted
 from shardwork.connectors.threads import thread_map
 from shardwork.inference.backends.base import Answered
@@ -60,7 +60,7 @@ class Resubmitter:
         limits = context.job.limits
         self._poller = JobPoller(self._service, batch_state, limits.outage_timeout, show)
         self._has_lines = self._backend.stages_lines
-        self._has_success = context.has_success
+        self._has_success = context.has_success or not limits.fail_fast
         self._fail_fast = limits.fail_fast and not batch.retry
         self._unwritten = dict.fromkeys(batch.units)
         self._keys: dict[str, list[str]] = {}

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from shardwork.connectors.ratelimit.coordinator import FAILED_ROWS_TO_STOP
+from shardwork.connectors.blame import FAILED_ROWS_TO_STOP
 
 
 class Losses(NamedTuple):

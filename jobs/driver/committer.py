@@ -83,7 +83,11 @@ class Committer:
         Until an endpoint has answered one row, its refusals may be the job's fault. They are held
         back, so that they stay pending if the run stops over them.
         """
-        awaits_success = context.backend.profile.quota is not None and not context.has_success
+        awaits_success = (
+            context.backend.profile.quota is not None
+            and not context.has_success
+            and context.job.limits.fail_fast
+        )
         held_back: list[UnitResult] = []
         for outcome in outcomes:
             self.usage = max(self.usage, usage_of(outcome))

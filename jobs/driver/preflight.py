@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import pyarrow as pa
 
@@ -15,6 +15,7 @@ from shardwork.connectors.stores.client import Stores
 from shardwork.connectors.stores.driver import Entry
 from shardwork.inference.cleaning import Cleaner
 from shardwork.jobs.config.job import Job, build_backend, with_absolute_paths
+from shardwork.jobs.config.stores import stores_for
 from shardwork.jobs.driver.field_checks import field_warnings, sample_fields
 from shardwork.jobs.executors.base import Executor
 from shardwork.jobs.executors.choice import start_executor
@@ -51,7 +52,7 @@ class Preflight:
 
     def __init__(self, job: Job, runtime: Runtime, show: Callable[[str], None]) -> None:
         self.job = with_absolute_paths(job)
-        self.output = _output_of(self.job, runtime.stores)
+        self.output = Output(stores_for(self.job, runtime.stores), uris.redact(self.job.output))
         self.listing: Listing | None = None
         self.warnings: list[str] = []
         self.input_schema: pa.Schema | None = None
@@ -124,14 +125,6 @@ class Preflight:
         cluster = ClusterSetup(executor, self.job, self._worker_memory)
         cluster.prepare(self.output.stores, claim, sample, self._show)
         return cluster
-
-
-def _output_of(job: Job, stores: Stores) -> Output:
-    """The job's output, with stores that know the secrets in the job's URLs."""
-    places = [*job.input.uri, job.output, *job.backend.paths().values()]
-    private = tuple(place for place in places if uris.secrets(place))
-    stores = replace(stores, outage_timeout=job.limits.outage_timeout, private=private)
-    return Output(stores, uris.redact(job.output))
 
 
 def _check_not_temporary(output: str) -> None:

@@ -229,7 +229,7 @@ class _Run:
             staging=self._lease.folder,
             claim=self._lease.claim,
             probe_splits=state.plan.spread(_PROBE_SPLITS),
-            has_success=counts.rows > counts.failed or not job.limits.fail_fast,
+            has_success=counts.rows > counts.failed,
             input_schema=self._preflight.input_schema,
         )
 

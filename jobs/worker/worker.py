@@ -24,7 +24,7 @@ from shardwork.jobs.messages import (
 )
 from shardwork.jobs.monitoring.timing import Stopwatch
 from shardwork.jobs.worker.batching import ShardItems
-from shardwork.jobs.worker.known_good import find_good_item
+from shardwork.jobs.worker.controls import find_controls
 from shardwork.jobs.worker.poison_rows import all_rows_crash
 from shardwork.jobs.worker.preprocess import preprocess
 from shardwork.jobs.worker.read import FileChanged
@@ -82,7 +82,7 @@ class Worker:
             has_success=context.has_success,
             fail_fast=limits.fail_fast,
             rate_link=rate_link,
-            find_good_item=partial(find_good_item, context),
+            find_controls=partial(find_controls, context),
             scrub=context.message,
             log_traceback=context.log_traceback,
             staging_folder=context.cloud_folder,
@@ -134,7 +134,11 @@ class Worker:
 
     def _run(self, runner: Runner, shard: Shard, watchdog: Watchdog) -> UnitOutcome:
         context, plan = self._context, watchdog.plan
-        if all_rows_crash(watchdog.crashes, plan) and not context.has_success:
+        if (
+            all_rows_crash(watchdog.crashes, plan)
+            and context.job.limits.fail_fast
+            and not context.has_success
+        ):
             example = next(iter(plan.poison_rows.values()))
             raise FatalError(f"The model has crashed or hung on every row it was given. {example}")
         part = PartBuilder(context, shard.work, shard.table)
