@@ -15,6 +15,8 @@ class Summary(BaseModel):
     causes: dict[str, int] = {}
     examples: dict[str, str] = {}
     """One failed row for each cause, with its message."""
+    versions: dict[str, int] = {}
+    """The rows of each model version, oldest first. A run that is stopped leaves it empty."""
     processed: int = 0
     """Rows done by this call."""
     pending: int = 0

@@ -8,6 +8,7 @@ from shardwork.jobs.config.job import Job
 from shardwork.jobs.config.load import build_job, read_job
 from shardwork.jobs.output.reader import is_running, output_at
 from shardwork.jobs.output.resume import keys_with_secrets
+from shardwork.jobs.output.versions import rows_by_version
 from shardwork.jobs.summary import Summary
 
 
@@ -15,7 +16,11 @@ def status(location: str) -> Summary:
     """The counts of an output's committed rows, and whether a run is writing it."""
     output = output_at(location)
     output.require_job_file()
-    return output.load().summary(output.uri).model_copy(update={"running": is_running(output)})
+    state = output.load()
+    summary = state.summary(output.uri)
+    summary.versions = rows_by_version(output, state)
+    summary.running = is_running(output)
+    return summary
 
 
 def failed_rows(location: str, causes: Sequence[str]) -> Iterator[dict[str, str]]:

@@ -35,6 +35,10 @@ def _lines(summary: Summary) -> Iterator[str]:
         f"{state}: {counted(summary.rows, 'row')} in {summary.output} "
         f"({summary.succeeded:,} succeeded, {summary.failed:,} failed{pending})."
     )
+    if len(summary.versions) > 1:
+        yield "Rows by model version:"
+        for version, count in summary.versions.items():
+            yield f"  {count:>7,} by {version}"
     yield from _about_the_run(summary)
     yield from _next_steps(summary)
 

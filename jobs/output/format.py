@@ -28,7 +28,7 @@ from datetime import datetime
 from typing import Any, BinaryIO, NamedTuple
 
 import pyarrow as pa
-from pydantic import BaseModel
+from pydantic import BaseModel, TypeAdapter
 
 from shardwork.connectors.cloud_batch.service import CloudJobSpec, CloudJobStatus
 from shardwork.connectors.endpoints.calls import Call
@@ -47,6 +47,7 @@ OPEN = "open/"
 """An empty file for each unit whose part holds only some of its rows."""
 INTENT = "intent.json"
 COUNTS = "tallies.json"
+VERSIONS = "versions.json"
 THROUGHPUT = "effort.json"
 SUMMARY = "summary.json"
 HISTORY = "history/"
@@ -78,14 +79,25 @@ def segment_of(unit: str) -> int:
     return int(unit.partition("-")[0])
 
 
-# job.json. The field names of these two classes are its keys.
+# job.json. The field names of these classes are its keys.
 
 Differences = dict[str, tuple[Any, Any]]
 """The old and the new value of each setting that differs."""
 
+CONTENT = " (content)"
+CODE = " (code)"
+"""After a setting's name, these name the fingerprint of the files or the code that it points to."""
+
+
+class StoredPin(BaseModel):
+    """The files that a setting pointed to. `inference/pinned_files.py` makes both digests."""
+
+    stamp: str
+    content: str
+
 
 class SettingsChange(BaseModel):
-    """A change of settings that `--allow-change` let through."""
+    """A change of settings, of the model's files or of the user's code that a run let through."""
 
     at: datetime
     settings: Differences
@@ -105,6 +117,18 @@ class StoredJob(BaseModel):
     """The model's pinned hub commit."""
     arrow_schema: str
     changes: list[SettingsChange] = []
+    files: dict[str, StoredPin] = {}
+    """By setting, the model's files. Release 0.1.0 recorded none."""
+    code: dict[str, str] = {}
+    """By setting, a digest of the user's modules."""
+    changing_columns: bool = False
+    """Some parts, which hold only failed rows, may still have the columns of an earlier job."""
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        """Those of the files and the code, under the keys that they have in `changes`."""
+        contents = {key + CONTENT: pin.content for key, pin in self.files.items()}
+        return contents | {key + CODE: digest for key, digest in self.code.items()}
 
     @property
     def columns(self) -> pa.Schema:
@@ -255,6 +279,28 @@ def decode_counts(data: bytes) -> dict[str, tuple[str, RowCounts]]:
         counts = RowCounts(rows=tally["rows"], causes=tally["causes"], examples=tally["examples"])
         parts[unit] = stored["version"], counts
     return parts
+
+
+# versions.json: a cache, in an output whose model has changed.
+
+
+class EarlierRows(NamedTuple):
+    """The rows that were written before the newest model took over."""
+
+    until: datetime
+    parts: dict[str, tuple[str, list[int]]]
+    """For each unit that has any: its part's version, and its rows of each earlier model."""
+
+
+_EARLIER_ROWS = TypeAdapter(EarlierRows)
+
+
+def encode_earlier_rows(earlier: EarlierRows) -> bytes:
+    return json.dumps({"until": earlier.until.isoformat(), "parts": earlier.parts}).encode()
+
+
+def decode_earlier_rows(data: bytes) -> EarlierRows:
+    return _EARLIER_ROWS.validate_json(data)
 
 
 # effort.json, summary.json and history/<start>-<run>.json

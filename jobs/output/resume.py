@@ -111,6 +111,19 @@ class ResolvedJob:
         return not all(self.differences["input.media"])
 
 
+def with_columns(failed_rows: pa.Table, schema: pa.Schema) -> pa.Table:
+    """A part that has no success, with other columns for the answers that it lacks."""
+    present = set(failed_rows.column_names)
+
+    def column(field: pa.Field) -> Any:
+        old = failed_rows[field.name] if field.name in present else None
+        if old is None or old.null_count == len(old):
+            return pa.nulls(len(failed_rows), field.type)
+        return old.cast(field.type)
+
+    return pa.table(list(map(column, schema)), schema=schema)
+
+
 def keys_with_secrets(job: Job) -> list[str]:
     """The settings that hold a secret, and not merely the mark where one was."""
     keys = []

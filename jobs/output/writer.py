@@ -12,7 +12,7 @@ from shardwork.connectors.errors import FatalError
 from shardwork.connectors.formats.base import Split
 from shardwork.connectors.parts import JOB, part_name, write_part
 from shardwork.connectors.threads import thread_map
-from shardwork.jobs.output import format, source_column
+from shardwork.jobs.output import format, source_column, versions
 from shardwork.jobs.output.counts import RowCounts
 from shardwork.jobs.output.format import (
     INTENT,
@@ -25,6 +25,7 @@ from shardwork.jobs.output.format import (
 )
 from shardwork.jobs.output.lease import Lease
 from shardwork.jobs.output.plan import Plan
+from shardwork.jobs.output.resume import with_columns
 from shardwork.jobs.output.state import RESTORE, Output, OutputState
 from shardwork.jobs.summary import Summary
 from shardwork.version import __version__
@@ -97,6 +98,8 @@ class Writer:
     def store_job(self, stored_job: StoredJob) -> None:
         """Store the job that this run writes with, and the release of Shardwork that runs it."""
         if stored_job != self.state.stored_job:
+            self._save_versions(versions.before_change(self._output, self.state, stored_job))
+            self._change_columns(stored_job)
             self._write(JOB, format.encode_job(stored_job))
             self.state.stored_job = stored_job
         name = format.history_file(self._lease.run_id, self._started)
@@ -152,6 +155,9 @@ class Writer:
             total = Throughput(rows + summary.processed, seconds + summary.seconds)
             self._write(format.THROUGHPUT, format.encode_throughput(total))
         self._save_counts()
+        earlier_rows = versions.earlier_rows(self._output, self.state)
+        self._save_versions(earlier_rows)
+        summary.versions = versions.labelled(self.state, earlier_rows)
         self._write(format.SUMMARY, format.encode_summary(summary))
         if summary.complete and not self.state.marked_complete:
             self.stores.write(self._output.success, b"")
@@ -159,6 +165,25 @@ class Writer:
 
     def _write(self, name: str, data: bytes) -> None:
         self.stores.write(self._output.own(name), data)
+
+    def _save_versions(self, earlier_rows: format.EarlierRows | None) -> None:
+        if earlier_rows:
+            self._write(format.VERSIONS, format.encode_earlier_rows(earlier_rows))
+
+    def _change_columns(self, new_job: StoredJob) -> None:
+        """Give the parts the new job's columns. They can differ only while no row has succeeded."""
+        earlier, schema = self.state.stored_job, new_job.columns
+        if not earlier or (earlier.columns == schema and not earlier.changing_columns):
+            return
+        self.mark_incomplete()
+        self._write(JOB, format.encode_job(new_job.model_copy(update={"changing_columns": True})))
+
+        def rewrite(unit: str) -> None:
+            staged = f"{self._lease.folder}/{uuid.uuid4().hex}"
+            write_part(self.stores, staged, with_columns(self._output.read_part(unit), schema))
+            self._replace_part(unit, staged, self.state.parts[unit])
+
+        list(thread_map(rewrite, list(self.state.parts)))
 
     def _store_segment(self, header: SegmentHeader, units: Units) -> None:
         plan = self.state.plan
@@ -175,12 +200,12 @@ class Writer:
     def _save_counts(self) -> None:
         began = time.monotonic()
         # In this order, no count is older than the version that it is saved with.
-        versions = self._output.part_versions()
+        stored = self._output.part_versions()
         moving = set(self._moving)
         known = dict(self.state.parts)
         parts = {
             unit: (version, known[unit])
-            for unit, version in versions.items()
+            for unit, version in stored.items()
             if unit in known and unit not in moving
         }
         self._write(format.COUNTS, format.encode_counts(parts))

@@ -20,6 +20,7 @@ from shardwork.jobs.commands.scoring.accuracy import Accuracy, NoMatchingRows, S
 from shardwork.jobs.commands.scoring.top_rows import TopRows
 from shardwork.jobs.output.format import COMMON_COLUMNS
 from shardwork.jobs.output.reader import OutputReader
+from shardwork.jobs.output.versions import rows_by_version
 from shardwork.jobs.summary import Summary
 
 _EXAMPLES_PER_CAUSE = 5
@@ -29,6 +30,7 @@ _SUMMARY_KEYS = {
     "succeeded",
     "failed",
     "causes",
+    "versions",
     "pending",
     "complete",
     "running",
@@ -130,6 +132,7 @@ class _ReportStats:
             "succeeded": self._rows - failed,
             "failed": failed,
             "causes": dict(self._causes.most_common()),
+            "versions": rows_by_version(self._reader.output, self._reader.state),
         }
         return self._reader.summary.model_copy(update=counts)
 

@@ -10,6 +10,9 @@ from shardwork.jobs.commands.review.pages import percent
 def report_lines(result: dict[str, Any]) -> Iterator[str]:
     rows = counted(result["rows"], "row")
     yield f"Wrote {result['report']}: {rows}, {result['failed']:,} failed."
+    if len(result["versions"]) > 1:
+        for version, count in result["versions"].items():
+            yield f"  {count:>7,} by {version}"
     if accuracy := result["accuracy"]:
         value = percent(accuracy["value"], ".2f")
         rows = counted(accuracy["rows"], "row")
