@@ -58,4 +58,8 @@ def needs_extra(extra: str, purpose: str) -> Iterator[None]:
 
 def describe(error: BaseException) -> str:
     """The type and text of an error from code that is not ours."""
-    return f"{type(error).__name__}: {error}".removesuffix(": ")
+    try:
+        text = str(error)
+    except (Exception, SystemExit):
+        text = "(its __str__ failed)"
+    return f"{type(error).__name__}: {text}".removesuffix(": ")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardwork.connectors import uris
+from shardwork.connectors import tables, uris
 from shardwork.connectors.errors import FatalError
 from shardwork.connectors.stores.client import Stores
 
@@ -39,12 +39,13 @@ def is_output_file(name: str) -> bool:
 def write_part(stores: Stores, uri: str, table: pa.Table) -> None:
     """Build the file in memory and store it in one call, so that no failure leaves half of it."""
     sink = pa.BufferOutputStream()
-    rows = max(_GROUP_BYTES * len(table) // max(table.nbytes, 1), 1)
     # These hardly ever repeat, and looking for repeats takes a third of the time.
     repeating = [name for name in table.column_names if name not in ("id", "source", MEDIA)]
-    pq.write_table(
-        table, sink, rows, compression="zstd", use_dictionary=repeating, write_page_checksum=True
-    )
+    with pq.ParquetWriter(
+        sink, table.schema, compression="zstd", use_dictionary=repeating, write_page_checksum=True
+    ) as writer:
+        for group in tables.bounded_slices(tables.compact(table), _GROUP_BYTES):
+            writer.write_table(group)
     stores.write(uri, sink.getvalue().to_pybytes())
 
 
@@ -56,12 +57,19 @@ def read_part(
     try:
         if columns and len(data) == _ONE_REQUEST_BYTES and (large := stores.stat(uri)):
             with stores.open(uri, large.size, 1 << 16) as file:
-                table = pq.ParquetFile(file).read(columns, use_threads=False)
+                table = read_groups(pq.ParquetFile(file), columns)
         else:
-            table = pq.ParquetFile(pa.BufferReader(data)).read(columns, use_threads=False)
+            table = read_groups(pq.ParquetFile(pa.BufferReader(data)), columns)
         return table.cast(schema) if schema else table
     except (pa.ArrowException, OSError, ValueError) as error:
         raise FatalError(
             f"{uris.display(uri)} is damaged ({str(error)[:200]}). Run `shardwork verify --repair` "
             "on the output, and the next run redoes its rows."
         ) from error
+
+
+def read_groups(file: pq.ParquetFile, columns: Sequence[str] | None = None) -> pa.Table:
+    """`file.read`, which fails on a nested column that has over 2 GiB of text."""
+    numbers = range(file.num_row_groups)
+    groups = [file.read_row_group(number, columns, use_threads=False) for number in numbers]
+    return pa.concat_tables(groups) if groups else file.read(columns)

@@ -11,11 +11,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardwork.connectors.bisection import bisect
+from shardwork.connectors.bisection import bisect, halves
 from shardwork.connectors.errors import RowError, SetupError
 from shardwork.connectors.text import storable
 
 UNCONVERTIBLE = (pa.ArrowException, TypeError, ValueError, OverflowError)
+MAX_ANSWER_BYTES = 2000 << 20
+"""Of one column. Arrow's offsets and Parquet's page sizes are 32-bit."""
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
@@ -171,9 +173,14 @@ def as_table(answers: Sequence[dict[str, Any]], schema: pa.Schema) -> pa.Table:
     """Build a table from a model's answers. Raises RowError if they do not fit `schema`."""
     check_declared(set().union(*answers), schema)
     columns = []
-    for field in schema:
-        name = field.name
-        columns.append(answer_array([answer.get(name) for answer in answers], field))
+    try:
+        for field in schema:
+            name = field.name
+            columns.append(answer_array([answer.get(name) for answer in answers], field))
+    except RowError as error:
+        if error.cause != "too_large" or len(answers) == 1:
+            raise
+        return pa.concat_tables([as_table(half, schema) for half in halves(list(answers))])
     return pa.Table.from_arrays(columns, schema=schema)
 
 
@@ -187,13 +194,18 @@ def check_declared(names: Iterable[str], schema: pa.Schema) -> None:
 
 
 def answer_array(values: pa.Array | Sequence[Any], field: pa.Field) -> pa.Array:
-    """One column of a model's answers. Raises RowError if a value does not fit it."""
+    """One column of a model's answers. Raises RowError if they do not fit one array of it."""
     try:
         column = _converted(values, field.type)
+        if isinstance(column, pa.ChunkedArray) or column.get_total_buffer_size() > MAX_ANSWER_BYTES:
+            raise pa.ArrowCapacityError
         if "not null" in str(field.type):
             # Only Parquet's writer refuses a null in a nested field that takes none.
             pq.write_table(pa.table({field.name: column}), pa.MockOutputStream())
         return column
+    except pa.ArrowCapacityError:
+        message = f"The answer's {field.name!r} is over {MAX_ANSWER_BYTES >> 20:,} MiB."
+        raise RowError("too_large", message) from None
     except UNCONVERTIBLE as error:
         message = f"The answer's {field.name!r} is not {field.type}: {error}"
         raise RowError("model_error", message) from error
