@@ -2,10 +2,13 @@
 
 import difflib
 import json
+import logging
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from botocore import exceptions
@@ -17,17 +20,28 @@ from shardwork.connectors.cloud_batch.service import (
     CloudJobStatus,
     CloudResult,
     TransientError,
+    UnreadOutput,
+    list_output,
 )
 from shardwork.connectors.endpoints.calls import excerpt
 from shardwork.connectors.endpoints.sagemaker import TRANSIENT_ERRORS, aws_client
-from shardwork.connectors.errors import FatalError, RowError, SetupError, describe
+from shardwork.connectors.errors import FatalError, RowError, SetupError, StoreError, describe
 from shardwork.connectors.stores.client import Stores
 from shardwork.connectors.stores.driver import Entry
+from shardwork.connectors.text import counted
 from shardwork.connectors.threads import thread_map
 
 # Failure reasons that are about the service or the instance, and not about the rows.
 _SERVICE_FAILURE = re.compile(r"InternalServerError|Capacity|\bping\b|insufficient", re.IGNORECASE)
+# How many of the files that a listing lacks are asked for by name.
+_MAX_PROBES = 5000
 _NOT_SPACE = re.compile(r"\S")
+_AMI = "TransformAmiVersion"
+# Not SAGEMAKER_TS_RESPONSE_TIMEOUT, which would also change the number of TorchServe's workers.
+_SERVER_TIMEOUT = "SAGEMAKER_MODEL_SERVER_TIMEOUT"
+_SERVER_TIMEOUT_DEFAULT = 60
+
+_log = logging.getLogger(__name__)
 
 
 class _SageMakerRefusal(FatalError):
@@ -35,6 +49,7 @@ class _SageMakerRefusal(FatalError):
 
     def __init__(self, code: str, text: str) -> None:
         super().__init__(f"SageMaker refused: {code}: {text}")
+        self.code = code
         self.not_found = code == "ResourceNotFound" or bool(re.search("not f(i|ou)nd", text))
 
 
@@ -106,14 +121,21 @@ class BatchTransform:
         resources = self._request["TransformResources"]
         count = min(resources["InstanceCount"], len(names))
         request["TransformResources"] = {**resources, "InstanceCount": count}
+        known = self._client.meta.service_model.shape_for("TransformResources").members
+        if _AMI not in known and request["TransformResources"].pop(_AMI, None):
+            _log.warning("This boto3 cannot choose the GPU driver, which may be old. Upgrade it.")
+        if environment := self._environment():
+            request["Environment"] = environment
         try:
             with _translate_errors():
                 self._client.create_transform_job(**request)
-        except _SageMakerRefusal:
-            # A name in use may come back under multi_record codes.
+        except _SageMakerRefusal as refusal:
+            # A name in use may come back under several codes.
             with suppress(_SageMakerRefusal):
                 if self.find(submission):
                     return submission.name
+            if refusal.code == "ResourceInUse":
+                raise TransientError(str(refusal)) from refusal
             raise
         return submission.name
 
@@ -130,33 +152,57 @@ class BatchTransform:
     def results(
         self, submission: CloudJobSpec, status: CloudJobStatus, stores: Stores
     ) -> Iterator[CloudResult]:
-        prefix = _bucket_prefix(submission)
-        inputs_by_name = defaultdict(list)
-        for uri in submission.inputs:
-            inputs_by_name[uris.name(uri)].append(uri)
+        outputs, strays = _match_outputs(submission, list_output(stores, submission.output))
 
-        def possible_inputs(path: str) -> list[str]:
-            if prefix + path in submission.inputs:
-                return [prefix + path]
-            # AWS's documents disagree on which folders of an input's key its output's key keeps.
-            return [
-                uri
-                for uri in inputs_by_name.get(uris.name(path), ())
-                if f"/{path}".endswith(uri.removeprefix(prefix[:-1])) or uri.endswith(f"/{path}")
-            ]
+        def read(uri: str) -> list[CloudResult]:
+            entry = outputs[uri]
+            data = stores.read(entry.uri)
+            if len(data) != entry.size:
+                raise UnreadOutput(f"{entry.uri} gave {len(data):,} of its {entry.size:,} bytes.")
+            return _match_answers(submission.inputs[uri], data)
 
-        def read(entry: Entry) -> list[CloudResult]:
-            inputs = possible_inputs(entry.uri.removeprefix(submission.output).removesuffix(".out"))
-            if len(inputs) != 1 or not entry.uri.endswith(".out"):
-                return []
-            return _match_answers(submission.inputs[inputs[0]], stores.read(entry.uri))
-
-        for found in thread_map(read, stores.list(submission.output)):
+        for found in thread_map(read, outputs):
             yield from found
+        prefix = _bucket_prefix(submission)
+        absent = [
+            f"{submission.output}{uri.removeprefix(prefix)}.out"
+            for uri in submission.inputs
+            if uri not in outputs
+        ]
+        if not absent:
+            return
+        if strays:
+            raise UnreadOutput(
+                f"It has {counted(len(strays), 'file')} named after no single input, such as "
+                f"{strays[0]}. Give each a name like {absent[0]}."
+            )
+        # The service fails a job that leaves out any file.
+        if status.state == "Completed":
+            raise UnreadOutput(f"The listing lacks {counted(len(absent), 'file')}: {absent[0]}.")
+        probes = absent[:: math.ceil(len(absent) / _MAX_PROBES)]
+        if unlisted := next(filter(None, thread_map(partial(_probe, stores), probes)), None):
+            raise UnreadOutput(f"The listing lacks {unlisted.uri}, which exists.")
 
     def how_to_cancel(self, job: str) -> str:
         region = self._client.meta.region_name
         return f"aws sagemaker stop-transform-job --region {region} --transform-job-name {job}"
+
+    def _environment(self) -> dict[str, str]:
+        """Tell TorchServe the job's timeout, unless the model sets its own.
+
+        A model from the Marketplace takes no variables, so one that may be such gets none.
+        """
+        try:
+            with _translate_errors():
+                model = self._client.describe_model(ModelName=self._request["ModelName"])
+        except _SageMakerRefusal:
+            return {}
+        for container in (model.get("PrimaryContainer", {}), *model.get("Containers", ())):
+            sets_its_own = _SERVER_TIMEOUT in container.get("Environment", {})
+            if sets_its_own or "ModelPackageName" in container:
+                return {}
+        timeout = self._request["ModelClientConfig"]["InvocationsTimeoutInSeconds"]
+        return {_SERVER_TIMEOUT: str(max(timeout, _SERVER_TIMEOUT_DEFAULT))}
 
     def _describe(self, name: str) -> Any:
         with _translate_errors():
@@ -165,6 +211,45 @@ class BatchTransform:
 
 def _bucket_prefix(submission: CloudJobSpec) -> str:
     return f"s3://{uris.split(submission.folder)[0]}/"
+
+
+def _match_outputs(
+    submission: CloudJobSpec, entries: list[Entry]
+) -> tuple[dict[str, Entry], list[str]]:
+    """Each input's output file, and the files that cannot be told to belong to one input."""
+    prefix = _bucket_prefix(submission)
+    inputs_by_name = defaultdict(list)
+    for uri in submission.inputs:
+        inputs_by_name[uris.name(uri)].append(uri)
+
+    def possible_inputs(path: str) -> list[str]:
+        if prefix + path in submission.inputs:
+            return [prefix + path]
+        # AWS's documents disagree on which folders of an input's key its output's key keeps.
+        return [
+            uri
+            for uri in inputs_by_name.get(uris.name(path), ())
+            if f"/{path}".endswith(uri.removeprefix(prefix[:-1])) or uri.endswith(f"/{path}")
+        ]
+
+    outputs, strays = {}, []
+    for entry in entries:
+        inputs = possible_inputs(entry.uri.removeprefix(submission.output).removesuffix(".out"))
+        if len(inputs) == 1 and inputs[0] not in outputs and entry.uri.endswith(".out"):
+            outputs[inputs[0]] = entry
+        else:
+            strays.append(entry.uri)
+    return outputs, strays
+
+
+def _probe(stores: Stores, uri: str) -> Entry | None:
+    try:
+        return stores.stat(uri)
+    except StoreError as error:
+        # So S3 reports a missing key to a caller who may list only some prefixes.
+        if error.cause == "denied":
+            return None
+        raise
 
 
 def _match_answers(keys: Sequence[str], data: bytes) -> list[CloudResult]:

@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from shardwork.connectors.errors import RowError
 from shardwork.connectors.stores.client import Stores
+from shardwork.connectors.stores.driver import Entry
 
 KEY = "shardwork_key"
 """The field that identifies a request in a staged line, where the service passes it through."""
@@ -39,6 +40,8 @@ class CloudJobStatus(NamedTuple):
     answered: int | None = None
     output: str | None = None
     """The output folder that the service reports."""
+    is_inferred: bool = False
+    """It rests on a job not being found, which one reply does not prove."""
 
 
 class CloudResult(NamedTuple):
@@ -51,6 +54,10 @@ class CloudResult(NamedTuple):
 
 class TransientError(Exception):
     """A transient failure of a call to the service. The call may have taken effect."""
+
+
+class UnreadOutput(Exception):
+    """A cloud job may have written answers that could not be found, or matched to requests."""
 
 
 class BatchService(Protocol):
@@ -75,7 +82,16 @@ class BatchService(Protocol):
     def results(
         self, submission: CloudJobSpec, status: CloudJobStatus, stores: Stores
     ) -> Iterator[CloudResult]:
-        """Read the output of a job that has ended."""
+        """Read the output of a job that has ended.
+
+        A request with no result has been lost. Where that is not sure, it raises UnreadOutput after
+        the results that it has.
+        """
 
     def how_to_cancel(self, job: str) -> str:
         """The shell command that cancels a job."""
+
+
+def list_output(stores: Stores, folder: str) -> list[Entry]:
+    """The files in a job's output. One listing may be short, so this is the union of two."""
+    return list({entry.uri: entry for _ in range(2) for entry in stores.list(folder)}.values())

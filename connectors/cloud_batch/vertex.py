@@ -17,17 +17,20 @@ from shardwork.connectors.cloud_batch.service import (
     CloudJobStatus,
     CloudResult,
     TransientError,
+    UnreadOutput,
+    list_output,
 )
 from shardwork.connectors.cloud_batch.vertex_spec import LABEL, PredictionSpec, VertexPlacement
 from shardwork.connectors.endpoints.calls import excerpt
 from shardwork.connectors.endpoints.vertex import credentials_for
 from shardwork.connectors.errors import FatalError, RowError, describe
 from shardwork.connectors.stores.client import Stores
+from shardwork.connectors.stores.driver import Entry
 
 CALL_SECONDS = 45
 
 _NO_RETRY: dict[str, Any] = {"retry": None, "timeout": CALL_SECONDS}
-_DELETED = CloudJobStatus("deleted", "cancelled")
+_DELETED = CloudJobStatus("deleted", "cancelled", is_inferred=True)
 _MAX_NAMED_FILES = 1000
 _OUTPUT_FILE = re.compile(r"prediction|error")
 
@@ -115,10 +118,30 @@ class BatchPrediction:
         self, submission: CloudJobSpec, status: CloudJobStatus, stores: Stores
     ) -> Iterator[CloudResult]:
         folder = f"{status.output.rstrip('/')}/" if status.output else submission.output
-        for entry in stores.list(folder):
-            if entry.size and _OUTPUT_FILE.match(uris.name(entry.uri)):
-                with stores.open(entry.uri, entry.size) as file:
-                    yield from (_parse_result(line) for line in file if line.strip())
+        unanswered = {key for keys in submission.inputs.values() for key in keys}
+        total, lines, strays = len(unanswered), 0, []
+        for entry in list_output(stores, folder):
+            if not entry.size:
+                continue
+            if not _OUTPUT_FILE.match(uris.name(entry.uri)):
+                strays.append(entry.uri)
+                continue
+            for result in _read_file(stores, entry):
+                lines += 1
+                if result.error is None and result.key in unanswered:
+                    unanswered.remove(result.key)
+                elif result.error is None:
+                    strays[:1] = [entry.uri]
+                yield result
+        if not unanswered:
+            return
+        if strays:
+            raise UnreadOutput(f"Not all that is in {strays[0]} can be matched to a request.")
+        found = total - len(unanswered)
+        if found < (status.answered or 0):
+            raise UnreadOutput(f"It reports {status.answered:,} answers, and {found:,} were found.")
+        if "SUCCEEDED" in status.state and not lines:
+            raise UnreadOutput(f"Nothing is listed in {folder}.")
 
     def how_to_cancel(self, job: str) -> str:
         token = '-H "Authorization: Bearer $(gcloud auth print-access-token)"'
@@ -188,15 +211,17 @@ class PipelinePrediction(BatchPrediction):
             except exceptions.NotFound:
                 return _DELETED
             state = _state_name(description.state)
-            if state not in ("SUCCEEDED", "FAILED"):
-                return CloudJobStatus(state, "cancelled" if state == "CANCELLED" else None)
+            if state not in ("SUCCEEDED", "FAILED", "CANCELLED"):
+                return CloudJobStatus(state)
             started = self._jobs_with_label(uris.name(job))
-        # A pipeline can fail while the prediction that it started continues, so that one decides.
+        # A pipeline can end while the prediction that it started continues, so that one decides.
         if started:
-            return super().status(started[0])
-        return CloudJobStatus(
-            state, "finished" if state == "SUCCEEDED" else "aborted", description.error.message
-        )
+            status = super().status(started[0])
+        else:
+            status = CloudJobStatus(state, "aborted", description.error.message, is_inferred=True)
+        if state == "CANCELLED" and status.ending:
+            return status._replace(ending="cancelled")
+        return status
 
 
 def _prediction(submission: CloudJobSpec, write: Callable[[str, bytes], None]) -> PredictionSpec:
@@ -212,6 +237,13 @@ def _prediction(submission: CloudJobSpec, write: Callable[[str, bytes], None]) -
     file_list = f"{submission.folder}/files.txt"
     write(file_list, "".join(f"{uri}\n" for uri in files).encode())
     return prediction._replace(sources=[file_list], format="file-list")
+
+
+def _read_file(stores: Stores, entry: Entry) -> Iterator[CloudResult]:
+    with stores.open(entry.uri, entry.size) as file:
+        yield from (_parse_result(line) for line in file if line.strip())
+        if file.tell() != entry.size:
+            raise UnreadOutput(f"{entry.uri} gave {file.tell():,} of its {entry.size:,} bytes.")
 
 
 def _parse_result(line: bytes) -> CloudResult:

@@ -2,6 +2,7 @@
 
 import tempfile
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,11 @@ def parameter_values(prediction: PredictionSpec) -> dict[str, Any]:
 def compile_pipeline(place: VertexPlacement, prediction: PredictionSpec) -> dict[str, Any]:
     """Compile the pipeline, and return its specification."""
     sources, destination = parameter_values(prediction).values()
+    if dropped := next(_dropped_by_the_launcher(place.parameters, "backend.request.params"), None):
+        raise SetupError(
+            f"{dropped} would not reach the model: Google's pipeline component drops a parameter "
+            "that is 0, false, null or empty. Leave it out, or run with backend.via: job."
+        )
 
     def pipeline(
         gcs_source_uris: list[str] = sources, gcs_destination_output_uri_prefix: str = destination
@@ -65,3 +71,19 @@ def compile_pipeline(place: VertexPlacement, prediction: PredictionSpec) -> dict
         except ValueError as error:
             raise SetupError(f"A pipeline cannot take these request.params: {error}") from error
         return dict(yaml.safe_load(path.read_bytes()))
+
+
+def _dropped_by_the_launcher(value: Any, path: str) -> Iterator[str]:
+    """The paths of what the component's launcher takes for unset. A list keeps 0, false and ""."""
+    if isinstance(value, dict):
+        inner = {f"{path}.{key}": one for key, one in value.items()}
+    elif isinstance(value, list):
+        inner = {
+            f"{path}[{index}]": one
+            for index, one in enumerate(value)
+            if not isinstance(one, int | float | str)
+        }
+    else:
+        return
+    for name, one in inner.items():
+        yield from _dropped_by_the_launcher(one, name) if one else [name]

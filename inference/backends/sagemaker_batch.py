@@ -24,6 +24,9 @@ if TYPE_CHECKING:
     from shardwork.inference.tasks.base import Task
 
 _MAX_MEGABYTES_IN_FLIGHT = 100
+# PyPI's torch is built for CUDA 13, which needs driver 580. These instances default to older ones.
+_CUDA_13_AMI = "al2-ami-sagemaker-batch-gpu-580"
+_CUDA_13_INSTANCES = ("ml.g4dn.", "ml.g5.", "ml.g6.", "ml.g6e.")
 
 
 class SageMakerBatchSettings(CloudBatchSettings):
@@ -43,6 +46,12 @@ class SageMakerBatchSettings(CloudBatchSettings):
     )
     instance_count: Annotated[int, MayChange] = Field(
         1, ge=1, le=100, description="Maximum instances, up to 100. Work is distributed by object."
+    )
+    ami_version: Annotated[str | None, MayChange] = Field(
+        None,
+        pattern=r"^[a-zA-Z0-9]+(-[a-zA-Z0-9]+)*$",
+        description="The machine image, and so the NVIDIA driver. `default` lets SageMaker choose. "
+        f"Default: {_CUDA_13_AMI} on g4dn, g5, g6 and g6e.",
     )
     concurrency: Annotated[PositiveInt | None, MayChange] = Field(
         None,
@@ -106,6 +115,10 @@ def _job_arguments(settings: SageMakerBatchSettings) -> dict[str, Any]:
     # Left unset, the container chooses, and its choice is made for payloads of the usual size.
     if settings.concurrency or settings.megabytes > settings.MAX_BYTES >> 20:
         request["MaxConcurrentTransforms"] = settings.concurrency or 1
+    fits_cuda_13 = settings.instance_type.startswith(_CUDA_13_INSTANCES)
+    ami = settings.ami_version or (_CUDA_13_AMI if fits_cuda_13 else "default")
+    if ami != "default":
+        request["TransformResources"]["TransformAmiVersion"] = ami
     if settings.kms_key:
         request["TransformOutput"]["KmsKeyId"] = settings.kms_key
     return request

@@ -134,7 +134,14 @@ class JobPoller:
         return status
 
     def _status(self, job: str) -> CloudJobStatus:
-        return self._with_retries(lambda: self._service.status(job))
+        """The job's status. One that is inferred must hold for as long as listings can lag."""
+        deadline = time.monotonic() + self._create_seconds
+        while True:
+            is_last_look = time.monotonic() >= deadline
+            status = self._with_retries(lambda: self._service.status(job))
+            if not status.is_inferred or is_last_look:
+                return status
+            time.sleep(2 * self._poll_seconds)
 
     def _with_retries(self, call: Callable[[], T]) -> T:
         began = time.monotonic()

@@ -2,33 +2,39 @@
 
 import logging
 import math
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from typing import Any
+from typing import Any, NamedTuple
 
-from shardwork.connectors.blame import FAILED_ROWS_TO_STOP
+from shardwork.connectors.blame import Evidence, Verdict, judge, no_success_message
 from shardwork.connectors.cloud_batch.service import CloudJobSpec, CloudJobStatus
 from shardwork.connectors.errors import FatalError, RowError, StoreError
 from shardwork.connectors.text import counted
 from shardwork.connectors.threads import thread_map
 from shardwork.inference.backends.base import Answered
 from shardwork.inference.backends.cloud_batch import CloudBatchBackend
-from shardwork.inference.backends.staging_runner import lines_file
 from shardwork.jobs.cloud_batch.poll import JobPoller
-from shardwork.jobs.cloud_batch.results import BatchResults
+from shardwork.jobs.cloud_batch.results import BatchResults, Collected
 from shardwork.jobs.cloud_batch.state import BatchState
-from shardwork.jobs.cloud_batch.unanswered import Losses, decide
+from shardwork.jobs.cloud_batch.submissions import Submissions
+from shardwork.jobs.cloud_batch.unanswered import JobCounts, fault_of
 from shardwork.jobs.config.job import Job, build_backend
 from shardwork.jobs.messages import RunContext, UnitResult, WorkItem
 from shardwork.jobs.output.format import CloudBatch, PendingRows
 from shardwork.jobs.output.state import OutputState
 from shardwork.jobs.worker.write import PartBuilder
 
-# Each round pays for machines to start, so groups shrink at once to about this many objects.
-_FILES_PER_ROUND = 5000
 _TRIAL_REQUESTS = 100
 
 _log = logging.getLogger(__name__)
+
+
+class _Stop(NamedTuple):
+    """Why a batch goes no further in this run."""
+
+    message: str
+    keeps_batch: bool = False
+    """The staging folder may hold paid answers that are in no part."""
 
 
 def cloud_backend(job: Job) -> CloudBatchBackend[Any]:
@@ -53,183 +59,192 @@ class Resubmitter:
         self._batch = batch
         self._state = state
         self._show = show
-        self._stores = context.output.stores
-        self._backend = cloud_backend(context.job)
-        self._encoder = self._backend.preprocessor(None)
-        self._service = self._backend.service()
+        backend = cloud_backend(context.job)
+        self._service = backend.service()
         limits = context.job.limits
         self._poller = JobPoller(self._service, batch_state, limits.outage_timeout, show)
-        self._has_lines = self._backend.stages_lines
-        self._has_success = context.has_success or not limits.fail_fast
-        self._fail_fast = limits.fail_fast and not batch.retry
+        self._submissions = Submissions(context, backend, self._service, batch, batch_state.stores)
+        self._results = BatchResults(backend.preprocessor(None))
         self._unwritten = dict.fromkeys(batch.units)
-        self._keys: dict[str, list[str]] = {}
-        self._content_types: set[str] = set()
-        for unit, pending in self._pending_rows(batch.units):
-            self._keys[unit] = pending.keys
-            for row in pending.staged.values():
-                self._content_types.update(chunk.payload.content_type for chunk in row.chunks)
+        self._model_works = False
+        """Whether one of the batch's jobs has given a good answer."""
 
     def run(self) -> Generator[UnitResult, None, None]:
         """Yield each unit's part. It must be committed before the next is asked for."""
-        batch = self._batch
+        with closing(self._results):
+            for unit, pending in self._pending_rows(self._batch.units):
+                self._submissions.add(unit, pending.staged.values())
+                for row in pending.staged.values():
+                    self._results.expect(row)
+            stop = yield from self._run_rounds()
+            if self._model_works or not stop:
+                yield from self._stage_parts(list(self._unwritten))
+        if not (stop and stop.keeps_batch):
+            self._batch_state.close(self._batch)
+        if stop:
+            raise FatalError(stop.message)
+
+    def _run_rounds(self) -> Generator[UnitResult, None, _Stop | None]:
+        """Read every recorded round, and add rounds until no request is left or one must stop."""
+        batch, missing = self._batch, self._results.missing
         number = 0
-        reason_to_stop = None
-        all_keys = (key for keys in self._keys.values() for key in keys)
-        with closing(BatchResults(self._encoder, all_keys)) as results:
-            while results.missing and not reason_to_stop:
-                number += 1
-                is_new = number > len(batch.rounds)
-                try:
-                    if is_new:
-                        self._batch_state.add_round(batch, self._next_submission(number, results))
-                except StoreError as error:
-                    reason_to_stop = (
-                        f"What was staged cannot be sent again, so it stays pending. {error}"
-                    )
-                    break
-                reason_to_stop = self._run_round(number, results, is_new=is_new)
-                self._check_readable(results)
-                if results.known_good:
-                    waiting = results.missing.keys()
-                    ready = [
-                        unit for unit in self._unwritten if waiting.isdisjoint(self._keys[unit])
-                    ]
-                    yield from self._stage_parts(ready, results)
-            if results.known_good or not reason_to_stop:
-                yield from self._stage_parts(list(self._unwritten), results)
-        self._batch_state.close(batch)
-        if reason_to_stop:
-            raise FatalError(reason_to_stop)
-
-    def _run_round(self, number: int, results: BatchResults, *, is_new: bool) -> str | None:
-        """Wait for a round's cloud job and collect it. Returns the reason to stop, if any."""
-        submission = self._batch_state.submission(number)
-        status = self._batch.rounds[number - 1].ended
-        if not status:
+        while number < len(batch.rounds) or missing:
+            number += 1
+            is_new = number > len(batch.rounds)
             try:
-                status = self._poller.submit_and_wait(self._batch, submission, is_new=is_new)
-            except FatalError:
-                if not self._batch.rounds:
-                    self._batch_state.close(self._batch)
-                raise
-        self._show(f"Collecting {submission.name}")
-        return self._collect(number, submission, status, results)
-
-    def _collect(
-        self, number: int, submission: CloudJobSpec, status: CloudJobStatus, results: BatchResults
-    ) -> str | None:
-        keys = [key for some in submission.inputs.values() for key in some]
-        has_control = any(key not in results.missing for key in keys)
-        found = self._service.results(submission, status, self._stores)
-        gained, repeated, remark = results.add(found)
-        lost = [key for key in keys if key in results.missing]
-        if not lost:
-            return None
-        if self._service.loses_whole_files:
-            isolated = len(keys) == len(submission.inputs)
-        else:
-            isolated = submission.batch_size == 1
-        losses = Losses(
-            status.ending, isolated, len(lost), gained, repeated if has_control else None
-        )
-        decision = decide(losses, has_success=self._has_success, fail_fast=self._fail_fast)
-        reason = " ".join(filter(None, [status.reason, remark]))
-        ended = f"The cloud job {submission.name} ended as {status.state}"
-        if decision == "stop":
-            example = next(filter(None, map(results.missing.get, lost)), "")
-            if not (gained or repeated):
-                ended += " with no answer at all"
-            message = f"{ended}, so its unanswered rows stay pending. {reason} {example}"
-            return self._context.message(message)
-        if decision == "fail":
-            for key in lost:
-                # A row that the service names has been tried. Another gets a second chance.
-                if number > 1 or results.missing[key]:
-                    results.fail(key, reason)
-        if left := sum(key in results.missing for key in lost):
-            _log.warning(
-                "%s, and lost %s. Submitting again. %s", ended, counted(left, "request"), reason
-            )
+                if is_new:
+                    self._batch_state.add_round(batch, self._next_submission(number))
+            except StoreError as error:
+                return _Stop(f"What was staged cannot be sent again, so it stays pending. {error}")
+            if stop := self._run_round(number, is_new=is_new):
+                return stop
+            if self._model_works:
+                keys = self._submissions.keys
+                ready = [unit for unit in self._unwritten if missing.keys().isdisjoint(keys[unit])]
+                yield from self._stage_parts(ready)
         return None
 
-    def _check_readable(self, results: BatchResults) -> None:
-        """Stop if no response can be read. The batch stays open, so they are not paid for again."""
-        if self._has_success:
-            return
-        failures: list[RowError] = []
-        for _, pending in self._pending_rows(list(self._unwritten)):
-            for outcome in map(results.outcome, pending.staged.values()):
-                if isinstance(outcome, dict):
-                    self._has_success = True
-                    return
-                if (
-                    outcome
-                    and outcome.cause == "bad_response"
-                    and len(failures) < FAILED_ROWS_TO_STOP
-                ):
-                    failures.append(outcome)
-        if len(failures) == FAILED_ROWS_TO_STOP:
-            raise FatalError(
-                self._context.message(
-                    "No answer can be read, so the rows stay pending. Fix backend.response and "
-                    f"run again: the same answers are read, and no job is started. {failures[0]}"
-                )
-            )
-
-    def _next_submission(self, number: int, results: BatchResults) -> CloudJobSpec:
-        folder = self._batch.round_folder(number)
-        is_first = number == 1
-        wanted = list(results.missing)
-        if results.known_good:
-            # The control: if this is not answered again, the job is at fault, and not its rows.
-            wanted.append(results.known_good)
-        elif self._fail_fast and not is_first:
+    def _next_submission(self, number: int) -> CloudJobSpec:
+        if number == 1:
+            return self._submissions.first()
+        wanted = list(self._results.missing)
+        if not self._model_works and (
+            self._context.job.limits.fail_fast or self._submissions.earlier_success
+        ):
             # The model may be at fault, and a sample will show that.
             wanted = wanted[:: math.ceil(len(wanted) / _TRIAL_REQUESTS)]
-        inputs: dict[str, Sequence[str]]
-        if not self._has_lines:
-            inputs = {key: [key] for key in wanted}
-        elif is_first:
-            inputs = {lines_file(folder, unit): keys for unit, keys in self._keys.items() if keys}
-        else:
-            inputs = self._regroup(number, set(wanted))
-        return CloudJobSpec(
-            name=f"{self._batch.name}-{number}",
-            folder=folder,
-            inputs=inputs,
-            lines=self._has_lines,
-            content_type=self._backend.content_type(self._content_types),
-            batch_size=self._backend.batch_size if is_first else 1,
+        return self._submissions.again(number, wanted, self._results.known_good)
+
+    def _run_round(self, number: int, *, is_new: bool) -> _Stop | None:
+        """Wait for a round's cloud job, collect it, and settle the requests that it has failed."""
+        submission = self._batch_state.submission(number)
+        ended_earlier = self._batch.rounds[number - 1].ended
+        status = ended_earlier or self._wait(submission, is_new=is_new)
+        self._show(f"Collecting {submission.name}")
+        missing = self._results.missing
+        keys = [key for some in submission.inputs.values() for key in some]
+        has_control = self._expect_control(number, keys)
+        found = self._service.results(submission, status, self._context.output.stores)
+        collected = self._results.add(found)
+        self._model_works |= bool(collected.gained or collected.control_passed)
+        ended = f"The cloud job {submission.name} ended as {status.state}"
+        if collected.unread:
+            return self._keep(
+                f"{ended}, but not all of its output has been read, so some rows stay pending. "
+                + collected.unread,
+                "The same command reads it again.",
+            )
+
+        failed = [key for key in keys if key in missing]
+        counts = JobCounts(
+            has_finished=status.ending == "finished",
+            gained=collected.gained,
+            lost=sum(key not in collected.responded for key in failed),
+            control_passed=collected.control_passed if has_control else None,
         )
+        reason = " ".join(filter(None, [status.reason, collected.remark]))
+        # Another job is the only way to wait. It is worth its price while jobs bring answers, and
+        # after the first, which has no control.
+        is_overdue = status.ending == "cancelled" or not (
+            counts.gained or (number == 1 and counts.has_finished)
+        )
+        is_alone = self._sends_each_alone(submission)
+        verdicts = {
+            self._settle(key, collected, counts, reason, is_alone=is_alone, is_overdue=is_overdue)
+            for key in failed
+        }
+        if verdicts <= {"blame"} or number < len(self._batch.rounds):
+            return None
+        if verdicts <= {"blame", "stop"}:
+            stop = self._stop(ended, reason, collected, counts)
+            # A model that has worked may have recovered since an earlier run stopped here.
+            if not (stop.keeps_batch and ended_earlier and self._context.has_success):
+                return stop
+        left = counted(sum(key in missing for key in failed), "request")
+        _log.warning("%s, and lost %s. Submitting again. %s", ended, left, reason)
+        return None
 
-    def _regroup(self, number: int, wanted: set[str]) -> dict[str, Sequence[str]]:
-        """Copy the wanted lines of the first round's files into smaller ones."""
-        folder = self._batch.round_folder(number)
-        size = max(map(len, self._keys.values()))
+    def _wait(self, submission: CloudJobSpec, *, is_new: bool) -> CloudJobStatus:
+        try:
+            return self._poller.submit_and_wait(self._batch, submission, is_new=is_new)
+        except FatalError:
+            if not self._batch.rounds:
+                self._batch_state.close(self._batch)
+            raise
+
+    def _expect_control(self, number: int, keys: list[str]) -> bool:
+        """Whether a round has a control whose response can be checked."""
+        key = self._submissions.key_of_earlier_success(number)
+        if key not in keys:
+            return any(one not in self._results.missing for one in keys)
+        if control := self._submissions.earlier_success:
+            self._results.expect_control(key, *control)
+        return bool(control)
+
+    def _sends_each_alone(self, submission: CloudJobSpec) -> bool:
+        """Whether no request could take another down."""
         if self._service.loses_whole_files:
-            quartered = size // 4 ** (number - 1)
-            size = max(min(math.ceil(len(wanted) / _FILES_PER_ROUND), quartered), 1)
-        inputs: dict[str, Sequence[str]] = {}
-        for unit, keys in self._keys.items():
-            if wanted.isdisjoint(keys):
-                continue
-            data = self._stores.read(lines_file(self._batch.round_folder(1), unit))
-            all_lines = zip(keys, data.split(b"\n")[:-1], strict=True)
-            lines = [(key, line) for key, line in all_lines if key in wanted]
-            groups = {
-                lines_file(folder, f"{unit}-{start}"): lines[start : start + size]
-                for start in range(0, len(lines), size)
-            }
-            list(thread_map(self._write_group, groups.items()))
-            inputs |= {uri: [key for key, _ in group] for uri, group in groups.items()}
-        return inputs
+            return all(len(keys) == 1 for keys in submission.inputs.values())
+        return submission.batch_size == 1
 
-    def _write_group(self, group: tuple[str, list[tuple[str, bytes]]]) -> None:
-        uri, lines = group
-        self._batch_state.stores.write(uri, b"".join(line + b"\n" for _, line in lines))
+    def _settle(
+        self,
+        key: str,
+        collected: Collected,
+        counts: JobCounts,
+        reason: str,
+        *,
+        is_alone: bool,
+        is_overdue: bool,
+    ) -> Verdict:
+        """Ask the rule for blame about a failed request, and give it up if it is blamed."""
+        results, control = self._results, counts.control
+        if not counts.has_died:
+            results.missing[key] += 1
+        if control != "failed" and not (is_alone or key in collected.responded):
+            # Another request may have taken it down, so there is nothing to judge yet.
+            return "retry"
+        error = collected.errors.get(key)
+        verdict = judge(
+            Evidence(
+                fault_of(error),
+                repeats=results.missing[key],
+                control=control,
+                has_success=self._context.has_success or self._model_works,
+                fail_fast=self._context.job.limits.fail_fast,
+                is_overdue=is_overdue,
+            )
+        )
+        if verdict == "blame":
+            message = f"The service gave no answer for this row when it was sent alone. {reason}"
+            results.fail(key, error or RowError("rejected", message.strip()))
+        return verdict
 
-    def _stage_parts(self, units: list[str], results: BatchResults) -> Iterator[UnitResult]:
+    def _stop(self, ended: str, reason: str, collected: Collected, counts: JobCounts) -> _Stop:
+        errors = [error for key, error in collected.errors.items() if key in self._results.missing]
+        unreadable = next((error for error in errors if error.cause == "bad_response"), None)
+        if unreadable and not self._results.known_good:
+            return self._keep(
+                f"No answer can be read, so the rows stay pending. {unreadable}",
+                "Fix backend.response and run again, and the same answers are read.",
+            )
+        if not (counts.gained or counts.control_passed):
+            ended += " with no answer at all"
+        detail = " ".join(map(str, filter(None, [reason, *errors[:1]])))
+        if counts.control == "none":
+            return _Stop(self._context.message(f"{ended}. {no_success_message(detail)}"))
+        message = f"{ended}, so its unanswered rows stay pending. {detail}"
+        return _Stop(self._context.message(message))
+
+    def _keep(self, problem: str, next_step: str) -> _Stop:
+        lines = [
+            self._context.message(problem),
+            f"What the service wrote is kept in {self._batch.folder}/. {next_step}",
+            f"To give it up, and pay for the pending rows again: {self._batch_state.advice}",
+        ]
+        return _Stop("\n".join(lines), keeps_batch=True)
+
+    def _stage_parts(self, units: list[str]) -> Iterator[UnitResult]:
         for unit, pending in self._pending_rows(units):
             del self._unwritten[unit]
             work = WorkItem(
@@ -243,7 +258,7 @@ class Resubmitter:
             part = PartBuilder(self._context, work, pending.table)
             answers = {}
             for position, row in pending.staged.items():
-                outcome = results.outcome(row)
+                outcome = self._results.outcome(row)
                 if isinstance(outcome, RowError):
                     part.fail(position, outcome)
                 elif outcome is not None:

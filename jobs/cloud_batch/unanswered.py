@@ -1,35 +1,42 @@
-"""Decides what a cloud job's unanswered requests mean: resubmit them, fail their rows, or stop."""
+"""Turns what a cloud job has answered and lost into the evidence that the rule for blame needs."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from shardwork.connectors.blame import FAILED_ROWS_TO_STOP
+from shardwork.connectors.blame import FAILED_ROWS_TO_STOP, Control, Fault, needs_control
+from shardwork.connectors.errors import RowError
 
 
-class Losses(NamedTuple):
+class JobCounts(NamedTuple):
     """How one cloud job did."""
 
-    ending: str | None
-    isolated: bool
-    """No request could take another down."""
-    lost: int
+    has_finished: bool
+    """The service says that it has tried every row."""
     gained: int
-    """Requests that were answered for the first time."""
+    """Requests that got their first good answer."""
+    lost: int
+    """Requests that got no response of their own."""
     control_passed: bool | None
-    """Whether a request that had been answered before was answered again. None if none was sent."""
+    """Whether a request that is known to be good was answered. None if none was sent."""
+
+    @property
+    def has_died(self) -> bool:
+        return not self.has_finished or self.control_passed is False
+
+    @property
+    def control(self) -> Control:
+        """Whether the job was working while its requests failed. Any good answer is a control."""
+        # One that has lost most of its requests may have died without saying so.
+        lost_most = self.lost >= FAILED_ROWS_TO_STOP and self.lost > self.gained > 0
+        if self.has_died or lost_most:
+            return "failed"
+        return "passed" if self.gained or self.control_passed else "none"
 
 
-def decide(
-    losses: Losses, *, has_success: bool, fail_fast: bool
-) -> Literal["resubmit", "fail", "stop"]:
-    """What to do with the lost requests. `has_success` if the output has a successful row."""
-    ending, isolated, lost, gained, control_passed = losses
-    job_is_at_fault = ending == "aborted" or control_passed is False
-    if ending == "cancelled" or (job_is_at_fault and not gained):
-        return "stop"
-    lost_many = lost >= FAILED_ROWS_TO_STOP
-    # Where a job has lost most of its requests, it may have ended early without saying so.
-    if job_is_at_fault or not isolated or (lost_many and lost > gained > 0):
-        return "resubmit"
-    if gained or control_passed or not fail_fast or (has_success and not lost_many):
-        return "fail"
-    return "stop"
+def fault_of(error: RowError | None) -> Fault:
+    """What has become of a request.
+
+    A container that names an error has done its own retries, so that is its refusal.
+    """
+    if error is None:
+        return "missing"
+    return "rejected" if needs_control(error.cause) else error.cause

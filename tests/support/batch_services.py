@@ -13,6 +13,8 @@ from urllib.parse import parse_qs, urlsplit
 
 from tests.support.endpoints import Endpoint, Reply, aws_error, google_error
 
+NAME_IN_USE = Reply(400, {"__type": "ResourceInUse", "Message": "Job name must be unique."})
+
 
 def echo(body, content_type):
     """Like most containers, it fails a whole request for one bad record."""
@@ -66,7 +68,10 @@ class _Service(Endpoint):
 
 
 class Transform(_Service):
-    """Hosts one model, `model`."""
+    """Hosts one model, `model`. `output_name` is the layout of a job's output."""
+
+    description = {}  # noqa: RUF012
+    output_name = staticmethod("{}.out".format)
 
     @property
     def backend(self):
@@ -78,7 +83,7 @@ class Transform(_Service):
         if given.get("ModelName", "model") != "model":
             return aws_error(400, "ValidationException", "Could not find model.")
         if action == "DescribeModel":
-            return Reply(200, given)
+            return Reply(200, given | self.description)
         name = given["TransformJobName"]
         if action == "DescribeTransformJob":
             missing = aws_error(400, "ValidationException", "Could not find requested job.")
@@ -88,7 +93,7 @@ class Transform(_Service):
         if reply := self.hook("request"):
             return reply
         if name in self.jobs:
-            return aws_error(400, "ResourceInUse", "Job name must be unique.")
+            return NAME_IN_USE
         self.jobs[name] = {**given, "TransformJobStatus": "InProgress"}
         self.start(self.jobs[name])
         return self.hook("created") or Reply(200, {"TransformJobArn": f"arn:{name}"})
@@ -115,7 +120,7 @@ class Transform(_Service):
                 if status != 200:
                     return False
                 written += body + b"\n" * (output["AssembleWith"] == "Line")
-            self.bucket.put(self.key(f"{output['S3OutputPath']}{name}.out"), written)
+            self.bucket.put(self.key(output["S3OutputPath"] + self.output_name(name)), written)
             return True
 
         with ThreadPoolExecutor(4) as pool:
