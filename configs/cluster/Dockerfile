@@ -1,7 +1,8 @@
 # From the root of a checkout: docker build -f configs/cluster/Dockerfile -t IMAGE .
 # BASE may have any Ray that Shardwork supports, and the image keeps it.
-# For Anyscale, add: --build-arg BASE=anyscale/ray:2.61.0-py311-cu128
-ARG BASE=rayproject/ray:2.61.0-py311-cu128
+# Its CUDA matches that of the pinned torch, for which GPU nodes need NVIDIA driver 580.
+# For Anyscale, add: --build-arg BASE=anyscale/ray:2.61.0-py311-cu130
+ARG BASE=rayproject/ray:2.61.0-py311-cu130
 FROM ${BASE}
 
 COPY --chown=ray pyproject.toml README.md constraints.txt /tmp/shardwork/

@@ -26,9 +26,14 @@ metadata:
 spec:
   entrypoint: python -m shardwork run /etc/shardwork/job.yaml
   backoffLimit: 10
+  preRunningDeadlineSeconds: 1800
   shutdownAfterJobFinishes: true
   ttlSecondsAfterFinished: 300
   submitterPodTemplate:
+    metadata:
+      annotations:
+        cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
+        karpenter.sh/do-not-disrupt: 'true'
     spec:
       serviceAccountName: shardwork
       containers:
@@ -64,6 +69,10 @@ spec:
       rayStartParams:
         num-cpus: '0'
       template:
+        metadata:
+          annotations:
+            cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
+            karpenter.sh/do-not-disrupt: 'true'
         spec:
           serviceAccountName: shardwork
           containers:

@@ -17,6 +17,7 @@ from shardwork.inference.cleaning import Cleaner
 from shardwork.inference.serving.requests import RequestParser
 from shardwork.inference.serving.service import Service
 from shardwork.jobs.config.job import Job, build_backend, task_of, with_absolute_paths
+from shardwork.jobs.deploy.device import choose_device
 from shardwork.jobs.errors import EXPECTED
 from shardwork.jobs.output.schema import answer_schema, output_schema
 
@@ -45,8 +46,10 @@ def load_service(job: Job) -> Service:
     columns: pa.Schema = answer_schema(job, output_schema(job, {}, checked.columns))
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     threads = max(int(job.resources.cpus_per_worker or cores or 1), 1)
+    device = choose_device(job.resources.gpus_per_worker, expects_gpu=backend.profile.expects_gpu)
+    print(f"Device: {device.description}.", file=sys.stderr, flush=True)
     try:
-        model = backend.load(checked.pin, threads, _uses_gpu(job))
+        model = backend.load(checked.pin, threads, device.is_gpu)
     except EXPECTED:
         raise
     except (Exception, SystemExit) as error:
@@ -115,11 +118,3 @@ def serve(job: Job, host: str, port: int) -> None:
 
     print(f"Listening on {url}, and loading the model.", file=sys.stderr, flush=True)
     asyncio.run(run())
-
-
-def _uses_gpu(job: Job) -> bool:
-    if job.resources.gpus_per_worker is not None or not build_backend(job).profile.expects_gpu:
-        return bool(job.resources.gpus_per_worker)
-    import torch
-
-    return torch.cuda.is_available()

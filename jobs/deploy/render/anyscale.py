@@ -8,11 +8,12 @@ from typing import Any
 import yaml
 
 from shardwork.jobs.deploy import packaging
-from shardwork.jobs.deploy.render.cluster_spec import RETRIES, ClusterSpec
+from shardwork.jobs.deploy.render.cluster_spec import ClusterSpec
 
 _MACHINES = {"aws": ("m6i.xlarge", "m6i.2xlarge"), "gcp": ("n2-standard-4", "n2-standard-8")}
 # Job files and hidden files may hold secrets.
 _UPLOAD_WORKING_DIR = {"working_dir": ".", "excludes": [".*", "*.yaml", "*.yml", "venv"]}
+_DEFAULT_RETRIES = 1
 _READ_SECRET = {
     "aws": "aws secretsmanager get-secret-value --query SecretString --output text --secret-id ",
     "gcp": "gcloud secrets versions access latest --secret ",
@@ -45,17 +46,19 @@ def render(cluster: ClusterSpec, destination: Path) -> str:
         width=sys.maxsize,
     )
     steps.append(f"printf %s {shlex.quote(text.strip())} | python -m shardwork run -")
+    has_files = cluster.job.container.include or next(packaging.python_files(cluster.job), None)
     manifest = {
         "name": cluster.name,
-        "project": cluster.options.namespace,
+        "project": cluster.options.namespace or None,
         "entrypoint": " && ".join(steps),
         "image_uri": cluster.image,
         "ray_version": cluster.ray_version,
-        **(_UPLOAD_WORKING_DIR if next(packaging.python_files(cluster.job), None) else {}),
-        "max_retries": RETRIES,
+        **(_UPLOAD_WORKING_DIR if has_files else {}),
+        "max_retries": cluster.retries,
         "compute_config": compute,
     }
-    lines = [cluster.write(destination, {key: value for key, value in manifest.items() if value})]
+    manifest = cluster.patched({key: value for key, value in manifest.items() if value is not None})
+    lines = [cluster.write(destination, [manifest], manifest.get("max_retries", _DEFAULT_RETRIES))]
     if secret_ids:
         listed = ", ".join(secret_ids.values())
         lines.append(f"First store in the cloud's secret manager: {listed}.")

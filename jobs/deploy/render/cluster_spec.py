@@ -19,7 +19,7 @@ from shardwork.jobs.deploy.ray_version import version_to_render
 
 Cloud = Literal["aws", "gcp"]
 
-RETRIES = 3
+_RETRIES = 3
 NODE_CPUS = 8
 _DEFAULT_MAX_NODES = 8
 _MAX_NAME_LENGTH = 47
@@ -88,6 +88,9 @@ class ClusterSpec:
         if options.gpu and (not gpus or self._profile.is_remote):
             raise SetupError("--gpu is given, but this job runs no model on a GPU.")
         self.gpus = gpus
+        self._budget = job.limits.max_requests if self._profile.quota else None
+        # Every attempt gets the whole budget, and neither platform retries by exit status.
+        self.retries = 0 if self._budget else _RETRIES
         # A cluster that starts with no GPU node could not tell that the job wants one.
         self.settings = with_setting(exported.settings, "resources.gpus_per_worker", gpus)
 
@@ -126,23 +129,32 @@ class ClusterSpec:
             return 1, self.options.max_nodes or 2
         return self._nodes(int(self.cpus_per_node / (self.job.resources.cpus_per_worker or 1)))
 
-    def write(self, destination: Path, manifest: dict[str, Any], *before: dict[str, Any]) -> str:
-        """Patch and write the manifest, after the documents `before`. Return the text to print."""
-        if self.options.patch:
-            try:
-                manifest = apply_patch(manifest, read_mapping(self.options.patch, "patch file"))
-            except RecursionError:
-                raise SetupError(f"{self.options.patch} holds itself, through an alias.") from None
-            # A ConfigMap can be mounted only from its own namespace.
-            meta = manifest.get("metadata")
-            if isinstance(meta, dict) and "namespace" in meta:
-                moved = {"metadata": {"namespace": meta["namespace"]}}
-                before = tuple(apply_patch(document, moved) for document in before)
+    def patched(self, manifest: dict[str, Any]) -> dict[str, Any]:
+        """The manifest with `--patch` applied."""
+        if not self.options.patch:
+            return manifest
+        try:
+            return dict(apply_patch(manifest, read_mapping(self.options.patch, "patch file")))
+        except RecursionError:
+            raise SetupError(f"{self.options.patch} holds itself, through an alias.") from None
+
+    def write(self, destination: Path, documents: list[dict[str, Any]], retries: object) -> str:
+        """Write the documents, whose job has so many retries. Return the text to print."""
         destination.parent.mkdir(parents=True, exist_ok=True)
-        destination.write_text(
-            yaml.dump_all([*before, manifest], Dumper=_ManifestDumper, sort_keys=False)
-        )
-        return "\n".join([f"Wrote {destination}.", *self._notes()])
+        destination.write_text(yaml.dump_all(documents, Dumper=_ManifestDumper, sort_keys=False))
+        return "\n".join([f"Wrote {destination}.", *self._notes(), *self._budget_note(retries)])
+
+    def _budget_note(self, retries: object) -> list[str]:
+        if not (self._budget and isinstance(retries, int)):
+            return []
+        if not retries:
+            return [
+                "The job is not retried, since each retry would get all of limits.max_requests."
+            ]
+        return [
+            "Warning: each retry gets all of limits.max_requests, so the job can send "
+            f"{self._budget * (retries + 1):,} requests."
+        ]
 
     def _notes(self) -> list[str]:
         lines = []
@@ -154,6 +166,11 @@ class ClusterSpec:
             lines.append(f"Warning: {self.gpu.machine} is taken to have {self.gpu.gpus} GPU(s).")
         if self._profile.modules and not self.gpus:
             lines.append("The class runs on CPUs. For GPUs, give --gpu.")
+        if self.job.container.requirements:
+            lines.append(
+                "Warning: the manifest does not install container.requirements. The image must "
+                "hold them."
+            )
         places = [self.job.output, *self.job.input.uri, *self.job.backend.paths().values()]
         for place in places:
             if place.startswith(uris.LOCAL):

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import sys
 import tempfile
@@ -26,6 +27,12 @@ _BASE_PACKAGES = (
     *("pydantic", "pyyaml", "soundfile", "soxr", "urllib3"),
 )
 _SERVE_PACKAGES = ("rich", "starlette", "typer", "uvicorn")
+# SageMaker refuses the OCI manifests that a plain `docker build` may write.
+_BUILD = "docker buildx build --platform linux/amd64 --provenance=false --output type=docker"
+_DRIVER_NOTE = (
+    "On a GPU, a torch for CUDA 13 needs NVIDIA driver 580. Give a SageMaker endpoint "
+    "InferenceAmiVersion=al2023-ami-sagemaker-inference-gpu-4-1."
+)
 
 
 def render(job: Job, destination: Path) -> str:
@@ -40,7 +47,7 @@ def render(job: Job, destination: Path) -> str:
     model_files = backend.model_files(pin)
     settings = _settings(job, has_model=bool(model_files))
     sources = user_files.files(job)
-    requirements = _requirements(job, user_files.packages(job, sources.values()))
+    requirements = list(_requirements(job, user_files.packages(job, sources.values())))
     destination.parent.mkdir(parents=True, exist_ok=True)
     # Built beside the destination, so that a failure leaves no partial folder.
     with tempfile.TemporaryDirectory(dir=destination.parent, prefix=".") as scratch:
@@ -66,9 +73,11 @@ def render(job: Job, destination: Path) -> str:
     for path in user_files.paths_left_out(getattr(job.backend, "options", None), sources):
         lines.append(f"Warning: {path} is not copied. Add its relative path to container.include.")
     if uses_serve:
-        lines.append(f"Next: docker build {destination}")
+        if any(line.startswith("torch==") for line in requirements):
+            lines.append(_DRIVER_NOTE)
+        lines.append(f"Next: {_BUILD} -t IMAGE {shlex.quote(str(destination))}")
     else:
-        lines.append(f"Next: tar -czf model.tar.gz -C {destination} .")
+        lines.append(f"Next: tar -czf model.tar.gz -C {shlex.quote(str(destination))} .")
     return "\n".join(lines)
 
 
@@ -79,6 +88,9 @@ def _settings(job: Job, *, has_model: bool) -> dict[str, Any]:
     backend = settings["backend"] = {"type": job.backend.type, **settings.get("backend", {})}
     if has_model:
         backend |= {"model": "./model", "revision": None}
+    served = {"gpus_per_worker", "cpus_per_worker"}
+    if sizes := job.resources.model_dump(include=served, exclude_none=True):
+        settings["resources"] = sizes
     if job.input.media:
         settings["input"] = {"media": job.input.media}
     return secrets_as_variables(settings)

@@ -8,13 +8,19 @@ from typing import Any
 import yaml
 
 from shardwork.jobs.deploy import packaging
-from shardwork.jobs.deploy.render.cluster_spec import RETRIES, ClusterSpec
+from shardwork.jobs.deploy.render.cluster_spec import ClusterSpec, apply_patch
 
 _MOUNT = "/etc/shardwork"
 _SPOT_LABELS = {
     "aws": {"eks.amazonaws.com/capacityType": "SPOT", "karpenter.sh/capacity-type": "spot"},
     "gcp": {"cloud.google.com/gke-spot": "true"},
 }
+_DO_NOT_EVICT = {
+    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+    "karpenter.sh/do-not-disrupt": "true",
+}
+# Starting nodes and pulling the image takes minutes, however short `limits.cluster_timeout` is.
+_MIN_START_SECONDS = 600
 
 
 def render(cluster: ClusterSpec, destination: Path) -> str:
@@ -37,14 +43,28 @@ def render(cluster: ClusterSpec, destination: Path) -> str:
     }
     spec = {
         "entrypoint": f"python -m shardwork run {_MOUNT}/job.yaml",
-        "backoffLimit": RETRIES,
+        "backoffLimit": cluster.retries,
+        # KubeRay submits only once the first workers run, so the run's own limit comes too late.
+        "preRunningDeadlineSeconds": max(
+            math.ceil(cluster.job.limits.cluster_timeout), _MIN_START_SECONDS
+        ),
         "shutdownAfterJobFinishes": True,
         "ttlSecondsAfterFinished": 300,
         "submitterPodTemplate": _submitter(cluster),
         "rayClusterSpec": ray_cluster,
     }
     manifest = {"apiVersion": "ray.io/v1", "kind": "RayJob", "metadata": metadata, "spec": spec}
-    lines = [cluster.write(destination, manifest, job_file)]
+    manifest = cluster.patched(manifest)
+    if moved := _field(manifest, "metadata", "namespace"):
+        # A ConfigMap can be mounted only from its own namespace.
+        job_file = apply_patch(job_file, {"metadata": {"namespace": moved}})
+    retries = _field(manifest, "spec", "backoffLimit") or 0
+    lines = [cluster.write(destination, [job_file, manifest], retries)]
+    if files := cluster.job.container.include:
+        lines.append(
+            "Warning: the manifest does not copy container.include. The image must hold "
+            f"{', '.join(files)} in its working directory."
+        )
     if modules := sorted(packaging.named_modules(cluster.job)):
         lines.append(f"The image must hold your code: {', '.join(modules)}.")
     if cluster.variables:
@@ -52,6 +72,12 @@ def render(cluster: ClusterSpec, destination: Path) -> str:
         where = "".join(f" --namespace {shlex.quote(name)}" for name in namespace.values())
         lines.append(f"First: kubectl create secret generic {cluster.name}{where} {values}")
     return "\n".join([*lines, f"Next: kubectl apply -f {shlex.quote(str(destination))}"])
+
+
+def _field(manifest: dict[str, Any], section: str, key: str) -> Any:
+    """A field of a manifest, which a patch may have given any shape."""
+    found = manifest.get(section)
+    return found.get(key) if isinstance(found, dict) else None
 
 
 def _head(cluster: ClusterSpec) -> dict[str, Any]:
@@ -64,20 +90,20 @@ def _head(cluster: ClusterSpec) -> dict[str, Any]:
             for name in cluster.variables
         ]
     volumes = [{"name": "job", "configMap": {"name": cluster.name}}]
-    return _pod(cluster, container, [_not_spot(cluster)], volumes=volumes)
+    return _lasting_pod(cluster, container, volumes=volumes)
 
 
 def _submitter(cluster: ClusterSpec) -> dict[str, Any]:
-    """Return the submitter's pod, whose command KubeRay fills in.
-
-    The job fails if this pod is evicted too often, so it avoids spot nodes.
-    """
+    """Return the submitter's pod, whose command KubeRay fills in."""
     container = _container(cluster, "ray-job-submitter", {"cpu": "500m", "memory": "1Gi"})
-    return _pod(cluster, container, [_not_spot(cluster)], restartPolicy="Never")
+    return _lasting_pod(cluster, container, restartPolicy="Never")
 
 
-def _not_spot(cluster: ClusterSpec) -> list[dict[str, Any]]:
-    return [_match(key, "NotIn", value) for key, value in _SPOT_LABELS[cluster.cloud].items()]
+def _lasting_pod(cluster: ClusterSpec, container: dict[str, Any], **extra: Any) -> dict[str, Any]:
+    """Return a pod whose loss can end the job: not on a spot node, nor moved by an autoscaler."""
+    not_spot = [_match(key, "NotIn", value) for key, value in _SPOT_LABELS[cluster.cloud].items()]
+    pod = _pod(cluster, container, [not_spot], **extra)
+    return {"metadata": {"annotations": _DO_NOT_EVICT}, **pod}
 
 
 def _worker_group(

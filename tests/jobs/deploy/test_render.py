@@ -141,6 +141,47 @@ def test_a_manifest_names_the_ray_of_its_image(tmp_path, options, version):
     assert render(tmp_path, "anyscale", SPEECH, *options)[0]["ray_version"] == version
 
 
+def printed(tmp_path, target, job, *options):
+    result = invoke("render", target, job_file(tmp_path, job), tmp_path / "rendered.yaml", *options)
+    return result.stdout
+
+
+@pytest.mark.parametrize("target", ["kuberay", "anyscale"])
+def test_a_spent_budget_is_not_retried_unless_a_patch_says_so(tmp_path, target):
+    backend = {"type": "http", "url": "https://host/predict"}
+    job = {**SPEECH, "backend": backend, "limits": {"max_requests": 1000}}
+    manifest = render(tmp_path, target, job)[-1]
+    retries = manifest["spec"]["backoffLimit"] if target == "kuberay" else manifest["max_retries"]
+    assert retries == 0
+    assert "is not retried" in printed(tmp_path, target, job)
+    patch = {"kuberay": "spec: {backoffLimit: 4}", "anyscale": "max_retries: 4"}[target]
+    said = printed(tmp_path, target, job, "--patch", put(tmp_path / "patch.yaml", patch))
+    assert "can send 5,000 requests" in said
+
+
+@pytest.mark.parametrize(("timeout", "deadline"), [(7200.5, 7201), (0, 600)])
+def test_a_ray_job_has_a_deadline_to_start_and_a_head_that_stays(tmp_path, timeout, deadline):
+    documents = render(tmp_path, "kuberay", {**SPEECH, "limits": {"cluster_timeout": timeout}})
+    spec = documents[1]["spec"]
+    assert spec["preRunningDeadlineSeconds"] == deadline
+    for pod in (spec["submitterPodTemplate"], spec["rayClusterSpec"]["headGroupSpec"]["template"]):
+        assert pod["metadata"]["annotations"] == {
+            "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+            "karpenter.sh/do-not-disrupt": "true",
+        }
+    assert "annotations" not in json.dumps(spec["rayClusterSpec"]["workerGroupSpecs"])
+
+
+def test_what_a_manifest_leaves_to_the_image_is_named(tmp_path):
+    job = {**SPEECH, "container": {"requirements": ["jiwer"], "include": ["weights"]}}
+    said = printed(tmp_path, "kuberay", job)
+    assert "does not install container.requirements" in said
+    assert "container.include. The image must hold weights" in said
+    assert "container.requirements" in printed(tmp_path, "anyscale", job)
+    assert render(tmp_path, "anyscale", job)[0]["working_dir"] == "."
+    assert "container." not in printed(tmp_path, "kuberay", SPEECH)
+
+
 def test_the_examples_are_what_render_writes(tmp_path):
     image = "--image=registry.example.com/shardwork:ray-2.61.0"
     given = [EXAMPLES / "job.yaml", image, "--gpu=L4", "--service-account=shardwork"]
