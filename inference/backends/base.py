@@ -14,14 +14,23 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, Protocol, Self, TypeVar
 
-from pydantic import Field
+from pydantic import (
+    Field,
+    ModelWrapValidatorHandler,
+    PrivateAttr,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
 
+from shardwork.connectors import secrets
 from shardwork.connectors.errors import FatalError, RowError
 from shardwork.connectors.ratelimit.coordinator import Quota, Usage
 from shardwork.connectors.ratelimit.limiter import CoordinatorLink
 from shardwork.connectors.stores.client import Stores
+from shardwork.inference.pinned_files import FilesPin, PinnedFiles
 from shardwork.inference.rows import Answers, Preprocessor
-from shardwork.inference.settings import MediaLimits, Settings
+from shardwork.inference.settings import ServingLimits, Settings
 from shardwork.inference.unit_size import UnitSize
 
 if TYPE_CHECKING:
@@ -37,9 +46,29 @@ class BackendSettings(Settings):
     type: str
     version: str | None = Field(
         None,
-        description="Free text. Change it when the model behind a name, folder or bucket prefix "
-        "changes.",
+        description="Free text, by which `status` and `report` count rows. Change it when the "
+        "model behind an endpoint changes.",
     )
+    _secrets: dict[secrets.Place, secrets.Secret] = PrivateAttr({})
+    _pins: dict[str, FilesPin] = PrivateAttr({})
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _remember_secrets(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        """Note which options were given as secrets. The backend gets them as plain text."""
+        marks = secrets.marks_in(given)
+        if not marks:
+            return validate(given)
+        plain = {place: str(secret) for place, secret in marks.items()}
+        settings = validate(secrets.with_marks(given, plain))
+        settings._secrets = {
+            place: secret for place, secret in marks.items() if {"options", "params"} & {*place}
+        }
+        return settings
+
+    @model_serializer(mode="wrap")
+    def _mark_secrets(self, serialize: SerializerFunctionWrapHandler) -> Any:
+        return secrets.with_marks(serialize(self), self._secrets)
 
     @abstractmethod
     def build(self, context: BackendContext) -> Backend[Any]:
@@ -53,8 +82,28 @@ class BackendSettings(Settings):
         """Raise ValueError if these settings cannot run the task."""
 
     def paths(self) -> dict[str, str]:
-        """The settings that name files which workers read, with their values."""
+        """The settings that name files which workers read, by their dotted names."""
         return {}
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """As pydantic's, but `update` may also have the dotted names that `paths` gives."""
+        fields: dict[str, Any] = {}
+        for name, value in (update or {}).items():
+            field, is_dotted, key = name.partition(".")
+            if is_dotted:
+                fields[field] = {**fields.get(field, getattr(self, field)), key: value}
+            else:
+                fields[field] = value
+        return super().model_copy(update=fields, deep=deep)
+
+    def with_pins(self, pins: Mapping[str, FilesPin]) -> Self:
+        """The settings for a run's workers, which load only the files that the driver pinned."""
+        settings = self.model_copy()
+        settings._pins = dict(pins)
+        return settings
+
+    def pin_of(self, setting: str) -> FilesPin | None:
+        return self._pins.get(setting)
 
 
 @dataclass(frozen=True)
@@ -65,7 +114,7 @@ class BackendContext:
     media_field: str | None = None
     reads_records: bool = False
     """Whether rows come from record files, and are not whole media files."""
-    limits: MediaLimits = field(default_factory=MediaLimits)
+    limits: ServingLimits = field(default_factory=ServingLimits)
     stores: Stores = field(default_factory=Stores)
     folder: str = "."
     """The driver's current directory, where the user's modules are."""
@@ -252,6 +301,14 @@ class Backend(ABC, Generic[S]):
     @property
     def profile(self) -> Profile:
         return Profile()
+
+    def files(self) -> list[PinnedFiles]:
+        """The files at each of the settings' `paths`."""
+        paths = {f"backend.{name}": path for name, path in self.settings.paths().items()}
+        return [
+            PinnedFiles(self.context.stores, setting, path, self.settings.pin_of(setting))
+            for setting, path in paths.items()
+        ]
 
     def require_packages(self) -> None:
         """Raise SetupError if this machine lacks a package or a module that the backend needs."""

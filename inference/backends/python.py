@@ -1,10 +1,11 @@
 """The `python` backend: a class that the user wrote."""
 
 import inspect
+import os
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import Field, PositiveInt, ValidationInfo, field_validator
 
 from shardwork.connectors.errors import SetupError
 from shardwork.inference.backends.base import BackendCheck, BackendContext, BackendSettings, Profile
@@ -32,6 +33,11 @@ class PythonSettings(BackendSettings):
         alias="class", description="`module:Name`, imported from the current directory."
     )
     options: dict[str, Any] = Field({}, description="Keyword arguments for the class.")
+    files: dict[str, str] = Field(
+        {},
+        description="Files or folders in any store, by name. The class gets their local paths as "
+        "further keyword arguments.",
+    )
     batch_size: Annotated[PositiveInt | None, MayChange] = Field(
         None,
         description="Rows per call. Default: 16 recordings, 8 images or 64 records. "
@@ -45,8 +51,33 @@ class PythonSettings(BackendSettings):
             raise ValueError("write it as module:Name, such as my_model:Sentiment")
         return value
 
+    @field_validator("files", mode="before")
+    @classmethod
+    def _paths_as_text(cls, files: object) -> object:
+        if not isinstance(files, dict):
+            raise ValueError("write it as a mapping, such as {weights: s3://models/shelf.pt}")
+        return {
+            name: os.fspath(path) if isinstance(path, os.PathLike) else path
+            for name, path in files.items()
+        }
+
+    @field_validator("files")
+    @classmethod
+    def _named_as_arguments(cls, files: dict[str, str], info: ValidationInfo) -> dict[str, str]:
+        for name, path in files.items():
+            if not name.isidentifier():
+                raise ValueError(f"{name!r} cannot be the name of a keyword argument")
+            if name in info.data.get("options", ()):
+                raise ValueError(f"{name} is in backend.options too. Remove one of them")
+            if not path:
+                raise ValueError(f"{name} needs a path or a URL")
+        return files
+
     def build(self, context: BackendContext) -> "PythonBackend":
         return PythonBackend(self, context)
+
+    def paths(self) -> dict[str, str]:
+        return {f"files.{name}": path for name, path in self.files.items()}
 
 
 class PythonBackend(LocalBackend[PythonSettings]):
@@ -60,19 +91,22 @@ class PythonBackend(LocalBackend[PythonSettings]):
         )
 
     def require_packages(self) -> None:
-        self._import_class()
+        self._import_class(self.context.limits.row_timeout)
 
     def check(self, pin: str | None) -> BackendCheck:
         import pyarrow as pa
 
-        user_class = self._import_class()
+        user_class = self._import_class(self.context.limits.row_timeout)
         name = self.settings.class_
         if not inspect.isclass(user_class) or "__call__" not in dir(user_class):
             raise SetupError(f"backend.class: {name} must be a class with __call__(self, batch).")
         try:
-            inspect.signature(user_class).bind(**self.settings.options)
+            inspect.signature(user_class).bind(**self.settings.options, **self.settings.files)
         except TypeError as error:
-            raise SetupError(f"backend.options do not fit {name}: {error}.") from error
+            given = (
+                "backend.options and backend.files" if self.settings.files else "backend.options"
+            )
+            raise SetupError(f"{given} do not fit {name}: {error}.") from error
         columns = getattr(user_class, "columns", pa.schema([]))
         if not isinstance(columns, pa.Schema) or not (columns or self.context.task.columns):
             raise SetupError(
@@ -98,7 +132,11 @@ class PythonBackend(LocalBackend[PythonSettings]):
         from shardwork.inference.backends.user_model import UserModel
 
         user_class = self._import_class()
-        instance = user_class(**self.settings.options)
+        files = dict(zip(self.settings.files, self.files(), strict=True))
+        paths = {name: str(one.path()) for name, one in files.items()}
+        instance = user_class(**self.settings.options, **paths)
+        for one in files.values():
+            one.check_unchanged()
         batch_size = self.settings.batch_size or self.context.task.batch_size
         if self._input_schema(user_class):
             return ArrowModel(instance, batch_size, grows=not self.settings.batch_size)
@@ -133,8 +171,8 @@ class PythonBackend(LocalBackend[PythonSettings]):
                 )
         return schema
 
-    def _import_class(self) -> Any:
-        return import_reference("backend.class", self.settings.class_, self.context.folder)
+    def _import_class(self, timeout: float | None = None) -> Any:
+        return import_reference("backend.class", self.settings.class_, self.context.folder, timeout)
 
 
 def _takes_arrow(task: "Task") -> bool:

@@ -15,7 +15,8 @@ from shardwork.inference.backends.base import BackendCheck, BackendContext, Back
 from shardwork.inference.backends.local import LocalBackend
 from shardwork.inference.models.devices import keep_freed_memory
 from shardwork.inference.models.settings import ModelSettings
-from shardwork.inference.models.source import ModelSource
+from shardwork.inference.models.source import OTHER_FRAMEWORKS, ModelSource, model_folder
+from shardwork.inference.pinned_files import PinnedFiles
 from shardwork.inference.rows import Model, Preprocessor
 from shardwork.inference.tasks.registry import all_tasks
 from shardwork.inference.unit_size import UnitSize
@@ -83,6 +84,9 @@ class TorchBackend(LocalBackend[TorchSettings]):
             may_use_gpu=True, expects_gpu=True, workers_per_preprocessor=4, packages=_PACKAGES
         )
 
+    def files(self) -> list[PinnedFiles]:
+        return [model_folder(one.stores, one.location, one.pinned) for one in super().files()]
+
     def require_packages(self) -> None:
         _require_torch()
 
@@ -116,13 +120,12 @@ class TorchBackend(LocalBackend[TorchSettings]):
         files = source.files()
         loader = self._support.loader()
         model = loader.load(self.settings, files, self._config(files), device, dtype)
+        files.check_unchanged()
         keep_freed_memory()
         return model
 
     def model_files(self, pin: str | None) -> list[Path]:
         folder = self._source(pin).files().folder()
-        from shardwork.inference.models.files import OTHER_FRAMEWORKS
-
         files = [file for file in folder.iterdir() if file.is_file()]
         unwanted = {*OTHER_FRAMEWORKS, ".lock", ".tmp"}
         if any(file.suffix == ".safetensors" for file in files):
@@ -136,7 +139,9 @@ class TorchBackend(LocalBackend[TorchSettings]):
 
     def _source(self, pin: str | None) -> ModelSource:
         self.require_packages()
-        return ModelSource(self.settings, self.context.stores, pin)
+        return ModelSource(
+            self.settings, self.context.stores, pin, self.settings.pin_of("backend.model")
+        )
 
     def _config(self, files: ModelFiles) -> dict[str, Any]:
         name = uris.display(self.settings.model)

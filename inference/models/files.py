@@ -1,22 +1,17 @@
 """Access to a model's files on the Hugging Face Hub, in a local folder or in a bucket."""
 
-import hashlib
-import os
-import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock
 from huggingface_hub import errors, hf_hub_download, is_offline_mode, snapshot_download
 
-from shardwork.connectors import uris
-from shardwork.connectors.errors import FatalError, SetupError, StoreError, describe
+from shardwork.connectors.errors import FatalError, SetupError, describe
 from shardwork.connectors.stores.client import Stores
-from shardwork.connectors.stores.driver import Entry
+from shardwork.inference.models.source import OTHER_FRAMEWORKS, model_folder
+from shardwork.inference.pinned_files import FilesPin
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin")
-OTHER_FRAMEWORKS = (".h5", ".msgpack", ".nemo", ".onnx", ".ot")
 
 
 class HubFiles:
@@ -48,6 +43,8 @@ class HubFiles:
 
     def folder(self, weights: bool = True) -> Path:
         """Return a local folder with the model's files, optionally without its weights."""
+        if is_offline_mode():
+            return self._cached_folder(weights)
         ignored = [f"*{suffix}" for suffix in _WEIGHT_SUFFIXES + OTHER_FRAMEWORKS]
         if weights:
             safetensors = self.file("model.safetensors") or self.file(
@@ -57,6 +54,22 @@ class HubFiles:
         with self._translate_errors():
             path = snapshot_download(self._name, revision=self._revision, ignore_patterns=ignored)
         return Path(path)
+
+    def check_unchanged(self) -> None:
+        """A commit never changes."""
+
+    def _cached_folder(self, weights: bool) -> Path:
+        """The cache as it is. transformers puts only the files there that it has loaded."""
+        config = self.file("config.json")
+        has_weights = config and any(
+            file.name.endswith(_WEIGHT_SUFFIXES) for file in config.parent.iterdir()
+        )
+        if not config or (weights and not has_weights):
+            raise FatalError(
+                f"backend.model: the weights of {self._name} are not in the hub's cache, and "
+                "HF_HUB_OFFLINE is set. Run once without it."
+            )
+        return config.parent
 
     @contextmanager
     def _translate_errors(self) -> Iterator[None]:
@@ -73,28 +86,16 @@ class HubFiles:
             reason = describe(error.__cause__ or error).splitlines()[0]
             raise FatalError(
                 f"backend.model: {self._name} is not a local folder, and downloading it from the "
-                f"hub failed. Check the name and HF_TOKEN. {reason}"
+                f"hub failed. Check the name and HF_TOKEN, or to use only the cache, set "
+                f"HF_HUB_OFFLINE=1. {reason}"
             ) from error
 
 
 class StoredFiles:
-    """The files of a model in a local folder or under a bucket prefix.
+    """The files of a model in a local folder or under a bucket prefix, fetched on demand."""
 
-    A folder is used in place. A bucket's files are copied once per machine and version.
-    """
-
-    def __init__(self, stores: Stores, uri: str) -> None:
-        self._stores = stores
-        try:
-            entries = {uris.below(uri, entry.uri): entry for entry in stores.list(uri + "/")}
-        except StoreError as error:
-            raise SetupError(f"backend.model: {error}") from error
-        self._entries = {name: entry for name, entry in entries.items() if "/" not in name}
-        self._is_local = uris.scheme(uri) == "file"
-        if self._is_local:
-            self._folder = Path(uris.display(uri))
-        else:
-            self._folder = _cache_folder(self._entries.values())
+    def __init__(self, stores: Stores, uri: str, pinned: FilesPin | None = None) -> None:
+        self._files = model_folder(stores, uri, pinned)
 
     def pin(self) -> None:
         """Return None, since only hub models have commits."""
@@ -102,27 +103,16 @@ class StoredFiles:
 
     def file(self, name: str) -> Path | None:
         """Return the local path of a file, or None if the model does not have it."""
-        if name not in self._entries:
-            return None
-        path = self._folder / name
-        if not self._is_local:
-            with FileLock(f"{path}.lock"):
-                if not path.exists():
-                    self._download(self._entries[name], path)
-        return path
+        return self._files.path([name]) / name if name in self._files.names else None
 
     def folder(self, weights: bool = True) -> Path:
         """Return a local folder with the model's files, optionally without its weights."""
-        ignored = OTHER_FRAMEWORKS if weights else OTHER_FRAMEWORKS + _WEIGHT_SUFFIXES
-        for name in self._entries:
-            if not name.endswith(ignored):
-                self.file(name)
-        return self._folder
+        names = self._files.names
+        return self._files.path(n for n in names if weights or not n.endswith(_WEIGHT_SUFFIXES))
 
-    def _download(self, entry: Entry, path: Path) -> None:
-        with self._stores.open(entry.uri, entry.size) as source, open(f"{path}.tmp", "wb") as copy:
-            shutil.copyfileobj(source, copy, 32 << 20)
-        os.replace(f"{path}.tmp", path)
+    def check_unchanged(self) -> None:
+        """Raise FatalError if the files have changed while they were loaded."""
+        self._files.check_unchanged()
 
 
 ModelFiles = HubFiles | StoredFiles
@@ -130,10 +120,3 @@ ModelFiles = HubFiles | StoredFiles
 
 def _is_404(error: BaseException | None) -> bool:
     return isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404
-
-
-def _cache_folder(entries: Collection[Entry]) -> Path:
-    """Return a cache folder whose name changes whenever one of the files does."""
-    digest = hashlib.sha256(repr(sorted(entries)).encode()).hexdigest()[:24]
-    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(home, "shardwork", "models", digest)

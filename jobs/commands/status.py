@@ -7,7 +7,7 @@ from shardwork.connectors.parts import JOB
 from shardwork.jobs.config.job import Job
 from shardwork.jobs.config.load import build_job, read_job
 from shardwork.jobs.output.reader import is_running, output_at
-from shardwork.jobs.output.resume import keys_with_secrets
+from shardwork.jobs.output.resume import missing_secrets
 from shardwork.jobs.output.versions import rows_by_version
 from shardwork.jobs.summary import Summary
 
@@ -37,9 +37,9 @@ def job_to_retry(location: str, overrides: Sequence[str]) -> Job:
         return read_job(location, overrides)
     stored_job = output.require_job_file()
     job = build_job({**stored_job.nested_settings(), "output": location}, overrides)
-    if missing := set(stored_job.with_secrets) - {"output", *keys_with_secrets(job)}:
+    if missing := missing_secrets(job, stored_job):
         raise SetupError(
-            f"The output does not store the secrets in {', '.join(sorted(missing))}. Give `retry` "
+            f"The output does not store the secrets in {', '.join(missing)}. Give `retry` "
             "the job file, or give them with --set."
         )
     return job

@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import yaml
@@ -11,11 +11,14 @@ from pydantic import ValidationError
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError, StoreError
+from shardwork.connectors.secret_names import reads_as_secret
+from shardwork.connectors.secrets import Secret
 from shardwork.connectors.stores.client import Stores
 from shardwork.jobs.config.error_messages import explain
 from shardwork.jobs.config.job import Job
 
 _MAX_BYTES = 16 << 20
+SECRET_TAG = "!secret"
 VARIABLE = re.compile(r"\$(\$?)\{(\w+)\}")
 
 
@@ -31,6 +34,11 @@ class _StrictLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+_StrictLoader.add_constructor(
+    SECRET_TAG, lambda loader, node: Secret(loader.construct_scalar(node))
+)
+
+
 def read_job(
     location: str, overrides: Sequence[str] = (), for_serving: bool = False, portable: bool = False
 ) -> Job:
@@ -44,12 +52,12 @@ def read_job(
         given = settings.get("input")
         media = given.get("media") if isinstance(given, dict) else None
         settings |= {"input": {"uri": "unused", "media": media}, "output": "unused"}
-    backend = settings.get("backend")
-    if not (portable and isinstance(backend, dict) and "options" in backend):
+    backend = overridden(settings, overrides).get("backend") if portable else None
+    if not (isinstance(backend, dict) and "options" in backend):
         return build_job(expand(settings, name), overrides, name)
-    options = backend.pop("options")
+    settings = with_setting(overridden(settings, overrides), "backend.options", {})
     return build_job(
-        with_setting(expand(settings, name), "backend.options", options), overrides, name
+        with_setting(expand(settings, name), "backend.options", backend["options"]), (), name
     )
 
 
@@ -124,7 +132,32 @@ def expand(value: Any, name: str, values: Mapping[str, str] = os.environ) -> Any
         return {key: expand(inner, name, values) for key, inner in value.items()}
     if isinstance(value, list):
         return [expand(inner, name, values) for inner in value]
-    return VARIABLE.sub(variable, value) if isinstance(value, str) else value
+    return substituted(value, variable) if isinstance(value, str) else value
+
+
+def is_secret_variable(name: str) -> bool:
+    # The shell's PWD is no password.
+    return name != "PWD" and reads_as_secret(name)
+
+
+def substituted(text: str, variable: Callable[[re.Match[str]], str]) -> str:
+    """The text with each `${NAME}` replaced. It is a `Secret` if a secret's variable went in."""
+    parts = []
+
+    def replace(match: re.Match[str]) -> str:
+        value = variable(match)
+        if not match[1] and value != match[0] and is_secret_variable(match[2]):
+            parts.append(value)
+        return value
+
+    result = VARIABLE.sub(replace, text)
+    # A URL loses only its password and query, so that the rest of it can be compared.
+    exposed = [part for part in parts if part and part in uris.redact(result)]
+    if not (exposed or isinstance(text, Secret)):
+        return result
+    secret = Secret(result)
+    secret.parts = tuple(parts)
+    return secret
 
 
 def _parse(text: bytes | str, name: str) -> Any:

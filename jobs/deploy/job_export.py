@@ -3,21 +3,39 @@
 import os
 import re
 from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import getitem
 from typing import Any, NamedTuple
 
+import yaml
+
 from shardwork.connectors import secrets, uris
+from shardwork.connectors.secret_names import reads_as_secret
 from shardwork.jobs.config.job import Job, with_absolute_paths
 from shardwork.jobs.config.load import (
+    SECRET_TAG,
     VARIABLE,
     build_job,
     expand,
+    is_secret_variable,
     overridden,
     read_settings,
+    substituted,
     with_setting,
 )
 
 _PLACEHOLDER = "unset"
+# Wider than the names of secrets, since a needless reference in a manifest costs little.
 _SECRET_VARIABLE = re.compile(r"(?i)key|token|secret|pass|auth|credential|dsn|cookie")
+
+
+class _TaggingDumper(yaml.SafeDumper):
+    """Writes a `Secret` so that it is read as one."""
+
+
+_TaggingDumper.add_representer(
+    secrets.Secret, lambda dumper, secret: dumper.represent_scalar(SECRET_TAG, str(secret))
+)
 
 
 class ExportedJob(NamedTuple):
@@ -31,6 +49,11 @@ class ExportedJob(NamedTuple):
     def variables(self) -> list[str]:
         """The environment variables that the cluster has to set."""
         return variables_in(self.settings)
+
+    @property
+    def text(self) -> str:
+        """The job file. A value that was a secret only by its variable's name is tagged as one."""
+        return yaml.dump(self.settings, Dumper=_TaggingDumper, sort_keys=False)
 
 
 def export_job(location: str, overrides: Sequence[str], *, with_secrets: bool) -> ExportedJob:
@@ -51,7 +74,7 @@ def export_job(location: str, overrides: Sequence[str], *, with_secrets: bool) -
             return match[0]
         return _escaped(os.environ[variable])
 
-    settings = _map_strings(given, lambda text: VARIABLE.sub(substitute, text))
+    settings = _map_strings(given, lambda text: substituted(text, substitute))
     settings = _with_absolute_paths(settings, job)
     if not with_secrets:
         settings = secrets_as_variables(settings)
@@ -70,6 +93,8 @@ def secrets_as_variables(settings: dict[str, Any]) -> dict[str, Any]:
             if not isinstance(redacted, list):
                 redacted = [redacted] * len(value)
             return [replace(item, redacted[n], f"{path}_{n}") for n, item in enumerate(value)]
+        if value != redacted and type(value) is int and reads_as_secret(path):
+            value = str(value)
         if value == redacted or not isinstance(value, str):
             return value
         # Beside a variable there may be a scheme such as Bearer, but no other value.
@@ -97,8 +122,9 @@ def _secret_variables(settings: dict[str, Any]) -> set[str]:
     """Return the variables that are secret by their setting, their value or their name."""
     by_setting = variables_in(list(secrets.find(settings)))
     by_value = [name for name in variables_in(settings) if uris.secrets(os.environ.get(name, ""))]
-    by_name = filter(_SECRET_VARIABLE.search, variables_in(settings.get("backend")))
-    return {*by_setting, *by_value, *by_name}
+    by_name = filter(is_secret_variable, variables_in(settings))
+    by_likeness = filter(_SECRET_VARIABLE.search, variables_in(settings.get("backend")))
+    return {*by_setting, *by_value, *by_name, *by_likeness}
 
 
 def _with_absolute_paths(settings: dict[str, Any], job: Job) -> dict[str, Any]:
@@ -113,7 +139,8 @@ def _with_absolute_paths(settings: dict[str, Any], job: Job) -> dict[str, Any]:
     output = _map_strings(settings["output"], absolute)
     settings = {**settings, "input": section | paths, "output": output}
     for name in job.backend.paths():
-        settings = with_setting(settings, f"backend.{name}", absolute(settings["backend"][name]))
+        given = reduce(getitem, name.split("."), settings["backend"])
+        settings = with_setting(settings, f"backend.{name}", _map_strings(given, absolute))
     return settings
 
 

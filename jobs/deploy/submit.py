@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import requests
-import yaml
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import FatalError, SetupError, describe
@@ -85,7 +84,7 @@ class SubmittedJob:
             for file in (*packaging.python_files(job), *files):
                 packaging.copy(file, folder / file)
             packaging.copy_shardwork(Path(folder, "shardwork"))
-            Path(folder, _JOB_FILE).write_text(yaml.safe_dump(exported.settings, sort_keys=False))
+            Path(folder, _JOB_FILE).write_text(exported.text)
             self.id = self._client.submit_job(
                 entrypoint=shlex.join(["python", "-m", "shardwork", "run", _JOB_FILE, *flags]),
                 runtime_env={"working_dir": folder, "env_vars": {n: os.environ[n] for n in env}},

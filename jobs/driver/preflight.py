@@ -2,18 +2,20 @@
 
 import os
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass, field
 
 import pyarrow as pa
 
 from shardwork.connectors import uris
-from shardwork.connectors.errors import SetupError
+from shardwork.connectors.errors import FatalError, SetupError
 from shardwork.connectors.formats.base import Split
 from shardwork.connectors.listing import Listing
 from shardwork.connectors.stores.client import Stores
 from shardwork.connectors.stores.driver import Entry
-from shardwork.inference.cleaning import Cleaner
+from shardwork.inference.cleaning import STEPS, Cleaner
+from shardwork.inference.pinned_files import FilesPin
+from shardwork.inference.user_code import code_digest, import_reference, module_of
 from shardwork.jobs.config.job import Job, build_backend, with_absolute_paths
 from shardwork.jobs.config.stores import stores_for
 from shardwork.jobs.driver.field_checks import field_warnings, sample_fields
@@ -23,7 +25,7 @@ from shardwork.jobs.executors.cluster import ClusterSetup
 from shardwork.jobs.monitoring.logs import Terminal
 from shardwork.jobs.output.format import StoredJob
 from shardwork.jobs.output.resume import ResolvedJob
-from shardwork.jobs.output.schema import check_same_columns, output_schema, stored_kept_types
+from shardwork.jobs.output.schema import output_schema, stored_kept_types
 from shardwork.jobs.output.state import Output, OutputState
 from shardwork.jobs.planning import discovery
 from shardwork.jobs.planning.prepared import with_prepared_input
@@ -59,6 +61,8 @@ class Preflight:
         self._runtime = runtime
         self._show = show
         self._resolved: ResolvedJob | None = None
+        self._allow_change = False
+        self._pins: dict[str, FilesPin] | None = None
         self._worker_memory = 0
 
     @property
@@ -85,9 +89,16 @@ class Preflight:
 
     def resolve(self, before: OutputState, *, allow_change: bool) -> ResolvedJob:
         """Check the job against the output's earlier runs, and take on their defaults."""
-        self._resolved = ResolvedJob(self.job, before.stored_job, self.folders)
-        self._resolved.check_differences(allow_change=allow_change)
+        earlier, counts = before.stored_job, before.counts
+        has_success = counts.rows > counts.failed
+        self._resolved = ResolvedJob(self.job, earlier, self.folders, has_success=has_success)
+        self._allow_change = allow_change
         self.job = self._resolved.job
+        if earlier and earlier.files:
+            # A run with nothing to do needs no model. Any other meets the error in `check_job`.
+            with suppress(SetupError, FatalError):
+                self._pin_files(self.output.stores.with_attempts(3))
+        self._resolved.check_differences(allow_change=allow_change)
         return self._resolved
 
     def check_job(self, new_files: Sequence[Entry]) -> StoredJob:
@@ -96,18 +107,31 @@ class Preflight:
         job, earlier, stores = self.job, self._resolved.earlier, self.output.stores
         self._show("Checking the job")
         seen = sample_fields(stores.with_attempts(3), job, new_files, first_run=not earlier)
+        if self._pins is None:
+            self._pin_files(stores)
+            self._resolved.check_differences(allow_change=self._allow_change)
+        job = self.job = job.model_copy(update={"backend": job.backend.with_pins(self._pins or {})})
+        functions = [step for step in job.clean if step not in STEPS]
+        for function in functions:
+            import_reference("clean", function, os.getcwd(), job.limits.row_timeout)
         Cleaner(job.clean, os.getcwd())
         backend = build_backend(job, stores).check(self._resolved.pin)
+        modules = {
+            "backend": build_backend(job).profile.modules,
+            "clean": tuple(map(module_of, functions)),
+        }
+        edits = self._resolved.record_code(
+            {key: code_digest(names, os.getcwd()) for key, names in modules.items() if names}
+        )
         kept_types: dict[str, pa.DataType]
         if earlier:
             kept_types = stored_kept_types(earlier, job)
         else:
             kept_types = discovery.kept_types(stores, job, new_files)
         schema = output_schema(job, kept_types, backend.columns)
-        if earlier:
-            check_same_columns(earlier, schema)
+        self._resolved.check_columns(schema)
 
-        self.warnings = field_warnings(job, backend.input_schema, seen, new_files)
+        self.warnings = [*edits, *field_warnings(job, backend.input_schema, seen, new_files)]
         self.input_schema = backend.input_schema
         self._worker_memory = backend.memory
         if backend.settings:
@@ -125,6 +149,12 @@ class Preflight:
         cluster = ClusterSetup(executor, self.job, self._worker_memory)
         cluster.prepare(self.output.stores, claim, sample, self._show)
         return cluster
+
+    def _pin_files(self, stores: Stores) -> None:
+        assert self._resolved
+        if files := build_backend(self.job, stores).files():
+            self._show("Reading the model's files")
+        self._pins = self._resolved.pin_files(files)
 
 
 def _check_not_temporary(output: str) -> None:

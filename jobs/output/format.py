@@ -120,7 +120,7 @@ class StoredJob(BaseModel):
     files: dict[str, StoredPin] = {}
     """By setting, the model's files. Release 0.1.0 recorded none."""
     code: dict[str, str] = {}
-    """By setting, a digest of the user's modules."""
+    """Digests of the user's modules, for `backend` and for `clean`."""
     changing_columns: bool = False
     """Some parts, which hold only failed rows, may still have the columns of an earlier job."""
 
@@ -143,6 +143,11 @@ class StoredJob(BaseModel):
         """The settings as a job file has them, without those that were only a secret."""
         nested: dict[str, Any] = {}
         for key, value in self.settings.items():
+            if key == "storage":
+                value = {
+                    prefix: {name: one for name, one in section.items() if one != HIDDEN}
+                    for prefix, section in value.items()
+                }
             if value != HIDDEN:
                 nested = with_setting(nested, key, value)
         return nested

@@ -9,30 +9,48 @@ from typing import Any
 import pyarrow as pa
 from pydantic_core import PydanticSerializationError
 
-from shardwork.connectors import uris
+from shardwork.connectors import secrets, uris
 from shardwork.connectors.errors import SetupError
-from shardwork.connectors.secrets import HIDDEN, find, redact
+from shardwork.inference.pinned_files import FilesPin, PinnedFiles
 from shardwork.jobs.config.fields import changeable_settings, dotted
 from shardwork.jobs.config.job import Job, same_backend, task_of
 from shardwork.jobs.config.load import build_job, with_setting
 from shardwork.jobs.output.format import (
+    CODE,
+    COMMON_COLUMNS,
+    CONTENT,
     IDENTITY,
     Differences,
     SettingsChange,
     StoredJob,
+    StoredPin,
     encode_schema,
 )
+from shardwork.jobs.output.schema import check_same_columns
+
+READING_SETTINGS = {"backend.response", "backend.keep_response", "clean"}
+"""These say only how answers are read, so they may change until one has been accepted."""
 
 # With another value of any of these, the job names another model.
 _MODEL_SETTINGS = {"backend.type", "backend.model", "backend.revision"}
+# The settings that name the code of each digest.
+_CODE_SETTINGS = {"backend": "backend.class", "clean": "clean"}
 
 
 class ResolvedJob:
     """A job whose unset settings have the values that the output's earlier runs used."""
 
-    def __init__(self, job: Job, earlier: StoredJob | None, folders: Sequence[str]) -> None:
+    def __init__(
+        self,
+        job: Job,
+        earlier: StoredJob | None,
+        folders: Sequence[str],
+        *,
+        has_success: bool = True,
+    ) -> None:
         """Resolve `job` against the `earlier` one. `input.root` must hold the input's `folders`."""
         self.earlier = earlier
+        self.has_success = has_success
         given = _stored_settings(job, exclude_unset=True)
         changeable = changeable_settings(job)
         self._defaulted = [key for key in _stored_settings(job) if key not in given]
@@ -42,8 +60,11 @@ class ResolvedJob:
             inherited = set(earlier.defaulted).intersection(self._defaulted)
             for key in inherited - changeable - {"input.root"}:
                 settings = with_setting(settings, key, earlier.settings[key])
-        self.job = build_job(settings)
+        self.job = build_job(_with_earlier_secrets(settings, earlier))
         self._settings = _stored_settings(self.job)
+        self._secrets = list(secrets.find(self.job.model_dump()))
+        self._files = dict(earlier.files) if earlier else {}
+        self._code = dict(earlier.code) if earlier else {}
 
         self.differences: Differences = {}
         if not earlier:
@@ -53,8 +74,10 @@ class ResolvedJob:
             if key in changeable or not (key in earlier.settings or key in given):
                 continue
             old = earlier.settings.get(key)
-            if json.dumps(old, sort_keys=True) != json.dumps(value, sort_keys=True):
-                self.differences[key] = (old, value)
+            # A secret is not compared, whichever of the two took it for one.
+            compared = secrets.hide_like(old, value), secrets.hide_like(value, old)
+            if len({json.dumps(one, sort_keys=True) for one in compared}) > 1:
+                self.differences[key] = (self._without_secrets(key, old), value)
 
     @property
     def pin(self) -> str | None:
@@ -63,6 +86,39 @@ class ResolvedJob:
             return None
         return self.earlier.commit
 
+    def pin_files(self, files: Sequence[PinnedFiles]) -> dict[str, FilesPin]:
+        """Pin the model's files. Other bytes are a difference, and another path alone is none."""
+        earlier = self.earlier.files if self.earlier else {}
+        known = {key: FilesPin(pin.stamp, pin.content) for key, pin in earlier.items()}
+        pins = {one.setting: one.pin(known.get(one.setting)) for one in files}
+        self._files = {key: StoredPin(**pin._asdict()) for key, pin in pins.items()}
+        for key in pins.keys() & known.keys():
+            if pins[key].content != known[key].content:
+                self.differences[key + CONTENT] = (known[key].content, pins[key].content)
+        for setting in set(map(_setting_of, pins)):
+            old, new = (
+                {key: pin.content for key, pin in some.items() if _setting_of(key) == setting}
+                for some in (known, pins)
+            )
+            if old == new:
+                self.differences.pop(setting, None)
+        return pins
+
+    def record_code(self, digests: dict[str, str]) -> list[str]:
+        """Note the digests of the user's code. Returns a warning for each that has been edited."""
+        edited = [
+            _CODE_SETTINGS[key]
+            for key, digest in digests.items()
+            if self._code.get(key, digest) != digest
+        ]
+        self._code = digests
+        return [
+            f"The code of {setting} has been edited since the output's earlier rows were written. "
+            "They stay as they are. To redo them, use --overwrite."
+            for setting in edited
+            if setting not in self.differences
+        ]
+
     def check_differences(self, *, allow_change: bool) -> None:
         """Raise SetupError if the output was made with other settings."""
         if self._changes_kind_of_row():
@@ -70,38 +126,85 @@ class ResolvedJob:
                 "An output cannot mix media files, a manifest's rows (input.media) and prepared "
                 "rows. Use another output, or --overwrite."
             )
-        if allow_change or not self.differences:
-            return
         lines = [
-            f"  {key}: {json.dumps(old)} -> {json.dumps(new)}"
+            f"  {key.removesuffix(CONTENT)}: its files have changed ({old[:8]} -> {new[:8]})"
+            if key.endswith(CONTENT)
+            else f"  {key}: {json.dumps(old)} -> {json.dumps(new)}"
             for key, (old, new) in self.differences.items()
+            if self.has_success or key not in READING_SETTINGS
         ]
+        if allow_change or not lines:
+            return
         raise SetupError(
             "\n".join(["The output was made with other settings:", *lines])
             + "\nUse another output, --allow-change to keep the existing rows, "
             "or --overwrite to start again."
         )
 
+    def check_columns(self, schema: pa.Schema) -> None:
+        """Raise SetupError for other columns. The answer's may change while no row has one."""
+        if not self.earlier:
+            return
+        old = self.earlier.columns
+        old_inputs = list(old)[: len(COMMON_COLUMNS) + len(self.earlier.settings["input.keep"])]
+        inputs = list(schema)[: len(COMMON_COLUMNS) + len(self.job.input.keep)]
+        if self.has_success or inputs != old_inputs:
+            check_same_columns(self.earlier, schema)
+
     def to_store(self, schema: pa.Schema, pin: str | None) -> StoredJob:
         """What job.json is to hold."""
-        changes = []
         defaulted = set(self._defaulted)
         identity = {IDENTITY: uuid.uuid4().hex}
         if self.earlier:
-            changes = list(self.earlier.changes)
             # A job rebuilt from job.json gives every setting, though the user did not.
             defaulted |= set(self.earlier.defaulted) - self.differences.keys()
             identity = self.earlier.columns.metadata
-        if self.differences:
-            changes.append(SettingsChange(at=datetime.now(UTC), settings=self.differences))
-        return StoredJob(
+        stored = StoredJob(
             settings=self._settings,
             defaulted=[key for key in self._settings if key in defaulted],
             with_secrets=keys_with_secrets(self.job),
             commit=pin,
             arrow_schema=encode_schema(schema.with_metadata(identity)),
-            changes=changes,
+            files=self._files,
+            code=self._code,
         )
+        if self.earlier:
+            stored.changes = self._history(self.earlier, stored)
+        return stored
+
+    def _history(self, earlier: StoredJob, now: StoredJob) -> list[SettingsChange]:
+        """The earlier changes and this run's. A release may have stored secrets in the former."""
+        latest = dict(self.differences)
+        old, new = earlier.fingerprints, now.fingerprints
+        for key in sorted(old.keys() | new.keys()):
+            # The first record of something that was there all along is no change.
+            is_comparable = (key in old and key in new) or _setting_of(key) in self.differences
+            if is_comparable and old.get(key) != new.get(key):
+                latest[key] = (old.get(key), new.get(key))
+        if "backend.type" in latest:
+            gone = earlier.settings.keys() - now.settings.keys()
+            latest |= {key: (earlier.settings[key], None) for key in sorted(gone)}
+
+        changes = list(earlier.changes)
+        if latest:
+            changes.append(SettingsChange(at=datetime.now(UTC), settings=latest))
+        return [
+            SettingsChange(
+                at=change.at,
+                settings={
+                    key: (self._without_secrets(key, was), self._without_secrets(key, became))
+                    for key, (was, became) in change.settings.items()
+                },
+            )
+            for change in changes
+        ]
+
+    def _without_secrets(self, key: str, stored: Any) -> Any:
+        """A stored value without what is a secret by its name, or is one in this job."""
+        if key.endswith((CONTENT, CODE)):
+            return stored
+        hidden = secrets.hide_like(stored, self._settings.get(key))
+        return secrets.redact(secrets.marked_among(hidden, self._secrets), _place(key))
 
     def _changes_kind_of_row(self) -> bool:
         if "input.prepared" in self.differences:
@@ -126,12 +229,33 @@ def with_columns(failed_rows: pa.Table, schema: pa.Schema) -> pa.Table:
 
 def keys_with_secrets(job: Job) -> list[str]:
     """The settings that hold a secret, and not merely the mark where one was."""
-    keys = []
-    for key, value in dotted(job.model_dump()).items():
-        secrets = set(find({key.rpartition(".")[2]: value}))
-        if secrets and HIDDEN not in secrets:
-            keys.append(key)
-    return keys
+    return [
+        key
+        for key, value in dotted(job.model_dump()).items()
+        if any(secrets.find(value, _place(key))) and not secrets.has_hidden(value)
+    ]
+
+
+def missing_secrets(job: Job, stored: StoredJob) -> list[str]:
+    """The settings whose secrets a job that was rebuilt from the stored one has not been given."""
+    given = keys_with_secrets(build_job(_with_earlier_secrets(job.model_dump(), stored)))
+    return sorted(set(stored.with_secrets) - {"output", *given})
+
+
+def _with_earlier_secrets(settings: dict[str, Any], earlier: StoredJob | None) -> dict[str, Any]:
+    """An option that was a secret stays one, however it is given now."""
+    return dict(secrets.marked_like(settings, earlier.nested_settings() if earlier else None))
+
+
+def _place(key: str) -> secrets.Place:
+    return tuple(key.split("."))
+
+
+def _setting_of(key: str) -> str:
+    """The stored setting that a pin or a fingerprint belongs to."""
+    if key.endswith(CODE):
+        return _CODE_SETTINGS[key.removesuffix(CODE)]
+    return ".".join(key.removesuffix(CONTENT).split(".")[:2])
 
 
 def _root(job: Job, earlier: StoredJob | None, folders: Sequence[str]) -> str | None:
@@ -153,7 +277,8 @@ def _root(job: Job, earlier: StoredJob | None, folders: Sequence[str]) -> str | 
 
 def _stored_settings(job: Job, *, exclude_unset: bool = False) -> dict[str, Any]:
     try:
-        nested = redact(job.model_dump(mode="json", exclude_unset=exclude_unset))
+        nested = job.model_dump(mode="json", exclude_unset=exclude_unset)
     except PydanticSerializationError as error:
         raise SetupError(f"backend.options can hold only JSON values. {error}") from None
-    return dotted(nested)
+    # JSON has lost the marks of secrets.
+    return dotted(secrets.redact(secrets.hide_like(nested, secrets.redact(job.model_dump()))))

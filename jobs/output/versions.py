@@ -19,7 +19,7 @@ from shardwork.jobs.output import format
 from shardwork.jobs.output.format import CODE, CONTENT, EarlierRows, StoredJob
 from shardwork.jobs.output.state import Output, OutputState
 
-NAMING_SETTINGS = tuple(f"backend.{key}" for key in ("model", "class", "endpoint", "url", "type"))
+_NAMING_SETTINGS = tuple(f"backend.{key}" for key in ("model", "class", "endpoint", "url", "type"))
 """The first of these that is set is the model's name."""
 _SELECTING_SETTINGS = ("revision", "variant", "target_model", "inference_component")
 
@@ -123,11 +123,11 @@ def _periods(job: StoredJob) -> list[_Period]:
 def _model(settings: dict[str, Any]) -> dict[str, str]:
     model = {
         "version": settings.get("backend.version"),
-        "model": uris.display(next(filter(None, map(settings.get, NAMING_SETTINGS)), "")),
+        "model": uris.display(next(filter(None, map(settings.get, _NAMING_SETTINGS)), "")),
         **{key: settings.get(f"backend.{key}") for key in _SELECTING_SETTINGS},
     }
     for key, value in settings.items():
-        if key.startswith("backend.") and key.endswith((CONTENT, CODE)):
+        if key.startswith("backend") and key.endswith((CONTENT, CODE)):
             name = "code" if key.endswith(CODE) else key.removesuffix(CONTENT).rpartition(".")[2]
             model["files" if name == "model" else name] = value and value[:8]
     return {key: str(value) for key, value in model.items() if value}
