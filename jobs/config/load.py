@@ -34,9 +34,11 @@ class _StrictLoader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-_StrictLoader.add_constructor(
-    SECRET_TAG, lambda loader, node: Secret(loader.construct_scalar(node))
-)
+def _construct_secret(loader: _StrictLoader, node: Any) -> Secret:
+    return Secret(loader.construct_scalar(node))
+
+
+_StrictLoader.add_constructor(SECRET_TAG, _construct_secret)
 
 
 def read_job(

@@ -108,7 +108,7 @@ class StoredJob(BaseModel):
 
     format: int = FORMAT
     settings: dict[str, Any]
-    """By dotted name, with defaults resolved and secrets removed."""
+    """By dotted name, with defaults resolved and secrets removed. Also the digests of CODE."""
     defaulted: list[str]
     """The settings that the user left unset. Later releases keep to their stored values."""
     with_secrets: list[str] = []
@@ -119,10 +119,17 @@ class StoredJob(BaseModel):
     changes: list[SettingsChange] = []
     files: dict[str, StoredPin] = {}
     """By setting, the model's files. Release 0.1.0 recorded none."""
-    code: dict[str, str] = {}
-    """Digests of the user's modules, for `backend` and for `clean`."""
     changing_columns: bool = False
     """Some parts, which hold only failed rows, may still have the columns of an earlier job."""
+
+    @property
+    def code(self) -> dict[str, str]:
+        """The digests of the user's modules, for `backend` and for `clean`."""
+        return {
+            key.removesuffix(CODE): digest
+            for key, digest in self.settings.items()
+            if key.endswith(CODE)
+        }
 
     @property
     def fingerprints(self) -> dict[str, str]:
@@ -148,7 +155,7 @@ class StoredJob(BaseModel):
                     prefix: {name: one for name, one in section.items() if one != HIDDEN}
                     for prefix, section in value.items()
                 }
-            if value != HIDDEN:
+            if value != HIDDEN and not key.endswith(CODE):
                 nested = with_setting(nested, key, value)
         return nested
 
@@ -158,7 +165,8 @@ def encode_schema(schema: pa.Schema) -> str:
 
 
 def encode_job(job: StoredJob) -> bytes:
-    return job.model_dump_json(indent=1).encode()
+    unused = {key for key in ("files", "changing_columns") if not getattr(job, key)}
+    return job.model_dump_json(indent=1, exclude=unused).encode()
 
 
 def decode_format(data: bytes) -> int:

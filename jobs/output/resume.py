@@ -4,6 +4,7 @@ import json
 import uuid
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from functools import reduce
 from typing import Any
 
 import pyarrow as pa
@@ -70,8 +71,9 @@ class ResolvedJob:
         if not earlier:
             return
         for key, value in self._settings.items():
-            # A setting that is newer than the output counts only if the user has given it.
-            if key in changeable or not (key in earlier.settings or key in given):
+            # A setting that is newer than the output counts only if the user has made use of it.
+            is_used = key in given and not _has_default(self.job, key)
+            if key in changeable or not (key in earlier.settings or is_used):
                 continue
             old = earlier.settings.get(key)
             # A secret is not compared, whichever of the two took it for one.
@@ -160,13 +162,12 @@ class ResolvedJob:
             defaulted |= set(self.earlier.defaulted) - self.differences.keys()
             identity = self.earlier.columns.metadata
         stored = StoredJob(
-            settings=self._settings,
+            settings=self._settings | {key + CODE: one for key, one in self._code.items()},
             defaulted=[key for key in self._settings if key in defaulted],
             with_secrets=keys_with_secrets(self.job),
             commit=pin,
             arrow_schema=encode_schema(schema.with_metadata(identity)),
             files=self._files,
-            code=self._code,
         )
         if self.earlier:
             stored.changes = self._history(self.earlier, stored)
@@ -245,6 +246,13 @@ def missing_secrets(job: Job, stored: StoredJob) -> list[str]:
 def _with_earlier_secrets(settings: dict[str, Any], earlier: StoredJob | None) -> dict[str, Any]:
     """An option that was a secret stays one, however it is given now."""
     return dict(secrets.marked_like(settings, earlier.nested_settings() if earlier else None))
+
+
+def _has_default(job: Job, key: str) -> bool:
+    *sections, name = key.split(".")
+    section = reduce(getattr, sections, job)
+    field = type(section).model_fields.get(name)
+    return bool(field and getattr(section, name) == field.default)
 
 
 def _place(key: str) -> secrets.Place:

@@ -57,7 +57,8 @@ def versions(base):
 def as_the_release_stored_it(base):
     path = base / "out/_shardwork/job.json"
     stored = json.loads(path.read_text())
-    del stored["files"], stored["code"], stored["changing_columns"]
+    stored.pop("files", None)
+    del stored["settings"]["backend (code)"]
     path.write_text(json.dumps(stored))
     (base / "out/_shardwork/versions.json").unlink(missing_ok=True)
 
