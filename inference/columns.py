@@ -1,6 +1,5 @@
 """Strict conversion of values and arrays to the Arrow types of declared columns."""
 
-import builtins
 import json
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -9,11 +8,13 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from shardwork.connectors.bisection import bisect, halves
-from shardwork.connectors.errors import RowError, SetupError
+from shardwork.connectors.errors import RowError, SetupError, describe
 from shardwork.connectors.text import storable
+from shardwork.inference.values import has_struct, is_utc, plain_values, without_extra_keys
 
 UNCONVERTIBLE = (pa.ArrowException, TypeError, ValueError, OverflowError)
 MAX_ANSWER_BYTES = 2000 << 20
@@ -43,46 +44,41 @@ def as_text(value: Any) -> str | None:
 
 def exact_array(values: Sequence[Any], type: pa.DataType) -> pa.Array:
     """Build an array of `type`. Raises one of UNCONVERTIBLE if a value would be altered."""
-    _refuse_coercion(values, type)
-    return pa.array(values, type)
-
-
-def _refuse_coercion(values: Sequence[Any], type: pa.DataType) -> None:
-    """Raise ValueError for a value that Arrow would silently coerce.
-
-    It would make 1.5 an integer, 20240102 a count of days, and a word a list.
-    """
-    coerced: list[object]
-    if pa.types.is_integer(type):
-        if set(map(builtins.type, values)) == {int}:
-            return
-        coerced = [value for value in values if isinstance(value, float) and not value.is_integer()]
-    elif pa.types.is_temporal(type):
-        coerced = [value for value in values if isinstance(value, int | float)]
-    elif pa.types.is_nested(type):
-        coerced = [value for value in values if isinstance(value, str)]
-        if pa.types.is_struct(type):
-            for field in type:
-                inner = [value.get(field.name) for value in values if isinstance(value, dict)]
-                _refuse_coercion(inner, field.type)
-        elif hasattr(type, "value_type") and not pa.types.is_floating(type.value_type):
-            inner = [x for value in values if isinstance(value, list | tuple) for x in value]
-            _refuse_coercion(inner, type.value_type)
-    else:
-        return
-    if coerced:
-        raise ValueError(f"got {str(coerced[0])[:40]!r}")
+    array = pa.array(plain_values(values, type), type)
+    if array.type != type:
+        raise ValueError("its dictionary has more values than the index type can count")
+    return array
 
 
 def parsed_array(values: Sequence[Any], type: pa.DataType) -> pa.Array:
-    """As `exact_array`, but text is parsed: CSV cells and folder names are nothing else."""
+    """A record's field. As `exact_array`, but text is parsed: CSV cells are nothing else."""
     if not all(value is None or isinstance(value, str) for value in values):
+        if pa.types.is_floating(type) and any(map(_is_no_float, values)):
+            raise ValueError("got a boolean, or an integer that would lose digits")
         return exact_array(values, type)
     cells = [(value and value.strip()) or None for value in values]
+    if not any(cells):
+        return pa.nulls(len(cells), type)
     if pa.types.is_integer(type):
         # pandas writes 31.0 in an integer column that has nulls.
         cells = [cell and cell.removesuffix(".0") for cell in cells]
-    return pa.array(cells).cast(type) if any(cells) else pa.nulls(len(cells), type)
+    text = pa.array(cells)
+    column = text.cast(type)
+    # Arrow reads 1e99 as a float32's infinity, and 0xFF as an int8's -1.
+    if pa.types.is_floating(type):
+        _require_spelled(text.filter(np.isinf(column.to_numpy(zero_copy_only=False))), "inf")
+    elif pa.types.is_signed_integer(type):
+        _require_spelled(text.filter(pc.less(column, 0)), "-")
+    return column
+
+
+def _is_no_float(value: Any) -> bool:
+    return isinstance(value, int) and (isinstance(value, bool) or float(value) != value)
+
+
+def _require_spelled(cells: pa.Array, part: str) -> None:
+    if len(cells) and not pc.all(pc.match_substring(cells, part, ignore_case=True)).as_py():
+        raise OverflowError("the number is out of range")
 
 
 def convert_each(
@@ -103,10 +99,21 @@ def exact_cast(column: pa.Array, type: pa.DataType) -> pa.Array | None:
     """The column as `type`, where a cast gives what `exact_array` would give of its values."""
     if column.type == type:
         return column
+    if not _is_same_kind(column.type, type):
+        return None
     try:
-        return column.cast(type) if _is_same_kind(column.type, type) else None
+        cast = column.cast(type)
     except pa.ArrowException:
         return None
+    return None if _has_infinity(cast) else cast
+
+
+def _has_infinity(column: pa.Array) -> bool:
+    """A cast gives one for a number that is too large for a float type."""
+    if isinstance(column.type, _LISTS):
+        return _has_infinity(column.flatten())
+    is_float = pa.types.is_floating(column.type)
+    return bool(is_float and np.isinf(column.to_numpy(zero_copy_only=False)).any())
 
 
 def is_text(type: pa.DataType) -> bool:
@@ -128,6 +135,10 @@ def _is_same_kind(given: pa.DataType, wanted: pa.DataType) -> bool:
         return _is_same_kind(given.value_type, wanted)
     if type(given) in _LISTS and type(wanted) in _LISTS:
         return _is_same_kind(given.value_type, wanted.value_type)
+    if pa.types.is_timestamp(given) and pa.types.is_timestamp(wanted):
+        return bool(given.tz and wanted.tz) or (is_utc(given.tz) and is_utc(wanted.tz))
+    if pa.types.is_temporal(given):
+        return bool(given.id == wanted.id)
     return any(kind(given) and kind(wanted) for kind in (is_text, _is_bytes, _is_number))
 
 
@@ -164,8 +175,9 @@ def input_batch(
 def _input_array(values: Sequence[Any], type: pa.DataType) -> pa.Array:
     if is_text(type) or _is_bytes(type) or pa.types.is_dictionary(type):
         return exact_array(values, type)
-    if pa.types.is_floating(type) and bool in map(builtins.type, values):
-        raise ValueError("got a boolean")
+    if has_struct(type):
+        # As with a record's own fields, a class names only those that it reads.
+        values = [without_extra_keys(value, type, set()) for value in values]
     return parsed_array(values, type)
 
 
@@ -206,8 +218,12 @@ def answer_array(values: pa.Array | Sequence[Any], field: pa.Field) -> pa.Array:
     except pa.ArrowCapacityError:
         message = f"The answer's {field.name!r} is over {MAX_ANSWER_BYTES >> 20:,} MiB."
         raise RowError("too_large", message) from None
-    except UNCONVERTIBLE as error:
-        message = f"The answer's {field.name!r} is not {field.type}: {error}"
+    except MemoryError:
+        raise RowError("unavailable", "The worker ran out of memory on the answer.") from None
+    # A model's own objects can raise anything.
+    except Exception as error:
+        reason = describe(error).removeprefix("ValueError: ")
+        message = f"The answer's {field.name!r} is not {field.type}: {reason}"
         raise RowError("model_error", message) from error
 
 
@@ -215,8 +231,8 @@ def _converted(values: pa.Array | Sequence[Any], type: pa.DataType) -> pa.Array:
     if not isinstance(values, pa.Array):
         return exact_array(values, type)
     values.validate(full=True)
-    if pa.types.is_temporal(type) and values.type.id == type.id:
-        # By way of Python's objects, a finer unit would be rounded.
+    if pa.types.is_time(values.type) and pa.types.is_time(type):
+        # Python's times have no nanoseconds.
         return values.cast(type)
     column = exact_cast(values, type)
     return exact_array(values.to_pylist(), type) if column is None else column

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from shardwork.connectors import tables
 from shardwork.connectors.errors import RowError
-from shardwork.inference.backends.user_model import in_bounded_batches
+from shardwork.inference.backends.user_model import MAX_BATCH_BYTES, in_bounded_batches
 from shardwork.inference.columns import answer_array, check_declared, input_batch
 from shardwork.inference.media.records import RecordItem
 
@@ -30,9 +31,10 @@ class ArrowModel:
 
     def __call__(self, items: pa.RecordBatch | Sequence[RecordItem]) -> pa.RecordBatch:
         if not isinstance(items, pa.RecordBatch):
-            return pa.concat_batches(list(map(self._call_on_records, in_bounded_batches(items))))
+            return _joined(list(map(self._call_on_records, in_bounded_batches(items))))
         began = time.monotonic()
-        answers = self._call_checked(items)
+        slices = tables.bounded_slices(items, MAX_BATCH_BYTES)
+        answers = _joined(list(map(self._call_checked, slices)))
         if self._grows:
             self._resize(len(items), time.monotonic() - began)
         return answers
@@ -54,6 +56,8 @@ class ArrowModel:
     def _call_checked(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         given = self._call(batch)
         if isinstance(given, pa.RecordBatch | pa.Table):
+            if len(set(given.schema.names)) < given.num_columns:
+                raise ValueError(f"the answer names a column twice: {given.schema.names}")
             given = dict(zip(given.schema.names, given.columns, strict=True))
         if not isinstance(given, Mapping):
             raise TypeError(
@@ -74,19 +78,35 @@ class ArrowModel:
         return pa.RecordBatch.from_arrays(columns, schema=self._columns)
 
 
+def _joined(answers: list[pa.RecordBatch]) -> pa.RecordBatch:
+    return answers[0] if len(answers) == 1 else pa.concat_batches(answers)
+
+
 def _as_column(name: str, values: Any) -> pa.Array | Sequence[Any]:
     """A list as it is, and any array as a copy, since a model may use its buffer again."""
     if isinstance(values, list | tuple):
         return values
+    if hasattr(values, "isna") and getattr(values, "dtype", None) == np.dtype(object):
+        # Arrow would infer one type for these objects, and force them all into it.
+        pairs = zip(values, values.isna(), strict=True)
+        return [None if is_missing else value for value, is_missing in pairs]
+    # NumPy would make the nulls of a pandas or Polars column into NaN.
     if hasattr(values, "isna"):
-        # NumPy would make a pandas column's nulls into NaN.
         values = pa.array(values)
+    elif hasattr(values, "__arrow_c_stream__"):
+        values = values if isinstance(values, pa.ChunkedArray) else pa.chunked_array(values)
     if isinstance(values, pa.Array | pa.ChunkedArray):
-        return pa.concat_arrays(values.chunks if isinstance(values, pa.ChunkedArray) else [values])
+        chunks = values.chunks if isinstance(values, pa.ChunkedArray) else [values]
+        try:
+            return pa.concat_arrays(chunks)
+        except pa.ArrowInvalid:
+            # Over 2 GiB, or dictionaries that cannot be joined.
+            return list(values.to_pylist())
     array = np.array(values, order="C", subok=True)
     if not array.ndim:
         raise TypeError(f"{name!r} must be an array or a list, and is a {type(values).__name__}")
-    if array.dtype == object:
+    # Arrow would end NumPy's text and bytes at their first zero byte.
+    if array.dtype.kind in "OSU":
         return list(array.tolist())
     column = pa.array(array.ravel())
     for width in reversed(array.shape[1:]):

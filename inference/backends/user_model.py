@@ -10,7 +10,7 @@ from shardwork.inference.media.images.picture import ImageItem
 from shardwork.inference.media.records import RecordItem
 from shardwork.inference.rows import Answer
 
-_MAX_BATCH_BYTES = 256 << 20
+MAX_BATCH_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class UserModel:
 
 def in_bounded_batches(items: Sequence[Any]) -> Iterator[Sequence[Any]]:
     """A class takes whole arrays, so hours of audio or huge photos do not all come at once."""
-    if len(items) > 1 and sum(map(_decoded_bytes, items)) > _MAX_BATCH_BYTES:
+    if len(items) > 1 and sum(map(_decoded_bytes, items)) > MAX_BATCH_BYTES:
         for half in halves(list(items)):
             yield from in_bounded_batches(half)
     else:

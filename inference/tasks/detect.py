@@ -15,6 +15,7 @@ from shardwork.inference.models.source import ModelSource
 from shardwork.inference.rows import Answer, RowInput
 from shardwork.inference.settings import MediaLimits
 from shardwork.inference.tasks.base import ModelLoader, RemoteSupport, Task, TorchSupport
+from shardwork.inference.tasks.extra_keys import known_keys_only
 from shardwork.inference.unit_size import UnitSize
 
 if TYPE_CHECKING:
@@ -32,13 +33,13 @@ _COLUMNS = pa.schema(
 
 
 def _complete(item: ImageItem, answer: Answer) -> Answer:
-    # Arrow would drop a misspelt key, and leave the row a success with no box.
-    for found in answer.get("detections") or ():
-        if not isinstance(found, dict) or found.keys() - {"label", "score", "box"}:
+    detections = known_keys_only(answer.get("detections"), _COLUMNS.field("detections"))
+    for found in detections or ():
+        if not isinstance(found, dict):
             raise ValueError(f"a detection is a dict of label, score and box, not {found!r:.80}")
         if found.get("box") is None or len(found["box"]) != 4:
             raise ValueError("a detection's box must be [x_min, y_min, x_max, y_max]")
-    return {**answer, "width": item.width, "height": item.height}
+    return {**answer, "detections": detections, "width": item.width, "height": item.height}
 
 
 def _unit_size(gpu: bool, has_media: bool) -> UnitSize:

@@ -16,6 +16,7 @@ from shardwork.inference.models.source import ModelSource
 from shardwork.inference.rows import Answer, RowInput
 from shardwork.inference.settings import MediaLimits
 from shardwork.inference.tasks.base import ModelLoader, RemoteSupport, Task, TorchSupport
+from shardwork.inference.tasks.extra_keys import known_keys_only
 from shardwork.inference.unit_size import UnitSize
 
 _WORD = pa.struct([("start", pa.float64()), ("end", pa.float64()), ("text", pa.string())])
@@ -32,7 +33,8 @@ _COLUMNS = pa.schema(
 
 
 def _complete(item: Recording, answer: Answer) -> Answer:
-    return {"language": item.language, **answer, "duration": item.seconds}
+    segments = known_keys_only(answer.get("segments"), _COLUMNS.field("segments"))
+    return {"language": item.language, **answer, "segments": segments, "duration": item.seconds}
 
 
 def _unit_size(gpu: bool, has_media: bool) -> UnitSize:

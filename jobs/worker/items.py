@@ -53,10 +53,12 @@ class ArrowItems:
 
     def take(self, rows: Sequence[int], fresh: bool = False) -> pa.RecordBatch:
         if isinstance(rows, range):
-            return self.table[rows.start : rows.stop].combine_chunks().to_batches()[0]
-        indices = np.array(rows)
-        first = int(indices.min())
-        return tables.take(self.take(range(first, int(indices.max()) + 1)), indices - first)
+            table = self.table[rows.start : rows.stop]
+        else:
+            first = min(rows)
+            table = tables.take(self.table[first : max(rows) + 1], np.array(rows) - first)
+        batches = table.to_batches()
+        return batches[0] if len(batches) == 1 else pa.concat_batches(batches)
 
 
 def _pick(items: list[Any], rows: Sequence[int]) -> list[Any]:
