@@ -31,6 +31,8 @@ class Split(NamedTuple):
     """A row number for Parquet; otherwise a byte offset in the text, after any decompression."""
     end: int | None = None
     first_row: int = 0
+    decoded_bytes: int = 0
+    """About what a file's last split holds, where splitting has shown that. It is not stored."""
 
     @classmethod
     def whole(cls, file: Entry, format: str, rows: int = 1) -> "Split":
@@ -115,18 +117,19 @@ def broken_off(reason: object) -> RowError:
 
 
 def split_at_rows(
-    rest: Split, starts: Iterable[int], max_rows: int, max_bytes: int
+    rest: Split, spans: Iterable[tuple[int, int]], max_rows: int, max_bytes: int
 ) -> Iterator[Split]:
-    """Yield splits of up to `max_rows` and about `max_bytes`, given the byte offset of each row.
+    """Yield splits of up to `max_rows` and about `max_bytes`, given each row's byte offsets.
 
-    The last split has no end, so its reader meets whatever damage ended `starts`.
+    The last split has no end, so its reader meets whatever damage ended `spans`.
     """
     split = rest
-    count = 0
-    for start in starts:
+    count = size = 0
+    for start, end in spans:
         if count == max_rows or (count and start - split.start >= max_bytes):
             yield split._replace(rows=count, end=start)
             split = split._replace(start=start, first_row=split.first_row + count)
             count = 0
         count += 1
-    yield split._replace(rows=count)
+        size = end - split.start
+    yield split._replace(rows=count, decoded_bytes=size)

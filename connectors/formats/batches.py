@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Sequence
-from itertools import islice
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -18,6 +17,7 @@ Indices = NDArray[np.int64]
 # The first batch is small, since some callers want only a file's first records.
 _FIRST_BATCH_ROWS = 64
 _MAX_BATCH_ROWS = 4096
+_MAX_BATCH_BYTES = 2 << 20
 
 
 class Record(NamedTuple):
@@ -26,6 +26,8 @@ class Record(NamedTuple):
     position: int
     """Its byte offset in plain JSONL; otherwise its row number, from 0."""
     fields: dict[str, Any] | RowError
+    size: int = 0
+    """Its bytes in the file, where a reader gives them so that `batched` can bound a batch."""
 
 
 class RowBatch(ABC):
@@ -134,11 +136,16 @@ class TableRows(RowBatch):
 
 def batched(records: Iterable[Record]) -> Generator[RowBatch, None, None]:
     """For a format that reads one record at a time: its records, in batches."""
-    remaining = iter(records)
-    size = _FIRST_BATCH_ROWS
-    while some := list(islice(remaining, size)):
+    some: list[Record] = []
+    rows, size = _FIRST_BATCH_ROWS, 0
+    for record in records:
+        some.append(record)
+        size += record.size
+        if len(some) == rows or size >= _MAX_BATCH_BYTES:
+            yield TableRows.of(some)
+            some, rows, size = [], _MAX_BATCH_ROWS, 0
+    if some:
         yield TableRows.of(some)
-        size = _MAX_BATCH_ROWS
 
 
 def failed_row(position: int, error: RowError) -> RowBatch:

@@ -4,7 +4,8 @@ import csv
 import io
 import re
 from codecs import BOM_UTF8
-from collections.abc import Generator
+from collections import Counter
+from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
 from itertools import islice
 from typing import Any, BinaryIO
@@ -18,6 +19,8 @@ from shardwork.connectors.stores.client import Stores
 _QUOTED = re.compile(r'"((?:[^"]|"")*+)"')
 
 Cells = list[str] | RowError
+_Row = tuple[int, int, Cells]
+"""The byte offsets of a row's start and end, and its cells."""
 
 
 class _OffsetLines:
@@ -40,6 +43,9 @@ class _OffsetLines:
         self._row = []
         self._row_start = self.offset
         return self.offset
+
+    def row_has_quotes(self) -> bool:
+        return any('"' in line for line in self._row)
 
     def push_back(self) -> None:
         """Push back the row's lines after its first, which a stray quotation mark has swallowed."""
@@ -78,10 +84,16 @@ class _OffsetLines:
 class Delimited(InputFormat):
     """A text table. A record's position is its row number, from 0."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.label = name.upper()
-        self.extensions = frozenset({name})
+    def __init__(self, extension: str, *, is_legacy: bool = False) -> None:
+        """A legacy format takes a row of quoted empty cells for a blank line.
+
+        The row numbers of stored plans depend on that, so the two have different names.
+        """
+        self.name = extension if is_legacy else f"{extension}2"
+        self.label = "" if is_legacy else extension.upper()
+        self.extensions = frozenset(() if is_legacy else {extension})
+        self._extension = extension
+        self._is_legacy = is_legacy
 
     def matches(self, uri: str, named: bool) -> bool:
         return compression.extension(uri) in self.extensions
@@ -89,16 +101,24 @@ class Delimited(InputFormat):
     def split(
         self, stores: Stores, rest: Split, max_rows: int, max_bytes: int
     ) -> Generator[Split, None, None]:
-        def starts() -> Generator[int, None, None]:
-            header_rows = 0 if rest.start else 1
-            with (
-                suppress(*compression.DAMAGE),
-                closing(_read_rows(stores, rest, keep=True)) as rows,
-            ):
-                yield from (offset for offset, _ in islice(rows, header_rows, None))
+        """A split that both formats read alike gets the legacy name, which every release knows."""
+        current = Delimited(self._extension)
+        empty_rows: list[int] = []
 
-        with closing(starts()) as offsets:
-            yield from base.split_at_rows(rest, offsets, max_rows, max_bytes)
+        def spans() -> Generator[tuple[int, int], None, None]:
+            rows = current._rows(stores, rest, keep=True)
+            with suppress(*compression.DAMAGE), closing(rows):
+                for start, end, cells in islice(rows, 0 if rest.start else 1, None):
+                    if _is_empty(cells):
+                        empty_rows.append(start)
+                    yield start, end
+
+        with closing(spans()) as offsets:
+            for split in base.split_at_rows(rest, offsets, max_rows, max_bytes):
+                # The first row of the next split has been read too.
+                has_empty_row = any(start != split.end for start in empty_rows)
+                empty_rows[:] = [start for start in empty_rows if start == split.end]
+                yield split._replace(format=current.name if has_empty_row else self._extension)
 
     def read(self, stores: Stores, split: Split, fields: Fields) -> Generator[RowBatch, None, None]:
         with closing(self._records(stores, split)) as records:
@@ -110,55 +130,64 @@ class Delimited(InputFormat):
         try:
             if split.start:
                 whole_file = split._replace(start=0, end=None)
-                with closing(_read_rows(stores, whole_file, keep=False)) as rows:
-                    _, header = next(rows, (0, []))
-            with closing(_read_rows(stores, split, keep=bool(split.end))) as rows:
-                if header is None:
-                    _, header = next(rows, (0, []))
-                for _, cells in rows:
-                    yield Record(row, _to_fields(header, cells))
+                with closing(self._rows(stores, whole_file, keep=False)) as rows:
+                    header = _Header(rows)
+            with closing(self._rows(stores, split, keep=bool(split.end))) as rows:
+                header = header or _Header(rows)
+                for start, end, cells in rows:
+                    yield Record(row, header.fields(cells), end - start)
                     row += 1
         except compression.DAMAGE as error:
             yield Record(row, base.broken_off(error))
 
+    def _rows(self, stores: Stores, split: Split, keep: bool) -> Generator[_Row, None, None]:
+        with compression.open_text(stores, split, split.start, keep) as text:
+            yield from self._parse(text, split, stores.tuning.max_record_bytes)
+
+    def _parse(self, text: BinaryIO, split: Split, max_bytes: int) -> Generator[_Row, None, None]:
+        """Yield the rows that are not blank.
+
+        A spreadsheet pads with lines of bare separators, but `""` is how a writer spells a value.
+        """
+        csv.field_size_limit(max(csv.field_size_limit(), max_bytes))
+        lines = _OffsetLines(text, split.start, max_bytes)
+        has_tabs = self._extension == "tsv"
+        parsed = map(_split_tabs, lines) if has_tabs else csv.reader(lines, strict=True)
+        is_past_header = bool(split.start)
+        cells: Cells
+        try:
+            while not lines.ended and (split.end is None or lines.offset < split.end):
+                start = lines.begin_row()
+                try:
+                    cells = [cell.encode("latin-1").decode() for cell in next(parsed, [])]
+                except UnicodeDecodeError:
+                    cells = base.not_utf8()
+                except RowError as error:
+                    lines.push_back()
+                    # Its traceback would keep the line.
+                    cells = error.with_traceback(None)
+                except csv.Error as error:
+                    lines.push_back()
+                    message = f"The row is not CSV ({error}). Is a quotation mark left open?"
+                    cells = RowError("invalid_record", message)
+                else:
+                    if _is_empty(cells) and (
+                        self._is_legacy or not (is_past_header and lines.row_has_quotes())
+                    ):
+                        continue
+                is_past_header = True
+                yield start, lines.offset, cells
+        finally:
+            lines.release()
+
 
 CSV = Delimited("csv")
 TSV = Delimited("tsv")
+LEGACY = (Delimited("csv", is_legacy=True), Delimited("tsv", is_legacy=True))
 
 
-def _read_rows(
-    stores: Stores, split: Split, keep: bool
-) -> Generator[tuple[int, Cells], None, None]:
-    with compression.open_text(stores, split, split.start, keep) as text:
-        yield from _parse_rows(text, split, stores.tuning.max_record_bytes)
-
-
-def _parse_rows(
-    text: BinaryIO, split: Split, max_bytes: int
-) -> Generator[tuple[int, Cells], None, None]:
-    """Yield the rows that are not blank, with their offsets."""
-    csv.field_size_limit(max(csv.field_size_limit(), max_bytes))
-    lines = _OffsetLines(text, split.start, max_bytes)
-    parsed = csv.reader(lines, strict=True) if split.format == "csv" else map(_split_tabs, lines)
-    try:
-        while not lines.ended and (split.end is None or lines.offset < split.end):
-            start = lines.begin_row()
-            try:
-                cells = [cell.encode("latin-1").decode() for cell in next(parsed, [])]
-            except UnicodeDecodeError:
-                yield start, base.not_utf8()
-            except RowError as error:
-                lines.push_back()
-                yield start, error
-            except csv.Error as error:
-                lines.push_back()
-                message = f"The row is not CSV ({error}). Is a quotation mark left open?"
-                yield start, RowError("invalid_record", message)
-            else:
-                if any(cell.strip() for cell in cells):
-                    yield start, cells
-    finally:
-        lines.release()
+def _is_empty(cells: Cells) -> bool:
+    return isinstance(cells, list) and not any(map(str.strip, cells))
 
 
 def _split_tabs(line: str) -> list[str]:
@@ -169,21 +198,39 @@ def _split_tabs(line: str) -> list[str]:
     ]
 
 
-def _to_fields(header: Cells, cells: Cells) -> dict[str, Any] | RowError:
-    """Pair the cells of a row with the names in the header."""
-    if isinstance(header, RowError):
-        return RowError(header.cause, f"The header cannot be read. {header}")
-    if isinstance(cells, RowError):
-        return cells
-    if len(cells) < len(header) or any(cells[len(header) :]):
-        return RowError(
-            "invalid_record",
-            f"The row has {len(cells)} cells, but the header has {len(header)}: {header}. "
-            "The header must be the first row, with commas in a .csv and tabs in a .tsv. Only in "
-            "a .csv can a quoted cell hold the separator or a line break.",
-        )
-    names = [name.strip() for name in header]
-    fields = {name: cell for name, cell in zip(names, cells, strict=False) if name}
-    if len(fields) < sum(map(bool, names)):
-        return RowError("invalid_record", f"The header names a column twice: {header}")
-    return fields
+class _Header:
+    """The names in a file's first row."""
+
+    def __init__(self, rows: Iterator[_Row]) -> None:
+        _, _, cells = next(rows, (0, 0, []))
+        self._names = [] if isinstance(cells, RowError) else [name.strip() for name in cells]
+        named = list(filter(None, self._names))
+        if len(named) == 1:
+            # A title above a table looks like this, and the table's other columns must not be lost.
+            del self._names[self._names.index(named[0]) + 1 :]
+        # Each bad row's message has this, so it is short.
+        self._shown = f"{self._names[:30]!s:.500}"
+        self._error = None
+        if isinstance(cells, RowError):
+            self._error = RowError(cells.cause, f"The header cannot be read. {cells}")
+        elif len(set(named)) < len(named):
+            ((name, _),) = Counter(named).most_common(1)
+            self._error = RowError("invalid_record", f"The header names {name!r:.100} twice.")
+
+    def fields(self, cells: Cells) -> dict[str, Any] | RowError:
+        """Pair the cells of a row with the names."""
+        names = self._names
+        if self._error:
+            return self._error
+        if isinstance(cells, RowError):
+            return cells
+        if len(cells) < len(names) or any(cells[len(names) :]):
+            return RowError(
+                "invalid_record",
+                f"The row has {len(cells)} cells, but the header has {len(names)}: {self._shown}. "
+                "The header must be the first row, with commas in a .csv and tabs in a .tsv. Only "
+                "in a .csv can a quoted cell hold the separator or a line break.",
+            )
+        fields = dict(zip(names, cells, strict=False))
+        fields.pop("", None)
+        return fields

@@ -45,8 +45,8 @@ class JsonLines(InputFormat):
     ) -> Generator[Split, None, None]:
         sample_bytes = stores.tuning.jsonl_sample_bytes
         if compression.is_compressed(rest.uri) or rest.size <= sample_bytes:
-            with closing(_line_offsets(stores, rest)) as starts:
-                yield from base.split_at_rows(rest, starts, max_rows, max_bytes)
+            with closing(_line_spans(stores, rest)) as spans:
+                yield from base.split_at_rows(rest, spans, max_rows, max_bytes)
             return
         # A large plain file is split by bytes, unread. A line belongs to the range where it begins.
         sample = stores.read(rest.uri, min(rest.start, rest.size - sample_bytes), sample_bytes)
@@ -156,15 +156,17 @@ def _open(stores: Stores, split: Split, keep: bool) -> AbstractContextManager[Bi
     return compression.open_text(stores, split, max(split.start - 1, 0), keep)
 
 
-def _line_offsets(stores: Stores, rest: Split) -> Generator[int, None, None]:
+def _line_spans(stores: Stores, rest: Split) -> Generator[tuple[int, int], None, None]:
     with suppress(*compression.DAMAGE), _open(stores, rest, keep=True) as text:
         for offset, lines in _runs_of_lines(text, rest, stores.tuning.max_record_bytes):
             if lines is None:
-                yield offset
+                # A line that is too long is not held.
+                yield offset, offset
             for line in lines or ():
+                end = offset + len(line) + 1
                 if _stripped(line):
-                    yield offset
-                offset += len(line) + 1
+                    yield offset, end
+                offset = end
 
 
 def _runs_of_lines(

@@ -8,14 +8,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardwork.connectors.formats import base, compression
+from shardwork.connectors.formats import base, compression, parquet_sizes
 from shardwork.connectors.formats.base import Fields, InputFormat, Split
 from shardwork.connectors.formats.batches import RowBatch, TableRows, failed_row
 from shardwork.connectors.formats.cursors import chunks_from
 from shardwork.connectors.stores.client import Stores
 from shardwork.connectors.stores.driver import Entry
 
-_DAMAGE = (pa.ArrowException, OSError, ValueError)
 _BATCH_BYTES = 8 << 20
 
 
@@ -34,7 +33,7 @@ class Parquet(InputFormat):
         """The file's columns; none if it is damaged."""
         try:
             return _metadata(stores, file).schema.to_arrow_schema()
-        except _DAMAGE:
+        except parquet_sizes.DAMAGE:
             return pa.schema([])
 
     def split(
@@ -43,9 +42,10 @@ class Parquet(InputFormat):
         """Split at row groups where possible, since a group is read from its start."""
         try:
             metadata = _metadata(stores, _file_of(rest))
-        except _DAMAGE:
+        except parquet_sizes.DAMAGE:
             yield rest
             return
+        sizes = _group_sizes(stores, _file_of(rest))
 
         def rows_between(start: int, end: int) -> Split:
             stop = end if end < metadata.num_rows else None
@@ -54,22 +54,23 @@ class Parquet(InputFormat):
         start = rest.start
         split_bytes = 0
         group_end = 0
-        for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        for index, group_bytes in enumerate(sizes):
+            group = metadata.row_group(index)
             group_start = group_end
             group_end += group.num_rows
-            split_bytes += group.total_byte_size
+            split_bytes += group_bytes
             overflows = group_end - start > max_rows or split_bytes > max_bytes
             if start < group_start < group_end and overflows:
                 yield rows_between(start, group_start)
                 start = group_start
             if start >= group_start:
                 # The split begins in this group, which may itself be too large for one.
-                split_bytes = group.total_byte_size
+                split_bytes = group_bytes
                 step = max(min(max_rows, max_bytes * group.num_rows // max(split_bytes, 1)), 1)
                 while group_end - start > step:
                     yield rows_between(start, start + step)
                     start += step
-        yield rows_between(start, metadata.num_rows)
+        yield rows_between(start, metadata.num_rows)._replace(decoded_bytes=split_bytes)
 
     def read(self, stores: Stores, split: Split, fields: Fields) -> Generator[RowBatch, None, None]:
         row = split.start
@@ -80,7 +81,7 @@ class Parquet(InputFormat):
                 for batch in filter(len, batches):
                     yield TableRows(np.arange(row, row + len(batch)), batch)
                     row += len(batch)
-        except _DAMAGE as error:
+        except parquet_sizes.DAMAGE as error:
             yield failed_row(row, base.broken_off(error))
 
     def exact_positions(self, split: Split) -> range | None:
@@ -111,6 +112,12 @@ def _file_of(split: Split) -> Entry:
 def _metadata(stores: Stores, file: Entry) -> pq.FileMetaData:
     with stores.open(file.uri, file.size) as opened:
         return pq.ParquetFile(opened).metadata
+
+
+@lru_cache(maxsize=32)
+def _group_sizes(stores: Stores, file: Entry) -> list[int]:
+    with stores.open(file.uri, file.size) as opened:
+        return parquet_sizes.all_group_bytes(opened, _metadata(stores, file))
 
 
 def _batches(stores: Stores, split: Split, fields: Fields) -> Generator[pa.RecordBatch, None, None]:
@@ -147,8 +154,9 @@ def _group_batches(
     """Yield one row group from its start, in batches of about `_BATCH_BYTES`."""
     metadata = _metadata(stores, file)
     group = metadata.row_group(index)
-    batch_rows = min(max(_BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1), 1), 65536)
     with stores.open(file.uri, file.size) as opened:
+        size = parquet_sizes.group_bytes(opened, metadata, index, frozenset(columns))
+        batch_rows = min(max(_BATCH_BYTES * group.num_rows // max(size, 1), 1), 65536)
         # With a buffer, a row group streams instead of being loaded whole.
         table = pq.ParquetFile(opened, metadata=metadata, buffer_size=1 << 20, pre_buffer=False)
         yield from table.iter_batches(batch_rows, [index], columns, use_threads=False)

@@ -5,14 +5,14 @@ from itertools import islice
 
 from shardwork.connectors.formats.base import Fields, InputFormat, Split
 from shardwork.connectors.formats.batches import Record
-from shardwork.connectors.formats.delimited import CSV, TSV
+from shardwork.connectors.formats.delimited import CSV, LEGACY, TSV
 from shardwork.connectors.formats.jsonl import JSONL
 from shardwork.connectors.formats.media_file import MEDIA_FILE
 from shardwork.connectors.formats.parquet import PARQUET, PREPARED
 from shardwork.connectors.stores.client import Stores
 
 FORMATS: dict[str, InputFormat] = {
-    format.name: format for format in (JSONL, CSV, TSV, PARQUET, PREPARED, MEDIA_FILE)
+    format.name: format for format in (JSONL, CSV, TSV, PARQUET, PREPARED, MEDIA_FILE, *LEGACY)
 }
 
 
