@@ -1,15 +1,15 @@
 """Compares the fields that a job names with those of the input's first records."""
 
 from codecs import BOM_UTF8
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, suppress
+from itertools import islice
 
 import pyarrow as pa
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError, StoreError
 from shardwork.connectors.formats.base import Split
-from shardwork.connectors.formats.registry import read_records
 from shardwork.connectors.stores.client import Stores
 from shardwork.connectors.stores.driver import Entry
 from shardwork.jobs.config.job import Job, build_backend, task_of
@@ -17,18 +17,29 @@ from shardwork.jobs.planning.discovery import record_format
 
 _SAMPLE_FILES = 4
 _SAMPLE_RECORDS = 50
+_WIDER_FILES = 16
+_WIDER_RECORDS = 10_000
 
 
 def sample_fields(stores: Stores, job: Job, files: Sequence[Entry], *, first_run: bool) -> set[str]:
-    """The fields of the first records. On a first run, they must include `input.media`."""
+    """The fields of the first records. On a first run, they must include the id and the media."""
     given = job.input
     if not job.reads_records or given.prepared:
         return set()
-    seen = {name for file in files[:_SAMPLE_FILES] for name in _field_names(stores, file)}
+    seen = set(_field_names(stores, files[:_SAMPLE_FILES], _SAMPLE_RECORDS))
+    if first_run and not seen.issuperset(filter(None, (given.media, given.id))):
+        # Before the job is refused: the field may only be rare.
+        spread = dict.fromkeys([*files[:: len(files) // _WIDER_FILES + 1], *files[-1:]])
+        seen.update(_field_names(stores, spread, _WIDER_RECORDS))
     if seen and given.media and given.media not in seen and first_run:
         raise SetupError(
             f"input.media: there is no field {given.media!r}. {_they_have(seen)} A table needs its "
             "header in the first row, with commas in a .csv and tabs in a .tsv."
+        )
+    if seen and given.id and given.id not in seen and first_run:
+        raise SetupError(
+            f"input.id: there is no field {given.id!r}. {_they_have(seen)} Name one of those, or "
+            "leave input.id out, and a row's id is its file and position."
         )
     return seen
 
@@ -65,14 +76,16 @@ def _they_have(seen: set[str]) -> str:
     return f"The first records have {sorted(seen)[:30]}."
 
 
-def _field_names(stores: Stores, file: Entry) -> Iterator[str]:
-    format = record_format(file)
-    with suppress(StoreError):
-        _check_not_json_array(stores, file)
-        count = 1 if format.has_schema else _SAMPLE_RECORDS
-        for record in read_records(stores, Split.whole(file, format.name), None, count):
-            if isinstance(record.fields, dict):
-                yield from record.fields
+def _field_names(stores: Stores, files: Iterable[Entry], count: int) -> Iterator[str]:
+    """The names in each file's first records, of which only one batch is held at a time."""
+    for file in files:
+        format = record_format(file)
+        batches = format.read(stores, Split.whole(file, format.name), None)
+        with suppress(StoreError), closing(batches):
+            _check_not_json_array(stores, file)
+            records = (record for batch in batches for record in batch.records())
+            for record in islice(records, 1 if format.has_schema else count):
+                yield from record
 
 
 def _check_not_json_array(stores: Stores, file: Entry) -> None:

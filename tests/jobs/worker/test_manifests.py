@@ -102,8 +102,8 @@ def test_mistakes_in_field_names_are_reported_before_work(tmp_path):
     put(tmp_path / "in/m.jsonl", jsonl([{"audio": "a.wav", "offset": 0}]))
     with pytest.raises(JobError, match=r"no field 'path'.*\['audio', 'offset'\]"):
         run(changed(manifest_job(tmp_path), input__media="path"))
-    warnings = run(manifest_job(tmp_path)).warnings
-    assert "no field 'id'" in warnings[0]
+    warnings = run(changed(manifest_job(tmp_path), input__id=None, input__keep=["typo"])).warnings
+    assert "no field 'typo'" in warnings[0]
     assert "input.offset is not set" in warnings[1]
 
 
