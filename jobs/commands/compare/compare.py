@@ -12,6 +12,7 @@ from shardwork.jobs.commands.compare.join import IdJoin
 from shardwork.jobs.commands.database import DEFAULT_LIMITS, DatabaseLimits, TempDatabase
 from shardwork.jobs.commands.destination import page_destination
 from shardwork.jobs.commands.review.cards import Card, clipped
+from shardwork.jobs.commands.review.distances import of_json
 from shardwork.jobs.commands.review.pages import write_page
 from shardwork.jobs.commands.review.registry import reviewer_for
 from shardwork.jobs.commands.review.thumbnails import add_thumbnail
@@ -171,11 +172,21 @@ class _Comparer:
     def _add_answers(self, a: pa.Table, b: pa.Table) -> None:
         distances = np.zeros(len(a))
         for name in self._columns:
-            distances += self.reviewer.distances(name, a[name], b[name], self._aligner)
+            old, new = _as_stored(a[name]), _as_stored(b[name])
+            if isinstance(a[name].type, pa.JsonType) and a[name].type == b[name].type:
+                distances += of_json(old, new)
+            else:
+                distances += self.reviewer.distances(name, old, new, self._aligner)
         self._result.both_succeeded += len(a)
         self._result.agreeing += int((distances == 0).sum())
         pairs = pa.table({"a": a.to_struct_array(), "b": b.to_struct_array()})
         self._largest.add(pairs, np.where(distances > 0, -distances, np.nan))
+
+
+def _as_stored(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Arrow computes nothing on an extension type, such as uuid or a tensor."""
+    is_extension = isinstance(column.type, pa.BaseExtensionType)
+    return column.cast(column.type.storage_type) if is_extension else column
 
 
 def _totals(reader: OutputReader) -> ComparedOutput:
