@@ -10,14 +10,19 @@ from typing import Literal, NamedTuple
 
 from shardwork.connectors.errors import Cause
 
-Fault = Cause | Literal["throttled", "killed"]
-"""What went wrong. `killed` is a worker's death that left no trace."""
+Fault = Cause | Literal["throttled", "killed", "error_page", "no_access"]
+"""What went wrong. `killed` is a worker's death that left no trace.
+
+From an endpoint, an `error_page` is a reply that may be a proxy's or a maintenance page, and
+`no_access` is one that is usually about the address, the credentials or the account.
+"""
 
 Control = Literal["passed", "failed", "none"]
 """`none` if no row is known to be good, and no other row that was tried has got through."""
 
-Verdict = Literal["blame", "retry", "wait", "stop"]
-"""Write the row as failed; try it again; wait or restart, and count anew; or leave it pending."""
+Verdict = Literal["blame", "retry", "rest", "wait", "stop"]
+"""Write the row as failed; try it again; try it once the quota has rested; wait or restart, and
+count anew; or leave it pending."""
 
 FAILED_ROWS_TO_STOP = 20
 """With no success at all, so many failed rows are enough to stop paying for more."""
@@ -31,6 +36,7 @@ _TRANSIENT: frozenset[Fault] = frozenset({"unavailable", "throttled"})
 _REPEATS_TO_BLAME: dict[Fault, int] = {
     "rejected": 1,
     "bad_response": 1,
+    "error_page": 2,
     "missing": 2,
     "denied": 2,
     "model_error": 2,
@@ -38,6 +44,7 @@ _REPEATS_TO_BLAME: dict[Fault, int] = {
     "worker_crash": 2,
     "killed": 3,
     "throttled": 3,
+    "no_access": 4,
     "unavailable": 10,
 }
 
@@ -55,6 +62,12 @@ class Evidence(NamedTuple):
     """False if the job accepts any failure rate."""
     is_overdue: bool = False
     """Whether the wait has outlasted its limit."""
+    has_failure_near: bool = False
+    """Whether a row that was tried just before or after it has failed too."""
+    is_flaky: bool = False
+    """Whether this fault has lately hit a row that is good."""
+    is_rested: bool = True
+    """For `throttled`: whether the quota had been unused for long enough to have room for it."""
 
 
 def needs_control(fault: Fault) -> bool:
@@ -64,19 +77,32 @@ def needs_control(fault: Fault) -> bool:
 
 def judge(evidence: Evidence) -> Verdict:
     """What to do about a row that has failed."""
-    fault, repeats, control, has_success, fail_fast, is_overdue = evidence
+    fault, control = evidence.fault, evidence.control
     if not needs_control(fault):
         return "blame"
-    follows_the_row: Verdict = "blame" if repeats >= _REPEATS_TO_BLAME[fault] else "retry"
     if control == "passed":
-        return follows_the_row
+        return _judge_repeats(evidence)
     # What has never worked is more likely a mistake in the job than an outage.
-    may_recover = has_success or control == "failed" or fault in _TRANSIENT
-    if may_recover and not is_overdue:
+    may_recover = evidence.has_success or control == "failed" or fault in _TRANSIENT
+    if may_recover and not evidence.is_overdue:
         return "wait"
-    if control == "none" and not fail_fast and fault not in _TRANSIENT:
-        return follows_the_row
+    is_maintenance = fault == "error_page" and evidence.has_success
+    is_the_worlds = fault in _TRANSIENT or fault == "no_access" or is_maintenance
+    if control == "none" and not evidence.fail_fast and not is_the_worlds:
+        return _judge_repeats(evidence)
     return "stop"
+
+
+def _judge_repeats(evidence: Evidence) -> Verdict:
+    """Whether the fault has followed the row too often to be chance."""
+    needed = _REPEATS_TO_BLAME[evidence.fault]
+    if evidence.is_flaky:
+        needed = _REPEATS_TO_BLAME["unavailable"]
+    elif evidence.has_failure_near and evidence.control == "passed":
+        needed = max(needed, 2)
+    if evidence.repeats < needed:
+        return "retry"
+    return "rest" if evidence.fault == "throttled" and not evidence.is_rested else "blame"
 
 
 def no_success_message(example: object) -> str:

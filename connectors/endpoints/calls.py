@@ -1,19 +1,23 @@
 """The interface of an endpoint's client: the call that it sends, and the errors that it raises."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
-from typing import Literal, NamedTuple, Protocol
+from typing import Generic, Literal, NamedTuple, Protocol, TypeVar
 
-from shardwork.connectors.errors import FatalError, RowError
+from shardwork.connectors.blame import Fault
+from shardwork.connectors.errors import Cause
 from shardwork.connectors.secrets import scrub
 
 MAX_WORKER_CONCURRENCY = 256
 """The maximum number of calls that one worker has in flight."""
 
 _EXCERPT_LENGTH = 400
+
+T_co = TypeVar("T_co", covariant=True)
 
 ErrorKind = Literal[
     "rejected", "too_large", "bad_response", "model_error", "timeout", "unavailable", "throttled"
@@ -34,13 +38,22 @@ class Call(NamedTuple):
         return f"{text}, {self.form}" if self.form else text
 
 
-class CallError(Exception):
-    """The failure of one call. `RetryingClient` decides whether it fails the call's rows."""
+@dataclass(frozen=True, slots=True, eq=False)
+class Exchange(Generic[T_co]):
+    """A call, with the parser of its reply."""
 
-    is_per_row = False
-    """The reply has an answer for each row, so splitting the batch would show nothing."""
-    stop_message = ""
-    """If set, the run stops with this message unless other calls succeed."""
+    call: Call
+    read: Callable[[bytes], T_co]
+    """Parses the reply, or raises CallError."""
+    rows: int = 1
+    describe: Callable[[Call], str] = str
+
+    def __str__(self) -> str:
+        return self.describe(self.call)
+
+
+class CallError(Exception):
+    """The failure of one call. `blame.judge` decides whether it fails the call's row."""
 
     def __init__(
         self, kind: ErrorKind, message: str, retry_after: float = 0, overloaded: bool = False
@@ -55,13 +68,43 @@ class CallError(Exception):
         self.overloaded = overloaded
 
     @property
-    def is_refusal(self) -> bool:
-        """Whether the endpoint has replied, and would reply the same to a retry."""
-        return self.kind in ("rejected", "too_large", "bad_response")
+    def fault(self) -> Fault:
+        # A maintenance page may come with any status, 200 included.
+        return "error_page" if self.kind == "bad_response" else self.kind
 
-    def as_row_error(self) -> RowError:
-        assert self.kind != "throttled"
-        return RowError(self.kind, str(self))
+    @property
+    def is_verdict(self) -> bool:
+        """Whether the endpoint has plainly refused this request, and would do so again."""
+        return self.fault in ("rejected", "too_large")
+
+    @property
+    def cause(self) -> Cause:
+        """What its row is written with, if that is to blame."""
+        return "unavailable" if self.kind == "throttled" else self.kind
+
+
+class ErrorPage(CallError):
+    """A refusal in HTML, which is more likely from a proxy than from the model's server."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("rejected", message)
+
+    @property
+    def fault(self) -> Fault:
+        return "error_page"
+
+
+class AccessError(CallError):
+    """A refusal that is about the address, credentials or account, unless other calls succeed."""
+
+    def __init__(self, diagnosis: str, message: str) -> None:
+        """`diagnosis` is what to tell the user if no call succeeds."""
+        super().__init__("rejected", message)
+        self.diagnosis = diagnosis
+
+    @property
+    def fault(self) -> Fault:
+        return "no_access"
 
 
 class EndpointClient(Protocol):
@@ -74,32 +117,6 @@ class EndpointClient(Protocol):
         """Return the reply's body. Raises CallError, or FatalError if no request can succeed."""
 
     async def close(self) -> None: ...
-
-
-class CredentialRenewal:
-    """The state of credentials that are renewed when refused.
-
-    If the renewed ones are refused before any call succeeds, the run stops.
-    """
-
-    def __init__(self) -> None:
-        self.generation = 0
-        self._unconfirmed = False
-
-    def record_accepted(self, generation: int) -> None:
-        """Record that the credentials of this generation were accepted."""
-        if generation == self.generation:
-            self._unconfirmed = False
-
-    def record_refused(self, generation: int, message: str) -> bool:
-        """Record a refusal, and return whether to renew. False if another call already has."""
-        if generation != self.generation:
-            return False
-        if self._unconfirmed:
-            raise FatalError(message)
-        self.generation += 1
-        self._unconfirmed = True
-        return True
 
 
 def excerpt(reply: bytes | str, secrets: Iterable[str]) -> str:
@@ -135,7 +152,7 @@ def parse_retry_after(headers: Mapping[str, str]) -> float:
 
 
 def kind_of_status(status: int) -> ErrorKind | None:
-    """The kind of error that an HTTP status means. None if no request can succeed."""
+    """The kind of error that an HTTP status means. None for an `AccessError`."""
     if status in (401, 402, 403, 404, 405, 407, 410, 501) or status < 400:
         return None
     if status in (408, 409, 425) or status >= 500:

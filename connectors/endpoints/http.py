@@ -1,5 +1,6 @@
 """The client for any HTTP endpoint, OpenAI-style ones among them."""
 
+import json
 import re
 import socket
 import urllib.request
@@ -11,14 +12,16 @@ import aiohttp
 from yarl import URL
 
 from shardwork.connectors.endpoints.calls import (
+    AccessError,
     Call,
     CallError,
+    ErrorPage,
     excerpt,
     kind_of_status,
     parse_retry_after,
     reply_too_long,
 )
-from shardwork.connectors.errors import FatalError, describe
+from shardwork.connectors.errors import describe
 from shardwork.connectors.uris import redact
 
 # These also come as a 429, but they are not transient.
@@ -87,7 +90,7 @@ class HttpClient:
             if not self._has_connected and (
                 unknown_host or isinstance(error, aiohttp.ClientSSLError)
             ):
-                raise FatalError(f"{self._name} cannot be reached. {message}") from None
+                raise AccessError(f"{self._name} cannot be reached.", message) from None
             raise CallError("unavailable", message) from None
 
     def accept(self, reply: HttpReply) -> bytes:
@@ -96,15 +99,20 @@ class HttpClient:
         if 200 <= status < 300:
             if len(reply.body) > self._max_bytes:
                 raise reply_too_long(self._max_bytes)
+            if _is_cut_short(reply):
+                raise CallError("unavailable", f"The reply was cut short. {self.quote(reply)}")
             return reply.body
         if 300 <= status < 400 and "location" in reply.headers:
             raise self._redirect_error(reply)
         message = self.quote(reply)
         if _NO_QUOTA_LEFT.search(reply.body):
-            raise FatalError(f"The account has no quota left. {message}")
+            raise AccessError("The account has no quota left.", message)
         kind = kind_of_status(status)
         if not kind:
-            raise self._access_error(reply, message)
+            check = "the credentials and permissions" if status in (401, 403) else "its address"
+            raise AccessError(f"{self._name} accepts no request: check {check}.", message)
+        if kind == "rejected" and reply.body.lstrip().startswith(b"<"):
+            raise ErrorPage(message)
         if status in (429, 503):
             raise CallError(kind, message, parse_retry_after(reply.headers), overloaded=True)
         raise CallError(kind, message)
@@ -117,18 +125,7 @@ class HttpClient:
     def _name(self) -> str:
         return redact(str(self._url))
 
-    def _access_error(self, reply: HttpReply, message: str) -> Exception:
-        """The error for a status that is about the address or the credentials."""
-        check = "the credentials and permissions" if reply.status in (401, 403) else "its address"
-        stop_message = f"{self._name} accepts no request: check {check}. {message}"
-        if reply.status == 403 and reply.body.lstrip().startswith(b"<"):
-            # A web firewall blocks a single body in this way, with an HTML page.
-            error = CallError("rejected", message)
-            error.stop_message = stop_message
-            return error
-        return FatalError(stop_message)
-
-    def _redirect_error(self, reply: HttpReply) -> Exception:
+    def _redirect_error(self, reply: HttpReply) -> CallError:
         """The error for a redirect. Within one origin, the retry and later calls go to the new URL.
 
         Following it here would make a second request that the rate limit does not count.
@@ -142,6 +139,30 @@ class HttpClient:
             follow = False
         message = f"HTTP {status}: {self._name} redirects to {excerpt(location, self.secrets)}"
         if not follow:
-            return FatalError(f"{message}. Nothing was sent there. If it is right, use that URL.")
+            diagnosis = "Nothing was sent to the other address. If it is right, use that URL."
+            return AccessError(diagnosis, message)
         self._url = target.with_user(self._url.user).with_password(self._url.password)
-        return CallError("throttled", message)
+        return CallError("unavailable", message)
+
+
+def _is_cut_short(reply: HttpReply) -> bool:
+    """Whether a reply that only the closing of its connection ends has stopped inside its JSON."""
+    is_framed = "content-length" in reply.headers or "transfer-encoding" in reply.headers
+    if is_framed or reply.status == 204:
+        return False
+    body = reply.body.strip()
+    if body[:1] not in (b"", b"{", b"[", b'"'):
+        return False
+    if _is_json(body):
+        return False
+    # JSON Lines.
+    first, _, rest = body.partition(b"\n")
+    return not (_is_json(first) and _is_json(rest.rpartition(b"\n")[2]))
+
+
+def _is_json(text: bytes) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True

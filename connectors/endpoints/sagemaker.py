@@ -13,16 +13,16 @@ from botocore.config import Config
 from shardwork.connectors.aws import NETWORK_ERRORS, AwsErrorReply, configuration_error
 from shardwork.connectors.endpoints.calls import (
     MAX_WORKER_CONCURRENCY,
+    AccessError,
     Call,
     CallError,
-    CredentialRenewal,
     ErrorKind,
     excerpt,
     kind_of_status,
     parse_retry_after,
     reply_too_long,
 )
-from shardwork.connectors.errors import FatalError, SetupError, describe
+from shardwork.connectors.errors import SetupError, describe
 
 TRANSIENT_ERRORS = (*NETWORK_ERRORS, exceptions.CredentialRetrievalError)
 
@@ -70,23 +70,24 @@ class SageMakerClient:
         self._timeout = timeout
         self._max_bytes = max_bytes
         self._client = target.connect(timeout)
-        self._renewal = CredentialRenewal()
+        self._is_renewed = False
         self._threads = ThreadPoolExecutor(MAX_WORKER_CONCURRENCY)
 
     async def send(self, call: Call) -> bytes:
-        generation = self._renewal.generation
+        client = self._client
         loop = asyncio.get_running_loop()
         try:
-            body = await loop.run_in_executor(self._threads, self._invoke, self._client, call)
+            body = await loop.run_in_executor(self._threads, self._invoke, client, call)
         except exceptions.ClientError as error:
-            raise self._translate(error, generation) from None
+            raise self._translate(error, client) from None
         except exceptions.ReadTimeoutError:
             raise TimeoutError from None
         except TRANSIENT_ERRORS as error:
             raise CallError("unavailable", excerpt(describe(error), self.secrets)) from None
         except exceptions.BotoCoreError as error:
             raise configuration_error(error) from None
-        self._renewal.record_accepted(generation)
+        if client is self._client:
+            self._is_renewed = False
         if len(body) > self._max_bytes:
             raise reply_too_long(self._max_bytes)
         return body
@@ -106,7 +107,7 @@ class SageMakerClient:
                 body += chunk
         return bytes(body)
 
-    def _translate(self, error: exceptions.ClientError, generation: int) -> Exception:
+    def _translate(self, error: exceptions.ClientError, client: Any) -> CallError:
         """The error to raise for an error reply. Expired credentials are renewed here."""
         code, text, status = AwsErrorReply.of(error)
         container_status = error.response.get("OriginalStatusCode")
@@ -115,9 +116,11 @@ class SageMakerClient:
             text = f"status {container_status} from the container: {text}"
         message = f"{code}: {excerpt(text, self.secrets)}"
         if code in ("ExpiredTokenException", "ExpiredToken"):
-            if self._renewal.record_refused(generation, f"Renew the AWS credentials. {message}"):
+            # Once, until the renewed ones have been accepted.
+            if client is self._client and not self._is_renewed:
+                self._is_renewed = True
                 self._client = self._target.connect(self._timeout)
-            return CallError("throttled", message)
+            return AccessError("Renew the AWS credentials.", message)
         # The code comes first: a throttle has status 400, and every error of the container 424.
         if code == "ModelError":
             kind: ErrorKind | None = _container_error_kind(container_status)
@@ -125,7 +128,7 @@ class SageMakerClient:
             kind = _service_error_kind(code, text, status)
         if not kind:
             name = self._target.arguments["EndpointName"]
-            return FatalError(f"The SageMaker endpoint {name} accepts no request. {message}")
+            return AccessError(f"The SageMaker endpoint {name} accepts no request.", message)
         if kind in ("throttled", "timeout") or status == 503:
             headers = error.response["ResponseMetadata"]["HTTPHeaders"]
             return CallError(kind, message, parse_retry_after(headers), overloaded=True)
@@ -144,7 +147,7 @@ def _container_error_kind(status: int | None) -> ErrorKind:
 
 
 def _service_error_kind(code: str, text: str, status: int) -> ErrorKind | None:
-    """Classify an error of SageMaker itself. None if no request can succeed."""
+    """Classify an error of SageMaker itself. None for an `AccessError`."""
     if code in ("ThrottlingException", "ModelNotReadyException") or "no capacity" in text.lower():
         return "throttled"
     if code.startswith("Validation") and "'body'" in text and "length" in text:

@@ -13,7 +13,7 @@ from google.auth.exceptions import DefaultCredentialsError, GoogleAuthError, Tra
 from google.auth.transport.requests import AuthorizedSession, Request
 from requests import RequestException
 
-from shardwork.connectors.endpoints.calls import Call, CallError, CredentialRenewal, excerpt
+from shardwork.connectors.endpoints.calls import AccessError, Call, CallError, excerpt
 from shardwork.connectors.endpoints.http import HttpClient
 from shardwork.connectors.errors import FatalError
 
@@ -54,31 +54,31 @@ class VertexClient:
         self.secrets = secrets
         self._http = HttpClient(url, headers, max_bytes, secrets)
         self._credentials = credentials_for(url)
-        self._renewal = CredentialRenewal()
         self._refreshing = asyncio.Lock()
-        self._token_generation = 0
+        self._is_token_refused = False
 
     async def send(self, call: Call) -> bytes:
         headers: dict[str, str] = {}
         async with self._refreshing:
-            generation = self._renewal.generation
-            if not self._credentials.valid or generation != self._token_generation:
+            if self._is_token_refused or not self._credentials.valid:
                 await self._refresh()
-                self._token_generation = generation
+                self._is_token_refused = False
+            token = self._credentials.token
             self._credentials.apply(headers)
         reply = await self._http.post(call, headers)
         if reply.status == 401:
-            message = f"The Google credentials are refused. {self._http.quote(reply)}"
-            self._renewal.record_refused(generation, message)
-            raise CallError("throttled", message)
-        self._renewal.record_accepted(generation)
+            # Another call may have renewed it already.
+            if token and token == self._credentials.token:
+                self._is_token_refused = True
+            raise AccessError("The Google credentials are refused.", self._http.quote(reply))
         if reply.status == 400 and _TOO_LARGE.search(reply.body):
             raise CallError("too_large", self._http.quote(reply))
         if reply.status == 400 and b"dedicated endpoint" in reply.body.lower():
-            raise FatalError(
+            diagnosis = (
                 "This is a dedicated endpoint. Grant aiplatform.endpoints.get, or set "
-                f"backend.endpoint_url to its own host. {self._http.quote(reply)}"
+                "backend.endpoint_url to its own host."
             )
+            raise AccessError(diagnosis, self._http.quote(reply))
         return self._http.accept(reply)
 
     async def close(self) -> None:
@@ -90,6 +90,6 @@ class VertexClient:
         except GoogleAuthError as error:
             message = f"Getting a Google token failed. {excerpt(str(error), self.secrets)}"
             if isinstance(error, TransportError) or error.retryable:
-                raise CallError("throttled", message) from None
+                raise CallError("unavailable", message) from None
             raise FatalError(message) from None
         self.secrets.append(self._credentials.token)

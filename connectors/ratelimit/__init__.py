@@ -2,5 +2,6 @@
 
 `coordinator` divides the cluster's quota among the workers, and `adaptive` estimates that quota
 where the job gives none. On each worker, `limiter` holds calls to the worker's share, and
-`retrying_client` retries those that fail.
+`retrying_client` retries those that fail. Its evidence on whose fault that is comes from the
+worker's `history` of calls, and from `controls`.
 """

@@ -48,6 +48,7 @@ class AdaptiveRate:
         self.rate = min(max_rate, _INITIAL_RATE) if search else max_rate
         self.decreases = 0
         self._max_rate = max_rate
+        self._unthrottled_rate: float | None = None  # The rate before the first decrease.
         self._recent: deque[Traffic] = deque()
         self._window = Traffic()  # The sum of `_recent`.
         self._since_decrease = Traffic()
@@ -70,6 +71,13 @@ class AdaptiveRate:
             self._decrease(sending_rate, evidence.throttled / max(evidence.measured, 1))
         elif sending_rate >= self.rate / 2:
             self._increase(traffic.seconds)
+
+    def restore(self) -> None:
+        """Undo every decrease, since the throttles were not about the rate."""
+        if self._unthrottled_rate:
+            self.rate = self._unthrottled_rate
+            self._unthrottled_rate = None
+            self._since_decrease = Traffic()
 
     def _is_overloaded(self, evidence: Traffic, has_retry_after: bool) -> bool:
         if has_retry_after and not self._background.is_detected:
@@ -98,11 +106,12 @@ class AdaptiveRate:
         self._estimated_limit = limit
         self._climb_seconds = 0
         self._since_decrease = Traffic()
+        self._unthrottled_rate = self._unthrottled_rate or self.rate
         self.rate = min(limit * _SAFETY_FACTOR, self._max_rate)
         self.decreases += 1
 
     def _increase(self, seconds: float) -> None:
-        if not self.decreases:
+        if not self._unthrottled_rate:
             self.rate = min(self.rate * _GROWTH_PER_SECOND**seconds, self._max_rate)
             return
         # At a few calls a second, each throttle is a large share, so they are risked less often.

@@ -9,7 +9,6 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shardwork.connectors.blame import FAILED_ROWS_TO_STOP
 from shardwork.connectors.endpoints.calls import MAX_WORKER_CONCURRENCY
 from shardwork.connectors.ratelimit.adaptive import AdaptiveConcurrency, AdaptiveRate, Traffic
 from shardwork.connectors.text import counted
@@ -76,8 +75,8 @@ class WorkerReport:
     measured_throttled: int = 0
     pause: float = 0
     """The seconds that remain of a wait that the endpoint asked for."""
-    failed_rows: int = 0
-    failure_message: str = ""
+    restores_rate: bool = False
+    """Whether its throttles have turned out to follow certain rows, and not the rate."""
     stop: StopRequest | None = None
 
 
@@ -107,8 +106,11 @@ class Grant(NamedTuple):
     """How many more calls the worker gets from the request budget."""
     pause: float = 0
     decreases: int = 0
-    successes: int = 0
+    in_flight: int = 0
+    """The whole cluster's calls in flight."""
+    seconds_since_success: float = math.inf
     has_success: bool = False
+    fail_fast: bool = True
     stop: StopRequest | None = None
     usage: Usage = Usage()
 
@@ -131,7 +133,6 @@ class RateCoordinator:
 
     def __init__(self, quota: Quota) -> None:
         self._quota = quota
-        self._has_success = quota.has_success or not quota.fail_fast
         self._adaptive_rate = AdaptiveRate(quota.rate, quota.search)
         self._adaptive_concurrency = AdaptiveConcurrency()
         self._live: dict[str, _WorkerShare] = {}
@@ -142,8 +143,7 @@ class RateCoordinator:
         self._successes = 0
         self._total_latency = 0.0
         self._throttled = 0
-        self._failed_rows = 0
-        self._first_failure = ""
+        self._succeeded_at = -math.inf
         self._active_reports = 0
         self._saturated_reports = 0
         self._stop: StopRequest | None = None
@@ -151,7 +151,7 @@ class RateCoordinator:
     def grant(self, report: WorkerReport, now: float) -> Grant:
         """Record a worker's report, and return what it may send until its next one."""
         self._adapt(report, now)
-        self._add_to_totals(report)
+        self._add_to_totals(report, now)
         share = self._register(report, now)
         all_shares = [*self._live.values(), *self._timed_out.values()]
         total_sent = sum(each.sent for each in all_shares)
@@ -173,8 +173,10 @@ class RateCoordinator:
             allowance=allowance,
             pause=max(self._paused_until - now, 0),
             decreases=self._adaptive_rate.decreases,
-            successes=self._successes,
-            has_success=self._has_success,
+            in_flight=sum(each.in_flight for each in self._live.values()),
+            seconds_since_success=now - self._succeeded_at,
+            has_success=self._quota.has_success or self._successes > 0,
+            fail_fast=self._quota.fail_fast,
             stop=self._stop,
             usage=Usage(
                 total_sent,
@@ -192,10 +194,6 @@ class RateCoordinator:
             else self._quota.concurrency
         )
 
-    @property
-    def _all_rows_fail(self) -> bool:
-        return self._failed_rows >= FAILED_ROWS_TO_STOP and not self._has_success
-
     def _adapt(self, report: WorkerReport, now: float) -> None:
         """Advance the ticks, and update the rate, the concurrency and the pause."""
         previous = now if self._last_report_at is None else self._last_report_at
@@ -210,6 +208,8 @@ class RateCoordinator:
         seconds = min(elapsed - paused, 3 * REPORT_SECONDS)
         if math.isfinite(self._adaptive_rate.rate):
             self._tick += elapsed * self._adaptive_rate.rate
+        if report.restores_rate:
+            self._adaptive_rate.restore()
         measured = throttled = 0
         if report.decreases == self._adaptive_rate.decreases:
             measured, throttled = report.measured, report.measured_throttled
@@ -218,14 +218,12 @@ class RateCoordinator:
         self._adaptive_concurrency.observe(seconds, report.succeeded, report.total_latency)
         self._paused_until = max(self._paused_until, now + report.pause)
 
-    def _add_to_totals(self, report: WorkerReport) -> None:
+    def _add_to_totals(self, report: WorkerReport, now: float) -> None:
         self._successes += report.succeeded
         self._total_latency += report.total_latency
         if report.succeeded:
-            self._has_success = True
+            self._succeeded_at = now
         self._throttled += report.throttled
-        self._failed_rows += report.failed_rows
-        self._first_failure = self._first_failure or report.failure_message
         if report.active and report.concurrency:
             self._active_reports += 1
             if report.waiting and report.in_flight >= report.concurrency:
@@ -249,8 +247,6 @@ class RateCoordinator:
 
     def _senders(self) -> list[_WorkerShare]:
         """The workers that may send. With too little concurrency for all, the earliest."""
-        if self._all_rows_fail:
-            return []
         active = [share for share in self._live.values() if share.active]
         return active[: int(min(self._max_concurrency, len(active)))]
 
@@ -280,13 +276,6 @@ class RateCoordinator:
         return max(min(wanted, math.ceil(remaining / senders)), 0)
 
     def _reason_to_stop(self, report: WorkerReport, total_sent: int) -> StopRequest | None:
-        # Rejections come back sooner than answers, so the calls in flight are awaited first.
-        if self._all_rows_fail and not any(share.in_flight for share in self._live.values()):
-            return StopRequest(
-                f"The first {self._failed_rows} rows all failed, so they stay pending. Fix "
-                "backend.request or backend.response, or set limits.max_failure_rate to 1 to write "
-                f"them as failed rows. {self._first_failure}"
-            )
         budget = self._quota.budget
         if budget and report.waiting:
             # A dead worker may have spent its whole allowance.

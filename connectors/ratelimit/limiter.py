@@ -5,6 +5,7 @@ import math
 import uuid
 from collections import deque
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from shardwork.connectors.errors import FatalError, describe
@@ -28,8 +29,16 @@ class Permit(NamedTuple):
     """The permission to send one call."""
 
     sent_at: float
+    number: int
+    """How many calls the worker has sent before it."""
     decreases: int | None
     """The count of rate decreases when the call was sent. None if the call is not measured."""
+
+
+class _QueuedCall(NamedTuple):
+    admitted: asyncio.Future[Permit]
+    measured: bool
+    urgent: bool
 
 
 class RateLimiter:
@@ -41,7 +50,7 @@ class RateLimiter:
     def __init__(self, link: CoordinatorLink) -> None:
         self.stop: StopRequest | None = None
         self.last_success = -math.inf
-        """When this worker last learned that a call had succeeded, on any worker."""
+        """When a call last succeeded on any worker, as of this worker's latest report."""
         self._link = link
         self._loop = asyncio.get_running_loop()
         self._report = WorkerReport(uuid.uuid4().hex)
@@ -50,17 +59,18 @@ class RateLimiter:
         self._allowance = 0.0
         self._active = False
 
-        # Each call that waits, with whether it is to be measured.
-        self._waiting: deque[tuple[asyncio.Future[Permit], bool]] = deque()
+        self._waiting: deque[_QueuedCall] = deque()
         self._sending_tasks: set[asyncio.Task[Any] | None] = set()
         self._in_flight = 0
         self._total_sent = 0
         self._next_tick = 0
         self._paused_until = -math.inf
+        self._is_held = False
         self._min_interval = 0.0
         self._interval_ends_at = -math.inf
         self._timer: asyncio.TimerHandle | None = None
 
+        self._stopped = asyncio.Event()
         self._report_due = asyncio.Event()
         self._reporting = asyncio.Lock()
         self._reporter = asyncio.create_task(self._keep_reporting())
@@ -73,21 +83,31 @@ class RateLimiter:
     @property
     def has_success(self) -> bool:
         """Whether some row has succeeded, on any worker or in an earlier run."""
-        return self._grant.has_success
+        return self._grant.has_success or self.last_success > -math.inf
 
-    async def acquire(self, judged: bool, urgent: bool) -> Permit:
+    @property
+    def fail_fast(self) -> bool:
+        """False if the job accepts any failure rate."""
+        return self._grant.fail_fast
+
+    @property
+    def is_slowed(self) -> bool:
+        """Whether a minimum interval is set."""
+        return bool(self._min_interval)
+
+    async def acquire(self, *, measured: bool, urgent: bool) -> Permit:
         """Wait until a call may be sent. Call `release` when it has ended.
 
-        With `judged`, the call counts as evidence about the rate. With `urgent`, it goes to the
-        front of the queue. Raises FatalError once the run has stopped.
+        A `measured` call counts as evidence about the rate, and an `urgent` one goes to the front
+        of the queue. Raises FatalError once the run has stopped.
         """
         if self.stop:
             raise FatalError(self.stop.message)
         admitted: asyncio.Future[Permit] = self._loop.create_future()
         if urgent:
-            self._waiting.appendleft((admitted, judged))
+            self._waiting.appendleft(_QueuedCall(admitted, measured, urgent))
         else:
-            self._waiting.append((admitted, judged))
+            self._waiting.append(_QueuedCall(admitted, measured, urgent))
         if not self._active:
             self._report_due.set()
         if not self._timer:
@@ -103,8 +123,25 @@ class RateLimiter:
         if not self._timer:
             self._admit()
 
+    async def sleep(self, seconds: float) -> None:
+        """Wait. Raises FatalError as soon as the run has stopped."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._stopped.wait()
+        if self.stop:
+            raise FatalError(self.stop.message)
+
+    async def wait_for_first_success(self) -> None:
+        """While no row has succeeded, wait until the cluster has no call in flight."""
+        while not self.has_success:
+            await self.report()
+            if not self._grant.in_flight:
+                return
+            await self.sleep(REPORT_SECONDS)
+
     def record_success(self, permit: Permit) -> None:
         """Record that a call has succeeded."""
+        self.last_success = self._loop.time()
         self._report.succeeded += 1
         self._report.total_latency += self._loop.time() - permit.sent_at
 
@@ -114,12 +151,9 @@ class RateLimiter:
         if permit.decreases == self._grant.decreases:
             self._report.measured_throttled += 1
 
-    def record_failed_row(self, message: str) -> None:
-        """Record that a row has failed permanently."""
-        self._report.failed_rows += 1
-        self._report.failure_message = message
-        if not self._grant.has_success:
-            self._report_due.set()
+    def restore_rate(self) -> None:
+        """Give the cluster the rate that it had before any throttle."""
+        self._report.restores_rate = True
 
     def pause(self, seconds: float) -> None:
         """Pause the calls of the whole cluster."""
@@ -127,8 +161,15 @@ class RateLimiter:
         self._report.pause = seconds
         self._report_due.set()
 
+    def hold(self) -> None:
+        """Admit only urgent calls, until the next `set_min_interval`."""
+        self._is_held = True
+
     def set_min_interval(self, seconds: float) -> None:
         """Set the minimum interval between this worker's calls. 0 removes it."""
+        if self._is_held:
+            self._is_held = False
+            self._loop.call_soon(self._admit)
         if bool(seconds) != bool(self._min_interval):
             self._interval_ends_at = self._loop.time() + seconds
             self._loop.call_soon(self._admit)
@@ -139,10 +180,10 @@ class RateLimiter:
         if self.stop:
             return
         self.stop = stop
+        self._stopped.set()
         self._report_due.set()
         while self._waiting:
-            admitted, _ = self._waiting.popleft()
-            admitted.cancel()
+            self._waiting.popleft().admitted.cancel()
         if stop.cancel_in_flight:
             for task in self._sending_tasks - {asyncio.current_task()}:
                 assert task
@@ -191,8 +232,7 @@ class RateLimiter:
     def _apply(self, grant: Grant) -> None:
         now = self._loop.time()
         previous = self._grant
-        if grant.successes > previous.successes:
-            self.last_success = now
+        self.last_success = max(self.last_success, now - grant.seconds_since_success)
         if grant.tick < previous.tick:
             # The coordinator has been restarted.
             self._next_tick = 0
@@ -221,19 +261,21 @@ class RateLimiter:
         if now - self._granted_at > GRANT_SECONDS:
             return
         while self._waiting and self._in_flight < grant.concurrency and self._allowance:
+            if self._is_held and not self._waiting[0].urgent:
+                return
             tick, tick_at = self._next_own_tick(now)
             due = max(tick_at, self._paused_until, self._interval_ends_at)
             if due > now + 1e-6:
                 self._timer = self._loop.call_at(due, self._admit)
                 return
-            admitted, measured = self._waiting.popleft()
+            admitted, measured, _ = self._waiting.popleft()
             if admitted.cancelled():
                 continue
             if measured and not self._min_interval:
-                admitted.set_result(Permit(now, grant.decreases))
+                admitted.set_result(Permit(now, self._total_sent, grant.decreases))
                 self._report.measured += 1
             else:
-                admitted.set_result(Permit(now, None))
+                admitted.set_result(Permit(now, self._total_sent, None))
             self._count_call(now, tick)
 
     def _next_own_tick(self, now: float) -> tuple[int, float]:

@@ -1,48 +1,48 @@
-"""A client that retries calls, and distinguishes a bad request from an outage of the endpoint."""
+"""A client that retries calls. It gathers the evidence on each fault, and `judge` decides."""
 
 import asyncio
+import itertools
 import logging
 import math
 import random
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from collections import Counter
+from collections.abc import AsyncIterator, Callable
+from typing import NoReturn, TypeVar
 
-from shardwork.connectors.endpoints.calls import Call, CallError, EndpointClient
+from shardwork.connectors import blame
+from shardwork.connectors.blame import Control, Evidence, Fault
+from shardwork.connectors.endpoints.calls import (
+    AccessError,
+    Call,
+    CallError,
+    EndpointClient,
+    Exchange,
+)
 from shardwork.connectors.errors import FatalError
+from shardwork.connectors.ratelimit.controls import ControlCall, ControlCalls
 from shardwork.connectors.ratelimit.coordinator import StopRequest
+from shardwork.connectors.ratelimit.history import CallHistory, Failure
 from shardwork.connectors.ratelimit.limiter import Permit, RateLimiter
 from shardwork.connectors.retry import backoff
 
 T = TypeVar("T")
-T_co = TypeVar("T_co", covariant=True)
 
-# How many failures may count against a call of one row, and against a batch before it is split.
-_MAX_FAILURES = {"unavailable": 10, "model_error": 3, "timeout": 2}
-_MAX_BATCH_FAILURES = 2
-# Lengths of a failure streak. A refusal adds one to the streak, and any other error three.
-_OUTAGE_STREAK = 20
-_SUSPICIOUS_STREAK = 4
+_KNOWN_GOOD_CALLS_TO_TRY = 3
+# A gateway may refuse everything during a deployment, but a wrong key is not worth a longer wait.
+_NO_ACCESS_SECONDS = 10
+# Quotas are mostly by the minute.
+_FULL_REST_SECONDS = 61
+_SHORT_REST_SECONDS = 5
 _SECONDS_BETWEEN_WARNINGS = 15
 
 _log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, slots=True)
-class Exchange(Generic[T_co]):
-    """A call, with the parser of its reply."""
-
-    call: Call
-    read: Callable[[bytes], T_co]
-    """Parses the reply, or raises CallError."""
-    rows: int = 1
-
-
 class RetryingClient:
     """An endpoint's client, with rate limiting, retries and outage detection.
 
-    An error counts against a call only while other calls succeed. When there are no other calls,
-    it probes the endpoint with a call that has succeeded before.
+    Any call that is sent after a fault is a control for it. An extra one is sent only if there is
+    no other, or if many calls in a row have failed.
     """
 
     def __init__(
@@ -51,162 +51,209 @@ class RetryingClient:
         limiter: RateLimiter,
         timeout: float,
         outage_timeout: float,
-        find_good: Callable[[], Awaitable[Exchange[object] | None]],
-        accepts_all_failures: bool = False,
-        delay: Callable[[int], float] = backoff,
+        find_controls: Callable[[], AsyncIterator[ControlCall]],
+        backoff_scale: float = 1,
     ) -> None:
-        """Wrap `client`.
-
-        `find_good` returns a call that has succeeded elsewhere, if one has. `accepts_all_failures`
-        is set when the job accepts any failure rate. `delay` maps failures to a backoff.
-        """
         self._client = client
         self._limiter = limiter
         self._timeout = timeout
         self._outage_timeout = outage_timeout
-        self._find_good = find_good
-        self._accepts_all_failures = accepts_all_failures
-        self._delay = delay
+        self._backoff_scale = backoff_scale
         self._clock = asyncio.get_running_loop().time
-
-        self._known_good: Exchange[object] | None = None
-        self._probe_task: asyncio.Task[bool] | None = None
-        # The kinds of error after which some call has succeeded on a retry.
-        self._transient_kinds: set[str] = set()
-        self._streak = 0
-        self._streak_began_at = -math.inf
-        self._suspicious_streak_at = -math.inf
-        self._failed_at = -math.inf
-        self._probe_failed_at = -math.inf
-        self._success_sent_at = -math.inf
+        self._history = CallHistory()
+        self._controls = ControlCalls(find_controls)
+        self._probe: asyncio.Task[bool] | None = None
+        self._has_throttled_row = False
         self._warned_at = -math.inf
 
     async def send(self, exchange: Exchange[T], sent: Callable[[], None] = lambda: None) -> T:
         """Send a call until it is answered, and return the parsed reply.
 
-        `sent` is called at each attempt. Raises CallError if the call itself is the cause, and
-        FatalError if the run has stopped.
+        `sent` is called as it first goes out. Raises CallError if its row is to blame or its batch
+        must be split, and FatalError if the run has stopped.
         """
-        attempts = 0
-        counted_failures = 0
-        kinds_seen: set[str] = set()
-        while True:
-            try:
-                answer = await self._send(exchange, sent, is_first=not attempts)
-            except CallError as error:
-                attempts += 1
-                if error.kind == "throttled":
-                    await asyncio.sleep(self._delay(attempts - 1))
-                elif error.stop_message:
-                    await self._stop_unless_others_succeed(error.stop_message)
-                    raise
-                elif error.is_refusal:
-                    if exchange.rows > 1 and not error.is_per_row:
-                        raise
-                    if await self._is_refusal_final(repeated=error.kind in kinds_seen):
-                        raise
-                else:
-                    if await self._back_off_and_attribute(error, attempts, exchange.rows):
-                        counted_failures += 1
-                    if counted_failures >= self._max_failures(error, exchange.rows):
-                        raise
-                kinds_seen.add(error.kind)
-            else:
-                self._transient_kinds |= kinds_seen
-                return answer
+        # A call that fails repeatedly is no evidence about the rate.
+        outcome = await self._attempt(exchange, sent, measured=True)
+        repeats = Counter[Fault]()
+        faults: list[Fault] = []
+        while isinstance(outcome, Failure):
+            failure = outcome
+            faults.append(failure.error.fault)
+            if await self._weigh(exchange, failure, repeats, len(faults)) == "rest":
+                outcome = await self._attempt_until_rested(exchange, failure)
+                continue
+            await self._limiter.sleep(failure.at + failure.error.retry_after - self._clock())
+            # Until a throttle has hit a good row, it is not known that the rate had to drop.
+            urgent = faults[-1] == "throttled" and not self._is_quota_reached
+            outcome = await self._attempt(exchange, urgent=urgent and not self._is_failing)
+        for fault in faults:
+            self._history.record_chance(fault)
+        return outcome
+
+    async def _weigh(
+        self, exchange: Exchange[object], failure: Failure, repeats: Counter[Fault], attempts: int
+    ) -> blame.Verdict:
+        """Gather the evidence on a failure, and act on the verdict. Returns to try again."""
+        error, fault = failure.error, failure.error.fault
+        # Most faults pass at the first retry, which is cheaper than a control.
+        counts = attempts > 1 or error.is_verdict or fault == "timeout"
+        if not self._is_failing:
+            if not error.is_verdict:
+                await self._limiter.sleep(backoff(attempts, self._backoff_scale))
+            elif exchange.rows > 1:
+                raise error  # Its halves are each other's controls.
+            if not counts:
+                return "retry"
+
+        control = await self._control(failure) if blame.needs_control(fault) else "none"
+        if counts:
+            repeats[fault] += 1
+            if fault == "throttled" and control == "passed" and not self._is_quota_reached:
+                self._has_throttled_row = True
+                self._limiter.restore_rate()
+        evidence = Evidence(
+            fault,
+            repeats[fault],
+            control,
+            has_success=self._limiter.has_success,
+            fail_fast=self._limiter.fail_fast,
+            is_overdue=self._is_overdue(error),
+            has_failure_near=self._history.has_failure_near(failure),
+            is_flaky=self._history.is_flaky(fault),
+            is_rested=failure.rested >= self._rest_needed(exchange.call, error),
+        )
+        verdict = blame.judge(evidence)
+        if verdict == "stop":
+            self._stop(error, exchange, evidence)
+        if verdict == "wait":
+            repeats.clear()
+            self._slow_down(error, exchange)
+        elif control == "none" and blame.needs_control(fault):
+            self._accept_failures()
+        may_split = exchange.rows > 1 and control != "failed" and fault != "throttled"
+        if verdict == "blame" or may_split:
+            raise error
+        return verdict
 
     @property
-    def _in_outage(self) -> bool:
-        return self._streak >= _OUTAGE_STREAK
+    def _is_failing(self) -> bool:
+        return self._history.failures_in_a_row >= blame.FAILED_ROWS_TO_STOP
 
-    def _max_failures(self, error: CallError, rows: int) -> int:
-        if rows > 1:
-            return _MAX_BATCH_FAILURES
-        # Once a call has recovered from an error of this kind, a few in a row may be chance.
-        if error.kind in self._transient_kinds:
-            return _MAX_FAILURES["unavailable"]
-        return _MAX_FAILURES[error.kind]
+    @property
+    def _is_quota_reached(self) -> bool:
+        return self._history.has_hit_a_good_row("throttled")
 
-    async def _is_refusal_final(self, repeated: bool) -> bool:
-        """Whether a refusal fails its row.
+    @property
+    def _seconds_failing(self) -> float:
+        # Under a very low quota, other workers may be getting all of it.
+        return self._clock() - max(self._history.failing_since, self._limiter.last_success)
 
-        A maintenance page refuses everything, so a call in a streak of refusals is retried once.
+    def _patience(self, error: CallError) -> float:
+        """For how many seconds to wait for the endpoint."""
+        if isinstance(error, AccessError):
+            return min(_NO_ACCESS_SECONDS * self._backoff_scale, self._outage_timeout)
+        return self._outage_timeout
+
+    def _is_overdue(self, error: CallError) -> bool:
+        return self._seconds_failing > self._patience(error)
+
+    async def _control(self, failure: Failure) -> Control:
+        """Wait for a call that is sent after the failure to succeed."""
+        while not self._history.has_success_after(failure):
+            is_stalled = self._is_failing or self._seconds_failing > self._outage_timeout
+            if self._limiter.busy and not is_stalled:
+                await self._limiter.sleep(0.05)
+                continue
+            is_spent = failure.error.fault == "throttled" and self._limiter.is_slowed
+            if is_spent and self._seconds_failing < _FULL_REST_SECONDS * self._backoff_scale:
+                break  # A control would only take from the rows what little quota comes back.
+            if self._is_failing:
+                self._limiter.hold()
+            if not self._probe or self._probe.done():
+                self._probe = asyncio.create_task(self._send_controls())
+            if not await asyncio.shield(self._probe):
+                break
+        else:
+            return "passed"
+        return "failed" if self._controls.has_known_good else "none"
+
+    async def _send_controls(self) -> bool:
+        """Send controls for all the calls that wait for one. Returns whether any call succeeded."""
+        successes = self._history.successes
+        known_good_failures = 0
+        while control := await self._controls.take():
+            outcome = await self._attempt(control.exchange, urgent=True)
+            if not isinstance(outcome, Failure) or self._history.successes > successes:
+                return True
+            if control.is_known_good:
+                known_good_failures += 1
+                self._history.record_chance(outcome.error.fault)
+            # In an outage, controls and rows take turns.
+            is_outage = self._limiter.is_slowed or self._seconds_failing > self._outage_timeout
+            if is_outage or known_good_failures == _KNOWN_GOOD_CALLS_TO_TRY:
+                break
+        # Refusals come back sooner than answers.
+        await self._limiter.wait_for_first_success()
+        return self._history.successes > successes
+
+    def _rest_needed(self, call: Call, error: CallError) -> float:
+        """After how many seconds with no success the quota has room for this call."""
+        is_longer = len(call.body) > 1.1 * self._controls.latest_bytes + 100
+        may_be_quota = is_longer or self._is_quota_reached
+        seconds = _FULL_REST_SECONDS if may_be_quota else _SHORT_REST_SECONDS
+        return max(seconds * self._backoff_scale, error.retry_after)
+
+    async def _attempt_until_rested(self, exchange: Exchange[T], failure: Failure) -> T | Failure:
+        """Retry a call that alone is throttled, until the quota has rested before an attempt.
+
+        Nothing is paused for it. The rest comes when the other rows of the open units are done.
         """
-        failed_at = self._failed_at
-        streak_began_at = self._streak_began_at
-        others_succeed = await self._wait_for_success(failed_at)
-        suspicious = self._suspicious_streak_at >= failed_at and not repeated
-        if not others_succeed and (suspicious or self._in_outage) and not await self._probe():
-            self._end_streak()
-            return True
-        return not suspicious and self._probe_failed_at < streak_began_at
+        for attempts in itertools.count(1):
+            rested_at = self._limiter.last_success + self._rest_needed(exchange.call, failure.error)
+            wait = min(attempts * backoff(attempts, self._backoff_scale), rested_at - self._clock())
+            await self._limiter.sleep(max(wait, failure.error.retry_after, 0.01))
+            outcome = await self._attempt(exchange, expects_throttle=True)
+            if not isinstance(outcome, Failure) or outcome.error.fault != "throttled":
+                break
+            failure = outcome
+            if failure.rested >= self._rest_needed(exchange.call, failure.error):
+                break
+        return outcome
 
-    async def _stop_unless_others_succeed(self, message: str) -> None:
-        failed_at = self._failed_at
-        if not await self._wait_for_success(failed_at):
-            await self._probe()
-        if self._success_sent_at < failed_at:
-            self._limiter.halt(StopRequest(message))
-            raise FatalError(message)
-
-    async def _back_off_and_attribute(self, error: CallError, attempts: int, rows: int) -> bool:
-        """Wait until the call's next attempt, and return whether the error counts against it."""
-        failed_at = self._failed_at
-        await asyncio.sleep(self._delay(attempts))
-        needs_evidence = attempts > 1 or error.kind == "timeout"
-        if not needs_evidence or await self._wait_for_success(failed_at) or await self._probe():
-            return self._success_sent_at >= failed_at
-        # No call is known to be good. A model error shows that the endpoint is up, and the
-        # coordinator stops a job whose first rows all end with one.
-        may_fail_rows = self._accepts_all_failures or not self._limiter.has_success
-        if error.kind == "model_error" and may_fail_rows:
-            self._end_streak()
-            return True
-        # The halves of a batch may turn up a good call.
-        return rows > 1
-
-    async def _wait_for_success(self, since: float) -> bool:
-        """Whether a call sent after `since` succeeds. Waits while any call is in flight."""
-        while self._success_sent_at < since and self._limiter.busy and not self._in_outage:
-            await asyncio.sleep(0.05)
-        return self._success_sent_at >= since
-
-    async def _probe(self) -> bool:
-        """Send a known good call, one for all concurrent callers. False if there is none."""
-        if not self._probe_task or self._probe_task.done():
-            self._probe_task = asyncio.create_task(self._send_known_good())
-        return await asyncio.shield(self._probe_task)
-
-    async def _send_known_good(self) -> bool:
-        good = self._known_good or await self._find_good()
-        if not good:
-            return False
-        self._known_good = good
-        try:
-            await self._send(good, lambda: None, is_first=False, urgent=True)
-        except (CallError, FatalError) as error:
-            self._probe_failed_at = self._clock()
-            if isinstance(error, CallError):
-                self._warn_or_stop(error, good.call)
-        return True
-
-    async def _send(
-        self, exchange: Exchange[T], sent: Callable[[], None], is_first: bool, urgent: bool = False
-    ) -> T:
+    async def _attempt(
+        self,
+        exchange: Exchange[T],
+        sent: Callable[[], None] = lambda: None,
+        *,
+        measured: bool = False,
+        urgent: bool = False,
+        expects_throttle: bool = False,
+    ) -> T | Failure:
         """Make one attempt, within the rate limit, and record its outcome."""
-        # A call that fails repeatedly is no evidence about the rate.
-        permit = await self._limiter.acquire(judged=is_first, urgent=urgent)
+        permit = await self._limiter.acquire(measured=measured, urgent=urgent)
         try:
             sent()
             answer = exchange.read(await self._send_with_timeout(exchange.call))
         except CallError as error:
-            self._record_failure(error, exchange.call, permit)
-            raise
+            rested = permit.sent_at - self._limiter.last_success
+            failure = Failure(error, permit.number, self._clock(), rested)
+            is_throttled = error.fault == "throttled"
+            if blame.needs_control(error.fault) and not (expects_throttle and is_throttled):
+                self._history.record_failure(failure)
+            # Throttles that have only ever followed certain rows are no reason to slow the others.
+            follows_rows = self._has_throttled_row and not self._is_quota_reached
+            self._obey(error, permit, ignore=is_throttled and (expects_throttle or follows_rows))
+            if error.fault == "timeout":
+                self._warn(error, exchange)
+            return failure
         except FatalError as error:
             self._limiter.halt(StopRequest(str(error)))
             raise
         else:
-            self._record_success(exchange, permit)
+            self._limiter.record_success(permit)
+            self._limiter.set_min_interval(0)
+            self._history.record_success(permit.sent_at)
+            self._controls.remember(exchange)
             return answer
         finally:
             self._limiter.release()
@@ -219,56 +266,50 @@ class RetryingClient:
             message = f"No reply within limits.row_timeout ({self._timeout:g} s)."
             raise CallError("timeout", message) from None
 
-    def _record_success(self, exchange: Exchange[object], permit: Permit) -> None:
-        self._limiter.record_success(permit)
-        self._success_sent_at = max(self._success_sent_at, permit.sent_at)
-        # The smallest good call is the cheapest probe.
-        if not self._known_good or len(exchange.call.body) < len(self._known_good.call.body):
-            self._known_good = Exchange(exchange.call, exchange.read)
-        if self._streak:
-            self._end_streak()
-
-    def _record_failure(self, error: CallError, call: Call, permit: Permit) -> None:
+    def _obey(self, error: CallError, permit: Permit, *, ignore: bool) -> None:
+        """Slow or pause the cluster, as the endpoint asks. With `ignore`, only this call waits."""
         if error.overloaded:
-            self._limiter.record_throttle(permit)
+            self._limiter.record_throttle(permit._replace(decreases=None) if ignore else permit)
         if error.retry_after > self._outage_timeout:
             message = (
                 f"The endpoint asks for a wait of {error.retry_after:g} s, which is longer than "
                 f"limits.outage_timeout. {error}"
             )
-            self._limiter.halt(StopRequest(message))
-        elif error.retry_after:
+            self._limiter.halt(StopRequest(message, cancel_in_flight=False))
+        elif error.retry_after and not ignore:
             self._limiter.pause(error.retry_after)
 
-        self._failed_at = self._clock()
-        if not self._streak:
-            self._streak_began_at = self._failed_at
-        self._streak += 1 if error.is_refusal else 3
-        if self._streak >= _SUSPICIOUS_STREAK:
-            self._suspicious_streak_at = self._failed_at
-        if self._in_outage:
-            # The longer an outage lasts, the further apart the calls are.
-            outage_seconds = self._clock() - self._streak_began_at
-            interval = min(max(outage_seconds / 6, 0.1), 4)
-            self._limiter.set_min_interval(interval * random.uniform(0.75, 1.25))
-        if (self._in_outage and not error.is_refusal) or error.kind == "timeout":
-            self._warn_or_stop(error, call)
+    def _slow_down(self, error: CallError, exchange: Exchange[object]) -> None:
+        """Wait for the endpoint. The longer an outage lasts, the further apart the calls are."""
+        seconds = self._clock() - self._history.failing_since
+        interval = min(max(seconds / 6, 0.1), 4)
+        self._limiter.set_min_interval(interval * random.uniform(0.75, 1.25))
+        self._controls.renew()
+        self._warn(error, exchange)
 
-    def _warn_or_stop(self, error: CallError, call: Call) -> None:
-        """Log that the endpoint is failing, or stop the run at the outage timeout."""
-        now = self._clock()
-        detail = f"The request was {call}. {error}"
-        failing_since = self._streak_began_at
-        if error.kind == "throttled":
-            # Under a very low quota, other workers may be getting all of it.
-            failing_since = max(failing_since, self._limiter.last_success)
-        if now - failing_since > self._outage_timeout:
-            message = f"The endpoint kept failing for {self._outage_timeout:g} s. {detail}"
-            self._limiter.halt(StopRequest(message))
-        elif now - failing_since > 2 and now - self._warned_at > _SECONDS_BETWEEN_WARNINGS:
-            self._warned_at = now
-            _log.warning("Waiting up to %g s for the endpoint. %s", self._outage_timeout, detail)
-
-    def _end_streak(self) -> None:
-        self._streak = 0
+    def _accept_failures(self) -> None:
+        """Go on at full speed, in a job that writes its failures although no control passes."""
         self._limiter.set_min_interval(0)
+        self._history.failures_in_a_row = 0
+        if not self._limiter.has_success:
+            self._history.failing_since = math.inf
+
+    def _warn(self, error: CallError, exchange: Exchange[object]) -> None:
+        now = self._clock()
+        if self._seconds_failing > 2 and now - self._warned_at > _SECONDS_BETWEEN_WARNINGS:
+            self._warned_at = now
+            message = "Waiting up to %g s for the endpoint to answer a row. The request was %s. %s"
+            _log.warning(message, self._patience(error), exchange, error)
+
+    def _stop(self, error: CallError, exchange: Exchange[object], evidence: Evidence) -> NoReturn:
+        detail = f"The request was {exchange}. {error}"
+        if isinstance(error, AccessError):
+            message = f"{error.diagnosis} {error}"
+        elif evidence.is_overdue:
+            message = f"The endpoint kept failing for {self._outage_timeout:g} s. {detail}"
+        else:
+            message = blame.no_success_message(detail)
+        # Only in a long outage are the calls in flight not worth waiting for.
+        is_hopeless = self._seconds_failing > self._outage_timeout
+        self._limiter.halt(StopRequest(message, cancel_in_flight=is_hopeless))
+        raise FatalError(message)

@@ -104,7 +104,7 @@ class EndpointBackend(RemoteBackend[E]):
             self.preprocessor(None),
             lambda: self.connect(env.row_timeout, hidden),
             env,
-            self.context.stores.backoff,
+            self.context.stores.tuning.backoff_scale,
         )
 
     @abstractmethod

@@ -2,14 +2,16 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from shardwork.connectors.endpoints.calls import EndpointClient
 from shardwork.connectors.errors import RowError
+from shardwork.connectors.ratelimit.controls import ControlCall
 from shardwork.connectors.ratelimit.coordinator import StopRequest, Usage
 from shardwork.connectors.ratelimit.limiter import RateLimiter
-from shardwork.connectors.ratelimit.retrying_client import Exchange, RetryingClient
+from shardwork.connectors.ratelimit.retrying_client import RetryingClient
 from shardwork.inference.backends.base import (
     Answered,
     CrashGuard,
@@ -34,14 +36,14 @@ class EndpointRunner(Runner):
         encoder: RequestEncoder,
         connect: Callable[[], EndpointClient],
         env: WorkerEnv,
-        backoff: Callable[[int], float],
+        backoff_scale: float,
     ) -> None:
         self._encoder = encoder
         self._env = env
         self._usage = Usage()
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._run_loop, name="endpoint", daemon=True).start()
-        self._wait(self._start(connect, backoff))
+        self._wait(self._start(connect, backoff_scale))
 
     def run(self, items: Items, guard: CrashGuard) -> Iterator[RowOutcome]:
         rows = items.rows()
@@ -64,9 +66,7 @@ class EndpointRunner(Runner):
         self._wait(self._cancel_all())
         self._loop.call_soon_threadsafe(self._loop.stop)
 
-    async def _start(
-        self, connect: Callable[[], EndpointClient], backoff: Callable[[int], float]
-    ) -> None:
+    async def _start(self, connect: Callable[[], EndpointClient], backoff_scale: float) -> None:
         env = self._env
         self._client = connect()
         self._limiter = RateLimiter(env.rate_link)
@@ -75,9 +75,8 @@ class EndpointRunner(Runner):
             self._limiter,
             env.row_timeout,
             env.outage_timeout,
-            self._known_good_call,
-            accepts_all_failures=not env.fail_fast,
-            delay=backoff,
+            self._find_controls,
+            backoff_scale,
         )
         self._batcher = RequestBatcher(self._encoder, retrying, self._limiter, self._client.secrets)
 
@@ -88,12 +87,19 @@ class EndpointRunner(Runner):
         self._usage = await self._limiter.report()
         return outcomes, self._limiter.stop
 
-    async def _known_good_call(self) -> Exchange[object] | None:
-        control = await asyncio.to_thread(next, self._env.find_controls(), None)
-        request = control and control.is_known_good and control.items[0]
-        if not (request and request.chunks):
-            return None
-        return exchange(self._encoder, [(request, request.chunks[0])], self._client.secrets)
+    async def _find_controls(self) -> AsyncIterator[ControlCall]:
+        controls = self._control_calls()
+        while control := await asyncio.to_thread(next, controls, None):
+            yield control
+
+    def _control_calls(self) -> Iterator[ControlCall]:
+        """The first request of each control row. Making one reads and encodes the row."""
+        for row in self._env.find_controls():
+            (request,) = row.items
+            with suppress(RowError):
+                chunk = next(iter(self._encoder.all_chunks(request)))
+                call = exchange(self._encoder, [(request, chunk)], self._client.secrets)
+                yield ControlCall(call, row.is_known_good)
 
     async def _cancel_all(self) -> None:
         others = asyncio.all_tasks() - {asyncio.current_task()}

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from shardwork.connectors.bisection import halves
-from shardwork.connectors.endpoints.calls import Call, CallError, ErrorKind, excerpt
+from shardwork.connectors.endpoints.calls import CallError, ErrorKind, Exchange, excerpt
 from shardwork.connectors.errors import Cause, FatalError, RowError, describe
 from shardwork.connectors.ratelimit.coordinator import StopRequest
 from shardwork.connectors.ratelimit.limiter import RateLimiter
-from shardwork.connectors.ratelimit.retrying_client import Exchange, RetryingClient
+from shardwork.connectors.ratelimit.retrying_client import RetryingClient
 from shardwork.inference.endpoints.requests import Chunk, RequestEncoder, RowRequest
 from shardwork.inference.endpoints.responses import UNREADABLE, error_in
 from shardwork.inference.endpoints.serialize import describe_call, json_bytes
@@ -27,16 +27,6 @@ _ERROR_KINDS: dict[Cause, ErrorKind] = {"too_large": "too_large", "model_error":
 _log = logging.getLogger(__name__)
 
 
-class _AllRowsFailed(CallError):
-    """A reply with a response for each row, of which none can be used."""
-
-    is_per_row = True
-
-    def __init__(self, errors: Sequence[CallError]) -> None:
-        super().__init__("bad_response", str(errors[0]))
-        self.errors = errors
-
-
 class _FailedRequest(NamedTuple):
     """A row's error, with the size of the request that caused it."""
 
@@ -47,7 +37,7 @@ class _FailedRequest(NamedTuple):
 def exchange(
     encoder: RequestEncoder, batch: Sequence[tuple[RowRequest, Chunk]], secrets: list[str]
 ) -> Exchange[Sequence[Answer | CallError]]:
-    """Build the call for a batch of chunks, with the parser of its reply."""
+    """Build the call for a batch of chunks. Its parser raises if no response can be used."""
 
     def bad_response(error: Exception, reply: bytes) -> CallError:
         message = f"{excerpt(str(error), secrets)} {excerpt(reply, secrets)}"
@@ -71,11 +61,11 @@ def exchange(
                 results.append(bad_response(error, reply))
         errors = [result for result in results if isinstance(result, CallError)]
         if len(errors) == len(results):
-            raise _AllRowsFailed(errors)
+            raise errors[0]
         return results
 
     call = encoder.serializer.call([chunk.payload for _, chunk in batch])
-    return Exchange(call, read, len(batch))
+    return Exchange(call, read, len(batch), describe_call)
 
 
 class RequestBatcher:
@@ -135,23 +125,26 @@ class RequestBatcher:
         *,
         queue: bool = True,
     ) -> None:
-        """Fill in the rows' outcomes. A failing batch is bisected until the bad row is alone."""
+        """Fill in the rows' outcomes. A row fails only once it has been sent alone."""
         try:
             if len(rows) == 1:
                 result = await self._send_row(requests[rows[0]], queue=queue)
-                outcomes[rows[0]] = self._record(result)
+                outcomes[rows[0]] = result.error if isinstance(result, _FailedRequest) else result
                 return
             batch = [(requests[row], (requests[row].chunks or ())[0]) for row in rows]
+            again: list[list[int]] = []
             try:
                 results = await self._call(batch, await self._enqueue(queue=queue))
             except CallError:
-                retries = (
-                    self._send_batch(requests, half, outcomes, queue=False) for half in halves(rows)
-                )
-                await asyncio.gather(*retries, return_exceptions=True)
-                return
-            for row, (request, chunk), result in zip(rows, batch, results, strict=True):
-                outcomes[row] = self._record(self._join(request, [chunk], [result]))
+                again.extend(halves(rows))
+            else:
+                for row, (request, chunk), reply in zip(rows, batch, results, strict=True):
+                    if not isinstance(reply, CallError):
+                        outcomes[row] = self._encoder.join(request, [chunk], [reply])
+                    else:
+                        again.append([row])
+            retries = (self._send_batch(requests, some, outcomes, queue=False) for some in again)
+            await asyncio.gather(*retries, return_exceptions=True)
         except RowError as error:
             outcomes[rows[0]] = error
         except FatalError as error:
@@ -160,13 +153,6 @@ class RequestBatcher:
             message = excerpt(describe(error), self._secrets)
             self._limiter.halt(StopRequest(f"The endpoint cannot be called. {message}"))
 
-    def _record(self, result: Answer | _FailedRequest) -> Answer | RowError:
-        """Return a row's outcome, and report it to the rate limiter if it is a failure."""
-        if not isinstance(result, _FailedRequest):
-            return result
-        self._limiter.record_failed_row(result.error.message)
-        return result.error
-
     async def _send_row(self, request: RowRequest, *, queue: bool) -> Answer | _FailedRequest:
         """Send one row alone, and again in smaller requests if it is too large.
 
@@ -174,8 +160,8 @@ class RequestBatcher:
         """
         if request.chunks and len(request.chunks) == 1:
             dequeue = await self._enqueue(queue=queue)
-            results = await self._call([(request, request.chunks[0])], dequeue)
-            result = self._join(request, request.chunks, results)
+            result = await self._call_alone(request, request.chunks[0], dequeue)
+            result = self._join(request, request.chunks, [result])
         else:
             chunks = request.chunks or self._encoder.chunks(request, self._encoder.max_bytes)
             result = await self._send_chunks(request, iter(chunks))
@@ -212,7 +198,7 @@ class RequestBatcher:
 
         async def send(chunk: Chunk, dequeue: Callable[[], None]) -> Answer | _FailedRequest:
             nonlocal has_failed
-            (result,) = await self._call([(request, chunk)], dequeue)
+            result = await self._call_alone(request, chunk, dequeue)
             if isinstance(result, _FailedRequest):
                 has_failed = True
             return result
@@ -268,23 +254,25 @@ class RequestBatcher:
 
     async def _call(
         self, batch: Sequence[tuple[RowRequest, Chunk]], dequeue: Callable[[], None]
-    ) -> list[Answer | _FailedRequest]:
+    ) -> Sequence[Answer | CallError]:
         """Make one call, with its retries. Raises CallError for a batch that must be bisected."""
         try:
-            outgoing = exchange(self._encoder, batch, self._secrets)
-            results = await self._client.send(outgoing, dequeue)
-        except _AllRowsFailed as failed:
-            results = failed.errors
-        except CallError as error:
-            if len(batch) > 1:
-                raise
-            results = [error]
+            return await self._client.send(exchange(self._encoder, batch, self._secrets), dequeue)
         finally:
             dequeue()
-        return [
-            _failed_request(result, outgoing.call) if isinstance(result, CallError) else result
-            for result in results
-        ]
+
+    async def _call_alone(
+        self, request: RowRequest, chunk: Chunk, dequeue: Callable[[], None]
+    ) -> Answer | _FailedRequest:
+        """Send one chunk, until it is answered or its row is to blame."""
+        try:
+            (answer,) = await self._call([(request, chunk)], dequeue)
+        except CallError as error:
+            call = self._encoder.serializer.call([chunk.payload])
+            message = f"{error} The request was {describe_call(call)}."
+            return _FailedRequest(RowError(error.cause, message), len(call.body))
+        assert not isinstance(answer, CallError)
+        return answer
 
     def _join(
         self,
@@ -299,9 +287,3 @@ class RequestBatcher:
                 return result
             answers.append(result)
         return self._encoder.join(request, chunks, answers)
-
-
-def _failed_request(error: CallError, call: Call) -> _FailedRequest:
-    row_error = error.as_row_error()
-    message = f"{row_error.message} The request was {describe_call(call)}."
-    return _FailedRequest(RowError(row_error.cause, message), len(call.body))

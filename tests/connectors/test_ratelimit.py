@@ -9,17 +9,35 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardwork.connectors.endpoints.calls import CallError, parse_retry_after
+from shardwork.connectors.endpoints.calls import AccessError, CallError, parse_retry_after
 from shardwork.connectors.ratelimit.coordinator import Quota
 from tests.support.simulation import Server, backfill, bucket, throttle, windows
 
 AUTO = Quota(search=True)
+DEFAULT = Quota(concurrency=8)
+FAULTS = {
+    "200 page": lambda: CallError("bad_response", "maintenance"),
+    "404": lambda: AccessError("Check the address.", "404"),
+    "400": lambda: CallError("rejected", "400"),
+    "429": throttle,
+    "500": lambda: CallError("unavailable", "500"),
+    "crash": lambda: CallError("model_error", "crash"),
+}
 
 
 def assert_all_succeed(server, rows, *arguments, **options):
     outcomes, stop = backfill(server, rows, *arguments, **options)
     assert (outcomes, stop) == (dict.fromkeys(range(rows)), None)
     return server
+
+
+def failing(fault, when):
+    """A server that gives the fault where `when(now, row, server)` holds."""
+    return Server(lambda *call: FAULTS[fault]() if when(*call) else None)
+
+
+def failed(outcomes):
+    return {row for row, cause in outcomes.items() if cause}
 
 
 def sometimes(share, kind):
@@ -147,7 +165,7 @@ def test_an_outage_that_lasts_leaves_its_rows_pending():
     assert 62 < server.calls[-1][0] < 70
 
 
-@pytest.mark.parametrize("kind", ["unavailable", "model_error"])
+@pytest.mark.parametrize("kind", ["unavailable", "model_error", "bad_response"])
 def test_random_errors_cost_no_row(kind):
     assert_all_succeed(Server(sometimes(0.2, kind)), 3000, Quota(100))
 
@@ -170,6 +188,104 @@ def test_quick_refusals_do_not_stop_a_job_whose_answers_are_slow():
     )
     outcomes, stop = backfill(server, 200, Quota(concurrency=64))
     assert (len(outcomes), stop) == (200, None)
+
+
+def test_a_slow_answer_on_another_worker_keeps_the_job_going():
+    server = failing("400", lambda now, row, s: row != 1)
+    server.latency = lambda s: 30
+    outcomes, stop = backfill(server, 100, Quota(rate=20))
+    assert (len(outcomes), len(failed(outcomes)), stop) == (100, 99, None)
+
+
+@pytest.mark.parametrize(
+    ("fault", "calls"), [("200 page", 1), ("200 page", 3), ("404", 1), ("400", 2), ("400", 3)]
+)
+@pytest.mark.parametrize("first", [0, 5, 10])
+@pytest.mark.parametrize("fail_fast", [True, False])
+def test_a_maintenance_page_for_a_few_calls_costs_no_row(fault, calls, first, fail_fast):
+    server = failing(fault, lambda now, row, s: 0 <= len(s.calls) - first < calls)
+    assert_all_succeed(server, 11, DEFAULT._replace(fail_fast=fail_fast), workers=1)
+
+
+def test_scattered_rejections_are_paid_for_once_and_need_no_extra_control():
+    server = failing("400", lambda now, row, s: row % 10 == 3)
+    outcomes, _ = backfill(server, 200, Quota(50), workers=1)
+    assert (len(failed(outcomes)), len(server.calls)) == (20, 200)
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_rows_from_elsewhere_are_tried_when_the_first_all_fail(fault):
+    outcomes, stop = backfill(failing(fault, lambda now, row, s: row < 100), 150, DEFAULT)
+    assert (len(outcomes), failed(outcomes), stop) == (150, set(range(100)), None)
+
+
+@pytest.mark.parametrize(
+    ("fault", "fail_fast", "message"),
+    [
+        ("404", True, "Check the address"),
+        ("404", False, "Check the address"),
+        ("400", True, "Every row that was tried has failed"),
+        ("200 page", True, "Every row that was tried has failed"),
+    ],
+)
+@pytest.mark.parametrize("rows", [1, 1000])
+def test_a_job_that_has_never_worked_stops_at_once(fault, fail_fast, message, rows):
+    server = failing(fault, lambda *call: True)
+    outcomes, stop = backfill(server, rows, DEFAULT._replace(fail_fast=fail_fast))
+    assert not outcomes
+    assert message in stop
+    assert len(server.calls) < 60
+    assert server.calls[-1][0] < 2
+
+
+def test_a_job_that_accepts_any_failure_rate_writes_rejections_before_any_success():
+    server = failing("400", lambda *call: True)
+    outcomes, stop = backfill(server, 300, DEFAULT._replace(fail_fast=False), workers=1)
+    assert (len(failed(outcomes)), stop) == (300, None)
+    assert len(server.calls) <= 300 + 16
+
+
+@pytest.mark.parametrize("fail_fast", [True, False])
+def test_an_endpoint_that_has_worked_is_waited_for_even_with_no_control(fail_fast, caplog):
+    quota = DEFAULT._replace(has_success=True, fail_fast=fail_fast)
+    assert_all_succeed(failing("200 page", lambda now, *call: now < 50), 50, quota)
+    assert "Waiting up to 600 s for the endpoint" in caplog.text
+    outcomes, stop = backfill(failing("200 page", lambda *call: True), 50, quota, outage_timeout=30)
+    assert not outcomes
+    assert "kept failing for 30 s" in stop
+
+
+def test_a_gateway_that_loses_the_route_for_seconds_is_waited_for():
+    assert_all_succeed(failing("404", lambda now, *call: 1 < now < 7), 200, Quota(50))
+
+
+def test_controls_that_have_become_bad_are_passed_over():
+    server = failing("500", lambda now, row, s: row == 9 or (now > 1 and row > 5))
+    outcomes, stop = backfill(server, 10, Quota(20), workers=1)
+    assert (failed(outcomes), stop) == ({9}, None)
+
+
+@pytest.mark.parametrize("bad", [range(7, 600, 50), range(200, 260)])
+@pytest.mark.parametrize("quota", [DEFAULT, Quota(100), AUTO])
+def test_rows_that_are_always_throttled_fail_and_do_not_slow_the_others(quota, bad):
+    server = failing("429", lambda now, row, s: row in bad)
+    outcomes, stop = backfill(server, 600, quota)
+    assert (len(outcomes), failed(outcomes), stop) == (600, set(bad), None)
+    assert max(at for at, row, _ in server.calls if row == 598) < 40
+
+
+@pytest.mark.parametrize("wait", [0, 1])
+def test_a_long_request_gets_a_rested_quota(wait):
+    server = Server(
+        bucket(2000 / 60, 2000, wait), request_bytes=lambda row: 1900 if row % 20 == 3 else 20
+    )
+    server.cost = server.request_bytes
+    assert_all_succeed(server, 60, DEFAULT)
+
+
+def test_controls_do_not_use_up_a_scarce_quota():
+    server = assert_all_succeed(Server(bucket(1 / 45, 1)), 8, DEFAULT, workers=1)
+    assert sum(answered for _, _, answered in server.calls) == 8
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,12 @@ import selectors
 from collections import Counter
 from dataclasses import dataclass, field
 
-from shardwork.connectors.endpoints.calls import Call, CallError
+from shardwork.connectors.endpoints.calls import Call, CallError, Exchange
 from shardwork.connectors.errors import FatalError
+from shardwork.connectors.ratelimit.controls import ControlCall
 from shardwork.connectors.ratelimit.coordinator import Quota, RateCoordinator
 from shardwork.connectors.ratelimit.limiter import RateLimiter
-from shardwork.connectors.ratelimit.retrying_client import Exchange, RetryingClient
+from shardwork.connectors.ratelimit.retrying_client import RetryingClient
 
 
 class _VirtualClock(selectors.DefaultSelector):
@@ -25,9 +26,9 @@ class _VirtualClock(selectors.DefaultSelector):
         return []
 
 
-def simulate(work):
+def simulate(work, seed=0):
     """Run a coroutine on the virtual clock."""
-    random.seed(0)
+    random.seed(seed)
     selector = _VirtualClock()
     loop = asyncio.SelectorEventLoop(selector)
     loop.time = lambda: selector.now
@@ -47,9 +48,9 @@ def bucket(rate, burst, wait=0):
         nonlocal tokens, then
         tokens = min(tokens + (now - then) * (rate(now) if callable(rate) else rate), burst)
         then = now
-        if tokens < 1:
+        if tokens < server.cost(row):
             return throttle(wait)
-        tokens -= 1
+        tokens -= server.cost(row)
         return None
 
     return judge
@@ -74,6 +75,9 @@ class Server:
 
     judge: object = lambda now, row, server: None
     latency: object = lambda server: random.uniform(0.03, 0.07)
+    request_bytes: object = lambda row: 8
+    cost: object = lambda row: 1
+    """What a call takes from a `bucket`."""
     calls: list = field(default_factory=list)
     """Each one's time, row and whether it was answered."""
     in_flight: int = 0
@@ -113,7 +117,9 @@ class Server:
         return worst
 
 
-def backfill(server, rows, quota=None, workers=3, dies_at=None, outage_timeout=600, timeout=300):
+def backfill(
+    server, rows, quota=None, workers=3, dies_at=None, outage_timeout=600, timeout=300, seed=0
+):
     """Run a job. Returns each row's cause (None for a success), and any message of a stop.
 
     The first worker dies at `dies_at`, and the rows that it held are left out.
@@ -130,15 +136,19 @@ def backfill(server, rows, quota=None, workers=3, dies_at=None, outage_timeout=6
             await asyncio.sleep(random.uniform(0.001, 0.004))
             return grant
 
-        async def no_good_call():
-            return None
+        def exchange(row):
+            return Exchange(Call(b"%*d" % (server.request_bytes(row), row), "text/plain"), int)
+
+        async def rows_from_all_over():
+            for row in range(rows)[:: -(rows // 16 + 1)]:
+                yield ControlCall(exchange(row), is_known_good=False)
 
         async def worker(number):
             await asyncio.sleep(0.37 * number)
             before = asyncio.all_tasks()
             limiter = RateLimiter(link)
             (reporter,) = asyncio.all_tasks() - before
-            client = RetryingClient(server, limiter, timeout, outage_timeout, no_good_call)
+            client = RetryingClient(server, limiter, timeout, outage_timeout, rows_from_all_over)
             unsent = asyncio.Semaphore(32)
 
             async def ask(row):
@@ -151,12 +161,10 @@ def backfill(server, rows, quota=None, workers=3, dies_at=None, outage_timeout=6
                         unsent.release()
 
                 try:
-                    exchange = Exchange(Call(b"%d" % row, "text/plain"), int)
-                    assert await client.send(exchange, sent) == row
+                    assert await client.send(exchange(row), sent) == row
                     outcomes[row] = None
                 except CallError as error:
-                    outcomes[row] = error.kind
-                    limiter.record_failed_row(str(error))
+                    outcomes[row] = error.cause
                 except FatalError:
                     pass
                 finally:
@@ -180,4 +188,4 @@ def backfill(server, rows, quota=None, workers=3, dies_at=None, outage_timeout=6
         await asyncio.gather(*tasks)
         return outcomes, max(filter(None, stops), default=None)
 
-    return simulate(run())
+    return simulate(run(), seed)
