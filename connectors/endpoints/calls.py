@@ -136,6 +136,11 @@ def reply_too_long(max_bytes: int) -> CallError:
     return CallError("bad_response", message)
 
 
+def proxy_refusal(message: str) -> AccessError:
+    diagnosis = "The proxy lets no request through: check HTTPS_PROXY, HTTP_PROXY and NO_PROXY."
+    return AccessError(diagnosis, message)
+
+
 def parse_retry_after(headers: Mapping[str, str]) -> float:
     """The seconds that a reply asks to wait, or 0. `headers` must accept lower-case names."""
     for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):

@@ -6,6 +6,7 @@ import socket
 import urllib.request
 from base64 import b64encode
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 import aiohttp
@@ -19,9 +20,10 @@ from shardwork.connectors.endpoints.calls import (
     excerpt,
     kind_of_status,
     parse_retry_after,
+    proxy_refusal,
     reply_too_long,
 )
-from shardwork.connectors.errors import describe
+from shardwork.connectors.errors import FatalError, describe
 from shardwork.connectors.uris import redact
 
 # These also come as a 429, but they are not transient.
@@ -29,6 +31,8 @@ _NO_QUOTA_LEFT = re.compile(
     rb'"(code|type)"\s*:\s*"(insufficient_quota|credit_balance_exhausted|billing_not_active'
     rb'|(project|organization)_(spend|usage)_limit_exceeded)"'
 )
+# OpenAI says this with a 400.
+_TOO_LONG = re.compile(rb"audio duration [\d.]+ seconds is longer than")
 
 
 class HttpReply(NamedTuple):
@@ -51,15 +55,16 @@ class HttpClient:
         self._headers = headers
         self._max_bytes = max_bytes
         self._has_connected = False
-        if self._url.password:
-            secrets.append(b64encode(f"{self._url.user}:{self._url.password}".encode()).decode())
         # aiohttp's `trust_env` would look this up again for every request.
-        direct = urllib.request.proxy_bypass(self._url.host or "")
+        self._proxy = _proxy_for(self._url)
+        for each in (self._url, self._proxy):
+            if each and each.password:
+                basic = b64encode(f"{each.user}:{each.password}".encode()).decode()
+                secrets += [each.password, basic]
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(sock_connect=10),
-            proxy=None if direct else urllib.request.getproxies().get(self._url.scheme),
         )
 
     async def send(self, call: Call) -> bytes:
@@ -74,7 +79,7 @@ class HttpClient:
         url = self._url
         try:
             async with self._session.post(
-                url, data=call.body, headers=headers, allow_redirects=False
+                url, data=call.body, headers=headers, allow_redirects=False, proxy=self._proxy
             ) as response:
                 self._has_connected = True
                 body = bytearray()
@@ -86,6 +91,8 @@ class HttpClient:
                 return HttpReply(response.status, response.headers, bytes(body), url)
         except (aiohttp.ClientError, OSError) as error:
             message = excerpt(describe(error), self.secrets)
+            if isinstance(error, aiohttp.ClientHttpProxyError) and not kind_of_status(error.status):
+                raise proxy_refusal(message) from None
             unknown_host = getattr(error, "errno", None) == socket.EAI_NONAME
             if not self._has_connected and (
                 unknown_host or isinstance(error, aiohttp.ClientSSLError)
@@ -107,7 +114,9 @@ class HttpClient:
         message = self.quote(reply)
         if _NO_QUOTA_LEFT.search(reply.body):
             raise AccessError("The account has no quota left.", message)
-        kind = kind_of_status(status)
+        if status == 407:
+            raise proxy_refusal(message)
+        kind = "too_large" if _TOO_LONG.search(reply.body) else kind_of_status(status)
         if not kind:
             check = "the credentials and permissions" if status in (401, 403) else "its address"
             raise AccessError(f"{self._name} accepts no request: check {check}.", message)
@@ -143,6 +152,18 @@ class HttpClient:
             return AccessError(diagnosis, message)
         self._url = target.with_user(self._url.user).with_password(self._url.password)
         return CallError("unavailable", message)
+
+
+def _proxy_for(url: URL) -> URL | None:
+    """The environment's proxy for a URL. As for curl, one with no scheme is an HTTP proxy."""
+    given = urllib.request.getproxies().get(url.scheme)
+    if not given or urllib.request.proxy_bypass(f"{url.host}:{url.port}"):
+        return None
+    with suppress(ValueError):
+        proxy = URL(given if "://" in given else f"http://{given}")
+        if proxy.scheme in ("http", "https") and proxy.host:
+            return proxy
+    raise FatalError(f"{url.scheme.upper()}_PROXY cannot be used. Write it as http://host:port.")
 
 
 def _is_cut_short(reply: HttpReply) -> bool:

@@ -1,6 +1,7 @@
 """The client for SageMaker's real-time and serverless endpoints, through boto3."""
 
 import asyncio
+import re
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -20,11 +21,16 @@ from shardwork.connectors.endpoints.calls import (
     excerpt,
     kind_of_status,
     parse_retry_after,
+    proxy_refusal,
     reply_too_long,
 )
 from shardwork.connectors.errors import SetupError, describe
 
 TRANSIENT_ERRORS = (*NETWORK_ERRORS, exceptions.CredentialRetrievalError)
+
+# A real-time endpoint's wording, and a serverless one's.
+_TOO_LARGE = re.compile(r"'body'.*length|oversize body", re.DOTALL)
+_TUNNEL_REFUSED = re.compile(r"Tunnel connection failed: 40[37][^']*")
 
 
 class SageMakerTarget(NamedTuple):
@@ -83,6 +89,8 @@ class SageMakerClient:
         except exceptions.ReadTimeoutError:
             raise TimeoutError from None
         except TRANSIENT_ERRORS as error:
+            if refusal := _TUNNEL_REFUSED.search(str(error.__context__)):
+                raise proxy_refusal(refusal[0]) from None
             raise CallError("unavailable", excerpt(describe(error), self.secrets)) from None
         except exceptions.BotoCoreError as error:
             raise configuration_error(error) from None
@@ -150,7 +158,7 @@ def _service_error_kind(code: str, text: str, status: int) -> ErrorKind | None:
     """Classify an error of SageMaker itself. None for an `AccessError`."""
     if code in ("ThrottlingException", "ModelNotReadyException") or "no capacity" in text.lower():
         return "throttled"
-    if code.startswith("Validation") and "'body'" in text and "length" in text:
+    if code.startswith("Validation") and _TOO_LARGE.search(text):
         return "too_large"
     # Any other 400 with a code is about the endpoint's name or the credentials.
     if status == 400 and not code.isdigit():

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Annotated, Literal
+import re
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 from pydantic import Field
@@ -15,6 +16,10 @@ from shardwork.inference.settings import MayChange
 
 if TYPE_CHECKING:
     from shardwork.inference.tasks.base import Task
+
+# They refuse over 1,400 s, and may measure a compressed file as a little longer than we do.
+_MODELS_WITH_MAX_SECONDS = re.compile(r"gpt-4o-(mini-)?transcribe")
+_MAX_SECONDS = 1390
 
 
 class OpenAISettings(HttpSettings):
@@ -45,6 +50,10 @@ class OpenAISettings(HttpSettings):
             else {"authorization": f"Bearer {self.api_key}", **self.headers}
         )
 
+    @property
+    def language_key(self) -> str:
+        return "languages[]" if "gpt-transcribe" in self.model else "language"
+
     def _with_service_defaults(self, task: Task, has_media: bool) -> RequestSettings:
         request = self.request
         if task.media.name != "audio":
@@ -62,7 +71,9 @@ class OpenAISettings(HttpSettings):
             f"{name.removesuffix('[]')}[]" if isinstance(value, list) else name: value
             for name, value in request.params.items()
         }
-        form = {"encoding": "multipart", "params": {**params, "model": self.model}}
+        form: dict[str, Any] = {"encoding": "multipart", "params": {**params, "model": self.model}}
+        if not request.max_seconds and _MODELS_WITH_MAX_SECONDS.search(self.model):
+            form["max_seconds"] = _MAX_SECONDS
         return request.model_copy(update=form)
 
     def build(self, context: BackendContext) -> OpenAIBackend:

@@ -59,6 +59,11 @@ class RemoteSettings(BackendSettings):
         "chunked recording.",
     )
 
+    @property
+    def language_key(self) -> str:
+        """The name under which the service takes a recording's language."""
+        return "language"
+
     def check_task(self, task: Task, media_field: str | None) -> None:
         if not task.remote:
             raise ValueError(f"backend.type: {self.type} cannot run task: {task.name}")
@@ -126,7 +131,9 @@ class RemoteBackend(Backend[R]):
             return BodySerializer(request, None if is_form else self.context.media_field)
         # {"b64": ...} can be a whole instance.
         is_bare = is_form or request.binary == "b64"
-        serializer = BodySerializer(request, None if is_bare else media.name)
+        serializer = BodySerializer(
+            request, None if is_bare else media.name, self.settings.language_key
+        )
         try:
             serializer.byte_budget({"language": "en"}, Blob(b"", "", ""), 0)
         except RowError as error:

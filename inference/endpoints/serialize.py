@@ -34,10 +34,13 @@ class BodySerializer:
     A payload is one row's share of a body. Where the request has no list, it is the whole body.
     """
 
-    def __init__(self, settings: RequestSettings, media_key: str | None) -> None:
+    def __init__(
+        self, settings: RequestSettings, media_key: str | None, language_key: str = "language"
+    ) -> None:
         """Put media under `request.field` or else `media_key`. With neither, it is sent bare."""
         self.settings = settings
         self._media_key = settings.field or media_key
+        self._language_key = language_key
         self._body_path = jmespath.compile(settings.body) if settings.body else None
         if settings.list_field:
             params = {k: value for k, value in settings.params.items() if k != settings.list_field}
@@ -99,6 +102,8 @@ class BodySerializer:
         merged = {**self.settings.params, **document, **self.settings.params}
         if has_media and document.get("language"):
             merged["language"] = document["language"]
+        if self._language_key != "language" and "language" in merged:
+            merged[self._language_key] = merged.pop("language")
         return merged
 
     def _as_text(self, data: bytes) -> Any:

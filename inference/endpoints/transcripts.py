@@ -17,6 +17,7 @@ from shardwork.inference.rows import Answer
 
 _TEXT_PATHS = ("text", "transcript", "results.transcripts[0].transcript", "processed_transcript")
 _TEXT = jmespath.compile(f"not_null({', '.join(_TEXT_PATHS)})")
+_LANGUAGE = jmespath.compile("language || languages[0].code || languages[0]")
 
 
 def read(reader: ResponseReader, response: Any, start: float, seconds: float) -> Answer:
@@ -32,7 +33,7 @@ def read(reader: ResponseReader, response: Any, start: float, seconds: float) ->
         raise ValueError(f"The reply has none of {', '.join(_TEXT_PATHS)}. Set response.text.")
     columns: Answer = {"text": None if text is None else _text(text)}
     defaults = {
-        "language": (body.get("language"), code_or_name),
+        "language": (_LANGUAGE.search(body), code_or_name),
         "confidence": (body.get("confidence"), _confidence),
         "segments": (
             body.get("segments") or body.get("chunks") or _segment_around(body.get("words"), text),

@@ -34,6 +34,8 @@ class Reply(NamedTuple):
 
 
 RESET = Reply(0)
+UNFRAMED = {"Content-Length": None, "Connection": "close"}
+"""The headers of a reply that only the closing of its connection ends."""
 
 
 class Request(NamedTuple):
@@ -109,12 +111,13 @@ class _Handler(BaseHTTPRequestHandler):
         data = reply.data
         self.send_response(reply.status)
         for name, value in {"Content-Length": len(data), **reply.headers}.items():
-            self.send_header(name, value)
+            if value is not None:
+                self.send_header(name, value)
         self.end_headers()
         with suppress(OSError):
             self.wfile.write(data)
 
-    do_GET = do_POST = serve
+    do_GET = do_POST = do_CONNECT = serve
 
     def log_message(self, *arguments):
         pass

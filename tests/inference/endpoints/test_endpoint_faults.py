@@ -12,7 +12,7 @@ from shardwork import JobError, Stopped, TooManyFailures
 from shardwork.connectors.errors import SetupError
 from shardwork.jobs.commands.status import job_to_retry
 from tests.support import harness
-from tests.support.endpoints import RESET, Endpoint, Reply, aws_error, google_error
+from tests.support.endpoints import RESET, UNFRAMED, Endpoint, Reply, aws_error, google_error
 from tests.support.harness import changed, errors, files, numbered, put, rows, tuned
 
 CUT_SHORT = Reply(200, b'{"a"', {"Content-Length": 99, "Connection": "close"})
@@ -54,6 +54,13 @@ def server(request, tmp_path):
         ("http", Reply(422, {"detail": "why"}), "rejected", 1),
         ("http", Reply(413, b"why"), "too_large", 1),
         ("http", Reply(500, b"why"), "unavailable", 10),
+        ("http", Reply(404, b"why"), "rejected", 5),
+        ("http", Reply(401, b"why"), "rejected", 5),
+        ("http", Reply(302, b"", {"Location": "/why"}), "rejected", 5),
+        ("http", Reply(400, b"<html>why</html>"), "rejected", 3),
+        ("http", Reply(200, b"<html>why</html>"), "bad_response", 3),
+        ("sagemaker", aws_error(403, "AccessDeniedException", "why"), "rejected", 5),
+        ("vertex", google_error(401, "UNAUTHENTICATED", "why"), "rejected", 5),
         ("sagemaker", model_error(415), "rejected", 1),
         ("sagemaker", model_error(413), "too_large", 1),
         ("sagemaker", model_error(500), "model_error", 3),
@@ -75,6 +82,7 @@ def test_a_row_at_fault(tmp_path, server, fault, cause, tries):
     [
         *(("http", Reply(status)) for status in (408, 429, 500, 502, 503, 504)),
         *(("http", fault) for fault in (RESET, CUT_SHORT, quota_error(code="slow_down"))),
+        ("http", Reply(200, b'{"a": [1, 2', UNFRAMED)),
         *(("sagemaker", fault) for fault in (RESET, CUT_SHORT, model_error(429), model_error(503))),
         ("sagemaker", aws_error(400, "ThrottlingException")),
         ("sagemaker", aws_error(429, "ModelNotReadyException")),
@@ -129,6 +137,51 @@ def test_a_row_that_fails_its_batch_is_isolated(tmp_path, vertex, status):
     assert set(errors(tmp_path / "out")) == {"5", "40"}
     good = [(id, row) for id, row in rows(tmp_path / "out").items() if not row["error"]]
     assert all(json.loads(row["prediction"])["id"] == id for id, row in good)
+
+
+def test_a_row_that_fails_by_chance_inside_a_good_batch_is_sent_again(tmp_path, vertex):
+    put(tmp_path / "in/a.jsonl", numbered(8))
+    usual, first = vertex.answer, [{"predictions": [{}, *({"id": str(n)} for n in range(1, 8))]}]
+    vertex.answer = lambda request: first.pop() if first else usual(request)
+    job = vertex.job(tmp_path, backend__request__batch_size=8, backend__response={"n": "id"})
+    assert (run(job).succeeded, len(vertex.requests)) == (8, 2)
+
+
+def test_rows_that_are_always_throttled_fail(tmp_path, http):
+    put(tmp_path / "in/a.jsonl", numbered(200))
+    bad = {"7", "76", "120", "199"}
+    failing(http, Reply(429), lambda ids: bad & set(ids))
+    assert run(http.job(tmp_path)).succeeded == 196
+    assert errors(tmp_path / "out") == dict.fromkeys(bad, "unavailable")
+
+
+def test_rows_from_elsewhere_show_that_the_first_are_bad(tmp_path, http):
+    put(tmp_path / "in/a.jsonl", numbered(60))
+    failing(http, Reply(500), lambda ids: int(ids[0]) < 24)
+    run(http.job(tmp_path, resources__unit_rows=24, limits__max_failure_rate=0.5))
+    assert errors(tmp_path / "out") == {str(row): "unavailable" for row in range(24)}
+
+
+def test_a_reply_with_no_length_is_cut_short_only_inside_its_json(tmp_path, http):
+    put(tmp_path / "in/a.jsonl", numbered(6))
+    lines = {"content_type": "application/jsonlines", "batch_size": 3}
+    job = http.job(tmp_path, backend__request=lines, limits__outage_timeout=0.2)
+    http.answer = lambda request: Reply(200, request.body[:-4], UNFRAMED)
+    with pytest.raises(Stopped, match=r"kept failing.*cut short"):
+        run(job)
+    http.answer = lambda request: Reply(200, request.body, UNFRAMED)
+    assert run(job).succeeded == 6
+
+
+def test_a_maintenance_page_is_waited_out_when_the_old_input_is_gone(tmp_path, http):
+    old = put(tmp_path / "in/a.jsonl", numbered(3))
+    run(http.job(tmp_path))
+    old.unlink()
+    put(tmp_path / "in/b.jsonl", numbered(30, "b"))
+    calls = itertools.count()
+    failing(http, Reply(200, b"<html>Back soon</html>"), lambda ids: next(calls) < 50)
+    assert run(http.job(tmp_path)).complete
+    assert (len(rows(tmp_path / "out")), errors(tmp_path / "out")) == (33, {})
 
 
 def test_a_call_that_hangs(tmp_path, http):
@@ -280,6 +333,43 @@ def test_secrets_stay_out_of_the_output_and_may_change(tmp_path, http, caplog, m
     assert run(changed(job, backend=http.backend | other)).complete
     with pytest.raises(JobError, match=r"backend\.request\.params"):
         run(changed(job, backend__request__params={"a": 1}))
+
+
+@pytest.fixture
+def proxy(tmp_path, http, monkeypatch):
+    """The server as the proxy, named with no scheme. Nothing listens at the endpoint's address."""
+    put(tmp_path / "in/a.jsonl", numbered(3))
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    for name in ("http_proxy", "https_proxy"):
+        monkeypatch.setenv(name, http.url.replace("http://", "me:hunter2@"))
+    return http
+
+
+def test_a_proxy_with_no_scheme_is_used(tmp_path, proxy):
+    assert run(proxy.job(tmp_path, backend__url="http://127.0.0.1:9/predict")).succeeded == 3
+    assert {request.path for request in proxy.requests} == {"http://127.0.0.1:9/predict"}
+
+
+@pytest.mark.parametrize(
+    "backend",
+    [
+        {"type": "http", "url": "http://127.0.0.1:9/"},
+        {"type": "http", "url": "https://127.0.0.1:9/"},
+        {"type": "sagemaker", "endpoint": "model", "endpoint_url": "https://127.0.0.1:9"},
+    ],
+)
+def test_a_proxy_that_refuses_stops_the_run(tmp_path, proxy, backend):
+    proxy.answer = lambda request: Reply(407)
+    with pytest.raises(Stopped, match=r"check HTTPS_PROXY.*407") as stop:
+        run(proxy.job(tmp_path, backend=backend, limits__outage_timeout=20))
+    assert "hunter2" not in str(stop.value)
+
+
+def test_a_proxy_of_another_kind_is_named(tmp_path, proxy, monkeypatch):
+    monkeypatch.setenv("http_proxy", "socks5://127.0.0.1:9")
+    with pytest.raises(Stopped, match="HTTP_PROXY cannot be used"):
+        run(proxy.job(tmp_path))
 
 
 def test_a_redirect_is_followed_only_on_the_same_host(tmp_path, http):

@@ -15,7 +15,7 @@ from PIL import Image
 
 from shardwork import JobError
 from shardwork.connectors.errors import SetupError
-from tests.support.endpoints import Reply, Vertex
+from tests.support.endpoints import Reply, Vertex, aws_error
 from tests.support.harness import changed, errors, jsonl, numbered, put, rows, run, tuned, wav
 
 SAID = {"text": "hello"}
@@ -115,6 +115,47 @@ def test_openai_gets_a_form_in_a_format_that_it_takes(tmp_path, http):
     ]
     assert second.form[-1][1:3] == ("media.wav", "audio/wav")
     assert rows(tmp_path / "out")["a.flac"]["language"] == "de"
+
+
+@pytest.mark.parametrize("params", [{"language": "fr"}, {"languages": ["fr"]}])
+def test_gpt_transcribe_gets_a_list_of_languages(tmp_path, http, params):
+    put(tmp_path / "in/a.wav", wav())
+    put(tmp_path / "in/list.jsonl", jsonl([{"file": "a.wav", "lang": "de"}, {"file": "a.wav"}]))
+    http.answer = lambda request: SAID
+    backend = {"type": "openai", "url": http.url, "model": "gpt-transcribe"}
+    given = {"uri": f"{tmp_path}/in/list.jsonl", "media": "file", "language": "lang"}
+    job = http.job(tmp_path, "transcribe", backend=backend, input=given)
+    run(changed(job, backend__request__params=params))
+    sent = [field[::3] for got in http.requests for field in got.form if "lang" in field[0]]
+    assert sorted(sent) == [("languages[]", b"de"), ("languages[]", b"fr")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "refused"), [("gpt-4o-transcribe", 0), ("my-deployment", 1)])
+def test_a_small_file_that_is_too_long_for_the_model_is_cut(tmp_path, http, model, refused):
+    put(tmp_path / "in/a.wav", wav(1410, rate=8000))
+    lengths = []
+
+    def answer(request):
+        start = request.body.index(b"RIFF")
+        lengths.append(seconds := soundfile.info(io.BytesIO(request.body[start:])).duration)
+        message = f"audio duration {seconds} seconds is longer than 1400 seconds which is the max"
+        return SAID if seconds <= 1400 else Reply(400, {"error": {"message": message}})
+
+    http.answer = answer
+    backend = {"type": "openai", "url": http.url, "model": model}
+    assert run(http.job(tmp_path, "transcribe", backend=backend)).succeeded == 1
+    assert sum(seconds > 1400 for seconds in lengths) == refused
+    assert sum(seconds for seconds in lengths if seconds <= 1400) == pytest.approx(1410, abs=0.1)
+
+
+def test_a_serverless_endpoints_oversize_body_is_split(tmp_path, sagemaker):
+    put(tmp_path / "in/a.jsonl", jsonl({"id": n, "x": "x" * 300 * n} for n in range(5)))
+    oversize = aws_error(400, "ValidationError", "Request 9f2c has oversize body.")
+    sagemaker.answer = lambda request: oversize if len(request.body) > 1000 else request.body
+    request = {"content_type": "application/jsonlines", "batch_size": 5}
+    run(sagemaker.job(tmp_path, backend__request=request, limits__max_failure_rate=0.5))
+    assert errors(tmp_path / "out") == {"4": "too_large"}
 
 
 def test_a_record_arrives_unchanged(tmp_path, http):

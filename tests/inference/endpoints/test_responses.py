@@ -63,6 +63,12 @@ def test_chunks_with_an_open_end(row_for):
     ]
 
 
+@pytest.mark.parametrize(("languages", "language"), [([{"code": "de"}], "de"), ([], None)])
+def test_the_first_of_the_detected_languages(row_for, languages, language):
+    row = row_for("transcribe", {"text": "hallo", "languages": languages})
+    assert (row["text"], row["language"]) == ("hallo", language)
+
+
 def test_openais_verbose_json(row_for):
     spans = [{"start": 0, "end": 1}, {"start": 1, "end": 2}]
     reply = {
