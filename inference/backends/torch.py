@@ -14,8 +14,9 @@ from shardwork.connectors.errors import SetupError, needs_extra
 from shardwork.inference.backends.base import BackendCheck, BackendContext, BackendSettings, Profile
 from shardwork.inference.backends.local import LocalBackend
 from shardwork.inference.models.devices import keep_freed_memory
+from shardwork.inference.models.folder import OTHER_FRAMEWORKS, model_folder
 from shardwork.inference.models.settings import ModelSettings
-from shardwork.inference.models.source import OTHER_FRAMEWORKS, ModelSource, model_folder
+from shardwork.inference.models.source import ModelSource
 from shardwork.inference.pinned_files import PinnedFiles
 from shardwork.inference.rows import Model, Preprocessor
 from shardwork.inference.tasks.registry import all_tasks

@@ -8,7 +8,7 @@ from huggingface_hub import errors, hf_hub_download, is_offline_mode, snapshot_d
 
 from shardwork.connectors.errors import FatalError, SetupError, describe
 from shardwork.connectors.stores.client import Stores
-from shardwork.inference.models.source import OTHER_FRAMEWORKS, model_folder
+from shardwork.inference.models.folder import OTHER_FRAMEWORKS, model_folder
 from shardwork.inference.pinned_files import FilesPin
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin")

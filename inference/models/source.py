@@ -1,32 +1,14 @@
 """Where a job's model comes from. It imports no model library, so the driver can hold one."""
 
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
 
 from shardwork.connectors.stores.client import Stores
 from shardwork.inference.models.settings import ModelSettings
-from shardwork.inference.pinned_files import FilesPin, PinnedFiles, is_visible
+from shardwork.inference.pinned_files import FilesPin
 
 if TYPE_CHECKING:
     from shardwork.inference.models.files import ModelFiles
-
-OTHER_FRAMEWORKS = (".h5", ".msgpack", ".nemo", ".onnx", ".ot")
-# What people and trainers leave beside a model.
-_NOT_LOADED = (
-    *("*.md", "*.log", "events.out.*", "optimizer.*", "scheduler.*", "rng_state*"),
-    *("trainer_state.json", "training_args.bin", *(f"*{suffix}" for suffix in OTHER_FRAMEWORKS)),
-)
-
-
-def model_folder(stores: Stores, uri: str, pinned: FilesPin | None) -> PinnedFiles:
-    """The files of a folder or bucket prefix that may be read when its model is loaded."""
-    return PinnedFiles(stores, "backend.model", uri, pinned, _is_model_file)
-
-
-def _is_model_file(name: str) -> bool:
-    is_left_there = any(fnmatchcase(name, pattern) for pattern in _NOT_LOADED)
-    return "/" not in name and is_visible(name) and not is_left_there
 
 
 @dataclass(frozen=True)
