@@ -15,7 +15,11 @@ __all__ = ["input_fn", "load_model", "output_fn", "predict_fn"]
 def load_model(model_dir: str, code_dir: str) -> Service:
     """Load the model of the job.yaml in `code_dir`. The rendered `model_fn` calls this."""
     job = read_job(os.path.join(code_dir, "job.yaml"), for_serving=True)
-    paths = {name: os.path.join(model_dir, path) for name, path in job.backend.paths().items()}
+    paths = {
+        name: os.path.join(model_dir, path)
+        for name, path in job.backend.paths().items()
+        if "://" not in path
+    }
     os.chdir(code_dir)
     return load_service(job.model_copy(update={"backend": job.backend.model_copy(update=paths)}))
 

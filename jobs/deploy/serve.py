@@ -17,6 +17,7 @@ from shardwork.inference.cleaning import Cleaner
 from shardwork.inference.serving.requests import RequestParser
 from shardwork.inference.serving.service import Service
 from shardwork.jobs.config.job import Job, build_backend, task_of, with_absolute_paths
+from shardwork.jobs.config.stores import stores_for
 from shardwork.jobs.deploy.device import choose_device
 from shardwork.jobs.errors import EXPECTED
 from shardwork.jobs.output.schema import answer_schema, output_schema
@@ -28,10 +29,7 @@ _GRACE_SECONDS = 25
 def local_backend(job: Job) -> LocalBackend[Any]:
     """Build the job's backend. Raises SetupError if its model is remote."""
     job = with_absolute_paths(job)
-    stores = Stores()
-    for path in job.backend.paths().values():
-        stores = stores.with_credentials(path)
-    backend = build_backend(job, stores)
+    backend = build_backend(job, stores_for(job, Stores()))
     if not isinstance(backend, LocalBackend):
         raise SetupError(f"Only a torch or python backend can be served, not {job.backend.type}.")
     return backend

@@ -15,8 +15,10 @@ from typing import Any
 import yaml
 
 from shardwork.connectors.errors import SetupError
+from shardwork.inference.backends.local import LocalBackend
 from shardwork.inference.cleaning import Cleaner
 from shardwork.jobs.config.job import Job, build_backend
+from shardwork.jobs.config.load import with_setting
 from shardwork.jobs.deploy import packaging
 from shardwork.jobs.deploy.job_export import secrets_as_variables, variables_in
 from shardwork.jobs.deploy.render import user_files
@@ -44,8 +46,8 @@ def render(job: Job, destination: Path) -> str:
     pin = backend.check(None).pin
     # This imports the user's steps, so that their files are found.
     Cleaner(job.clean, os.getcwd())
-    model_files = backend.model_files(pin)
-    settings = _settings(job, has_model=bool(model_files))
+    model_files, places = _model_files(backend, pin)
+    settings = _settings(job, places)
     sources = user_files.files(job)
     requirements = list(_requirements(job, user_files.packages(job, sources.values())))
     destination.parent.mkdir(parents=True, exist_ok=True)
@@ -55,9 +57,9 @@ def render(job: Job, destination: Path) -> str:
         code = root if uses_serve else root / "code"
         packaging.copy_shardwork(code / "shardwork")
         _copy_user_files(job, sources, code, has_model=bool(model_files))
-        for file in model_files:
-            (root / "model").mkdir(exist_ok=True)
-            shutil.copyfile(file, root / "model" / file.name)
+        for file, source in model_files.items():
+            (root / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, root / file)
         (code / "job.yaml").write_text(yaml.safe_dump(settings, sort_keys=False))
         (code / "requirements.txt").write_text("".join(f"{one}\n" for one in requirements))
         if uses_serve:
@@ -81,13 +83,31 @@ def render(job: Job, destination: Path) -> str:
     return "\n".join(lines)
 
 
-def _settings(job: Job, *, has_model: bool) -> dict[str, Any]:
+def _model_files(
+    backend: LocalBackend[Any], pin: str | None
+) -> tuple[dict[Path, Path], dict[str, str | None]]:
+    """Map each model file in the container to its path here, with the settings that name them."""
+    if of_model := backend.model_files(pin):
+        copies = {Path("model", file.name): file for file in of_model}
+        return copies, {"model": "./model", "revision": None}
+    copies = {}
+    places: dict[str, str | None] = {}
+    for setting, files in zip(backend.settings.paths(), backend.files(), strict=True):
+        source = files.path()
+        # A class may go by the name or the extension.
+        target = Path("model", setting.rpartition(".")[2], source.name)
+        copies |= {target / name: source / name for name in files.names}
+        places[setting] = f"./{target}"
+    return copies, places
+
+
+def _settings(job: Job, places: dict[str, str | None]) -> dict[str, Any]:
     """Return the job as the container reads it, with variables in place of its secrets."""
     wanted = {"task", "backend", "clean", "limits"}
     settings = job.model_dump(mode="json", include=wanted, exclude_defaults=True)
-    backend = settings["backend"] = {"type": job.backend.type, **settings.get("backend", {})}
-    if has_model:
-        backend |= {"model": "./model", "revision": None}
+    settings["backend"] = {"type": job.backend.type, **settings.get("backend", {})}
+    for name, value in places.items():
+        settings = with_setting(settings, f"backend.{name}", value)
     served = {"gpus_per_worker", "cpus_per_worker"}
     if sizes := job.resources.model_dump(include=served, exclude_none=True):
         settings["resources"] = sizes

@@ -45,8 +45,11 @@ import pyarrow as pa
 class Doubler:
     columns = pa.schema([("twice", pa.int64())])
 
+    def __init__(self, factor=None):
+        self.factor = int(open(factor).read()) if factor else 2
+
     def __call__(self, batch):
-        return [{"twice": 2 * record["n"]} for record in batch]
+        return [{"twice": self.factor * record["n"]} for record in batch]
 """
 
 CALL_HANDLERS = """
@@ -119,14 +122,18 @@ def test_the_rendered_handlers_under_the_toolkit(tmp_path, sagemaker, toolkit):
     assert at(toolkit["speech"])(b"junk", "audio/wav")[0] == 400
 
 
-def test_the_released_handlers_still_answer(tmp_path):
+@pytest.mark.parametrize("released", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_the_handlers_load_a_class(tmp_path, released):
     """A user may have edited those of 0.1.0, and copy them into each new folder."""
     python, model = require(ROOT / ".tools/toolkit/bin/python"), tmp_path / "model"
     put(tmp_path / "work/doubler.py", DOUBLER)
     job = {"task": "predict", "backend": {"class": "doubler:Doubler"}}
+    if not released:
+        job = changed(job, backend__files={"factor": str(put(tmp_path / "factor.txt", "2"))})
     path = job_file(tmp_path, changed(job, container__server="sagemaker"))
     assert cli("render", "container", path, model, cwd=tmp_path / "work").returncode == 0
-    shutil.copy(ROOT / "tests/golden/handlers-0.1.0.py.txt", model / "code/inference.py")
+    if released:
+        shutil.copy(ROOT / "tests/golden/handlers-0.1.0.py.txt", model / "code/inference.py")
     packages = model_servers.install_only(tmp_path / "packages", requirements_of(model))
     result = subprocess.run(
         [python, "-c", CALL_HANDLERS],
