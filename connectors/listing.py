@@ -227,7 +227,7 @@ def _resolve_glob(stores: Stores, glob: str) -> _InputPattern:
         prefix = glob[: wildcard.start()]
         # A folder in the path that exists, such as `calls [2026]`, is taken literally.
         folder, slash, _ = glob[wildcard.start() :].partition("/")
-        if slash and "*" not in folder and next(stores.list(f"{prefix}{folder}/"), None):
+        if slash and "*" not in folder and stores.has_any(f"{prefix}{folder}/"):
             continue
         return _InputPattern(
             folder=uris.parent(prefix),
@@ -247,7 +247,7 @@ def _stat_if_allowed(stores: Stores, name: str) -> Entry | None:
     try:
         return stores.stat(name)
     except StoreError:
-        if next(stores.list(name + "/"), None) or _WILDCARD.search(name):
+        if stores.has_any(name + "/") or _WILDCARD.search(name):
             return None
         raise
 

@@ -39,6 +39,13 @@ def absolute(name: str) -> str:
     return f"{kind}://{rest}"
 
 
+def prefix(text: str) -> str:
+    """The start of some URIs, spelled as `absolute` spells them. A bucket or host ends there."""
+    rest = text.partition("://")[2]
+    slash = "/" if rest and "/" not in rest else ""
+    return f"{_ALIASES.get(scheme(text), scheme(text))}://{rest}{slash}"
+
+
 def resolve(reference: str, beside: str) -> str:
     """The full URI of a path or URI that is written in the manifest at `beside`."""
     if _SCHEME.match(reference):
@@ -46,8 +53,13 @@ def resolve(reference: str, beside: str) -> str:
     if reference.startswith("/"):
         return LOCAL + posixpath.normpath(reference)
     host, path = split(beside)
+    query = ""
+    if scheme(beside) in ("http", "https"):
+        # A signature may hold `//` or `/.`, and must stay as it is.
+        reference, mark, query = reference.partition("?")
+        query = mark + query
     joined = posixpath.normpath(posixpath.join("/", posixpath.dirname(path), reference))
-    return f"{scheme(beside)}://{host}{joined}"
+    return f"{scheme(beside)}://{host}{joined}{query}"
 
 
 def split(uri: str) -> tuple[str, str]:

@@ -4,7 +4,7 @@ import math
 import os
 import threading
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
@@ -13,37 +13,38 @@ from typing import BinaryIO, TypeVar
 from shardwork.connectors import uris
 from shardwork.connectors.errors import FatalError, StoreError, needs_extra
 from shardwork.connectors.retry import Retry, backoff
-from shardwork.connectors.stores.driver import Entry, ListingPage, StoreDriver
+from shardwork.connectors.stores.access import DEFAULT_ACCESS, Access, access_to
+from shardwork.connectors.stores.driver import Entry, ListingPage, StaleDriver, StoreDriver
 from shardwork.connectors.stores.local import LocalDriver
 from shardwork.connectors.stores.ranged import open_ranged
 from shardwork.connectors.tuning import Tuning
 
 T = TypeVar("T")
 
-_connecting = threading.Lock()
+_finding_connection = threading.Lock()
 
 
-def require_driver(scheme: str) -> Callable[[], StoreDriver]:
+def require_driver(scheme: str, access: Access = DEFAULT_ACCESS) -> Callable[[], StoreDriver]:
     """The factory of a scheme's driver. Raises SetupError if its package is not installed."""
     if scheme == "file":
         return LocalDriver
     if scheme == "s3":
         with needs_extra("s3", "Reaching s3://"):
             from shardwork.connectors.stores.s3 import S3Driver
-        return S3Driver
+        return partial(S3Driver, access)
     if scheme == "gs":
         with needs_extra("gcs", "Reaching gs://"):
             from shardwork.connectors.stores.gcs import GcsDriver
-        return GcsDriver
+        return partial(GcsDriver, access)
     from shardwork.connectors.stores.fsspec import FsspecDriver
 
-    driver = FsspecDriver(scheme)
+    driver = FsspecDriver(scheme, access)
     return lambda: driver
 
 
-def connect_driver(scheme: str) -> StoreDriver:
+def connect_driver(scheme: str, access: Access = DEFAULT_ACCESS) -> StoreDriver:
     """Create the driver for a URL scheme."""
-    return require_driver(scheme)()
+    return require_driver(scheme, access)()
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,10 @@ class Stores:
     before_change: Callable[[], None] | None = None
     """Called before each attempt at a change, so that it can abort one even after an outage."""
     tuning: Tuning = field(default_factory=Tuning)
-    connect: Callable[[str], StoreDriver] = connect_driver
-    """Makes the driver for a URL scheme."""
+    connect: Callable[..., StoreDriver] = connect_driver
+    """Makes the driver for a URL scheme. It also gets the `Access`, unless that is the default."""
+    storage: Mapping[str, Access] = field(default_factory=dict, hash=False)
+    """How to reach the objects below each URL prefix."""
     _max_attempts: int | None = None
     _identity: str = field(default_factory=lambda: uuid.uuid4().hex, repr=False)
 
@@ -84,7 +87,15 @@ class Stores:
 
     def list(self, prefix: str) -> Iterator[Entry]:
         """Every object whose URI starts with `prefix`, in key order."""
-        page = self.page(prefix)
+        first = self.page(prefix)
+        entries = self._entries_from(prefix, first)
+        yield from entries if first.is_ordered else sorted(entries)
+
+    def has_any(self, prefix: str) -> bool:
+        """Whether the URI of any object starts with `prefix`."""
+        return next(self._entries_from(prefix, self.page(prefix)), None) is not None
+
+    def _entries_from(self, prefix: str, page: ListingPage) -> Iterator[Entry]:
         yield from page.entries
         while page.token:
             page = self.page(prefix, page.token)
@@ -127,7 +138,9 @@ class Stores:
     def move(self, source: str, target: str) -> None:
         """Move within one store. The target appears whole, or not at all."""
         destination = uris.with_secrets(target, self.private)
-        self._change(source, lambda driver, full: driver.promote(full, destination))
+        # The copy is a write to the target, so it takes the target's role and key.
+        as_target = replace(self, storage={"": access_to(target, self.storage)})
+        as_target._change(source, lambda driver, full: driver.promote(full, destination))
         self.delete(source)
 
     def delete(self, uri: str) -> None:
@@ -152,10 +165,11 @@ class Stores:
 
     def _request(self, uri: str, request: Callable[[StoreDriver, str], T]) -> T:
         """Call `request` with the driver and the URI with its secrets. Errors name the URI."""
+        access = access_to(uri, self.storage) if self.storage else DEFAULT_ACCESS
+        with _finding_connection:
+            connection = _connection(self.connect, uris.scheme(uri), access, self._identity)
         try:
-            with _connecting:
-                driver = _cached_driver(self.connect, uris.scheme(uri), self._identity)
-            return request(driver, uris.with_secrets(uri, self.private))
+            return connection.send(request, uris.with_secrets(uri, self.private))
         except StoreError as error:
             raise StoreError(
                 error.cause, f"{uris.display(uri)}: {uris.redact(str(error))}"
@@ -173,9 +187,44 @@ def _unless_missing(request: Callable[[], T]) -> T | None:
         return None
 
 
-@lru_cache(maxsize=16)
-def _cached_driver(
-    connect: Callable[[str], StoreDriver], scheme: str, identity: str
-) -> StoreDriver:
-    """The driver of one `Stores` and its copies. A later run in a notebook gets new credentials."""
-    return connect(scheme)
+class _Connection:
+    """A driver that is made on first use. That may wait for a server, and holds up no other."""
+
+    def __init__(self, connect: Callable[[], StoreDriver]) -> None:
+        self._connect = connect
+        self._driver: StoreDriver | None = None
+        self._failure: Exception | None = None
+        self._lock = threading.Lock()
+
+    def send(self, request: Callable[[StoreDriver, str], T], uri: str) -> T:
+        driver = self._driver or self._make_driver()
+        try:
+            return request(driver, uri)
+        except StaleDriver:
+            if self._driver is driver:
+                self._driver = None
+            raise
+
+    def _make_driver(self) -> StoreDriver:
+        """The threads that wait for one attempt share its result, be it a failure."""
+        earlier_failure = self._failure
+        with self._lock:
+            if driver := self._driver:
+                return driver
+            if self._failure and self._failure is not earlier_failure:
+                raise self._failure
+            try:
+                driver = self._driver = self._connect()
+            except (StoreError, FatalError) as error:
+                self._failure = error
+                raise
+            return driver
+
+
+@lru_cache(maxsize=64)
+def _connection(
+    connect: Callable[..., StoreDriver], scheme: str, access: Access, identity: str
+) -> _Connection:
+    """The connection of one `Stores` and its copies. A later run gets new credentials."""
+    given = () if access == DEFAULT_ACCESS else (access,)
+    return _Connection(partial(connect, scheme, *given))

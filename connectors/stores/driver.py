@@ -23,6 +23,12 @@ class ListingPage(NamedTuple):
     """The continuation token, if there is a next page."""
     folders: Sequence[str] = ()
     """The prefixes that a shallow listing did not look into."""
+    is_ordered: bool = True
+    """Whether the listing's pages, and the entries in them, come in key order."""
+
+
+class StaleDriver(StoreError):
+    """A transient error after which the driver must be made anew, to get new credentials."""
 
 
 class StoreDriver(Protocol):
@@ -53,14 +59,29 @@ class StoreDriver(Protocol):
         """Remove an object or an empty folder, if it is there."""
 
 
+def is_transient_status(status: int) -> bool:
+    return status in (408, 409, 425, 429) or status >= 500
+
+
 def status_error(status: int, detail: str) -> StoreError:
     """The error that an HTTP status means."""
     cause: Cause = "denied"
     if status in (404, 410):
         cause = "missing"
-    elif status in (408, 409, 425, 429) or status >= 500:
+    elif is_transient_status(status):
         cause = "unavailable"
     return StoreError(cause, detail)
+
+
+def garbled_reply(what: str = "cut short, or not the store's") -> StoreError:
+    """The error for a reply that has a good status and a wrong body. It proves nothing."""
+    return StoreError("unavailable", f"The reply is {what}.")
+
+
+def is_unexpected_page(name: str, content_type: str | None) -> bool:
+    """Whether a reply is HTML, as from a proxy or a portal, and the object's name is not."""
+    is_page = (content_type or "").startswith("text/html")
+    return is_page and not name.lower().endswith((".html", ".htm"))
 
 
 def check_content_encoding(uri: str, encoding: str | None) -> None:

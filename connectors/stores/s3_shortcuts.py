@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 from xml.etree import ElementTree
 
+from shardwork.connectors.stores.driver import garbled_reply
+
 _PLAIN_SIGNATURE = re.compile(rb"AWS4-HMAC-SHA256 Credential=[^,]*/([\w-]+)/s3/aws4_request")
 # A small job never loads the second client.
 _READS_BEFORE_PROBE = 8
@@ -23,20 +25,25 @@ _log = logging.getLogger(__name__)
 def parse_contents(
     response_dict: dict[str, Any], customized_response_dict: dict[str, Any], **_: object
 ) -> None:
-    """Parse the objects of a listing and remove them, since boto3's parser is ten times slower."""
-    if response_dict["status_code"] != 200 or b"<Contents>" not in response_dict["body"]:
+    """Parse the objects of a listing and remove them, since boto3's parser is ten times slower.
+
+    Raises StoreError for a reply that is no listing, which boto3 would take for an empty one.
+    """
+    if response_dict["status_code"] != 200:
         return
     try:
         root = ElementTree.fromstring(response_dict["body"])
     except ElementTree.ParseError:
-        return
+        raise garbled_reply() from None
+    if not root.tag.endswith("ListBucketResult"):
+        raise garbled_reply()
     namespace = root.tag.removesuffix("ListBucketResult")
     contents, key, size, etag = (namespace + name for name in ("Contents", "Key", "Size", "ETag"))
     customized_response_dict["Contents"] = [
         {
             "Key": node.findtext(key),
             "Size": int(node.findtext(size, 0)),
-            "ETag": node.findtext(etag),
+            "ETag": node.findtext(etag, ""),
         }
         for node in root.findall(contents)
     ]
@@ -63,8 +70,10 @@ class DirectReader:
     boto3 finds the address, the region and the credentials, and makes every read that fails here.
     """
 
-    def __init__(self, client: Any, credentials: Any) -> None:
+    def __init__(self, client: Any, credentials: Any, *, requester_pays: bool) -> None:
+        """Read as `client` does. Without `credentials`, requests are not signed."""
         self._credentials = credentials
+        self._requester_pays = requester_pays
         self._routes: dict[str, _Route] = {}
         self._failing: set[str] = set()
         self._reads = Counter[str]()
@@ -83,10 +92,12 @@ class DirectReader:
         sent = self._sent.request
         path = "/" + quote(key, "/~")
         signed = _PLAIN_SIGNATURE.match(sent.headers.get("Authorization", b""))
-        if not (signed and etag and sent.url.endswith(path)):
+        if not ((signed or not self._credentials) and etag and sent.url.endswith(path)):
             return
+        # The region matters only to a signature.
+        region = signed[1].decode() if signed else "us-east-1"
         try:
-            route = self._connect(bucket, sent.url.removesuffix(path), signed[1].decode())
+            route = self._connect(bucket, sent.url.removesuffix(path), region)
             if route.store.get(key, options={"range": (0, 1)}).meta["e_tag"] == etag:
                 self._routes[bucket] = route
         except Exception as error:
@@ -98,7 +109,7 @@ class DirectReader:
         # obstore would drop a slash at either end.
         if not route or bucket in self._failing or key.strip("/") != key or not _is_safe():
             return None
-        if route.credentials != self._credentials.get_frozen_credentials():
+        if route.credentials != self._current_credentials():
             route = self._routes[bucket] = self._connect(bucket, route.base, route.region)
         wanted = {"offset": start} if length is None else (start, start + length)
         try:
@@ -109,10 +120,13 @@ class DirectReader:
             self._failing.add(bucket)
             return None
 
+    def _current_credentials(self) -> Any:
+        return self._credentials and self._credentials.get_frozen_credentials()
+
     def _connect(self, bucket: str, base: str, region: str) -> _Route:
         from obstore.store import S3Store
 
-        frozen = self._credentials.get_frozen_credentials()
+        frozen = self._current_credentials()
         config: Any = {
             "endpoint": base,
             # obstore prefers this one, which it would take from the environment.
@@ -120,10 +134,13 @@ class DirectReader:
             # That is, `base` names the bucket already, in its host or in its path.
             "virtual_hosted_style_request": True,
             "region": region,
-            "access_key_id": frozen.access_key,
-            "secret_access_key": frozen.secret_key,
-            **({"session_token": frozen.token} if frozen.token else {}),
+            "request_payer": self._requester_pays,
+            "skip_signature": not frozen,
         }
+        if frozen:
+            config |= {"access_key_id": frozen.access_key, "secret_access_key": frozen.secret_key}
+            if frozen.token:
+                config["session_token"] = frozen.token
         store = S3Store(
             bucket,
             config=config,

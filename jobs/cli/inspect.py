@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from shardwork.jobs.cli.options import Causes, Json, OutputArgument
+from shardwork.jobs.cli.options import Causes, ExistingOutput, Json
 from shardwork.jobs.cli.output import plain_errors, show, show_result
 from shardwork.jobs.monitoring.logs import printable
 
@@ -21,7 +21,7 @@ NoMedia = Annotated[
 ]
 
 
-def status(output: OutputArgument, as_json: Json = False) -> None:
+def status(output: ExistingOutput, as_json: Json = False) -> None:
     """Show the progress of an output, also while it is being written."""
     from shardwork.jobs.commands import status as command
 
@@ -30,7 +30,7 @@ def status(output: OutputArgument, as_json: Json = False) -> None:
 
 
 def failures(
-    output: OutputArgument,
+    output: ExistingOutput,
     causes: Causes = None,
     limit: Annotated[int | None, typer.Option(min=1, help="List at most this many rows.")] = None,
     as_json: Json = False,
@@ -53,7 +53,7 @@ def failures(
 
 
 def verify(
-    output: OutputArgument,
+    output: ExistingOutput,
     repair: Annotated[
         bool, typer.Option("--repair", help="Move damaged parts and stray files aside.")
     ] = False,
@@ -72,7 +72,7 @@ def verify(
 
 
 def report(
-    output: OutputArgument,
+    output: ExistingOutput,
     to: Annotated[
         str | None,
         typer.Option(
@@ -117,7 +117,7 @@ def compare(
 
 
 def export(
-    output: OutputArgument,
+    output: ExistingOutput,
     destination: Annotated[str, typer.Argument(metavar="DEST", help="A file or a folder.")],
     format: Annotated[
         Literal["parquet", "jsonl", "csv", "srt", "vtt", "coco"] | None,

@@ -16,6 +16,9 @@ def _known_causes(causes: list[str] | None) -> list[str] | None:
 JobArgument = Annotated[str, typer.Argument(metavar="JOB", help="A YAML job file, or its URL.")]
 InputArgument = Annotated[str, typer.Argument(metavar="INPUT", help="A folder, glob or file.")]
 OutputArgument = Annotated[str, typer.Argument(metavar="OUTPUT", help="A folder or bucket prefix.")]
+ExistingOutput = Annotated[
+    str, typer.Argument(metavar="OUTPUT", help="An output, or its job file, which has `storage`.")
+]
 Set = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a setting with a YAML value."),

@@ -6,10 +6,12 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from shardwork.connectors import uris
 from shardwork.inference.backends.endpoint import Rate
 from shardwork.inference.backends.registry import BACKENDS
 from shardwork.inference.endpoints.config import Column, RequestSettings
 from shardwork.jobs.config.job import Container, Input, Job, Limits, Resources, backend_class
+from shardwork.jobs.config.storage import Storage
 
 _SECTIONS: dict[str, type[BaseModel]] = {
     "": Job,
@@ -32,6 +34,9 @@ def explain(error: ValidationError, settings: dict[str, Any]) -> list[str]:
             # After `rate` comes the name of the alternative that was tried.
             del path[2:3]
         depth = _DEPTHS.get((path[0], path[1]), 2) if len(path) > 1 else 2
+        if path[0:1] == ["storage"]:
+            # A prefix has dots of its own.
+            path[:2] = ["storage" + "".join(f'["{uris.redact(step)}"]' for step in path[1:2])]
         key = ".".join(path[:depth])
         if key in lines:
             continue
@@ -53,6 +58,8 @@ def _describe(detail: ErrorDetails, key: str, path: list[str]) -> str:
         return f"{key} must be auto, or a mapping such as {{requests_per_second: 100}}."
     if kind == "unknown_backend":
         return f"backend.type must be one of {', '.join(map(repr, BACKENDS))}."
+    if kind in ("model_type", "dict_type") and path[0].startswith("storage") and len(path) == 1:
+        return f'{key}: write each entry like "s3://bucket/": {{anonymous: true}}.'
     if kind in ("model_type", "model_attributes_type"):
         return f"{key} must be a mapping of settings."
     if key == "resources.workers" and kind != "value_error":
@@ -65,6 +72,8 @@ def _suggest(path: list[str], backend: object) -> str:
     """What the user may have meant by an unknown key."""
     *parents, name = path
     here = ".".join(parents)
+    if here.startswith("storage["):
+        return _closest(name, parents, _names(Storage))
     in_backend = parents[:1] == ["backend"]
     chosen = backend_class(backend if in_backend else {})
     sections = {**_SECTIONS, "backend": chosen}
@@ -79,7 +88,10 @@ def _suggest(path: list[str], backend: object) -> str:
         if home != here and name in _names(model):
             return f"Did you mean {home}.{name}?" if home else f"Did you mean {name}?"
 
-    siblings = _names(sections.get(here, Column))
+    return _closest(name, parents, _names(sections.get(here, Column)))
+
+
+def _closest(name: str, parents: list[str], siblings: list[str]) -> str:
     anagrams = [other for other in siblings if sorted(other) == sorted(name)]
     if close := anagrams or difflib.get_close_matches(name, siblings, 1):
         return f"Did you mean {'.'.join([*parents, close[0]])}?"

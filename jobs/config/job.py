@@ -27,6 +27,7 @@ from shardwork.inference.cleaning import STEPS
 from shardwork.inference.settings import MayChange, ServingLimits, Settings
 from shardwork.inference.tasks.registry import TASKS, load_task, task_names
 from shardwork.inference.user_code import is_reference
+from shardwork.jobs.config.storage import StorageByPrefix, access_by_prefix
 
 if TYPE_CHECKING:
     from shardwork.inference.tasks.base import Task
@@ -206,6 +207,9 @@ class Job(Settings):
         [], description="Steps applied to a transcript's `text`: built in, or `module:function`."
     )
     container: Annotated[Container, MayChange] = Container()
+    storage: Annotated[StorageByPrefix, MayChange] = Field(
+        {}, description="How to reach the stores, by URL prefix. The longest prefix applies."
+    )
 
     @field_validator("task")
     @classmethod
@@ -277,7 +281,7 @@ def build_backend(
         media_field=job.input.media,
         reads_records=job.reads_records,
         limits=job.limits,
-        stores=stores or Stores(),
+        stores=stores or Stores(storage=access_by_prefix(job.storage)),
         folder=folder or os.getcwd(),
     )
     return job.backend.build(context)

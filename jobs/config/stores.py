@@ -1,14 +1,41 @@
 """The stores as one job reaches them."""
 
 from dataclasses import replace
+from typing import Any
+
+from pydantic import ValidationError
 
 from shardwork.connectors import uris
+from shardwork.connectors.errors import SetupError
 from shardwork.connectors.stores.client import Stores
-from shardwork.jobs.config.job import Job
+from shardwork.inference.settings import Settings
+from shardwork.jobs.config.error_messages import explain
+from shardwork.jobs.config.job import Job, Location
+from shardwork.jobs.config.storage import StorageByPrefix, access_by_prefix
 
 
 def stores_for(job: Job, stores: Stores) -> Stores:
-    """`stores` with the job's limits, and with the secrets in its URLs."""
+    """`stores` with the job's limits and `storage`, and with the secrets in its URLs."""
     places = [*job.input.uri, job.output, *job.backend.paths().values()]
-    private = tuple(place for place in places if uris.secrets(place))
-    return replace(stores, outage_timeout=job.limits.outage_timeout, private=private)
+    return replace(
+        stores,
+        outage_timeout=job.limits.outage_timeout,
+        private=tuple(place for place in places if uris.secrets(place)),
+        storage=access_by_prefix(job.storage),
+    )
+
+
+class OutputSettings(Settings):
+    """The part of a job that a command needs to reach its output."""
+
+    output: Location
+    storage: StorageByPrefix = {}  # noqa: RUF012
+
+    @classmethod
+    def of(cls, settings: dict[str, Any], name: str) -> "OutputSettings":
+        """Validate them. `name` is where they are from."""
+        try:
+            return cls.model_validate(settings)
+        except ValidationError as error:
+            lines = (f"{name}: {line}" for line in explain(error, settings))
+            raise SetupError("\n".join(lines)) from None

@@ -1,18 +1,22 @@
 """Read-only access to an output's rows, a few parts at a time."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import pyarrow as pa
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import FatalError, SetupError, StoreError
-from shardwork.connectors.parts import part_name
+from shardwork.connectors.parts import JOB, part_name
+from shardwork.connectors.stores.access import Access, access_to
 from shardwork.connectors.stores.client import Stores
 from shardwork.connectors.threads import thread_map
 from shardwork.inference.tasks.registry import load_task
 from shardwork.jobs.config.job import Job
-from shardwork.jobs.config.load import build_job
+from shardwork.jobs.config.load import build_job, expand, read_settings
+from shardwork.jobs.config.storage import access_by_prefix
+from shardwork.jobs.config.stores import OutputSettings
 from shardwork.jobs.output.format import COMMON_COLUMNS
 from shardwork.jobs.output.lease import claims, is_dead
 from shardwork.jobs.output.schema import kept_column
@@ -25,12 +29,36 @@ BATCH_ROWS = 32_768
 
 _BATCH_BYTES = 16 << 20
 _PREFETCH_PARTS = 8
+_JOB_FILE_SUFFIXES = (".yaml", ".yml", ".json")
 
 
 def output_at(location: str) -> Output:
     """The output at a path or URI as the user gave it, which may hold credentials."""
     uri = uris.absolute(location)
     return Output(Stores().with_credentials(uri), uris.redact(uri))
+
+
+def open_output(location: str) -> Output:
+    """The output at a location, or that of the job file there, with the job's `storage`."""
+    output = output_at(location)
+    is_named_as_job = output.uri.lower().endswith(_JOB_FILE_SUFFIXES)
+    if location == "-" or (is_named_as_job and output.stores.stat(output.uri)):
+        return _output_of_job(location)
+    given = {"output": output.uri, "storage": output.require_job_file().settings.get("storage", {})}
+    storage = access_by_prefix(OutputSettings.of(given, uris.display(output.own(JOB))).storage)
+    # The default credentials have just reached the output, and may not be able to assume its role.
+    storage[output.uri + "/"] = Access(kms_key=access_to(output.uri, storage).kms_key)
+    return Output(replace(output.stores, storage=storage), output.uri)
+
+
+def _output_of_job(job_file: str) -> Output:
+    """A job file's output. Its other settings, and the variables that they name, are not needed."""
+    name = uris.redact(job_file)
+    settings = read_settings(job_file)
+    wanted = {key: settings[key] for key in OutputSettings.model_fields if key in settings}
+    job = OutputSettings.of(expand(wanted, name), name)
+    output = output_at(job.output)
+    return Output(replace(output.stores, storage=access_by_prefix(job.storage)), output.uri)
 
 
 def is_running(output: Output) -> bool:
@@ -43,7 +71,7 @@ class OutputReader:
 
     def __init__(self, location: str, batch_rows: int = BATCH_ROWS) -> None:
         self._batch_rows = batch_rows
-        self.output = output_at(location)
+        self.output = open_output(location)
         self.stored_job = self.output.require_job_file()
         self.state = self.output.load()
         if strays := self.state.parts.keys() - self.state.plan.rows.keys():
