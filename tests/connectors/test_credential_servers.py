@@ -138,6 +138,7 @@ def test_sts_that_fails_is_an_outage(server, store, monkeypatch, reply):
     check_outage(server, always(reply), well, "s3://bucket/a", storage=storage)
 
 
+@pytest.mark.slow
 def test_a_web_identity_fails_or_is_refused(server, store, monkeypatch, tmp_path):
     (tmp_path / "token").write_text("dummy-token")
     monkeypatch.setenv("AWS_WEB_IDENTITY_TOKEN_FILE", f"{tmp_path}/token")

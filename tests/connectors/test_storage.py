@@ -108,6 +108,7 @@ def test_worker_processes_have_the_setting(s3, guarded, executor):
     assert all(map(is_allowed, guarded.requests))
 
 
+@pytest.mark.slow
 def test_a_backend_and_a_node_get_the_setting(s3, guarded):
     job = build_job(manifest_job(s3, guarded))
     stores = stores_for(job, Stores())
@@ -125,6 +126,7 @@ def test_the_fast_reader_follows_the_setting(s3, guarded, folder):
     assert "Boto3" not in guarded.requests[-1].headers["User-Agent"]
 
 
+@pytest.mark.slow
 def test_a_large_upload_has_the_key(s3, guarded, tmp_path):
     stores_with(guarded.storage).upload(put(tmp_path / "a", bytes(9 << 20)), f"{s3.uri}/sealed/a")
     assert any("uploadId" in request.query for request in guarded.requests)
@@ -141,6 +143,7 @@ def test_a_role_is_assumed_again_before_it_expires(s3, guarded, sts):
     assert {request.access_key for request in sts.requests} == {"testing"}
 
 
+@pytest.mark.slow
 def test_a_role_that_is_refused_stops_the_run_and_blames_no_row(s3, guarded, sts):
     sts.answer = lambda request: gates.sts_error(403, "AccessDenied")
     with pytest.raises(Stopped, match=r"role/reader cannot be assumed.*`storage`"):
@@ -154,6 +157,7 @@ def test_a_denial_names_the_setting(s3, guarded, tmp_path):
         run(echo_job(tmp_path, input__uri=f"{s3.uri}/paid"))
 
 
+@pytest.mark.slow
 def test_a_public_bucket_needs_no_credentials_and_the_error_says_how(
     s3, guarded, tmp_path, monkeypatch
 ):
@@ -166,7 +170,7 @@ def test_a_public_bucket_needs_no_credentials_and_the_error_says_how(
     assert run(changed(job, storage={"s3://": {"anonymous": True}})).succeeded == 2
 
 
-@pytest.mark.parametrize("payer", [True, "mine"])
+@pytest.mark.parametrize("payer", [True, pytest.param("mine", marks=pytest.mark.slow)])
 def test_gcs_bills_a_project(gcs, gcs_server, monkeypatch, payer):
     def answer(request):
         if request.query.get("userProject") == "mine":
@@ -236,6 +240,7 @@ def test_an_error_does_not_repeat_an_option(kind):
     assert (raised.value.cause == "unavailable") == (kind is ConnectionError)
 
 
+@pytest.mark.slow
 def test_a_job_file_stands_for_its_output(s3, guarded, tmp_path):
     put(tmp_path / "in/a.jsonl", numbered(2))
     job = echo_job(tmp_path, output=f"{s3.uri}/theirs/out", storage=guarded.storage)
@@ -246,6 +251,7 @@ def test_a_job_file_stands_for_its_output(s3, guarded, tmp_path):
     assert export(str(job_file), f"{tmp_path}/rows.jsonl").rows == 2
 
 
+@pytest.mark.slow
 def test_an_output_alone_brings_the_stored_setting(s3, guarded):
     job = manifest_job(s3, guarded)
     run(job)
