@@ -4,8 +4,11 @@ import math
 from collections import deque
 from typing import NamedTuple
 
-from shardwork.connectors.blame import Fault
-from shardwork.connectors.endpoints.calls import CallError
+from shardwork.connectors.blame import FAILED_ROWS_TO_STOP, Fault
+from shardwork.connectors.endpoints.calls import CallError, Exchange
+
+KNOWN_GOOD_CALLS = 3
+"""How many are tried as controls before the endpoint is taken to be down."""
 
 # A fault that has hit a good row is taken for chance until so many more calls have succeeded.
 _FLAKY_FOR_SUCCESSES = 1000
@@ -31,12 +34,27 @@ class CallHistory:
         self.failures_in_a_row = 0
         self.failing_since = math.inf
         self.successes = 0
+        self.known_good: deque[Exchange[object]] = deque(maxlen=KNOWN_GOOD_CALLS)
+        """The latest calls that have succeeded, newest first."""
         self._success_sent_at = -math.inf
         self._failed_numbers: deque[int] = deque(maxlen=1024)
         # For each fault that has hit a good row, the count of successes when it last did.
         self._hit_a_good_row: dict[Fault, int] = {}
 
-    def record_success(self, sent_at: float) -> None:
+    @property
+    def is_failing(self) -> bool:
+        """Whether so many calls in a row have failed that more should wait for a control."""
+        return self.failures_in_a_row >= FAILED_ROWS_TO_STOP
+
+    @property
+    def has_reached_quota(self) -> bool:
+        """Whether a good row has ever been throttled."""
+        return "throttled" in self._hit_a_good_row
+
+    def record_success(self, exchange: Exchange[object], sent_at: float) -> None:
+        if exchange in self.known_good:
+            self.known_good.remove(exchange)
+        self.known_good.appendleft(exchange)
         self.successes += 1
         self._success_sent_at = max(self._success_sent_at, sent_at)
         self.failures_in_a_row = 0
@@ -58,9 +76,6 @@ class CallHistory:
     def has_failure_near(self, failure: Failure) -> bool:
         """Whether a call that was sent just before or after it has failed too."""
         return any(failure.number + step in self._failed_numbers for step in _NEIGHBOURS)
-
-    def has_hit_a_good_row(self, fault: Fault) -> bool:
-        return fault in self._hit_a_good_row
 
     def is_flaky(self, fault: Fault) -> bool:
         """Whether the fault has hit a good row lately."""

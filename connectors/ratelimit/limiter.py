@@ -36,6 +36,8 @@ class Permit(NamedTuple):
 
 
 class _QueuedCall(NamedTuple):
+    """A call that waits for its permit."""
+
     admitted: asyncio.Future[Permit]
     measured: bool
     urgent: bool
