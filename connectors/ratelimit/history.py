@@ -33,6 +33,8 @@ class CallHistory:
     def __init__(self) -> None:
         self.failures_in_a_row = 0
         self.failing_since = math.inf
+        self.other_fault_at = -math.inf
+        """When a call last failed with another fault than `no_access`."""
         self.successes = 0
         self.known_good: deque[Exchange[object]] = deque(maxlen=KNOWN_GOOD_CALLS)
         """The latest calls that have succeeded, newest first."""
@@ -63,6 +65,8 @@ class CallHistory:
     def record_failure(self, failure: Failure) -> None:
         self.failures_in_a_row += 1
         self.failing_since = min(self.failing_since, failure.at)
+        if failure.error.fault != "no_access":
+            self.other_fault_at = failure.at
         self._failed_numbers.append(failure.number)
 
     def record_chance(self, fault: Fault) -> None:

@@ -106,7 +106,7 @@ class RetryingClient:
             control,
             has_success=self._limiter.has_success,
             fail_fast=self._limiter.fail_fast,
-            is_overdue=self._caller.seconds_failing > self._patience(error),
+            is_overdue=self._is_overdue(error),
             has_failure_near=self._history.has_failure_near(failure),
             is_flaky=self._history.is_flaky(fault),
             is_rested=failure.rested >= self._rest_needed(exchange, error),
@@ -140,6 +140,11 @@ class RetryingClient:
         if isinstance(error, AccessError):
             return min(_NO_ACCESS_SECONDS * self._backoff_scale, self._caller.outage_timeout)
         return self._caller.outage_timeout
+
+    def _is_overdue(self, error: CallError) -> bool:
+        # A row's own 404 during an outage of another kind must not shorten the wait.
+        seconds = min(self._caller.seconds_failing, self._clock() - self._history.other_fault_at)
+        return self._caller.is_overdue or seconds > self._patience(error)
 
     def _rest_needed(self, exchange: Exchange[object], error: CallError) -> float:
         """After how many seconds with no success the quota has room for this call."""

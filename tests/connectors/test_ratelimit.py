@@ -259,6 +259,14 @@ def test_a_gateway_that_loses_the_route_for_seconds_is_waited_for():
     assert_all_succeed(failing("404", lambda now, *call: 1 < now < 7), 200, Quota(50))
 
 
+def test_one_rows_404_does_not_shorten_the_wait_for_an_outage():
+    def judge(now, row, server):
+        return FAULTS["404"]() if row == 2 else FAULTS["500"]() if 0.3 < now < 90 else None
+
+    outcomes, stop = backfill(Server(judge), 3, Quota(20), workers=1)
+    assert (len(outcomes), failed(outcomes), stop) == (3, {2}, None)
+
+
 def test_controls_that_have_become_bad_are_passed_over():
     server = failing("500", lambda now, row, s: row == 9 or (now > 1 and row > 5))
     outcomes, stop = backfill(server, 10, Quota(20), workers=1)

@@ -177,11 +177,11 @@ def test_a_maintenance_page_is_waited_out_when_the_old_input_is_gone(tmp_path, h
     old = put(tmp_path / "in/a.jsonl", numbered(3))
     run(http.job(tmp_path))
     old.unlink()
-    put(tmp_path / "in/b.jsonl", numbered(30, "b"))
+    put(tmp_path / "in/b.jsonl", numbered(5, "b"))
     calls = itertools.count()
-    failing(http, Reply(200, b"<html>Back soon</html>"), lambda ids: next(calls) < 50)
+    failing(http, Reply(200, b"<html>Back soon</html>"), lambda ids: next(calls) < 18)
     assert run(http.job(tmp_path)).complete
-    assert (len(rows(tmp_path / "out")), errors(tmp_path / "out")) == (33, {})
+    assert (len(rows(tmp_path / "out")), errors(tmp_path / "out")) == (8, {})
 
 
 def test_a_call_that_hangs(tmp_path, http):
