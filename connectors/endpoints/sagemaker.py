@@ -4,7 +4,7 @@ import asyncio
 import re
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
 import boto3
@@ -24,7 +24,8 @@ from shardwork.connectors.endpoints.calls import (
     proxy_refusal,
     reply_too_long,
 )
-from shardwork.connectors.errors import SetupError, describe
+from shardwork.connectors.errors import FatalError, SetupError, StoreError, describe
+from shardwork.connectors.stores import s3_credentials
 
 TRANSIENT_ERRORS = (*NETWORK_ERRORS, exceptions.CredentialRetrievalError)
 
@@ -41,12 +42,32 @@ class SageMakerTarget(NamedTuple):
     arguments: Mapping[str, str]
     """The arguments of InvokeEndpoint, other than the body and its type."""
 
-    def connect(self, timeout: float = 70) -> Any:
-        """Create a boto3 client for the endpoint."""
-        return aws_client("sagemaker-runtime", self.region, self.endpoint_url, timeout)
+    def connect(self, timeout: float = 70) -> "Connection":
+        """Create a boto3 client. Raises CallError while the server of its credentials fails."""
+        credentials = None
+        try:
+            session = boto3.Session()
+            # Where there are none at all, the first call says so.
+            with suppress(FatalError):
+                credentials = s3_credentials.own_credentials(session)
+        except (StoreError, *TRANSIENT_ERRORS) as error:
+            raise CallError("unavailable", excerpt(str(error), [])) from None
+        except exceptions.BotoCoreError as error:
+            raise configuration_error(error) from None
+        client = aws_client("sagemaker-runtime", self.region, self.endpoint_url, timeout, session)
+        return Connection(client, credentials)
 
 
-def aws_client(service: str, region: str | None, endpoint_url: str | None, timeout: float) -> Any:
+class Connection(NamedTuple):
+    """A boto3 client, and the credentials that it signs with."""
+
+    client: Any
+    credentials: Any
+
+
+def aws_client(
+    service: str, region: str | None, endpoint_url: str | None, timeout: float, session: Any = None
+) -> Any:
     """Create a boto3 client that never retries."""
     # botocore's own retries would bypass the rate limit, and hide the throttles.
     config = Config(
@@ -56,7 +77,8 @@ def aws_client(service: str, region: str | None, endpoint_url: str | None, timeo
         max_pool_connections=MAX_WORKER_CONCURRENCY,
     )
     try:
-        return boto3.Session().client(service, region, endpoint_url=endpoint_url, config=config)
+        session = session or boto3.Session()
+        return session.client(service, region, endpoint_url=endpoint_url, config=config)
     except exceptions.NoRegionError:
         raise SetupError("backend.region is missing, and no default AWS region is set.") from None
     except exceptions.InvalidRegionError as error:
@@ -75,17 +97,21 @@ class SageMakerClient:
         self._target = target
         self._timeout = timeout
         self._max_bytes = max_bytes
-        self._client = target.connect(timeout)
+        self._connection: Connection | None = None
+        self._connecting = asyncio.Lock()
         self._is_renewed = False
         self._threads = ThreadPoolExecutor(MAX_WORKER_CONCURRENCY)
 
     async def send(self, call: Call) -> bytes:
-        client = self._client
+        async with self._connecting:
+            if not self._connection:
+                self._connection = await asyncio.to_thread(self._target.connect, self._timeout)
+            connection = self._connection
         loop = asyncio.get_running_loop()
         try:
-            body = await loop.run_in_executor(self._threads, self._invoke, client, call)
+            body = await loop.run_in_executor(self._threads, self._invoke, connection.client, call)
         except exceptions.ClientError as error:
-            raise self._translate(error, client) from None
+            raise self._translate(error, connection) from None
         except exceptions.ReadTimeoutError:
             raise TimeoutError from None
         except TRANSIENT_ERRORS as error:
@@ -94,7 +120,7 @@ class SageMakerClient:
             raise CallError("unavailable", excerpt(describe(error), self.secrets)) from None
         except exceptions.BotoCoreError as error:
             raise configuration_error(error) from None
-        if client is self._client:
+        if connection is self._connection:
             self._is_renewed = False
         if len(body) > self._max_bytes:
             raise reply_too_long(self._max_bytes)
@@ -115,7 +141,7 @@ class SageMakerClient:
                 body += chunk
         return bytes(body)
 
-    def _translate(self, error: exceptions.ClientError, client: Any) -> CallError:
+    def _translate(self, error: exceptions.ClientError, connection: Connection) -> CallError:
         """The error to raise for an error reply. Expired credentials are renewed here."""
         code, text, status = AwsErrorReply.of(error)
         container_status = error.response.get("OriginalStatusCode")
@@ -124,11 +150,18 @@ class SageMakerClient:
             text = f"status {container_status} from the container: {text}"
         message = f"{code}: {excerpt(text, self.secrets)}"
         if code in ("ExpiredTokenException", "ExpiredToken"):
-            # Once, until the renewed ones have been accepted.
-            if client is self._client and not self._is_renewed:
+            has_lapsed = s3_credentials.have_lapsed(connection.credentials, "ExpiredToken")
+            # Those that no server renews are read again once, until they have been accepted.
+            if connection is self._connection and (has_lapsed or not self._is_renewed):
                 self._is_renewed = True
-                self._client = self._target.connect(self._timeout)
+                self._connection = None
+            if has_lapsed:
+                return CallError("unavailable", f"The credentials were not renewed. {message}")
             return AccessError("Renew the AWS credentials.", message)
+        if error.operation_name in s3_credentials.TOKEN_OPERATIONS:
+            if isinstance(s3_credentials.token_error(AwsErrorReply.of(error), None), StoreError):
+                return CallError("unavailable", f"The token server is failing. {message}")
+            return AccessError("Check the AWS credentials and settings.", message)
         # The code comes first: a throttle has status 400, and every error of the container 424.
         if code == "ModelError":
             kind: ErrorKind | None = _container_error_kind(container_status)

@@ -9,16 +9,21 @@ from typing import Any
 
 import google.auth
 from google.auth.credentials import AnonymousCredentials
-from google.auth.exceptions import DefaultCredentialsError, GoogleAuthError, TransportError
+from google.auth.exceptions import DefaultCredentialsError, GoogleAuthError
 from google.auth.transport.requests import AuthorizedSession, Request
 from requests import RequestException
 
 from shardwork.connectors.endpoints.calls import AccessError, Call, CallError, excerpt
 from shardwork.connectors.endpoints.http import HttpClient
-from shardwork.connectors.errors import FatalError
+from shardwork.connectors.errors import FatalError, StoreError
+from shardwork.connectors.stores.gcs_credentials import credentials_error
 
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 _TOO_LARGE = re.compile(rb"exceeds [\d.]+ ?MB limit")
+
+
+class _MetadataOutage(FatalError):
+    """There are no credentials because the metadata server is failing. A client waits for it."""
 
 
 def credentials_for(url: str) -> Any:
@@ -26,6 +31,8 @@ def credentials_for(url: str) -> Any:
     try:
         return google.auth.default(_SCOPES)[0]
     except DefaultCredentialsError as error:
+        if isinstance(outage := credentials_error(error), StoreError):
+            raise _MetadataOutage(str(outage)) from error
         if url.startswith("http://"):
             return AnonymousCredentials()
         raise FatalError(f"There are no Google credentials. {error}") from error
@@ -37,7 +44,8 @@ def dedicated_host(url: str) -> str | None:
     Permission to predict does not include permission to look this up, so any failure gives None.
     """
     with (
-        suppress(GoogleAuthError, RequestException, KeyError, TypeError, AttributeError),
+        suppress(GoogleAuthError, _MetadataOutage, RequestException),
+        suppress(KeyError, TypeError, AttributeError),
         AuthorizedSession(credentials_for(url)) as session,
     ):
         endpoint = session.get(url, timeout=20, allow_redirects=False).json()
@@ -53,14 +61,15 @@ class VertexClient:
     ) -> None:
         self.secrets = secrets
         self._http = HttpClient(url, headers, max_bytes, secrets)
-        self._credentials = credentials_for(url)
+        self._url = url
+        self._credentials: Any = None
         self._refreshing = asyncio.Lock()
         self._is_token_refused = False
 
     async def send(self, call: Call) -> bytes:
         headers: dict[str, str] = {}
         async with self._refreshing:
-            if self._is_token_refused or not self._credentials.valid:
+            if self._is_token_refused or not (self._credentials and self._credentials.valid):
                 await self._refresh()
                 self._is_token_refused = False
             token = self._credentials.token
@@ -86,10 +95,15 @@ class VertexClient:
 
     async def _refresh(self) -> None:
         try:
-            await asyncio.to_thread(self._credentials.refresh, partial(Request(), timeout=30))
+            if not self._credentials:
+                self._credentials = await asyncio.to_thread(credentials_for, self._url)
+            if not isinstance(self._credentials, AnonymousCredentials):
+                await asyncio.to_thread(self._credentials.refresh, partial(Request(), timeout=30))
+                self.secrets.append(self._credentials.token)
+        except _MetadataOutage as error:
+            raise CallError("unavailable", str(error)) from None
         except GoogleAuthError as error:
             message = f"Getting a Google token failed. {excerpt(str(error), self.secrets)}"
-            if isinstance(error, TransportError) or error.retryable:
+            if isinstance(credentials_error(error), StoreError):
                 raise CallError("unavailable", message) from None
-            raise FatalError(message) from None
-        self.secrets.append(self._credentials.token)
+            raise AccessError("Check the Google credentials.", message) from None

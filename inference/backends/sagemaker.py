@@ -1,10 +1,11 @@
 """The `sagemaker` backend: a SageMaker real-time or serverless endpoint."""
 
+from contextlib import suppress
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from shardwork.connectors.endpoints.calls import EndpointClient
+from shardwork.connectors.endpoints.calls import CallError, EndpointClient
 from shardwork.connectors.errors import needs_extra
 from shardwork.inference.backends.base import BackendCheck, BackendContext
 from shardwork.inference.backends.endpoint import EndpointBackend, EndpointSettings
@@ -56,7 +57,9 @@ class SageMakerBackend(EndpointBackend[SageMakerSettings]):
         self.require_packages()
         from shardwork.connectors.endpoints.sagemaker import SageMakerTarget
 
-        SageMakerTarget(self.settings.region, self.settings.endpoint_url, {}).connect()
+        # The workers wait for a failing server of credentials.
+        with suppress(CallError):
+            SageMakerTarget(self.settings.region, self.settings.endpoint_url, {}).connect()
         return checked
 
     def connect(self, timeout: float, hidden: list[str]) -> EndpointClient:

@@ -117,7 +117,7 @@ class _Handler(BaseHTTPRequestHandler):
         with suppress(OSError):
             self.wfile.write(data)
 
-    do_GET = do_POST = do_CONNECT = serve
+    do_GET = do_POST = do_PUT = do_CONNECT = serve
 
     def log_message(self, *arguments):
         pass
