@@ -8,7 +8,7 @@ OLDEST_RAY := $(shell sed -n 's/.*"ray\[data\]>=\([0-9.]*\)".*/\1/p' pyproject.t
 # Without cached bytecode, every Ray worker compiles its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo dev test test-full test-oldest-ray lint benchmark docs constraints
+.PHONY: demo dev test test-full test-oldest-ray soak simulate lint benchmark docs constraints
 
 demo: .venv/.demo
 	$(BIN)/shardwork run configs/demo.yaml
@@ -22,6 +22,12 @@ test: .venv/.dev
 test-full: .venv/.dev
 	$(PYTEST) $(ARGS)
 	$(MAKE) test-oldest-ray
+
+soak: .venv/.dev
+	SHARDWORK_SOAK_KILLS=200 $(BIN)/python -m pytest --capture no tests/test_soak.py $(ARGS)
+
+simulate: .venv/.dev
+	$(BIN)/python -m tests.simulation $(ARGS)
 
 # A test fails if the driver, a worker or the `ray` command has another Ray than SHARDWORK_TEST_RAY.
 # Status 5 means that ARGS selects no Ray test.

@@ -3,13 +3,14 @@
 import io
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from typing import BinaryIO
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import RowError, SetupError, StoreError
 from shardwork.connectors.stores.client import Stores
 from shardwork.connectors.stores.outage import OutageProbe
-from shardwork.connectors.stores.ranged import open_ranged
+from shardwork.connectors.stores.ranged import open_ranged, read_exactly, wrong_length
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,16 +36,25 @@ class StoredMedia:
         self._stores = stores
         self._uri = uri
         self._size = size
-        self._head = head
+        self.head = head
         self._latest_range = (0, b"")
 
     @property
     def uri(self) -> str:
         return self._uri
 
+    @property
+    def is_local(self) -> bool:
+        return self._uri.startswith(uris.LOCAL)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether `head` is all of it."""
+        return len(self.head) == self._size
+
     def open(self) -> AbstractContextManager[BinaryIO]:
-        if len(self._head) == self._size:
-            return io.BytesIO(self._head)
+        if self.is_whole:
+            return io.BytesIO(self.head)
         return open_ranged(self._read, self._size, buffer=1 << 16)
 
     def without_cache(self) -> "StoredMedia":
@@ -52,11 +62,11 @@ class StoredMedia:
         return StoredMedia(self._stores, self._uri, self._size)
 
     def _read(self, start: int, length: int) -> bytes:
-        for offset, cached in ((0, self._head), self._latest_range):
+        for offset, cached in ((0, self.head), self._latest_range):
             if offset <= start < offset + len(cached):
                 return cached[start - offset : start - offset + length]
         fetch_bytes = min(max(length, self._stores.tuning.range_bytes), self._size - start)
-        data = self._stores.read(self._uri, start, fetch_bytes)
+        data = read_exactly(partial(self._stores.read, self._uri), start, fetch_bytes)
         self._latest_range = (start, data)
         return data[:length]
 
@@ -64,7 +74,9 @@ class StoredMedia:
 Media = EmbeddedMedia | StoredMedia
 
 
-def fetch(stores: Stores, probe: OutageProbe, location: str) -> StoredMedia | RowError:
+def fetch(
+    stores: Stores, probe: OutageProbe, location: str, listed_size: int | None = None
+) -> StoredMedia | RowError:
     """Fetch the head of a media file, which is all of a small one. `location` may be signed."""
     uri = uris.redact(location)
     head_bytes = stores.tuning.media_head_bytes
@@ -72,11 +84,14 @@ def fetch(stores: Stores, probe: OutageProbe, location: str) -> StoredMedia | Ro
     def fetch_head(limited: Stores) -> StoredMedia:
         head = limited.read(uri, 0, head_bytes)
         size = len(head)
-        if size >= head_bytes:
+        if size >= head_bytes or listed_size not in (None, size):
             entry = limited.stat(uri)
             if not entry:
                 raise StoreError("missing", f"{uris.display(uri)}: No such file")
             size = entry.size
+            if size and len(head) != min(size, head_bytes):
+                raise wrong_length(len(head), min(size, head_bytes))
+            size = size or len(head)
         return StoredMedia(stores.with_credentials(location), uri, size, head)
 
     try:

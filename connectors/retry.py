@@ -38,7 +38,10 @@ class Retry:
     """What is failing, such as `store`. With a subject, a long wait is logged."""
     _waits: int = field(default=0, init=False)
     _logged_at: float = field(default=-math.inf, init=False)
-    _began: float = field(default_factory=time.monotonic, init=False)
+    _began: float = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._began = time.monotonic()
 
     def run(
         self, call: Callable[[], T], is_transient: Callable[[Exception], bool] = is_unavailable
@@ -57,6 +60,10 @@ class Retry:
         if time.monotonic() - self._began > self.timeout:
             message = f"The {self.subject} kept failing for {self.timeout:g} s. {error}"
             raise FatalError(message) from error
+        self.sleep(error)
+
+    def sleep(self, error: Exception) -> None:
+        """Sleep until the next attempt, and say what is waited for."""
         seconds = self.delay(self._waits)
         # A brief failure is not logged, and a long one about once a minute.
         is_long = self._waits >= 3 or seconds >= 1

@@ -13,6 +13,11 @@ class Tuning:
     backoff_scale: float = 1.0
     """Multiplies each wait before a retry."""
 
+    recovery_seconds: float = 30.0
+    """The longest wait for a local model to work again, or for a file with no control beside it."""
+    min_load_seconds: float = 30.0
+    """The time that loading a model is given, however low `limits.row_timeout` is."""
+
     lease_renew_seconds: float = 2.0
     lease_silence_seconds: float = 15.0
     """A lease that has not been renewed for this long is taken over."""

@@ -49,6 +49,10 @@ STEPS: dict[str, Callable[[str], str]] = {
 }
 
 
+class UserCodeError(RowError):
+    """An exception from a model or a function. The row may not be its cause."""
+
+
 class Cleaner:
     """A job's `clean` steps: built-in ones, and the user's functions, imported from `folder`."""
 
@@ -69,7 +73,9 @@ class Cleaner:
             try:
                 text = step(text)
             except (Exception, SystemExit) as error:
-                raise RowError("model_error", f"clean: {name} failed. {describe(error)}") from error
+                raise UserCodeError(
+                    "model_error", f"clean: {name} failed. {describe(error)}"
+                ) from error
             if not isinstance(text, str):
                 raise RowError(
                     "model_error", f"clean: {name} gave {type(text).__name__}, not text."

@@ -96,6 +96,10 @@ class WorkItem:
     """Whether the part will hold all of the unit's rows, unless `limit` stops it early."""
     is_awaited: bool = False
     """The planner waits for its outcome, so it must not wait for later work items."""
+    gone: frozenset[str] = frozenset()
+    """Those of its files that the listing lacks. Their rows are `missing`."""
+    is_control: bool = False
+    """It is read only for a control row, so a file that cannot be read is not waited for."""
 
 
 class ItemStore(Protocol):
@@ -151,9 +155,12 @@ class PartialResult:
 
 @dataclass(frozen=True)
 class InputChanged:
-    """A record file is not the version that was planned. The other files' units go on."""
+    """A record file is not there as it was planned. The other files' units go on."""
 
+    unit: str
     uri: str
+    reason: str = ""
+    """Why it cannot be read. Empty if it has another version."""
 
 
 @dataclass(frozen=True)

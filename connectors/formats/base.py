@@ -33,6 +33,13 @@ class Split(NamedTuple):
     first_row: int = 0
     decoded_bytes: int = 0
     """About what a file's last split holds, where splitting has shown that. It is not stored."""
+    planned_uri: str | None = None
+    """Where the file was when it was planned, if the corpus has moved since."""
+
+    @property
+    def source_uri(self) -> str:
+        """The file's name in the plan and in its rows' `source`."""
+        return self.planned_uri or self.uri
 
     @classmethod
     def whole(cls, file: Entry, format: str, rows: int = 1) -> "Split":

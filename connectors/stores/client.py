@@ -143,9 +143,11 @@ class Stores:
         as_target._change(source, lambda driver, full: driver.promote(full, destination))
         self.delete(source)
 
-    def delete(self, uri: str) -> None:
-        """Remove an object or an empty folder, if it is there."""
-        _unless_missing(lambda: self._change(uri, lambda driver, full: driver.delete(full)))
+    def delete(self, uri: str, version: str | None = None) -> None:
+        """Remove an object or an empty folder, if it is there. With a `version`, only that one."""
+        _unless_missing(
+            lambda: self._change(uri, lambda driver, full: driver.delete(full, version))
+        )
 
     def _change(self, uri: str, request: Callable[[StoreDriver, str], None]) -> None:
         self._with_retries(uri, request, self.before_change)

@@ -55,8 +55,8 @@ class StoreDriver(Protocol):
     def promote(self, source: str, target: str) -> None:
         """Rename or copy, as atomically as `write`. Changes nothing if `source` is gone."""
 
-    def delete(self, uri: str) -> None:
-        """Remove an object or an empty folder, if it is there."""
+    def delete(self, uri: str, version: str | None = None) -> None:
+        """Remove an object or an empty folder, if it is there. With a `version`, only that one."""
 
 
 def is_transient_status(status: int) -> bool:

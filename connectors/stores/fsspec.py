@@ -86,9 +86,13 @@ class FsspecDriver:
 
     def promote(self, source: str, target: str) -> None:
         with self._filesystem(source) as (system, path):
-            system.mv(path, self._open(target)[1])
+            destination = self._open(target)[1]
+            system.makedirs(destination.rpartition("/")[0], exist_ok=True)
+            system.mv(path, destination)
 
-    def delete(self, uri: str) -> None:
+    def delete(self, uri: str, version: str | None = None) -> None:
+        if version and (entry := self.stat(uri)) and entry.version != version:
+            return
         with self._filesystem(uri) as (system, path):
             if not system.isdir(path):
                 system.rm_file(path)

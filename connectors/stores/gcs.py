@@ -2,12 +2,16 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.client import HTTPException
 
 import google.auth
 import google.cloud.storage as storage
-from google.api_core.exceptions import GoogleAPICallError, RequestRangeNotSatisfiable
+from google.api_core.exceptions import (
+    GoogleAPICallError,
+    PreconditionFailed,
+    RequestRangeNotSatisfiable,
+)
 from google.auth.exceptions import GoogleAuthError
 from google.cloud.storage.exceptions import DataCorruption
 from requests.adapters import HTTPAdapter
@@ -113,9 +117,10 @@ class GcsDriver:
             copy = source_blob.bucket.copy_blob(source_blob, blob.bucket, blob.name, **_NO_RETRY)
             _check_described(copy)
 
-    def delete(self, uri: str) -> None:
-        with self._translate_errors():
-            self._blob(uri).delete(**_NO_RETRY)
+    def delete(self, uri: str, version: str | None = None) -> None:
+        generation = int(version.partition(":")[2]) if version else None
+        with self._translate_errors(), suppress(PreconditionFailed):
+            self._blob(uri).delete(if_generation_match=generation, **_NO_RETRY)
 
     def _blob(self, uri: str) -> storage.Blob:
         bucket, key = split(uri)

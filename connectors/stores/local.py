@@ -81,10 +81,14 @@ class LocalDriver:
 
     def promote(self, source: str, target: str) -> None:
         with _translate_errors():
+            if os.path.lexists(_path(source)):
+                os.makedirs(os.path.dirname(_path(target)), exist_ok=True)
             os.replace(_path(source), _path(target))
 
-    def delete(self, uri: str) -> None:
+    def delete(self, uri: str, version: str | None = None) -> None:
         path = _path(uri)
+        if version and (entry := self.stat(uri)) and entry.version != version:
+            return
         with _translate_errors(), suppress(FileNotFoundError):
             if not os.path.isdir(path):
                 os.unlink(path)

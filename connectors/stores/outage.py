@@ -3,89 +3,164 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Literal, TypeVar
+from itertools import count
+from typing import TypeVar
 
 from shardwork.connectors import uris
+from shardwork.connectors.blame import Control, Evidence, judge, needs_control, no_success_message
 from shardwork.connectors.errors import FatalError, SetupError, StoreError
+from shardwork.connectors.retry import Retry
 from shardwork.connectors.stores.client import Stores
 
 T = TypeVar("T")
 
-_ATTEMPTS_PER_ROUND = 3
-# By cause, how many rounds an object may fail while others are readable. Other causes are final.
-_MAX_ROUNDS = {"unavailable": 4, "denied": 2}
-_MAX_PROBED_OBJECTS = 16
+_ATTEMPTS_PER_ROUND = 5
+_MAX_CONTROLS = 16
+_MAX_FOLDERS_KNOWN = 64
 
 
 class OutageProbe:
-    """A reader that counts a failure against an object only while another object can be read."""
+    """A reader that gathers the evidence for `connectors/blame.py`. Its controls are objects."""
 
-    def __init__(self, stores: Stores, find_others: Callable[[], Sequence[str]]) -> None:
-        """Probe the URIs from `find_others`, which is called once at most, after a failure."""
+    def __init__(
+        self,
+        stores: Stores,
+        find_others: Callable[[], Sequence[str]],
+        *,
+        are_listed: bool = True,
+        has_success: Callable[[], bool] = lambda: False,
+        fail_fast: bool = True,
+        known_good: dict[str, str] | None = None,
+    ) -> None:
+        """Take controls from `find_others`, which is called once at most, after a failure.
+
+        Objects that `are_listed` are known to have existed. `known_good` has the latest object that
+        was read in each folder, and may be shared with later probes.
+        """
         self._stores = stores
         self._limited = stores.with_attempts(_ATTEMPTS_PER_ROUND)
         self._find_others = find_others
+        self._are_listed = are_listed
+        self._has_success = has_success
+        self._fail_fast = fail_fast
+        self._known_good = {} if known_good is None else known_good
         self._others: Sequence[str] | None = None
-        self._finding = threading.Lock()
-        # By scheme, the latest URI that could be read.
-        self._known_good: dict[str, str] = {}
+        self._failing: set[str] = set()
+        self._probing = threading.Lock()
+        self._events = count()
+        self._latest: dict[str, tuple[int, Control]] = {}
+        """By scheme or folder: when the latest controls began, and how they did."""
+        self._waiting_since: float | None = None
 
     def read(self, uri: str, read: Callable[[Stores], T]) -> T:
         """Call `read` until it succeeds, with stores that give up after a few attempts.
 
-        Raises StoreError if only this object fails, and FatalError if all do.
+        Raises StoreError if the object is at fault, and FatalError if that cannot be shown.
         """
-        outage = self._stores.retry()
         stores = self._limited.with_credentials(uri)
-        failed_rounds = 0
+        outage = None
+        repeats = 0
         while True:
             try:
                 result = read(stores)
             except StoreError as error:
-                if error.cause not in _MAX_ROUNDS:
+                if not needs_control(error.cause):
                     raise
-                others = self._probe_others(uri)
-                if others == "readable":
-                    failed_rounds += 1
-                    if failed_rounds >= _MAX_ROUNDS[error.cause]:
+                self._failing.add(uri)
+                is_transient = error.cause == "unavailable"
+                repeats += _ATTEMPTS_PER_ROUND if is_transient else 1
+                evidence = self._evidence(uri, error, repeats)
+                match judge(evidence):
+                    case "blame":
                         raise
-                    if error.cause == "unavailable":
-                        time.sleep(self._stores.backoff(_ATTEMPTS_PER_ROUND * failed_rounds))
-                elif error.cause == "denied" and others == "unreadable":
-                    message = f"Access is denied, and no other input can be read either. {error}"
-                    raise FatalError(message) from error
-                else:
-                    outage.wait(error)
+                    case "retry" if is_transient:
+                        time.sleep(self._stores.backoff(repeats))
+                    case "wait":
+                        repeats = 0
+                        outage = outage or Retry(self._stores.backoff, subject="store")
+                        outage.timeout = self._max_wait(evidence.control, error)
+                        outage.sleep(error)
+                    case "stop":
+                        raise FatalError(self._why_stopped(evidence, error)) from error
             else:
-                self._known_good[uris.scheme(uri)] = uri
+                self._note_success(uri)
                 return result
 
-    def _probe_others(self, failing_uri: str) -> Literal["readable", "unavailable", "unreadable"]:
-        """Read a byte of other objects. `unavailable` if all fail, and some do so transiently."""
-        any_transient = False
-        for uri in self._candidates(failing_uri):
-            try:
-                self._stores.with_credentials(uri).with_attempts(1).read(uris.redact(uri), 0, 1)
-            except StoreError as error:
-                if error.cause == "unavailable":
-                    any_transient = True
-            except SetupError:
-                continue
-            else:
-                self._known_good[uris.scheme(uri)] = uri
-                return "readable"
-        return "unavailable" if any_transient else "unreadable"
+    def _evidence(self, uri: str, error: StoreError, repeats: int) -> Evidence:
+        control = self._try_controls(uri)
+        if control == "passed":
+            return Evidence(error.cause, repeats, control, True, self._fail_fast)
+        if self._waiting_since is None:
+            self._waiting_since = time.monotonic()
+        has_success = bool(self._known_good) or self._has_success()
+        if error.cause == "denied" and not self._known_good:
+            # A permission that this run has never had is not waited for, nor held against a row.
+            return Evidence(error.cause, repeats, "failed", has_success, True, is_overdue=True)
+        has_success = has_success or self._are_listed
+        is_overdue = time.monotonic() - self._waiting_since > self._max_wait(control, error)
+        return Evidence(error.cause, repeats, control, has_success, self._fail_fast, is_overdue)
 
-    def _candidates(self, failing_uri: str) -> list[str]:
-        """The objects to probe: one known to be good, or an even sample of the same scheme."""
-        scheme = uris.scheme(failing_uri)
-        known_good = self._known_good.get(scheme)
-        if known_good is not None and known_good != failing_uri:
-            return [known_good]
-        with self._finding:
-            if self._others is None:
-                self._others = self._find_others()
-        others = [uri for uri in dict.fromkeys(self._others) if uri != failing_uri]
-        candidates = [uri for uri in others if uris.scheme(uri) == scheme] or others
-        step = len(candidates) // _MAX_PROBED_OBJECTS + 1
-        return candidates[::step]
+    def _note_success(self, uri: str) -> None:
+        self._waiting_since = None
+        self._failing.discard(uri)
+        known_good, folder = self._known_good, uris.parent(uri)
+        if len(known_good) >= _MAX_FOLDERS_KNOWN and folder not in known_good:
+            known_good.clear()
+        known_good[folder] = uri
+
+    def _try_controls(self, failing_uri: str) -> Control:
+        """Read a byte of other objects, unless another thread has done so since this failure.
+
+        A folder that has been read from may be a mount of its own, so its objects are the controls.
+        """
+        failed_at = next(self._events)
+        folder = uris.parent(failing_uri)
+        is_known = self._known_good.get(folder, failing_uri) != failing_uri
+        place = folder + "/" if is_known else uris.scheme(failing_uri) + "://"
+        with self._probing:
+            began, control = self._latest.get(place, (-1, "none"))
+            if began < failed_at:
+                began = next(self._events)
+                control = self._read_any(place, failing_uri)
+                self._latest[place] = began, control
+            return control
+
+    def _read_any(self, place: str, failing_uri: str) -> Control:
+        def is_candidate(uri: str) -> bool:
+            return uri != failing_uri and uri.startswith(place)
+
+        known_good = list(filter(is_candidate, list(self._known_good.values())))[-2:]
+        if any(map(self._is_readable, known_good)):
+            return "passed"
+        if self._others is None:
+            self._others = list(dict.fromkeys(self._find_others()))
+        others = list(filter(is_candidate, self._others))
+        if not (others or known_good):
+            others = [uri for uri in self._others if uri != failing_uri]
+        # One that is failing is being tried anyway.
+        untried = [uri for uri in others if uri not in self._failing]
+        if any(map(self._is_readable, untried[:: -(len(untried) // _MAX_CONTROLS + 1)])):
+            return "passed"
+        return "failed" if known_good or (others and self._are_listed) else "none"
+
+    def _is_readable(self, uri: str) -> bool:
+        try:
+            self._stores.with_credentials(uri).with_attempts(1).read(uris.redact(uri), 0, 1)
+        except (StoreError, SetupError):
+            return False
+        self._note_success(uri)
+        return True
+
+    def _why_stopped(self, evidence: Evidence, error: StoreError) -> str:
+        if error.cause == "denied":
+            return f"Access is denied, and no other input can be read either. {error}"
+        if not evidence.is_overdue:
+            return no_success_message(error)
+        seconds = self._max_wait(evidence.control, error)
+        return f"The store kept failing for {seconds:g} s, with no other input to read. {error}"
+
+    def _max_wait(self, control: Control, error: StoreError) -> float:
+        """A file that is gone for good looks the same as an outage, if it is the only one."""
+        if control == "none" and error.cause != "unavailable":
+            return min(self._stores.outage_timeout, self._stores.tuning.recovery_seconds)
+        return self._stores.outage_timeout

@@ -6,6 +6,22 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
+from shardwork.connectors.errors import StoreError
+
+_READS_OF_A_RANGE = 3
+
+
+def wrong_length(got: int, expected: int) -> StoreError:
+    return StoreError("unavailable", f"The store gave {got:,} bytes in place of {expected:,}.")
+
+
+def read_exactly(fetch: Callable[[int, int], bytes], start: int, length: int) -> bytes:
+    """A range that is known to exist. A reply of another length is never taken for the end."""
+    for _ in range(_READS_OF_A_RANGE):
+        if len(data := fetch(start, length)) == length:
+            return data
+    raise wrong_length(len(data), length)
+
 
 @contextmanager
 def open_ranged(fetch: Callable[[int, int], bytes], size: int, buffer: int) -> Iterator[BinaryIO]:
@@ -52,7 +68,7 @@ class _RangedFile(io.RawIOBase):
         if length <= 0 or self.failure:
             return 0
         try:
-            data = self._fetch(self._position, length)
+            data = read_exactly(self._fetch, self._position, length)
         except Exception as error:
             self.failure = error
             return 0

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from http import HTTPStatus
 from typing import Any
 
 import boto3
@@ -151,10 +153,21 @@ class S3Driver:
         if "ETag" not in reply.get("CopyObjectResult", {}):
             raise garbled_reply()
 
-    def delete(self, uri: str) -> None:
+    def delete(self, uri: str, version: str | None = None) -> None:
         bucket, key = split(uri)
+        delete = partial(
+            self._client.delete_object, Bucket=bucket, Key=key, **self._on_every_request
+        )
         with self._translate_errors():
-            self._client.delete_object(Bucket=bucket, Key=key, **self._on_every_request)
+            try:
+                delete(**{"IfMatch": f'"{version.partition(":")[2]}"'} if version else {})
+            except exceptions.ClientError as error:
+                status = AwsErrorReply.of(error).status
+                if version and status == HTTPStatus.NOT_IMPLEMENTED:
+                    # Some stores that speak S3's protocol have no conditional delete.
+                    delete()
+                elif status != HTTPStatus.PRECONDITION_FAILED:
+                    raise
 
     @contextmanager
     def _translate_errors(self) -> Iterator[None]:

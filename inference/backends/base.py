@@ -10,9 +10,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 from pydantic import (
     Field,
@@ -200,9 +199,6 @@ class WorkerEnv:
     """The way to the coordinator that shares out the profile's quota."""
     find_controls: Callable[[], Iterator[ControlRow]]
     """Yields a few rows that have succeeded, and then untried ones from all over the corpus."""
-    scrub: Callable[[object], str]
-    """Turns an error into text without the job's secrets."""
-    log_traceback: Callable[[], None]
     staging_folder: str | None = None
     """For a batch service: where this run's requests go."""
 
@@ -213,10 +209,6 @@ class Items(Protocol):
     @property
     def name(self) -> str:
         """A label that no other shard of the run has."""
-
-    @property
-    def has_success(self) -> bool:
-        """Whether an answer has been accepted so far: it was cleaned, and fits the columns."""
 
     def rows(self) -> list[int]:
         """The rows that need an answer."""
@@ -232,13 +224,12 @@ class Items(Protocol):
 
 
 class CrashGuard(Protocol):
-    """What a runner uses so that a crash or a hang is blamed on the right rows."""
+    """What a runner calls a model through, so that a fault is blamed on the right rows."""
 
-    def watch(self, rows: Sequence[int]) -> AbstractContextManager[None]:
-        """Mark these rows as the suspects, should the process die or hang inside the block."""
-
-    def abandon(self, reason: str) -> NoReturn:
-        """End a process that cannot go on, as a crash on the rows being watched."""
+    def run(
+        self, call: Callable[[Any], Any], items: Items, batch_size: int
+    ) -> Iterator[tuple[Sequence[int], Any]]:
+        """Yield batches of rows with the call's result, and rows at fault with their RowError."""
 
 
 class Answered(NamedTuple):
@@ -266,7 +257,7 @@ RowOutcome = Answered | Failed | Staged
 
 
 class RunStopping(FatalError):
-    """Every runner of the run has been told to stop. The outcomes given so far are kept."""
+    """The whole run is stopping. The outcomes given so far are kept."""
 
 
 class Runner(ABC):

@@ -92,8 +92,9 @@ class CloudBatchBackend(RemoteBackend[C]):
         return UnitSize(16, 128 if self.context.has_media else 4096, 64 << 20, self.machines)
 
     def open(self, env: WorkerEnv) -> Runner:
-        from shardwork.inference.backends.staging_runner import StagingRunner
+        from shardwork.inference.backends.staging_runner import CollectedAnswers, StagingRunner
 
-        assert env.staging_folder
+        if not env.staging_folder:
+            return CollectedAnswers()
         encoder = self.preprocessor(None)
         return StagingRunner(encoder, self.line, self.context.stores, env.staging_folder)

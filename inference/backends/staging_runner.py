@@ -1,6 +1,6 @@
 """The runner that writes requests to a bucket for a batch service. Only their bodies go there."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,8 +9,18 @@ from shardwork.connectors.errors import RowError
 from shardwork.connectors.media import StoredMedia
 from shardwork.connectors.stores.client import Stores
 from shardwork.connectors.threads import thread_map
-from shardwork.inference.backends.base import CrashGuard, Failed, Items, RowOutcome, Runner, Staged
+from shardwork.inference.backends.base import (
+    Answered,
+    CrashGuard,
+    Failed,
+    Items,
+    RowOutcome,
+    Runner,
+    RunStopping,
+    Staged,
+)
 from shardwork.inference.endpoints.requests import Chunk, RequestEncoder, RowRequest, StagedRow
+from shardwork.inference.rows import Answer
 
 
 def lines_file(folder: str, name: str) -> str:
@@ -84,3 +94,21 @@ class StagingRunner(Runner):
             return None
         is_plain = uri.isprintable() and "//" not in key and not any(mark in uri for mark in "*?[")
         return uri if is_plain else None
+
+
+class CollectedAnswers(Runner):
+    """The runner for a shard whose items are what a cloud job has answered."""
+
+    def run(self, items: Items, guard: CrashGuard) -> Iterator[RowOutcome]:
+        rows = items.rows()
+        outcomes = dict(zip(rows, items.take(rows), strict=True))
+        yield from collected_outcomes(outcomes)
+        if None in outcomes.values():
+            raise RunStopping
+
+
+def collected_outcomes(outcomes: Mapping[int, Answer | RowError | None]) -> Iterator[RowOutcome]:
+    """Leaves out the rows that have no answer yet."""
+    yield from (Failed(row, one) for row, one in outcomes.items() if isinstance(one, RowError))
+    answers = {row: one for row, one in outcomes.items() if isinstance(one, dict)}
+    yield Answered(list(answers), list(answers.values()))

@@ -11,8 +11,8 @@ from shardwork.connectors.cloud_batch.service import CloudJobSpec, CloudJobStatu
 from shardwork.connectors.errors import FatalError, RowError, StoreError
 from shardwork.connectors.text import counted
 from shardwork.connectors.threads import thread_map
-from shardwork.inference.backends.base import Answered
 from shardwork.inference.backends.cloud_batch import CloudBatchBackend
+from shardwork.jobs.cloud_batch.parts import PartStager
 from shardwork.jobs.cloud_batch.poll import JobPoller
 from shardwork.jobs.cloud_batch.results import BatchResults, Collected
 from shardwork.jobs.cloud_batch.state import BatchState
@@ -22,7 +22,6 @@ from shardwork.jobs.config.job import Job, build_backend
 from shardwork.jobs.messages import RunContext, UnitResult, WorkItem
 from shardwork.jobs.output.format import CloudBatch, PendingRows
 from shardwork.jobs.output.state import OutputState
-from shardwork.jobs.worker.write import PartBuilder
 
 _TRIAL_REQUESTS = 100
 
@@ -245,27 +244,20 @@ class Resubmitter:
         return _Stop("\n".join(lines), keeps_batch=True)
 
     def _stage_parts(self, units: list[str]) -> Iterator[UnitResult]:
-        for unit, pending in self._pending_rows(units):
-            del self._unwritten[unit]
-            work = WorkItem(
-                unit,
-                self._state.plan.splits(unit),
-                len(pending.table),
-                has_part=unit in self._state.parts,
-                redo=pending.redo,
-                is_complete=pending.is_complete,
-            )
-            part = PartBuilder(self._context, work, pending.table)
-            answers = {}
-            for position, row in pending.staged.items():
-                outcome = self._results.outcome(row)
-                if isinstance(outcome, RowError):
-                    part.fail(position, outcome)
-                elif outcome is not None:
-                    answers[position] = outcome
-            part.add(Answered(list(answers), list(answers.values())))
-            if result := part.stage_settled():
-                yield result
+        with PartStager(self._context) as stager:
+            for unit, pending in self._pending_rows(units):
+                del self._unwritten[unit]
+                work = WorkItem(
+                    unit,
+                    self._state.plan.splits(unit),
+                    len(pending.table),
+                    has_part=unit in self._state.parts,
+                    redo=pending.redo,
+                    is_complete=pending.is_complete,
+                )
+                outcomes = {at: self._results.outcome(row) for at, row in pending.staged.items()}
+                if result := stager.stage(work, pending, outcomes):
+                    yield result
 
     def _pending_rows(self, units: list[str]) -> Iterator[tuple[str, PendingRows]]:
         return zip(units, thread_map(self._batch_state.pending_rows, units), strict=True)

@@ -14,12 +14,9 @@ from shardwork.jobs.config.job import Job, same_backend
 from shardwork.jobs.config.load import build_job, with_setting
 from shardwork.jobs.messages import Outcomes, RunContext
 from shardwork.jobs.output.format import CloudBatch, StoredJob
-from shardwork.jobs.output.resume import ResolvedJob
-from shardwork.jobs.output.schema import check_same_columns, output_schema, stored_kept_types
+from shardwork.jobs.output.resume import READING_SETTINGS, ResolvedJob
+from shardwork.jobs.output.schema import output_schema, stored_kept_types
 from shardwork.jobs.output.state import Output, OutputState
-
-# These say only how answers are read, so they may change after the cloud job has run.
-_READING_SETTINGS = {"backend.response", "backend.keep_response", "clean"}
 
 
 @dataclass(frozen=True)
@@ -53,7 +50,7 @@ class OpenBatch:
     def was_begun_by(self, job: Job, folders: Sequence[str]) -> bool:
         """Whether `job` with --overwrite is the command that began the batch, given again."""
         differences = ResolvedJob(job, self.output.require_job_file(), folders).differences
-        return self.batch.overwrite and differences.keys() <= _READING_SETTINGS
+        return self.batch.overwrite and differences.keys() <= READING_SETTINGS
 
     def check_not_running(self, job: Job) -> None:
         """Raise if the cloud job still runs, since --overwrite would leave nobody to collect it."""
@@ -84,23 +81,23 @@ class OpenBatch:
     def resolve(
         self, job: Job, folders: Sequence[str], state: OutputState, *, allow_change: bool
     ) -> tuple[Job, StoredJob]:
-        """The job to store and read the answers with. Columns may change until a part exists."""
+        """The job to store and read the answers with. Columns may change until a row succeeds."""
         earlier = state.stored_job
         assert earlier
-        resolved = ResolvedJob(job, earlier, folders)
-        if others := sorted(resolved.differences.keys() - _READING_SETTINGS):
+        counts = state.counts
+        resolved = ResolvedJob(job, earlier, folders, has_success=counts.rows > counts.failed)
+        if others := sorted(resolved.differences.keys() - READING_SETTINGS):
             raise SetupError(
                 f"The cloud job {self.batch.name}-{len(self.batch.rounds)} has not been collected, "
                 f"and was submitted with another {', '.join(others)}. Run with the earlier "
                 "settings first, or use --overwrite."
             )
-        resolved.check_differences(allow_change=allow_change or not state.parts)
+        resolved.check_differences(allow_change=allow_change)
         job = resolved.job
         Cleaner(job.clean, os.getcwd())
         columns = cloud_backend(job).preprocessor(None).reader.columns
         schema = output_schema(job, stored_kept_types(earlier, job), columns)
-        if state.parts:
-            check_same_columns(earlier, schema)
+        resolved.check_columns(schema)
         return job, resolved.to_store(schema, None)
 
     def collect(self, context: RunContext, state: OutputState) -> Outcomes:

@@ -7,19 +7,18 @@ from shardwork.connectors import uris
 from shardwork.connectors.cloud_batch.service import CloudJobSpec
 from shardwork.connectors.errors import FatalError
 from shardwork.connectors.parts import read_part
-from shardwork.connectors.stores.client import Stores
-from shardwork.connectors.threads import thread_map
-from shardwork.jobs.output import format
+from shardwork.jobs.output import deletion, format
 from shardwork.jobs.output.format import BATCH, BATCH_RECORD, CloudBatch, PendingRows, Round
 from shardwork.jobs.output.state import Output
+from shardwork.jobs.output.writer import Writer
 
 
 class BatchState:
     """Reads and writes an output's `_shardwork/batch/`."""
 
-    def __init__(self, output: Output, stores: Stores) -> None:
-        """Read from `output`, and write through `stores`, which checks the lease first."""
-        self.stores = stores
+    def __init__(self, output: Output, writer: Writer) -> None:
+        self.stores = writer.stores
+        self._writer = writer
         self._output = output
         folder = uris.display(output.own(BATCH))
         self.advice = f"Once no cloud job of this output is running, delete {folder}."
@@ -33,10 +32,12 @@ class BatchState:
         return self._output.read_own(BATCH_RECORD, format.decode_batch, self.advice)
 
     def save(self, batch: CloudBatch) -> None:
-        self.stores.write(self._output.own(BATCH_RECORD), format.encode_batch(batch))
+        self._writer.write(self._output.own(BATCH_RECORD), format.encode_batch(batch))
 
     def keep_pending_rows(self, unit: str, staged: str) -> None:
-        self.stores.move(staged, self._output.own(format.pending_rows_file(unit)))
+        deletion.replace_state_file(
+            self.stores, staged, self._output.own(format.pending_rows_file(unit))
+        )
 
     def pending_rows(self, unit: str) -> PendingRows:
         uri = self._output.own(format.pending_rows_file(unit))
@@ -51,16 +52,11 @@ class BatchState:
 
     def add_round(self, batch: CloudBatch, submission: CloudJobSpec) -> None:
         uri = self._output.own(format.round_file(len(batch.rounds) + 1))
-        self.stores.write(uri, format.encode_submission(submission))
+        self._writer.write(uri, format.encode_submission(submission))
         batch.rounds.append(Round())
         self.save(batch)
 
     def close(self, batch: CloudBatch) -> None:
         """Delete the staging folder and the record. A record with no rounds means only that."""
-        record = self._output.own(BATCH_RECORD)
         self.save(replace(batch, rounds=[], units=[]))
-        for prefix in (f"{batch.folder}/", self._output.own(BATCH)):
-            files = [entry.uri for entry in self.stores.list(prefix) if entry.uri != record]
-            list(thread_map(self.stores.delete, files))
-        self.stores.delete(record)
-        self.stores.delete(self._output.own(BATCH.rstrip("/")))
+        deletion.collected_batch(self._output, self.stores, batch.folder)

@@ -25,9 +25,6 @@ from shardwork.jobs.monitoring.timing import Timing
 from shardwork.jobs.output.counts import RowCounts
 from shardwork.jobs.output.writer import Writer
 
-_ENDPOINT_CAUSES = {"rejected", "bad_response", "model_error", "too_large"}
-_MAX_HELD_BACK = 100
-
 
 class Committer:
     """Commits a run's results, and keeps its totals."""
@@ -35,6 +32,8 @@ class Committer:
     def __init__(self, writer: Writer, progress: Progress, *, is_retry: bool) -> None:
         self.changed_files: set[str] = set()
         """Input files that changed while they were read."""
+        self.unread_files: dict[str, str] = {}
+        """Record files that could not be read to their end, with the reason."""
         self.usage = Usage()
         self.timing = Timing()
         self.processed = RowCounts()
@@ -57,12 +56,14 @@ class Committer:
         Unless the executor `streams`, all rows have been paid for, so failures stop nothing.
         """
         self._writer.mark_incomplete()
+        if not self._is_retry:
+            self._writer.begin_run()
         may_stop = streams and not self._is_retry
         max_failure_rate = context.job.limits.max_failure_rate
         # A cloud batch is closed as soon as its last result has been taken, so that must be stored.
         concurrent = streams and uris.scheme(context.output.uri) != "file"
         with CommitPool(concurrent=concurrent) as pool, closing(outcomes):
-            for result in self._results_to_commit(context, outcomes):
+            for result in self._results_to_commit(outcomes):
                 if result.unit not in expected_rows:
                     continue
                 pool.submit(partial(self._commit, result, expected_rows.pop(result.unit)))
@@ -75,35 +76,18 @@ class Committer:
             self.processed.add(result.processed)
             self._progress.advance(result.processed, expected_rows)
 
-    def _results_to_commit(
-        self, context: RunContext, outcomes: Iterable[UnitOutcome]
-    ) -> Iterator[UnitResult]:
-        """The staged parts among the outcomes.
-
-        Until an endpoint has answered one row, its refusals may be the job's fault. They are held
-        back, so that they stay pending if the run stops over them.
-        """
-        awaits_success = (
-            context.backend.profile.quota is not None
-            and not context.has_success
-            and context.job.limits.fail_fast
-        )
-        held_back: list[UnitResult] = []
+    def _results_to_commit(self, outcomes: Iterable[UnitOutcome]) -> Iterator[UnitResult]:
+        """The staged parts among the outcomes."""
         for outcome in outcomes:
             self.usage = max(self.usage, usage_of(outcome))
             if result := staged_result(outcome):
                 self.timing += result.timing
-                counts = result.processed
-                if counts.rows > counts.failed or len(held_back) >= _MAX_HELD_BACK:
-                    awaits_success = False
-                if awaits_success and _ENDPOINT_CAUSES & counts.causes.keys():
-                    held_back.append(result)
-                else:
-                    yield result
-                while held_back and not awaits_success:
-                    yield held_back.pop()
+                yield result
             if isinstance(outcome, Abort | PartialResult):
                 raise FatalError(outcome.message)
-            if isinstance(outcome, InputChanged):
+            if isinstance(outcome, InputChanged) and outcome.reason:
+                self.unread_files[outcome.uri] = outcome.reason
+                if outcome.unit not in self._writer.state.parts:
+                    self._writer.mark_open(outcome.unit)
+            elif isinstance(outcome, InputChanged):
                 self.changed_files.add(outcome.uri)
-        yield from held_back

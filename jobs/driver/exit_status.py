@@ -1,6 +1,6 @@
 """Why a run that did all the work it could still does not exit 0."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 
 from shardwork.connectors import uris
 from shardwork.connectors.text import abbreviated_list
@@ -25,9 +25,22 @@ def for_changes(
     )
 
 
-def for_failures(processed: RowCounts, output: RowCounts, max_rate: float) -> ShardworkError | None:
-    """The error for too many failures: in this call or, if it ran nothing, in the output."""
-    judged, whose = (processed, "this call's") if processed.rows else (output, "the output's")
+def for_unread(files: Mapping[str, str]) -> ShardworkError | None:
+    """The error for record files that could not be read on, each with its reason."""
+    if not files:
+        return None
+    return Stopped(
+        f"These files could not be read to their end, so their other rows stay pending: "
+        f"{_names(files)}. {next(iter(files.values()))}\nRun again. The unread part of a file that "
+        "is gone by then is written as `missing`."
+    )
+
+
+def for_failures(
+    processed: RowCounts, last_run: Callable[[], RowCounts], max_rate: float
+) -> ShardworkError | None:
+    """The error for too many failures: in this call or, if it ran nothing, in the last that did."""
+    judged, whose = (processed, "this call's") if processed.rows else (last_run(), "the last run's")
     if judged.failure_rate <= max_rate:
         return None
     return TooManyFailures(

@@ -24,6 +24,7 @@ from shardwork.jobs.executors.choice import start_executor
 from shardwork.jobs.executors.cluster import ClusterSetup
 from shardwork.jobs.monitoring.logs import Terminal
 from shardwork.jobs.output.format import StoredJob
+from shardwork.jobs.output.relocation import has_moved_unchanged, relocate
 from shardwork.jobs.output.resume import ResolvedJob
 from shardwork.jobs.output.schema import output_schema, stored_kept_types
 from shardwork.jobs.output.state import Output, OutputState
@@ -98,6 +99,10 @@ class Preflight:
             # A run with nothing to do needs no model. Any other meets the error in `check_job`.
             with suppress(SetupError, FatalError):
                 self._pin_files(self.output.stores.with_attempts(3))
+        if earlier and "input.root" in self._resolved.differences:
+            relocate(self.output.stores, before.plan, earlier, self.job.input.root)
+            if has_moved_unchanged(self.output.stores, before.plan):
+                self._resolved.accept("input.root")
         self._resolved.check_differences(allow_change=allow_change)
         return self._resolved
 

@@ -71,7 +71,7 @@ class _Run:
         self._output = self._preflight.output
         self._lease = Lease(self._output)
         self._writer = Writer(self._output, self._lease)
-        self._batch_state = BatchState(self._output, self._writer.stores)
+        self._batch_state = BatchState(self._output, self._writer)
         self._committer = Committer(self._writer, self._progress, is_retry=options.retry)
         self._writer_is_current = False
         """Whether the writer's state is the output's."""
@@ -110,8 +110,10 @@ class _Run:
 
         if batch and self._options.overwrite:
             batch.discard()
-        if starts_afresh:
+        if self._options.overwrite:
             writer.clear()
+        elif starts_afresh:
+            writer.forget_plan()
         self._writer_is_current = True
         writer.store_job(stored_job)
         source.store(writer, in_background=bool(self._executor and self._executor.streams))
@@ -202,6 +204,13 @@ class _Run:
             stored_job = resolved.to_store(earlier.columns, earlier.commit)
         else:
             stored_job = self._preflight.check_job(source.new_files)
+        state = self._writer.state
+        has_more = source.held_back or not state.all_done
+        if earlier and has_more and self._options.rows_allowed(state) == 0:
+            source.changes.warnings.append(
+                f"Nothing is run, since --limit {self._options.limit} counts the rows that the "
+                f"output already has ({state.counts.rows:,}). Raise it, or leave it out."
+            )
         for warning in (*self._preflight.warnings, *source.changes.warnings):
             _log.warning("Warning: %s", warning)
         return stored_job
@@ -236,10 +245,16 @@ class _Run:
     def _finish(self) -> tuple[Summary, ShardworkError | None]:
         job, state, committer = self._preflight.job, self._writer.state, self._committer
         can_keep = not (self._options.retry or job.input.on_change == "keep" or job.input.prepared)
-        failure = exit_status.for_changes(
-            committer.changed_files, self._changes.blocked, can_keep=can_keep
-        ) or exit_status.for_failures(
-            committer.processed, state.counts, job.limits.max_failure_rate
+        failure = (
+            exit_status.for_changes(
+                committer.changed_files, self._changes.blocked, can_keep=can_keep
+            )
+            or exit_status.for_unread(committer.unread_files)
+            or exit_status.for_failures(
+                committer.processed,
+                lambda: state.counts_since(self._output.last_baseline()),
+                job.limits.max_failure_rate,
+            )
         )
         summary = self.summary()
         summary.complete = state.all_done and not (self._source and self._source.held_back)

@@ -26,6 +26,9 @@ class CrashLog(Generic[Notes]):
         """Add how the attempt before died, if it did, and return all the work's crashes."""
         if crash:
             self._crashes[key].append(crash)
+        elif not any(earlier.rows for earlier in self._crashes[key]):
+            # The work has been done since, so these were chance.
+            self._crashes[key].clear()
         return self._crashes[key]
 
     def started_units(self) -> set[str]:

@@ -41,6 +41,11 @@ class RowCounts:
             self.causes = dict((Counter(self.causes) + Counter(other.causes)).most_common())
             self.examples = other.examples | self.examples
 
+    def without(self, earlier: "RowCounts") -> "RowCounts":
+        return RowCounts(
+            max(self.rows - earlier.rows, 0), dict(Counter(self.causes) - Counter(earlier.causes))
+        )
+
     @property
     def failed(self) -> int:
         return sum(self.causes.values())

@@ -44,12 +44,13 @@ FORMAT = 1
 
 PLAN = "plan/"
 OPEN = "open/"
-"""An empty file for each unit whose part holds only some of its rows."""
+"""An empty file for each unit that has been begun. Its part, if any, lacks rows."""
 INTENT = "intent.json"
 COUNTS = "tallies.json"
 VERSIONS = "versions.json"
 THROUGHPUT = "effort.json"
 SUMMARY = "summary.json"
+LAST_RUN = "last-run.json"
 HISTORY = "history/"
 RUNS = "runs/"
 """A folder for each live run, with its CLAIM, its HEARTBEAT and its staged parts."""
@@ -234,7 +235,7 @@ def decode_segment_units(data: bytes) -> Units:
 
 
 def _encode_split(s: Split) -> tuple[Any, ...]:
-    return s.uri, s.size, s.version, s.format, s.rows, s.start, s.end, s.first_row
+    return s.source_uri, s.size, s.version, s.format, s.rows, s.start, s.end, s.first_row
 
 
 def _decode_split(stored: list[Any]) -> Split:
@@ -273,6 +274,8 @@ def decode_intent(data: bytes) -> Intent:
 
 # tallies.json: a cache of each part's counts, with the version of the part that was counted.
 
+_COUNTS = TypeAdapter(RowCounts)
+
 
 def encode_counts(parts: Mapping[str, tuple[str, RowCounts]]) -> bytes:
     stored = {
@@ -289,7 +292,9 @@ def decode_counts(data: bytes) -> dict[str, tuple[str, RowCounts]]:
     parts = {}
     for unit, stored in dict(json.loads(data)).items():
         tally = stored["tally"]
-        counts = RowCounts(rows=tally["rows"], causes=tally["causes"], examples=tally["examples"])
+        counts = _COUNTS.validate_python(
+            {key: tally[key] for key in ("rows", "causes", "examples")}
+        )
         parts[unit] = stored["version"], counts
     return parts
 
@@ -316,6 +321,28 @@ def decode_earlier_rows(data: bytes) -> EarlierRows:
     return _EARLIER_ROWS.validate_json(data)
 
 
+# last-run.json
+
+
+class RunBaseline(NamedTuple):
+    """What the output held before the last run that had work. The rest is that run's."""
+
+    segments: int = 0
+    """The units of so many segments were done, except for these:"""
+    unfinished: Mapping[str, RowCounts] = {}
+
+
+def encode_baseline(baseline: RunBaseline) -> bytes:
+    units = {unit: [counts.rows, counts.causes] for unit, counts in baseline.unfinished.items()}
+    return json.dumps({"segments": baseline.segments, "unfinished": units}).encode()
+
+
+def decode_baseline(data: bytes) -> RunBaseline:
+    stored = json.loads(data)
+    units = {unit: RowCounts(*counts) for unit, counts in dict(stored["unfinished"]).items()}
+    return RunBaseline(int(stored["segments"]), units)
+
+
 # effort.json, summary.json and history/<start>-<run>.json
 
 
@@ -332,7 +359,7 @@ def encode_throughput(throughput: Throughput) -> bytes:
 
 def decode_throughput(data: bytes) -> Throughput:
     stored = json.loads(data)
-    return Throughput(rows=stored["rows"], seconds=stored["seconds"])
+    return Throughput(rows=int(stored["rows"]), seconds=float(stored["seconds"]))
 
 
 def encode_summary(summary: Summary) -> bytes:

@@ -17,8 +17,8 @@ from typing import Self
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import FatalError, StoreError
-from shardwork.connectors.stores.client import Stores
-from shardwork.jobs.output import format
+from shardwork.connectors.stores.confirming import confirming
+from shardwork.jobs.output import deletion, format
 from shardwork.jobs.output.format import CLAIM, HEARTBEAT, RUNS, LeaseOwner
 from shardwork.jobs.output.state import Output
 
@@ -36,12 +36,14 @@ class Lease:
         """Where this run's workers stage their parts. A successor deletes it."""
         self.claim = f"{self.folder}/{CLAIM}"
         self._output = output
-        self._stores = output.stores
+        self._stores = output.own_stores
         self._renew_seconds = output.stores.tuning.lease_renew_seconds
         self._trust_seconds = 2 * self._renew_seconds
         """How long after a renewal began its owner may still start a change."""
         self._is_held = False
         self._renewed_at = 0.0
+        self._renewing = threading.Lock()
+        self._failure: tuple[float, StoreError] | None = None
         self._released = threading.Event()
         self._renewer = threading.Thread(target=self._keep_renewing, daemon=True)
 
@@ -63,12 +65,11 @@ class Lease:
         self._released.set()
         self._renewer.join(self._renew_seconds)
         # If the store is down, the claim falls silent and the next run clears it.
-        stores = self._stores.with_attempts(3)
+        stores = self._output.stores.with_attempts(3)
         with contextlib.suppress(FatalError, StoreError):
-            clear_folder(stores, self.folder)
+            deletion.run_folder(stores, self.folder)
             if uris.scheme(self.folder) == "file":
-                for folder in (self._output.own(RUNS), self._output.own("")):
-                    stores.delete(folder)
+                deletion.empty_folders(stores, [self._output.own(RUNS), self._output.own("")])
 
     def check(self) -> None:
         """Raise unless this run may change the output now."""
@@ -82,24 +83,38 @@ class Lease:
         return 0 <= time.time() - self._renewed_at < self._trust_seconds
 
     def _renew_in_time(self) -> None:
-        if not self._is_trusted():
-            self._renew()
+        with self._renewing:
+            if not self._is_trusted():
+                self._renew()
         if not self._is_trusted():
             raise StoreError("unavailable", "It is too slow to keep the output's lease.")
 
     def _renew(self) -> None:
+        """One attempt, under the lock. GCS takes one write a second to a name."""
+        if self._failure and time.monotonic() - self._failure[0] < self._renew_seconds / 2:
+            raise self._failure[1]
         began = time.time()
+        stores = self._output.stores.with_attempts(1)
         heartbeat = format.encode_heartbeat(self._is_held, uuid.uuid4().hex)
-        self._stores.write(f"{self.folder}/{HEARTBEAT}", heartbeat)
-        if not self._stores.stat(self.claim):
+        try:
+            stores.write(f"{self.folder}/{HEARTBEAT}", heartbeat)
+            is_claimed = stores.stat(self.claim) or confirming(stores).stat(self.claim)
+        except StoreError as error:
+            self._failure = time.monotonic(), error
+            raise
+        if not is_claimed:
             self._renewed_at = 0.0
             raise FatalError(LOST)
         self._renewed_at = began
 
     def _keep_renewing(self) -> None:
         while not self._released.wait(self._renew_seconds):
-            # The run meets the same error in `check`, before it changes anything.
-            with contextlib.suppress(FatalError, StoreError):
+            self.renew_if_due()
+
+    def renew_if_due(self) -> None:
+        # The run meets the same error in `check`, before it changes anything.
+        with self._renewing, contextlib.suppress(FatalError, StoreError):
+            if not 0 <= time.time() - self._renewed_at < self._renew_seconds / 2:
                 self._renew()
 
     def _wait_for_other_runs(self) -> None:
@@ -116,9 +131,9 @@ class Lease:
         """Look once at another run. `last_seen` has each one's heartbeat, and when it changed."""
         folder = self._output.own(RUNS + run)
         if is_dead(owner):
-            clear_folder(self._stores, folder)
+            deletion.run_folder(self._stores, folder)
             return
-        heartbeat = self._stores.read_if_present(f"{folder}/{HEARTBEAT}")
+        heartbeat = self._output.stores.read_if_present(f"{folder}/{HEARTBEAT}")
         if run not in last_seen:
             _log.info("Watching whether the run on %s is still alive.", owner.host)
         previous, since = last_seen.setdefault(run, (heartbeat, time.monotonic()))
@@ -131,7 +146,7 @@ class Lease:
                 )
             last_seen[run] = (heartbeat, time.monotonic())
         elif time.monotonic() - since > self._stores.tuning.lease_silence_seconds:
-            clear_folder(self._stores, folder)
+            deletion.run_folder(self._stores, folder)
             time.sleep(self._trust_seconds)
 
     def _delete_orphaned_parts(self) -> None:
@@ -139,16 +154,16 @@ class Lease:
         files = [entry.uri for entry in self._stores.list(self._output.own(RUNS))]
         for folder in {uris.parent(uri) for uri in files if not uris.name(uri).startswith(".")}:
             if not self._stores.stat(f"{folder}/{CLAIM}"):
-                clear_folder(self._stores, folder)
+                deletion.run_folder(self._stores, folder)
 
 
 def claims(output: Output) -> list[tuple[str, LeaseOwner]]:
     """The id and owner of each run that holds the output or asks for it."""
     found = []
-    for entry in list(output.stores.list(output.own(RUNS))):
+    for entry in output.own_stores.list(output.own(RUNS)):
         if uris.name(entry.uri) != CLAIM:
             continue
-        if data := output.stores.read_if_present(entry.uri):
+        if data := output.own_stores.read_if_present(entry.uri):
             found.append((uris.name(uris.parent(entry.uri)), format.decode_claim(data)))
     return found
 
@@ -173,11 +188,3 @@ def _machine() -> str:
         return f"{socket.gethostname()} {boot} {os.stat('/proc/self/ns/pid').st_ino}"
     except OSError:
         return uuid.uuid4().hex
-
-
-def clear_folder(stores: Stores, folder: str) -> None:
-    """Delete a run's folder, its claim first."""
-    stores.delete(f"{folder}/{CLAIM}")
-    for entry in list(stores.list(folder + "/")):
-        stores.delete(entry.uri)
-    stores.delete(folder)

@@ -1,7 +1,7 @@
 """The frozen plan: which splits of which files each unit holds."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from shardwork.connectors.formats.base import Split
 from shardwork.jobs.output.format import SegmentHeader, Units, segment_of, unit_name
@@ -15,9 +15,9 @@ class Plan:
     def __init__(self, load_segment: Callable[[int], Units] = lambda segment: {}) -> None:
         self.rows: dict[str, int] = {}
         """The planned rows of each unit."""
-        self.remainders: dict[str, Split] = {}
-        """Of each file that is only partly split, the rest that is in no unit yet."""
-        self.accepted: dict[str, str] = {}
+        self._remainders: dict[str, Split] = {}
+        self._accepted: dict[str, str] = {}
+        self._locate: Callable[[str], str] | None = None
         self.listed = False
         self.segments = 0
         self._dropped_in: dict[str, int] = {}
@@ -27,8 +27,8 @@ class Plan:
         """Apply the next segment."""
         for uri in header.dropped:
             self._dropped_in[uri] = self.segments
-            self.accepted.pop(uri, None)
-            self.remainders.pop(uri, None)
+            self._accepted.pop(uri, None)
+            self._remainders.pop(uri, None)
         for unit, rows in header.rows.items():
             if rows is None:
                 del self.rows[unit]
@@ -36,24 +36,43 @@ class Plan:
                 self.rows[unit] = rows
         for uri, rest in header.remainders.items():
             if rest:
-                self.remainders[uri] = rest
+                self._remainders[uri] = rest
             else:
-                self.remainders.pop(uri, None)
-        self.accepted |= header.accepted
+                self._remainders.pop(uri, None)
+        self._accepted |= header.accepted
         self.listed = header.listed
         self.segments += 1
+        self.relocate(self._locate)
+
+    def relocate(self, locate: Callable[[str], str] | None) -> None:
+        """From now on, give and take each file at the place that `locate` has for it."""
+        self._locate = locate
+        vars(self).pop("remainders", None)
+        vars(self).pop("accepted", None)
+
+    @cached_property
+    def remainders(self) -> dict[str, Split]:
+        """Of each file that is only partly split, the rest that is in no unit yet."""
+        return {rest.uri: rest for rest in self._located(list(self._remainders.values()))}
+
+    @cached_property
+    def accepted(self) -> dict[str, str]:
+        """The newer versions of files that do not count as a change."""
+        if not self._locate:
+            return self._accepted
+        return {self._locate(uri): version for uri, version in self._accepted.items()}
 
     def splits(self, unit: str) -> list[Split]:
         """A unit's splits. This is quick for units that are asked for in order."""
         segment = segment_of(unit)
         stored = self._load_segment(segment)[unit]
-        if not self._dropped_in:
-            return stored
-        return [split for split in stored if self._dropped_in.get(split.uri, 0) <= segment]
+        if self._dropped_in:
+            stored = [split for split in stored if self._dropped_in.get(split.uri, 0) <= segment]
+        return self._located(stored)
 
     def version(self, split: Split) -> str:
         """The version of its file that counts as unchanged."""
-        return self.accepted.get(split.uri, split.version)
+        return self._accepted.get(split.source_uri, split.version)
 
     def units_holding(self, files: Collection[str]) -> Iterator[tuple[str, list[Split]]]:
         if not files:
@@ -77,7 +96,8 @@ class Plan:
         named = {unit_name(self.segments, index): unit for index, unit in enumerate(units)}
         rows: dict[str, int | None] = {name: _rows(unit) for name, unit in named.items()}
         remainders = {
-            split.uri: split.rest
+            split.source_uri: split.rest
+            and split.rest._replace(uri=split.source_uri, planned_uri=None)
             for unit in units
             for split in unit
             if split.start or split.end is not None
@@ -91,7 +111,18 @@ class Plan:
         for unit, splits in self.units_holding(gone):
             left = [split for split in splits if split.uri not in gone]
             rows[unit] = _rows(left) if left else None
+        if self._locate:
+            named = {*dropped, *accepted}
+            splits = [split for _, some in self.units_holding(named) for split in some]
+            dropped = sorted({split.source_uri for split in splits if split.uri in gone})
+            accepted = {s.source_uri: accepted[s.uri] for s in splits if s.uri in accepted}
         return SegmentHeader(self.listed and not dropped, rows, {}, dropped, accepted)
+
+    def _located(self, splits: list[Split]) -> list[Split]:
+        if not self._locate:
+            return splits
+        places = zip(splits, map(self._locate, (split.uri for split in splits)), strict=True)
+        return [s if uri == s.uri else s._replace(uri=uri, planned_uri=s.uri) for s, uri in places]
 
 
 def _rows(splits: Sequence[Split]) -> int:

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import pyarrow as pa
 
-from shardwork.connectors import uris
+from shardwork.connectors import tables, uris
 from shardwork.connectors.errors import FatalError, SetupError, StoreError
 from shardwork.connectors.parts import JOB, part_name
 from shardwork.connectors.stores.access import Access, access_to
@@ -142,17 +142,20 @@ class OutputReader:
         buffered: list[pa.Table] = []
         rows = size = 0
         for part in self._parts(columns):
-            for start in range(0, len(part), self._batch_rows):
-                batch = part.slice(start, self._batch_rows)
+            for batch in self._batches(part):
                 buffered.append(batch)
                 rows += len(batch)
                 size += batch.nbytes
                 if rows >= self._batch_rows // 2 or size > _BATCH_BYTES:
-                    yield pa.concat_tables(buffered).combine_chunks()
+                    yield tables.compact(pa.concat_tables(buffered))
                     buffered = []
                     rows = size = 0
         if buffered:
-            yield pa.concat_tables(buffered).combine_chunks()
+            yield tables.compact(pa.concat_tables(buffered))
+
+    def _batches(self, part: pa.Table) -> Iterator[pa.Table]:
+        for start in range(0, len(part), self._batch_rows):
+            yield from tables.bounded_slices(part.slice(start, self._batch_rows), _BATCH_BYTES)
 
     def _parts(self, columns: Sequence[str] | None) -> Iterator[pa.Table]:
         names = list(dict.fromkeys(columns or self.schema.names))

@@ -68,6 +68,7 @@ class ResolvedJob:
         self._code = dict(earlier.code) if earlier else {}
 
         self.differences: Differences = {}
+        self._accepted = set() if has_success else set(READING_SETTINGS)
         if not earlier:
             return
         for key, value in self._settings.items():
@@ -121,6 +122,10 @@ class ResolvedJob:
             if setting not in self.differences
         ]
 
+    def accept(self, setting: str) -> None:
+        """Record this setting's change without `--allow-change`, since it changes no row."""
+        self._accepted.add(setting)
+
     def check_differences(self, *, allow_change: bool) -> None:
         """Raise SetupError if the output was made with other settings."""
         if self._changes_kind_of_row():
@@ -133,7 +138,7 @@ class ResolvedJob:
             if key.endswith(CONTENT)
             else f"  {key}: {json.dumps(old)} -> {json.dumps(new)}"
             for key, (old, new) in self.differences.items()
-            if self.has_success or key not in READING_SETTINGS
+            if key not in self._accepted
         ]
         if allow_change or not lines:
             return

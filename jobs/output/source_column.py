@@ -24,7 +24,7 @@ def of_records(file: str, positions: Indices) -> pa.Array:
 def of_split(split: Split) -> str:
     """The source of a media file, or of the placeholder row for a split that cannot be read."""
     whole = split.start == 0 and split.end is None
-    return storable(split.uri) + ("" if whole else f"#{split.start}-{split.end or ''}")
+    return storable(split.source_uri) + ("" if whole else f"#{split.start}-{split.end or ''}")
 
 
 def file_finder(splits: Iterable[Split]) -> Callable[[str], str | None]:
@@ -33,8 +33,8 @@ def file_finder(splits: Iterable[Split]) -> Callable[[str], str | None]:
     # A prepared row keeps the source that it was first read from. Its unit has only its part.
     if splits and format_of(splits[0]).has_own_keys:
         return lambda source: splits[0].uri
-    whole = {storable(split.uri): split.uri for split in splits}
+    whole = {storable(split.source_uri): split.uri for split in splits}
     with_records = {
-        storable(split.uri): split.uri for split in splits if not format_of(split).is_one_row
+        storable(split.source_uri): split.uri for split in splits if not format_of(split).is_one_row
     }
     return lambda source: whole.get(source) or with_records.get(source.rpartition("#")[0])

@@ -3,7 +3,7 @@
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -22,18 +22,20 @@ from shardwork.connectors.parts import (
     unit_of,
 )
 from shardwork.connectors.stores.client import Stores
+from shardwork.connectors.stores.confirming import confirming
 from shardwork.connectors.stores.driver import Entry
 from shardwork.connectors.threads import thread_map
 from shardwork.jobs.output import format, source_column
 from shardwork.jobs.output.counts import COUNTED_COLUMNS, RowCounts
-from shardwork.jobs.output.format import SegmentHeader, StoredJob, Throughput, Units
+from shardwork.jobs.output.format import RunBaseline, SegmentHeader, StoredJob, Throughput, Units
 from shardwork.jobs.output.plan import Plan
+from shardwork.jobs.output.relocation import relocate
 from shardwork.jobs.summary import Summary
 
 T = TypeVar("T")
 
 RESTORE = "Restore it, or start again with --overwrite."
-_DELETE_CACHE = "It is only a cache. Delete it, and run the command again."
+_DAMAGE = (ValueError, LookupError, TypeError, AttributeError, OSError, EOFError, zlib.error)
 
 
 @dataclass
@@ -65,6 +67,20 @@ class OutputState:
         written = self.parts[unit].rows if unit in self.parts else 0
         return max(self.plan.rows[unit] - written, 0)
 
+    def baseline(self) -> RunBaseline:
+        """What a run begins from."""
+        segments = max((format.segment_of(unit) + 1 for unit in self.parts), default=0)
+        earlier = (unit for unit in list(self.plan.rows) if format.segment_of(unit) < segments)
+        unfinished = [unit for unit in earlier if not self.is_done(unit)]
+        return RunBaseline(segments, {u: self.parts.get(u, RowCounts()) for u in unfinished})
+
+    def counts_since(self, baseline: RunBaseline) -> RowCounts:
+        return RowCounts.total(
+            counts.without(baseline.unfinished.get(unit, RowCounts()))
+            for unit, counts in self.parts.items()
+            if unit in baseline.unfinished or format.segment_of(unit) >= baseline.segments
+        )
+
     def summary(self, output: str) -> Summary:
         counts = self.counts
         # The planner's thread may be adding units.
@@ -88,6 +104,11 @@ class Output:
     stores: Stores
     uri: str
 
+    @property
+    def own_stores(self) -> Stores:
+        """The stores for the output's own files, where one wrong reply would cost rows."""
+        return confirming(self.stores)
+
     def part(self, unit: str) -> str:
         return f"{self.uri}/{part_name(unit)}"
 
@@ -105,12 +126,12 @@ class Output:
     def read_part(
         self, unit: str, columns: Sequence[str] | None = None, schema: pa.Schema | None = None
     ) -> pa.Table:
-        return read_part(self.stores, self.part(unit), columns, schema)
+        return read_part(self.own_stores, self.part(unit), columns, schema)
 
     def part_versions(self) -> dict[str, str]:
         """The store's version of each unit's part."""
         versions = {}
-        for entry in self.stores.list(f"{self.uri}/part-"):
+        for entry in self.own_stores.list(f"{self.uri}/part-"):
             if unit := unit_of(uris.below(self.uri, entry.uri)):
                 versions[unit] = entry.version
         return versions
@@ -120,11 +141,12 @@ class Output:
         file = self.stores.stat(self.uri)
         if file and (file.size or uris.scheme(self.uri) == "file"):
             raise SetupError(f"output: {uris.display(self.uri)} is a file, and must be a folder.")
-        has_job = False
-        for name in self.names():
+        names = list(self.names())
+        has_job = f"{STATE_FOLDER}/{JOB}" in names
+        for name in names:
             if name.startswith((".", f"{STATE_FOLDER}/")):
                 continue
-            has_job = has_job or self.stores.stat(self.own(JOB)) is not None
+            has_job = has_job or self.own_stores.stat(self.own(JOB)) is not None
             if not (has_job and is_output_file(name)):
                 raise SetupError(
                     f"output: {uris.display(self.uri)} holds files that Shardwork did not write, "
@@ -150,19 +172,24 @@ class Output:
 
     def load(self) -> OutputState:
         if not (stored_job := self.read_job_file()):
+            if self.own(JOB) in (entry.uri for entry in self.own_stores.list(self.own(""))):
+                raise FatalError(f"{uris.display(self.own(JOB))} is listed, but cannot be read.")
             return OutputState(plan=self.empty_plan())
         # Parts come before their markers and the plan, which a live run writes the other way round.
-        marked_complete = self.stores.stat(self.success) is not None
+        marked_complete = self.own_stores.stat(self.success) is not None
         parts = self._count_parts(self.part_versions())
         partial = self.partial_units()
-        return OutputState(stored_job, self.read_plan(), parts, partial, marked_complete)
+        return OutputState(stored_job, self.read_plan(stored_job), parts, partial, marked_complete)
 
     def partial_units(self) -> set[str]:
-        markers = (uris.name(entry.uri) for entry in self.stores.list(self.own(format.OPEN)))
+        markers = (uris.name(entry.uri) for entry in self.own_stores.list(self.own(format.OPEN)))
         return {name for name in markers if not name.startswith(".")}
 
     def throughput(self) -> Throughput:
-        return self.read_own(format.THROUGHPUT, format.decode_throughput) or Throughput()
+        return self.read_cache(format.THROUGHPUT, format.decode_throughput) or Throughput()
+
+    def last_baseline(self) -> RunBaseline:
+        return self.read_cache(format.LAST_RUN, format.decode_baseline) or RunBaseline()
 
     def speed(self) -> float | None:
         """Rows a second, over the runs that came to their end."""
@@ -180,18 +207,23 @@ class Output:
 
         return Plan(load_segment)
 
-    def read_plan(self) -> Plan:
+    def read_plan(self, stored_job: StoredJob | None = None) -> Plan:
+        """With the job, its files are given where they are now."""
+        stores = self.own_stores
+
         def read_header(file: Entry) -> SegmentHeader:
-            with _naming_damage(file.uri), self.stores.open(file.uri, file.size, 1 << 17) as opened:
+            with _naming_damage(file.uri), stores.open(file.uri, file.size, 1 << 17) as opened:
                 return format.decode_segment_header(opened)
 
-        listed = self.stores.list(self.own(format.PLAN))
+        listed = stores.list(self.own(format.PLAN))
         segments = [file for file in listed if re.search(r"/\d+\.json\.gz$", file.uri)]
         if [file.uri for file in segments] != list(map(self.segment, range(len(segments)))):
             raise self._plan_has_a_gap()
         plan = self.empty_plan()
         for header in thread_map(read_header, segments):
             plan.extend(header)
+        if stored_job:
+            relocate(self.stores, plan, stored_job, stored_job.settings["input.root"])
         return plan
 
     def files_with_rows(self, state: OutputState, files: set[str]) -> set[str]:
@@ -226,7 +258,7 @@ class Output:
     def names(self) -> Iterator[str]:
         """The path of every file, relative to the folder."""
         try:
-            for file in self.stores.list(self.uri + "/"):
+            for file in self.own_stores.list(self.uri + "/"):
                 yield uris.below(self.uri, file.uri)
         except StoreError as error:
             if error.cause == "missing":
@@ -235,9 +267,16 @@ class Output:
 
     def read_own(self, name: str, decode: Callable[[bytes], T], advice: str = RESTORE) -> T | None:
         """Decode a file of `_shardwork/`, if it is there. Damage is a FatalError with `advice`."""
-        data = self.stores.read_if_present(self.own(name))
+        data = self.own_stores.read_if_present(self.own(name))
         with _naming_damage(self.own(name), advice):
             return None if data is None else decode(data)
+
+    def read_cache(self, name: str, decode: Callable[[bytes], T]) -> T | None:
+        """As `read_own`, for a file that can be done without. A damaged one counts as absent."""
+        data = self.own_stores.read_if_present(self.own(name))
+        with suppress(*_DAMAGE):
+            return None if data is None else decode(data)
+        return None
 
     def _count_parts(self, versions: dict[str, str]) -> dict[str, RowCounts]:
         """Each part's counts: from the cache, or from the part if its version is not there."""
@@ -245,7 +284,11 @@ class Output:
         def count(unit: str) -> RowCounts:
             return RowCounts.of(self.read_part(unit, COUNTED_COLUMNS))
 
-        cached = self.read_own(format.COUNTS, format.decode_counts, _DELETE_CACHE) or {}
+        cached = self.read_cache(format.COUNTS, format.decode_counts) or {}
+        # A part that was once counted is looked up before it is taken to be gone.
+        unlisted = [unit for unit in cached if unit not in versions]
+        found = zip(unlisted, thread_map(self.stores.stat, map(self.part, unlisted)), strict=True)
+        versions = versions | {unit: entry.version for unit, entry in found if entry}
         parts = {
             unit: counts
             for unit, (version, counts) in cached.items()
@@ -262,7 +305,7 @@ class Output:
 def _naming_damage(uri: str, advice: str = RESTORE) -> Iterator[None]:
     try:
         yield
-    except (ValueError, KeyError, TypeError, OSError, EOFError, zlib.error) as error:
+    except _DAMAGE as error:
         raise FatalError(
             f"{uris.display(uri)} is damaged ({describe(error)[:200]}). {advice}"
         ) from error

@@ -6,14 +6,13 @@ parts, a cache holds the rows of earlier versions for each unit. All other rows 
 
 from bisect import bisect_right
 from collections import Counter
-from contextlib import suppress
 from datetime import datetime
 from typing import Any, NamedTuple
 
 import pyarrow.compute as pc
 
 from shardwork.connectors import uris
-from shardwork.connectors.errors import FatalError, StoreError
+from shardwork.connectors.errors import StoreError
 from shardwork.connectors.threads import thread_map
 from shardwork.jobs.output import format
 from shardwork.jobs.output.format import CODE, CONTENT, EarlierRows, StoredJob
@@ -59,9 +58,7 @@ def earlier_rows(output: Output, state: OutputState) -> EarlierRows | None:
     starts = _starts(state.stored_job)
     if not starts:
         return None
-    cached = None
-    with suppress(FatalError):
-        cached = output.read_own(format.VERSIONS, format.decode_earlier_rows)
+    cached = output.read_cache(format.VERSIONS, format.decode_earlier_rows)
     stored = {unit: one for unit, one in output.part_versions().items() if unit in state.parts}
     if cached and cached.until == starts[-1]:
         parts = {unit: entry for unit, entry in cached.parts.items() if unit in stored}

@@ -3,16 +3,19 @@
 import threading
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
 
+import pyarrow as pa
+
 from shardwork.connectors import tables
-from shardwork.connectors.errors import FatalError
+from shardwork.connectors.errors import FatalError, StoreError
 from shardwork.connectors.formats.base import Split
 from shardwork.connectors.parts import JOB, part_name, write_part
 from shardwork.connectors.threads import thread_map
-from shardwork.jobs.output import format, source_column, versions
+from shardwork.jobs.output import deletion, format, source_column, versions
 from shardwork.jobs.output.counts import RowCounts
 from shardwork.jobs.output.format import (
     INTENT,
@@ -40,13 +43,14 @@ class Writer:
     """
 
     def __init__(self, output: Output, lease: Lease) -> None:
-        self.stores = replace(output.stores, before_change=lease.check)
+        self.stores = replace(output.own_stores, before_change=lease.check)
         """They check the lease before each change."""
         self.state = OutputState(plan=output.empty_plan())
         self._output = output
         self._lease = lease
         self._started = datetime.now(UTC)
         self._counts_due = time.monotonic() + _SAVE_COUNTS_SECONDS
+        self._is_baseline_due = False
         self._moving: set[str] = set()
         self._marking = threading.Lock()
         self._saving = threading.Lock()
@@ -54,13 +58,15 @@ class Writer:
     def finish_intent(self) -> None:
         """Finish what a crashed run left half done."""
         intent = self._output.read_own(INTENT, format.decode_intent)
-        if intent is None:
+        listed = (entry.uri for entry in self.stores.list(self._output.own(INTENT)))
+        # A cache may still serve one that was deleted long ago.
+        if intent is None or self._output.own(INTENT) not in listed:
             return
         if intent.overwrite:
             self.clear()
         else:
             self._purge(self._output.read_plan(), intent.purge)
-            self.stores.delete(self._output.own(INTENT))
+            deletion.marker(self.stores, self._output.own(INTENT))
 
     def open(self) -> None:
         """Load the output's state, in order to add to it."""
@@ -75,25 +81,36 @@ class Writer:
             )
 
     def clear(self) -> None:
-        """Delete what earlier runs wrote. job.json goes last: it proves whose files they are."""
+        """For `--overwrite`: delete what earlier runs wrote."""
         output = self._output
-        if not self.stores.stat(output.own(JOB)):
-            self.stores.delete(output.own(INTENT))
-            return
-        self.stores.delete(output.success)
-        self._write(INTENT, format.encode_intent(Intent(overwrite=True)))
-        last = [output.own(JOB), output.own(INTENT)]
-        state_files = [
-            entry.uri
-            for entry in self.stores.list(output.own(""))
-            if entry.uri not in last and not entry.uri.startswith(output.own(format.RUNS))
-        ]
-        parts = [output.part(unit) for unit in output.part_versions()]
-        for files in (parts, state_files):
-            list(thread_map(self.stores.delete, files))
-        for uri in last:
-            self.stores.delete(uri)
+        if self.stores.stat(output.own(JOB)):
+            deletion.marker(self.stores, output.success)
+            self.write(output.own(INTENT), format.encode_intent(Intent(overwrite=True)))
+            deletion.everything(output, self.stores)
+        else:
+            deletion.unused_state(output, self.stores, ())
         self.state = OutputState(plan=output.empty_plan())
+
+    def forget_plan(self) -> None:
+        """Start afresh in an output that has no part."""
+        deletion.unused_state(self._output, self.stores, self.state.plan.rows)
+        self.mark_incomplete()
+        self.state = OutputState(plan=self._output.empty_plan())
+
+    def write(self, uri: str, data: bytes) -> None:
+        """Store a file of the output, fenced as a part is.
+
+        It is staged in the run's folder, which a successor empties. So however late the request
+        to move it arrives, it changes nothing after a takeover.
+        """
+        staged = self._new_staged()
+        self.stores.write(staged, data)
+        with self._fenced():
+            deletion.replace_state_file(self.stores, staged, uri)
+
+    def begin_run(self) -> None:
+        """From its first commit on, this is the run whose verdict an idle one repeats."""
+        self._is_baseline_due = True
 
     def store_job(self, stored_job: StoredJob) -> None:
         """Store the job that this run writes with, and the release of Shardwork that runs it."""
@@ -123,17 +140,20 @@ class Writer:
         self._store_segment(header, {})
         if to_purge:
             self._purge(self.state.plan, to_purge)
-            self.stores.delete(self._output.own(INTENT))
+            deletion.marker(self.stores, self._output.own(INTENT))
 
     def commit(self, unit: str, staged: str, counts: RowCounts, *, is_complete: bool) -> None:
         """Move a staged part into place. `is_complete` if it holds all of its unit's rows."""
         self.mark_incomplete()
-        if not is_complete and unit not in self.state.partial:
-            self._write(OPEN + unit, b"")
-            self.state.partial.add(unit)
+        with self._marking:
+            if self._is_baseline_due:
+                self._write(format.LAST_RUN, format.encode_baseline(self.state.baseline()))
+                self._is_baseline_due = False
+        if not is_complete:
+            self.mark_open(unit)
         self._replace_part(unit, staged, counts)
         if is_complete and unit in self.state.partial:
-            self.stores.delete(self._output.own(OPEN + unit))
+            deletion.marker(self.stores, self._output.own(OPEN + unit))
             self.state.partial.remove(unit)
         if time.monotonic() > self._counts_due and self._saving.acquire(blocking=False):
             try:
@@ -141,11 +161,17 @@ class Writer:
             finally:
                 self._saving.release()
 
+    def mark_open(self, unit: str) -> None:
+        """Record that a unit has been begun, and is not done."""
+        if unit not in self.state.partial:
+            self._write(OPEN + unit, b"")
+            self.state.partial.add(unit)
+
     def mark_incomplete(self) -> None:
         """Remove `_SUCCESS`."""
         with self._marking:
             if self.state.marked_complete:
-                self.stores.delete(self._output.success)
+                deletion.marker(self.stores, self._output.success)
                 self.state.marked_complete = False
 
     def finish(self, summary: Summary, *, is_retry: bool) -> None:
@@ -160,11 +186,27 @@ class Writer:
         summary.versions = versions.labelled(self.state, earlier_rows)
         self._write(format.SUMMARY, format.encode_summary(summary))
         if summary.complete and not self.state.marked_complete:
-            self.stores.write(self._output.success, b"")
+            self.write(self._output.success, b"")
             self.state.marked_complete = True
 
     def _write(self, name: str, data: bytes) -> None:
-        self.stores.write(self._output.own(name), data)
+        self.write(self._output.own(name), data)
+
+    def _new_staged(self) -> str:
+        return f"{self._lease.folder}/{uuid.uuid4().hex}"
+
+    def _stage_part(self, table: pa.Table) -> str:
+        write_part(self.stores, staged := self._new_staged(), table)
+        return staged
+
+    @contextmanager
+    def _fenced(self) -> Iterator[None]:
+        """Name a takeover as the reason why a staged file is gone, if it is."""
+        try:
+            yield
+        except StoreError:
+            self._lease.check()
+            raise
 
     def _save_versions(self, earlier_rows: format.EarlierRows | None) -> None:
         if earlier_rows:
@@ -179,8 +221,7 @@ class Writer:
         self._write(JOB, format.encode_job(new_job.model_copy(update={"changing_columns": True})))
 
         def rewrite(unit: str) -> None:
-            staged = f"{self._lease.folder}/{uuid.uuid4().hex}"
-            write_part(self.stores, staged, with_columns(self._output.read_part(unit), schema))
+            staged = self._stage_part(with_columns(self._output.read_part(unit), schema))
             self._replace_part(unit, staged, self.state.parts[unit])
 
         list(thread_map(rewrite, list(self.state.parts)))
@@ -188,12 +229,16 @@ class Writer:
     def _store_segment(self, header: SegmentHeader, units: Units) -> None:
         plan = self.state.plan
         self.mark_incomplete()
+        if self._output.stores.stat(self._output.segment(plan.segments)):
+            raise FatalError("The plan is longer than the store showed it earlier. Run again.")
         self._write(format.segment_file(plan.segments), format.encode_segment(header, units))
         plan.extend(header)
 
     def _replace_part(self, unit: str, staged: str, counts: RowCounts) -> None:
         self._moving.add(unit)
-        self.stores.move(staged, self._output.part(unit))
+        old = self.state.parts.get(unit)
+        with self._fenced():
+            deletion.replace_part(self._output, self.stores, unit, staged, old=old, new=counts)
         self.state.parts[unit] = counts
         self._moving.remove(unit)
 
@@ -216,8 +261,7 @@ class Writer:
         """Leave in each unit's part only the rows of the files that the plan still gives it."""
         for unit in sorted(self._output.part_versions().keys() & units):
             if unit not in plan.rows:
-                self.stores.delete(self._output.part(unit))
-                self.stores.delete(self._output.own(OPEN + unit))
+                deletion.rows_of_dropped_files(self._output, self.stores, unit, None)
                 self.state.parts.pop(unit, None)
                 self.state.partial.discard(unit)
                 continue
@@ -225,6 +269,5 @@ class Writer:
             part = self._output.read_part(unit)
             stays = [file_of(source) is not None for source in part["source"].to_pylist()]
             part = tables.where(part, stays)
-            staged = f"{self._lease.folder}/{uuid.uuid4().hex}"
-            write_part(self.stores, staged, part)
-            self._replace_part(unit, staged, RowCounts.of(part))
+            deletion.rows_of_dropped_files(self._output, self.stores, unit, self._stage_part(part))
+            self.state.parts[unit] = RowCounts.of(part)

@@ -7,7 +7,9 @@ from functools import cached_property
 from shardwork.connectors.formats.base import Split
 from shardwork.connectors.formats.registry import format_of
 from shardwork.connectors.stores.driver import Entry
+from shardwork.connectors.threads import thread_map
 from shardwork.jobs.config.job import Input
+from shardwork.jobs.output.relocation import is_left_behind
 from shardwork.jobs.output.state import Output, OutputState
 from shardwork.jobs.planning.fingerprints import Fingerprints, Seen
 
@@ -29,6 +31,8 @@ class InputChanges:
     removed: list[str] = field(default_factory=list)
     outside: set[str] = field(default_factory=set)
     """Unfinished files that `input.uri` no longer reaches. They are left alone."""
+    gone: set[str] = field(default_factory=set)
+    """Removed files that a run has begun on. Their unread parts become `missing` rows."""
     warnings: list[str] = field(default_factory=list)
 
     @property
@@ -46,6 +50,10 @@ class _Unconfirmed:
     unfinished: set[str] = field(default_factory=set)
     half_read: set[str] = field(default_factory=set)
     """The unfinished ones that can be read on only in the version that was planned."""
+    begun: set[str] = field(default_factory=set)
+    """The record files of units on which a run has found a file to be unreadable."""
+    planned: dict[str, Split] = field(default_factory=dict)
+    """A split of each file that may lose rows."""
 
 
 class ListingDiff:
@@ -89,6 +97,7 @@ class ListingDiff:
     def conclude(self, covers: Callable[[str], bool], given: Input) -> InputChanges:
         """The changes, once the listing has ended. `covers` tells if it looked where a file was."""
         found = self._unconfirmed(covers if not given.prepared else lambda uri: True)
+        self._look_up(found, given)
         changes = InputChanges(removed=list(found.gone), outside=found.outside)
         if changes.outside:
             changes.warnings.append(
@@ -97,7 +106,8 @@ class ListingDiff:
         lost = set(found.gone) if given.prepared else found.unfinished & found.gone.keys()
         with_rows = self._output.files_with_rows(self._state, {*lost, *self._differing})
         changes.changed = [uri for uri in self._differing if uri in with_rows]
-        changes.dropped = sorted(lost - with_rows)
+        changes.gone = lost & (with_rows | found.begun)
+        changes.dropped = sorted(lost - changes.gone)
         if given.prepared:
             # A row can move between prepared parts, so no old row can stay beside new ones.
             target = changes.dropped if given.on_change == "replace" else changes.blocked
@@ -126,6 +136,32 @@ class ListingDiff:
                 units_outside += 1
         return list(self._differing), list(gone), units_outside
 
+    def _look_up(self, found: _Unconfirmed, given: Input) -> None:
+        """Ask the store about each file that would lose rows. A listing may be short, or stale."""
+        doubtful = {uri for uri in found.gone if given.prepared or uri in found.unfinished}
+        planned = {
+            uri: split
+            for uri, split in found.planned.items()
+            if uri in doubtful or uri in self._differing
+        }
+        entries = thread_map(self._output.own_stores.stat, planned)
+        for (uri, split), entry in zip(planned.items(), entries, strict=True):
+            if entry:
+                found.gone.pop(uri, None)
+                is_half_read = uri in found.half_read
+                if entry.version == (
+                    split.version if is_half_read else self._state.plan.version(split)
+                ):
+                    self._differing.pop(uri, None)
+                else:
+                    self._differing[uri] = entry
+            elif uri in self._differing:
+                del self._differing[uri]
+                found.gone[uri] = None
+            elif is_left_behind(self._output.stores, split):
+                del found.gone[uri]
+                found.outside.add(uri)
+
     def _unconfirmed(self, covers: Callable[[str], bool]) -> _Unconfirmed:
         found = _Unconfirmed()
         if self._planned.all_seen and not self._differing:
@@ -136,10 +172,17 @@ class ListingDiff:
                 if seen == Seen.SAME:
                     continue
                 is_unfinished = not is_done or split.uri in self._state.plan.remainders
+                if split.planned_uri and seen == Seen.NOT_YET and not is_unfinished:
+                    # It may belong to an earlier root alone.
+                    continue
+                if is_unfinished or seen == Seen.CHANGED or format_of(split).has_own_keys:
+                    found.planned[split.uri] = split
                 if is_unfinished:
                     found.unfinished.add(split.uri)
                     if not format_of(split).is_one_row:
                         found.half_read.add(split.uri)
+                        if unit in self._state.partial and unit not in self._state.parts:
+                            found.begun.add(split.uri)
                 if seen == Seen.NOT_YET and covers(split.uri):
                     found.gone[split.uri] = None
                 elif seen == Seen.NOT_YET and is_unfinished:

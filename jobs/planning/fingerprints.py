@@ -45,7 +45,17 @@ class Fingerprints:
         if not len(self._fingerprints):
             return [Seen.UNKNOWN] * len(uris)
         places, known = self._find(uris)
-        same = (self._bytes(places)[:, _NAME_BYTES:] == _hashes(versions)).all(axis=1)
+        version_hashes = _hashes(versions)
+        same = (self._bytes(places)[:, _NAME_BYTES:] == version_hashes).all(axis=1)
+        for index in np.flatnonzero(known & ~same):
+            # Files from two earlier roots may have come to one place.
+            wanted = np.hstack(
+                [self._bytes(places[[index]])[0, :_NAME_BYTES], version_hashes[index]]
+            )
+            place = min(
+                self._fingerprints.searchsorted(wanted.view(_FINGERPRINT))[0], len(self._seen) - 1
+            )
+            same[index] = (self._bytes(np.array([place]))[0] == wanted).all()
         self._seen[places[known]] = np.where(same[known], Seen.SAME, Seen.CHANGED)
         return self._outcomes(places, known)
 

@@ -18,7 +18,7 @@ from shardwork.jobs.output import source_column
 from shardwork.jobs.output.state import Output, OutputState
 from shardwork.jobs.output.writer import Writer
 from shardwork.jobs.planning.diff import InputChanges
-from shardwork.jobs.worker.read import FileChanged, rows_to_run
+from shardwork.jobs.worker.read import UnreadFile, rows_to_run
 
 SAMPLE_SPLITS = 8
 
@@ -80,7 +80,7 @@ def limit_rows(
     for work in work_items:
         try:
             count = sum(map(len, rows_to_run(context, work)))
-        except FileChanged:
+        except UnreadFile:
             # Its worker finds the same, and reports it.
             count = 0
         taken = min(count, rows)
@@ -156,7 +156,7 @@ def _changes_since(output: Output, state: OutputState, splits: list[Split]) -> I
 def _current_version(output: Output, uri: str) -> str | None:
     """A file's version: None if it is gone, or empty if the store fails and a worker must check."""
     try:
-        entry = output.stores.with_attempts(3).stat(uri)
+        entry = output.own_stores.with_attempts(3).stat(uri)
     except StoreError:
         return ""
     return entry.version if entry else None

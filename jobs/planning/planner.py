@@ -117,7 +117,8 @@ class Planner(WorkSource):
             if not (unit := self._ready.get()):
                 return
             if work := pending_work(self._state, unit, self._excluded):
-                yield replace(work, is_awaited=unit in self._trial_units)
+                gone = frozenset(self.changes.gone.intersection(s.uri for s in work.splits))
+                yield replace(work, is_awaited=unit in self._trial_units, gone=gone)
 
     def observer(self) -> Callable[[UnitOutcome], None]:
         self._is_running = True
@@ -207,7 +208,12 @@ class Planner(WorkSource):
         while not self._listing.ended:
             yield from self._plan_new_files([], None)
             self._list_more()
-        yield from self._plan_new_files(self._remainders(), self.changes)
+        remainders, changes = self._remainders(), self.changes
+        if gone := [[rest] for rest in remainders if rest.uri in changes.gone]:
+            yield _NextSegment(gone, changes, is_last=False)
+            changes = InputChanges()
+        there = [rest for rest in remainders if rest.uri not in self.changes.gone]
+        yield from self._plan_new_files(there, changes)
 
     def _run_trials(
         self, splits: list[Split], max_rows: int, changes: InputChanges | None

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import accumulate, islice
 
 from shardwork.connectors import uris
+from shardwork.connectors.blame import needs_control
 from shardwork.connectors.errors import SetupError, StoreError
 from shardwork.connectors.formats.base import Split
 from shardwork.connectors.formats.compression import is_compressed
@@ -55,7 +56,7 @@ def plan_units(
             )
         except StoreError as error:
             # If this error were transient, one worker would get all the rest of a large file.
-            if rest.start and error.cause == "unavailable":
+            if rest.start and needs_control(error.cause):
                 raise
             # Whoever reads the split meets the error again, and writes it as a row.
             return [rest]
@@ -114,6 +115,9 @@ def _first_splits(
         rows = size.for_corpus(total).rows(total)
     # A file that cannot be read counts as one row, and says nothing of the others.
     is_typical = sample[0].rows > 1 or largest.size < size.max_bytes // _MAX_RECORD_FILES_PER_UNIT
+    # A compressed file may hold thousands of times its size.
+    decoded = sample[-1].decoded_bytes * sum(one.rows for one in sample) // max(sample[-1].rows, 1)
+    expansion = max(decoded // max(largest.size, 1), 1)
     # The driver cannot open each of a million small files.
     may_estimate = is_whole and not largest.start and is_typical and len(files) > _MAX_FILES_TO_OPEN
 
@@ -121,9 +125,10 @@ def _first_splits(
         if file == largest and rows == sample_rows:
             return sample
         estimate = max(round(file.size * rows_per_byte), 1)
-        is_small = 2 * estimate <= rows and file.size < size.max_bytes // 16
+        decoded_bytes = file.size * expansion
+        is_small = 2 * estimate <= rows and decoded_bytes < size.max_bytes // 16
         if may_estimate and is_small and not file.start and _kind(file) == _kind(largest):
-            return [file._replace(rows=estimate)]
+            return [file._replace(rows=estimate, decoded_bytes=decoded_bytes)]
         return split(file, rows, 2)
 
     return thread_map(first_splits, files), rows
@@ -141,12 +146,13 @@ def _group_records(
     shared_rows = shared_bytes = 0
     for splits in first_splits:
         first = splits[0]
+        first_bytes = max(first.size, first.decoded_bytes)
         is_alone = first.start or first.end is not None or format_of(first).has_own_keys
         if shared and (
             is_alone
             or len(shared) == _MAX_RECORD_FILES_PER_UNIT
             or shared_rows + first.rows > rows
-            or shared_bytes + first.size > size.max_bytes
+            or shared_bytes + first_bytes > size.max_bytes
         ):
             yield shared
             shared, shared_rows, shared_bytes = [], 0, 0
@@ -155,7 +161,7 @@ def _group_records(
         else:
             shared.append(first)
             shared_rows += first.rows
-            shared_bytes += first.size
+            shared_bytes += first_bytes
     if shared:
         yield shared
 

@@ -6,41 +6,35 @@ from typing import Any
 
 import numpy as np
 
-from shardwork.jobs.messages import Shard
+from shardwork.jobs.messages import ItemStore
 from shardwork.jobs.worker.poison_rows import RetryPlan
-from shardwork.jobs.worker.write import PartBuilder
 
 
 @dataclass(frozen=True)
 class ShardItems:
-    """The `Items` of one shard, without the rows that have failed or are known to crash."""
+    """The `Items` of one stage of one unit."""
 
-    shard: Shard
+    name: str
+    items: ItemStore
+    runnable: np.ndarray
+    """Whether each row needs an answer."""
     plan: RetryPlan
-    part: PartBuilder
-
-    @property
-    def name(self) -> str:
-        return self.shard.work.unit
-
-    @property
-    def has_success(self) -> bool:
-        return self.part.has_success
+    sort_keys: np.ndarray | None = None
 
     def rows(self) -> list[int]:
-        rows: list[int] = np.flatnonzero(self._runnable()).tolist()
+        rows: list[int] = np.flatnonzero(self.runnable).tolist()
         return rows
 
     def batches(self, size: int) -> Iterator[Sequence[int]]:
         """Suspects of an earlier crash first, in small batches; then the rest, by sort key."""
         size = min(size, self.plan.max_batch_size)
-        runnable = self._runnable()
+        runnable = self.runnable.copy()
         for suspects in self.plan.suspect_batches:
             if batch := [row for row in suspects if runnable[row]]:
                 runnable[batch] = False
                 yield batch
         rest = np.flatnonzero(runnable)
-        keys = self.shard.sort_keys
+        keys = self.sort_keys
         if keys is not None:
             rest = rest[np.argsort(keys[rest], kind="stable")]
         for start in range(0, len(rest), size):
@@ -51,9 +45,4 @@ class ShardItems:
             yield range(first, last + 1) if is_range else rows.tolist()
 
     def take(self, rows: Sequence[int], fresh: bool = False) -> Any:
-        return self.shard.items.take(rows, fresh)
-
-    def _runnable(self) -> Any:
-        runnable = self.shard.table["error"].is_null().to_numpy().copy()
-        runnable[list(self.plan.poison_rows)] = False
-        return runnable
+        return self.items.take(rows, fresh)

@@ -60,7 +60,7 @@ def file_row(split: Split) -> Row:
 
 def record_row(given: Input, split: Split, record: Record) -> Row:
     """A manifest's row, or the error in its media, slice or language."""
-    source = source_column.of_record(storable(split.uri), record.position)
+    source = source_column.of_record(storable(split.source_uri), record.position)
     fields = record.fields
     if isinstance(fields, RowError):
         return Row(source, fields)

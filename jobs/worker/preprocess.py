@@ -1,31 +1,40 @@
 """Validates and preprocesses a unit's rows into a shard."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from shardwork.connectors.errors import FatalError, RowError, describe
-from shardwork.connectors.media import EmbeddedMedia, Media, fetch
-from shardwork.connectors.stores.outage import OutageProbe
+from shardwork.connectors.errors import FatalError, RowError, StoreError, describe
+from shardwork.connectors.media import EmbeddedMedia, Media, StoredMedia, fetch
 from shardwork.connectors.threads import prefetch
 from shardwork.connectors.uris import LOCAL
+from shardwork.inference.backends.base import ControlRow
 from shardwork.inference.rows import RowInput
 from shardwork.jobs.messages import ItemStore, RunContext, Shard, WorkItem
 from shardwork.jobs.output.schema import input_columns
+from shardwork.jobs.worker.batching import ShardItems
+from shardwork.jobs.worker.isolation import Isolator, NeedsRestart, StageHealth
 from shardwork.jobs.worker.items import ArrowItems, ObjectItems, RecordItems
 from shardwork.jobs.worker.media_rows import Row, media_uris
-from shardwork.jobs.worker.read import first_rows, rows_to_run
+from shardwork.jobs.worker.read import first_rows, gone_error, outage_probe, rows_to_run
 from shardwork.jobs.worker.watchdog import Watchdog
 from shardwork.jobs.worker.write import with_errors
 
+_OUT_OF_MEMORY = RowError("unavailable", "The worker ran out of memory while decoding.")
 
-def preprocess(context: RunContext, work: WorkItem, watchdog: Watchdog | None) -> Shard:
-    """The shard of a work item. Raises FileChanged if a record file is not as it was planned."""
+
+def preprocess(
+    context: RunContext,
+    work: WorkItem,
+    watchdog: Watchdog | None,
+    find_controls: Callable[[int], Iterable[ControlRow]] = lambda skip: (),
+) -> Shard:
+    """The shard of a work item. Raises UnreadFile if a record file is not as it was planned."""
     found = rows_to_run(context, work)
     if work.limit is not None and work.limit < sum(map(len, found)):
         found = first_rows(found, work.limit)
@@ -40,10 +49,12 @@ def preprocess(context: RunContext, work: WorkItem, watchdog: Watchdog | None) -
     items: ItemStore
     sort_keys = None
     if not context.takes_records:
+        all_rows = [row for some in data for row in some]
+        encoder = _Encoder(context, work, all_rows)
         if watchdog:
             errors |= watchdog.plan.poison_rows
-        all_rows = [row for some in data for row in some]
-        objects, sort_keys = _encode_items(context, all_rows, errors, watchdog)
+            errors |= _try_suspect(context, encoder, watchdog, find_controls)
+        objects, sort_keys = encoder.encode_all(errors, watchdog)
         items = ObjectItems(objects)
     elif context.input_schema:
         items = ArrowItems(pa.Table.from_batches(data, context.input_schema))
@@ -58,64 +69,118 @@ def preprocess(context: RunContext, work: WorkItem, watchdog: Watchdog | None) -
     return Shard(work, with_errors(context, table, errors), items, sort_keys)
 
 
-def _encode_items(
-    context: RunContext, rows: Sequence[Row], errors: dict[int, RowError], watchdog: Watchdog | None
-) -> tuple[list[Any], np.ndarray]:
-    """Each row's item and sort key. A row that cannot be encoded is added to `errors`."""
-    encode = context.backend.preprocessor(context.pin).encode
-    byte_budget = context.output.stores.tuning.shard_bytes
-    items: list[Any] = [None] * len(rows)
-    sort_keys = np.zeros(len(rows), np.int64)
-    for index, media in _with_media(context, rows, errors):
-        input = rows[index].input
-        assert isinstance(input, RowInput)
-        if isinstance(media, RowError):
-            errors[index] = media
-            continue
+class _Encoder:
+    """Fetches the media of a unit's rows, and makes their items."""
+
+    def __init__(self, context: RunContext, work: WorkItem, rows: Sequence[Row]) -> None:
+        self.rows = rows
+        self._stores = context.output.stores
+        self._work = work
+        self._encode = context.backend.preprocessor(context.pin).encode
+        self._byte_budget = self._stores.tuning.shard_bytes
+        self._listed_sizes = {split.uri: split.size for split in work.splits}
+
+        def other_objects() -> list[str]:
+            found = [row.media for row in rows if isinstance(row.media, str)]
+            for split in context.probe_splits:
+                found += media_uris(self._stores, context.job, split)
+            return found
+
+        self._probe = outage_probe(context, work, other_objects, of_media=True)
+
+    def encode_all(
+        self, errors: dict[int, RowError], watchdog: Watchdog | None
+    ) -> tuple[list[Any], np.ndarray]:
+        """Each row's item and sort key. A row that cannot be encoded is added to `errors`."""
+        items: list[Any] = [None] * len(self.rows)
+        sort_keys = np.zeros(len(self.rows), np.int64)
+        for index, media in self._with_media(errors):
+            try:
+                if isinstance(media, RowError):
+                    raise media
+                with watchdog.watch([index]) if media and watchdog else nullcontext():
+                    item, sort_keys[index] = self._encode_confirmed(index, media)
+                items[index] = item
+                self._byte_budget = max(self._byte_budget - item.nbytes, 0)
+            except RowError as error:
+                # Its traceback would keep the row's media.
+                errors[index] = RowError(error.cause, error.message)
+            except MemoryError:
+                raise NeedsRestart([index], _OUT_OF_MEMORY) from None
+        return items, sort_keys
+
+    def encode_one(self, index: int) -> None:
+        """Only find out whether a row gets through its decoder."""
+        for _, media in self._with_media(set(range(len(self.rows))) - {index}):
+            with suppress(RowError):
+                if not isinstance(media, RowError):
+                    self._encode_row(index, media)
+
+    def _encode_confirmed(self, index: int, media: Media | None) -> tuple[Any, int]:
+        """A stored object is blamed only once the store has given the same bytes again."""
         try:
-            if media is None or watchdog is None:
-                item, sort_keys[index] = encode(input, media, byte_budget)
-            else:
-                with watchdog.watch([index]):
-                    item, sort_keys[index] = encode(input, media, byte_budget)
-            items[index] = item
-            byte_budget = max(byte_budget - item.nbytes, 0)
+            return self._encode_row(index, media)
         except RowError as error:
-            # Its traceback would keep the row's media.
-            errors[index] = RowError(error.cause, error.message)
-        except (FatalError, ImportError):
+            if not isinstance(media, StoredMedia) or media.is_local:
+                raise
+            again = self._fetch(str(self.rows[index].media))
+            if isinstance(again, RowError):
+                raise again from None
+            if again.head == media.head and again.is_whole and not isinstance(error, StoreError):
+                raise
+        return self._probe.read(media.uri, lambda stores: self._encode_row(index, again))
+
+    def _encode_row(self, index: int, media: Media | None) -> tuple[Any, int]:
+        input = self.rows[index].input
+        assert isinstance(input, RowInput)
+        try:
+            return self._encode(input, media, self._byte_budget)
+        except (RowError, FatalError, ImportError, MemoryError):
             raise
-        except MemoryError:
-            errors[index] = RowError("unavailable", "The worker ran out of memory while decoding.")
         except Exception as error:
             # Decoders raise all manner of errors on damaged files.
-            errors[index] = RowError("corrupt", describe(error))
-    return items, sort_keys
+            raise RowError("corrupt", describe(error)) from None
+
+    def _fetch(self, location: str) -> StoredMedia | RowError:
+        if location in self._work.gone:
+            return gone_error(location)
+        return fetch(self._stores, self._probe, location, self._listed_sizes.get(location))
+
+    def _with_media(self, failed: Container[int]) -> Iterator[tuple[int, Media | RowError | None]]:
+        """Each good row's position, with its prefetched media. Slices of a file share one fetch."""
+        by_uri: dict[str, list[int]] = defaultdict(list)
+        for index, row in enumerate(self.rows):
+            if index in failed:
+                continue
+            if isinstance(row.media, str):
+                by_uri[row.media].append(index)
+            else:
+                yield index, None if row.media is None else EmbeddedMedia(row.media)
+        is_local = all(uri.startswith(LOCAL) for uri in by_uri)
+        fetched = prefetch(self._fetch, by_uri, is_local=is_local)
+        for indices, media in zip(by_uri.values(), fetched, strict=True):
+            for index in indices:
+                yield index, media
 
 
-def _with_media(
-    context: RunContext, rows: Sequence[Row], failed: Container[int]
-) -> Iterator[tuple[int, Media | RowError | None]]:
-    """Each good row's position, with its prefetched media. Slices of one file share one fetch."""
-    stores = context.output.stores
-    by_uri: dict[str, list[int]] = defaultdict(list)
-    for index, row in enumerate(rows):
-        if index in failed:
-            continue
-        if isinstance(row.media, str):
-            by_uri[row.media].append(index)
-        else:
-            yield index, None if row.media is None else EmbeddedMedia(row.media)
+def _try_suspect(
+    context: RunContext,
+    encoder: _Encoder,
+    watchdog: Watchdog,
+    find_controls: Callable[[int], Iterable[ControlRow]],
+) -> dict[int, RowError]:
+    """The error of the row whose decoding has killed the last worker, if it is at fault."""
+    suspect = watchdog.plan.suspect
+    if not suspect:
+        return {}
 
-    def other_objects() -> list[str]:
-        found = list(by_uri)
-        for split in context.probe_splits:
-            found += media_uris(stores, context.job, split)
-        return found
+    def decode(rows: list[object]) -> None:
+        # A control from elsewhere has been decoded in order to be found.
+        if isinstance(rows[0], int):
+            encoder.encode_one(rows[0])
 
-    fetch_one = partial(fetch, stores, OutageProbe(stores, other_objects))
-    is_local = all(uri.startswith(LOCAL) for uri in by_uri)
-    fetched = prefetch(fetch_one, by_uri, is_local=is_local)
-    for indices, media in zip(by_uri.values(), fetched, strict=True):
-        for index in indices:
-            yield index, media
+    has_media = np.array([row.media is not None for row in encoder.rows])
+    positions = ObjectItems(list(range(len(has_media))))
+    items = ShardItems("", positions, has_media, watchdog.plan)
+    results = Isolator(context, watchdog, StageHealth(), find_controls).try_suspect(decode, items)
+    return {rows[0]: result for rows, result in results if isinstance(result, RowError)}

@@ -1,15 +1,17 @@
 """Reads the rows of a work item, by columns."""
 
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cache, lru_cache
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardwork.connectors import tables, uris
+from shardwork.connectors.blame import needs_control
 from shardwork.connectors.errors import FatalError, RowError, StoreError
 from shardwork.connectors.formats.base import Split
 from shardwork.connectors.formats.batches import Indices, RowBatch, errors_among, failed_row
@@ -26,9 +28,15 @@ from shardwork.jobs.output.schema import kept_column
 from shardwork.jobs.worker import fields, media_rows
 from shardwork.jobs.worker.media_rows import Row
 
+T = TypeVar("T")
 
-class FileChanged(Exception):
-    """A record file is not the version that was planned. The argument is its URI."""
+
+class UnreadFile(Exception):
+    """A record file that is not there as it was planned. Its unit stays pending."""
+
+    def __init__(self, uri: str, reason: str = "") -> None:
+        self.uri = uri
+        self.reason = reason
 
 
 @dataclass(frozen=True)
@@ -74,6 +82,48 @@ def rows_to_run(context: RunContext, work: WorkItem) -> list[Rows]:
     return found
 
 
+def outage_probe(
+    context: RunContext, work: WorkItem, others: Callable[[], Sequence[str]], *, of_media: bool
+) -> OutageProbe:
+    """The reader of a unit's files or media, which knows what this process has read before."""
+    output = context.output
+    if work.is_control:
+        return _NoWaiting(output.stores, others)
+
+    @cache
+    def has_success() -> bool:
+        counts = output.load().counts
+        return counts.rows > counts.failed
+
+    are_listed = not (of_media and context.job.reads_records)
+    # A record file stands for many rows, so it is never blamed without a control.
+    fail_fast = context.job.limits.fail_fast or not of_media
+    return OutageProbe(
+        output.stores,
+        others,
+        are_listed=are_listed,
+        has_success=has_success,
+        fail_fast=fail_fast,
+        known_good=_known_good(context.claim, are_listed),
+    )
+
+
+@lru_cache(4)
+def _known_good(run: str, are_listed: bool) -> dict[str, str]:
+    return {}
+
+
+class _NoWaiting(OutageProbe):
+    """The reader of a control row. If that cannot be read, another is taken."""
+
+    def read(self, uri: str, read: Callable[[Stores], T]) -> T:
+        return read(self._limited.with_credentials(uri))
+
+
+def gone_error(uri: str) -> StoreError:
+    return StoreError("missing", f"{uris.display(uri)}: It was removed before it had been read.")
+
+
 def first_rows(found: Sequence[Rows], count: int) -> list[Rows]:
     return _where(found, np.arange(sum(map(len, found))) < count)
 
@@ -101,6 +151,10 @@ class _Reader:
         if self._takes_records and context.input_schema:
             names = [*context.input_schema.names, given.id, *given.keep]
             self._fields = frozenset(filter(None, names))
+        others = (*work.splits, *context.probe_splits)
+        self._probe = outage_probe(
+            context, work, lambda: [split.uri for split in others], of_media=False
+        )
 
     def read(self, splits: Sequence[Split]) -> list[Rows]:
         if self._context.job.reads_records:
@@ -110,31 +164,55 @@ class _Reader:
         return [self._of_files(splits, list(map(media_rows.file_row, splits)))]
 
     def _read_record_file(self, split: Split) -> list[Rows]:
-        """A split's rows or, if its file alone cannot be read, one failed row in their place."""
+        """A split's rows or, if its file is at fault, one failed row in their place."""
         context, work = self._context, self._work
 
-        def read(stores: Stores) -> tuple[list[Rows], Entry | None]:
-            with closing(format_of(split).read(stores, split, self._fields)) as batches:
-                return [self._of_batch(split, batch) for batch in batches], stores.stat(split.uri)
+        def read(stores: Stores) -> list[Rows]:
+            try:
+                with closing(format_of(split).read(stores, split, self._fields)) as batches:
+                    rows = [self._of_batch(split, batch) for batch in batches]
+            except StoreError:
+                _check_version(stores, split, must_exist=False)
+                raise
+            _check_version(stores, split, must_exist=True)
+            return rows
 
-        def other_files() -> list[str]:
-            return [other.uri for other in (*work.splits, *context.probe_splits)]
+        def read_empty(stores: Stores) -> list[Rows]:
+            """A dangling link has no size either, nor has a file whose store does not know it."""
+            has_content = stores.read(split.uri, 0, 1) and stores.read(split.uri, 0, 1)
+            rows = read(stores)
+            if has_content:
+                name = uris.display(split.uri)
+                raise StoreError("corrupt", f"{name} is listed as empty, but is not.")
+            return rows
 
         try:
-            rows, current = OutageProbe(context.output.stores, other_files).read(split.uri, read)
-        except StoreError as error:
-            source = source_column.of_split(split)
-            if work.redo and source not in work.redo:
-                raise FatalError(f"The failed rows cannot be read again. {error}") from error
-            no_data = self._of_batch(split, failed_row(0, error)).data
-            return [replace(self._of_files([split], [Row(source, error)]), data=no_data)]
-        if current is None or current.version != split.version:
-            raise FileChanged(split.uri)
-        return rows
+            if split.uri in work.gone:
+                raise gone_error(split.uri)
+            if not split.size:
+                # It has no records to lose, so it needs no control.
+                return read_empty(context.output.stores.with_attempts(10))
+            return self._probe.read(split.uri, read)
+        except StoreError as failure:
+            error = failure
+        source = source_column.of_split(split)
+        if work.redo and source not in work.redo:
+            raise FatalError(f"The failed rows cannot be read again. {error}") from error
+        # Only a later listing shows that a file is gone. And one that was split has been readable.
+        is_unread = split.size and (
+            error.cause == "missing" or source != storable(split.source_uri)
+        )
+        if is_unread and needs_control(error.cause) and split.uri not in work.gone:
+            raise UnreadFile(split.uri, context.message(error))
+        no_data = self._of_batch(split, failed_row(0, error)).data
+        return [replace(self._of_files([split], [Row(source, error)]), data=no_data)]
 
     def _of_files(self, splits: Sequence[Split], rows: list[Row]) -> Rows:
         """Rows that each stand for a whole split."""
-        ids = [fields.default_id(self._given, row.source) for row in rows]
+        places = (
+            split._replace(planned_uri=None) if split.planned_uri else split for split in splits
+        )
+        ids = [fields.default_id(self._given, source_column.of_split(split)) for split in places]
         folders = [uris.partitions(split.uri) for split in splits] if self._kept else []
         return self._of_rows(rows, ids, folders)
 
@@ -154,7 +232,7 @@ class _Reader:
             batch.records()
         columns = {
             "id": fields.record_ids(self._given, split, batch),
-            "source": source_column.of_records(storable(split.uri), batch.positions),
+            "source": source_column.of_records(storable(split.source_uri), batch.positions),
             **fields.kept_from_batch(self._kept, split, batch, unfit),
         }
         return Rows(pa.record_batch(columns), unfit | batch.errors, data)
@@ -184,6 +262,22 @@ class _Reader:
             values = [one.get(name) for one in kept]
             columns[kept_column(name)] = fields.kept_from_values(name, type, values, errors)
         return Rows(pa.record_batch(columns), errors, rows)
+
+
+def _check_version(stores: Stores, split: Split, *, must_exist: bool) -> None:
+    current = stores.stat(split.uri) if must_exist else _stat_once(stores, split.uri)
+    if current and current.version != split.version:
+        current = stores.stat(split.uri)
+        if current and current.version != split.version:
+            raise UnreadFile(split.uri)
+    if must_exist and not current:
+        raise StoreError("missing", f"{uris.display(split.uri)}: No such file")
+
+
+def _stat_once(stores: Stores, uri: str) -> Entry | None:
+    with suppress(StoreError):
+        return stores.with_attempts(1).stat(uri)
+    return None
 
 
 def _errors_of(rows: Sequence[Row]) -> dict[int, RowError]:

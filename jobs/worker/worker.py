@@ -1,14 +1,18 @@
-"""A worker's two stages, preprocessing and the backend, each under the watchdog.
+"""A worker's stages, preprocessing, the backend and `clean`, each under the watchdog.
 
 They return errors as outcomes. An exception that reached Ray would lose its type, and leave the
 actor holding its resources.
 """
 
+import logging
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
-from shardwork.connectors.errors import FatalError, describe
+from shardwork.connectors.errors import describe
 from shardwork.connectors.ratelimit.limiter import CoordinatorLink
 from shardwork.inference.backends.base import Runner, RunStopping, WorkerEnv
 from shardwork.jobs.errors import EXPECTED
@@ -24,22 +28,29 @@ from shardwork.jobs.messages import (
 )
 from shardwork.jobs.monitoring.timing import Stopwatch
 from shardwork.jobs.worker.batching import ShardItems
+from shardwork.jobs.worker.checkpoint import Checkpoint, SaveSchedule
+from shardwork.jobs.worker.clean import CLEANING, CleanStage
 from shardwork.jobs.worker.controls import find_controls
-from shardwork.jobs.worker.poison_rows import all_rows_crash
+from shardwork.jobs.worker.isolation import Isolator, NeedsRestart, StageHealth
 from shardwork.jobs.worker.preprocess import preprocess
-from shardwork.jobs.worker.read import FileChanged
+from shardwork.jobs.worker.read import UnreadFile
 from shardwork.jobs.worker.watchdog import CrashHistory, Watchdog, attempt
 from shardwork.jobs.worker.write import PartBuilder
 
 _READING = "reading unit "
 RUNNING = "running unit "
+# Loading may take this many times `limits.row_timeout`, and twice that at the second try.
+_ROW_TIMEOUTS_TO_LOAD = 10
+_SLOW_LOAD_SECONDS = 15
 
 Preprocessed = Shard | InputChanged | Abort
 
+_log = logging.getLogger(__name__)
 
-def attempt_keys(unit: str) -> tuple[str, str]:
-    """The keys under which a unit's two stages keep their crash history."""
-    return _READING + unit, RUNNING + unit
+
+def attempt_keys(unit: str) -> tuple[str, ...]:
+    """The keys under which a unit's stages keep their crash history."""
+    return _READING + unit, RUNNING + unit, CLEANING + unit
 
 
 def preprocess_stage(context: RunContext, history: CrashHistory, work: WorkItem) -> Preprocessed:
@@ -47,9 +58,12 @@ def preprocess_stage(context: RunContext, history: CrashHistory, work: WorkItem)
     began = time.monotonic()
     try:
         with attempt(history, _READING + work.unit, context.job.limits.row_timeout) as watchdog:
-            shard = preprocess(context, work, watchdog)
-    except FileChanged as error:
-        return InputChanged(error.args[0])
+            try:
+                shard = preprocess(context, work, watchdog, partial(find_controls, context))
+            except NeedsRestart as restart:
+                watchdog.abandon(restart.rows, restart.error)
+    except UnreadFile as unread:
+        return InputChanged(work.unit, unread.uri, unread.reason)
     except EXPECTED as error:
         return Abort(context.message(error))
     return replace(shard, seconds=time.monotonic() - began)
@@ -72,6 +86,8 @@ class Worker:
         self._context = context
         self._history = history
         self._stopwatch = Stopwatch()
+        self._model_health = StageHealth()
+        self._saves = SaveSchedule()
         limits = context.job.limits
         env = WorkerEnv(
             pin=context.pin,
@@ -83,8 +99,6 @@ class Worker:
             fail_fast=limits.fail_fast,
             rate_link=rate_link,
             find_controls=partial(find_controls, context),
-            scrub=context.message,
-            log_traceback=context.log_traceback,
             staging_folder=context.cloud_folder,
         )
         self._runner = self._open(env, name)
@@ -113,9 +127,16 @@ class Worker:
 
     def _open(self, env: WorkerEnv, name: str) -> Runner | Abort:
         context = self._context
+        tuning = context.output.stores.tuning
+        timeout = max(_ROW_TIMEOUTS_TO_LOAD * env.row_timeout, tuning.min_load_seconds)
         try:
-            with attempt(self._history, f"loading the model (worker {name})", env.row_timeout):
-                return context.backend.open(env)
+            with attempt(self._history, f"loading the model (worker {name})", timeout) as watchdog:
+                watchdog.timeout *= 1 + any(crash.is_timeout for crash in watchdog.crashes)
+                delay = min(_SLOW_LOAD_SECONDS, timeout / 2)
+                message = f"Waiting up to {watchdog.timeout:g} s for the model to load."
+                with _warning_after(delay, message), watchdog.watch([]):
+                    self._cleaning = CleanStage(context, self._history)
+                    return context.backend.open(env)
         except EXPECTED as error:
             return Abort(context.message(error))
         except KeyboardInterrupt:
@@ -133,21 +154,42 @@ class Worker:
             return Abort(self._context.message(error))
 
     def _run(self, runner: Runner, shard: Shard, watchdog: Watchdog) -> UnitOutcome:
-        context, plan = self._context, watchdog.plan
-        if (
-            all_rows_crash(watchdog.crashes, plan)
-            and context.job.limits.fail_fast
-            and not context.has_success
-        ):
-            example = next(iter(plan.poison_rows.values()))
-            raise FatalError(f"The model has crashed or hung on every row it was given. {example}")
+        context, unit = self._context, shard.work.unit
         part = PartBuilder(context, shard.work, shard.table)
-        for row, error in plan.poison_rows.items():
+        checkpoint = Checkpoint(context, unit, part)
+        if watchdog.crashes:
+            self._saves.begin()
+            checkpoint.restore()
+        for row, error in watchdog.plan.poison_rows.items():
             part.fail(row, error)
+        items = ShardItems(unit, shard.items, part.open_rows(), watchdog.plan, shard.sort_keys)
+        guard = Isolator(context, watchdog, self._model_health, partial(find_controls, context))
+        stop = None
         try:
-            for outcome in runner.run(ShardItems(shard, plan, part), watchdog):
+            for outcome in runner.run(items, guard):
                 part.add(outcome)
-        except RunStopping as stop:
-            message = context.message(stop)
-            return PartialResult(shard.work.unit, message, part.stage_settled(), runner.usage)
+                if self._saves.is_due():
+                    checkpoint.save()
+        except NeedsRestart as restart:
+            checkpoint.save()
+            watchdog.abandon(restart.rows, restart.error)
+        except RunStopping as error:
+            stop = error
+        if context.job.clean and not context.cloud_folder:
+            if watchdog.crashes:
+                checkpoint.save()
+            stop = self._cleaning.run(unit, part, checkpoint) or stop
+        if stop:
+            return PartialResult(unit, context.message(stop), part.stage_settled(), runner.usage)
         return replace(part.stage(), usage=runner.usage)
+
+
+@contextmanager
+def _warning_after(seconds: float, message: str) -> Iterator[None]:
+    timer = threading.Timer(seconds, _log.warning, [message])
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()

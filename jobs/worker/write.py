@@ -15,8 +15,8 @@ from shardwork.connectors import tables
 from shardwork.connectors.bisection import bisect
 from shardwork.connectors.errors import FatalError, RowError
 from shardwork.connectors.parts import write_part
+from shardwork.connectors.stores.confirming import confirming
 from shardwork.inference.backends.base import Answered, Failed, RowOutcome
-from shardwork.inference.cleaning import Cleaner
 from shardwork.inference.columns import as_table
 from shardwork.inference.endpoints.requests import StagedRow
 from shardwork.inference.rows import Answer
@@ -38,16 +38,11 @@ class PartBuilder:
         self._work = work
         self._inputs = inputs
         self._schema = answer_schema(context.job, context.schema)
-        self._cleaner = Cleaner(context.job.clean, context.folder)
         self._answers: list[pa.Table] = []
         self._answered: list[Sequence[int]] = []
         """The rows of each of `_answers`."""
         self._errors: dict[int, RowError] = {}
         self._staged: dict[int, StagedRow] = {}
-
-    @property
-    def has_success(self) -> bool:
-        return bool(self._answered)
 
     def add(self, outcome: RowOutcome) -> None:
         if isinstance(outcome, Answered) and isinstance(outcome.answers, pa.RecordBatch):
@@ -63,10 +58,46 @@ class PartBuilder:
     def fail(self, row: int, error: RowError) -> None:
         self._errors[row] = error
 
+    def open_rows(self) -> np.ndarray:
+        """Whether each row has no outcome yet."""
+        is_open: np.ndarray = self._inputs["error"].is_null().to_numpy().copy()
+        for rows in (self._answered_rows(), list(self._errors), list(self._staged)):
+            is_open[rows] = False
+        return is_open
+
+    def answers(self) -> dict[int, Answer]:
+        """The answers so far, by row."""
+        answers = [answer for table in self._answers for answer in table.to_pylist()]
+        return dict(zip(self._answered_rows().tolist(), answers, strict=True))
+
+    def replace_answers(self, answers: Mapping[int, Answer]) -> None:
+        """Have only these. A row that is left out and has not failed is open again."""
+        self._answers, self._answered = [], []
+        self._succeed(list(answers), list(answers.values()))
+
+    def settled_rows(self) -> pa.Table | None:
+        """The rows that have an outcome, as a part holds them. None if the backend gave none."""
+        if not (self._answered or self._errors):
+            return None
+        return tables.where(self._table(), ~self.open_rows())
+
+    def restore(self, settled: pa.Table) -> None:
+        """Take on the outcomes of `settled_rows` from an earlier attempt."""
+        places = pc.index_in(self._inputs["source"], settled["source"].combine_chunks())
+        rows = np.flatnonzero(places.is_valid().to_numpy() & self.open_rows())
+        found = tables.take(settled.cast(self._context.schema), places.take(rows).to_numpy())
+        is_answered = found["error"].is_null().to_numpy()
+        if is_answered.any():
+            self._answers.append(tables.where(found.select(self._schema.names), is_answered))
+            self._answered.append(rows[is_answered].tolist())
+        errors = tables.where(found.select(["error", "error_message"]), ~is_answered).to_pylist()
+        for row, error in zip(rows[~is_answered].tolist(), errors, strict=True):
+            self.fail(row, RowError(error["error"], error["error_message"]))
+
     def stage(self) -> UnitResult:
         """Stage the part, once every row has an outcome."""
-        if unsettled := self._unsettled():
-            raise FatalError(f"The backend gave no outcome for {len(unsettled)} of a unit's rows.")
+        if count := self.open_rows().sum():
+            raise FatalError(f"The backend gave no outcome for {count} of a unit's rows.")
         if self._context.cloud_folder:
             return self._stage_pending_rows()
         return _stage_part(self._context, self._work, self._table())
@@ -76,23 +107,18 @@ class PartBuilder:
 
         Returns None if the backend has settled no row.
         """
-        pending = self._unsettled()
-        if not pending:
+        is_open = self.open_rows()
+        if not is_open.any():
             return self.stage()
-        if not (self._answered or self._errors):
+        if (settled := self.settled_rows()) is None:
             return None
-        table = self._table()
         # A failed row that was not retried is still in the part.
-        left = set(table["source"].take(pending).to_pylist())
+        left = set(self._inputs["source"].filter(is_open).to_pylist())
         work = replace(self._work, is_complete=self._work.is_complete and left <= self._work.redo)
-        settled = np.ones(len(table), bool)
-        settled[pending] = False
-        return _stage_part(self._context, work, tables.where(table, settled))
+        return _stage_part(self._context, work, settled)
 
     def _succeed(self, rows: Sequence[int], answers: Sequence[Answer]) -> None:
-        """Keep answers as columns. One that does not fit them, or that `clean` fails on, fails."""
-        if self._context.job.clean:
-            rows, answers = self._clean(rows, answers)
+        """Keep answers as columns. One that does not fit them fails."""
         as_columns = partial(as_table, schema=self._schema)
         start = 0
         for some, result in bisect(as_columns, list(answers), RowError):
@@ -102,25 +128,6 @@ class PartBuilder:
                 self._answers.append(result)
                 self._answered.append(rows[start : start + len(some)])
             start += len(some)
-
-    def _clean(
-        self, rows: Sequence[int], answers: Sequence[Answer]
-    ) -> tuple[list[int], list[Answer]]:
-        """The rows that `clean` succeeds on, and their cleaned answers. The other rows fail."""
-        cleaned = {}
-        for row, answer in zip(rows, answers, strict=True):
-            try:
-                cleaned[row] = self._cleaner(answer)
-            except RowError as error:
-                self.fail(row, error)
-        return list(cleaned), list(cleaned.values())
-
-    def _unsettled(self) -> list[int]:
-        is_open = self._inputs["error"].is_null().to_numpy().copy()
-        for rows in (self._answered_rows(), list(self._errors), list(self._staged)):
-            is_open[rows] = False
-        unsettled: list[int] = np.flatnonzero(is_open).tolist()
-        return unsettled
 
     def _answered_rows(self) -> np.ndarray:
         arrays = [
@@ -132,7 +139,7 @@ class PartBuilder:
     def _table(self) -> pa.Table:
         count = len(self._inputs)
         answered = self._answered_rows()
-        answers = pa.concat_tables([self._schema.empty_table(), *self._answers]).combine_chunks()
+        answers = tables.compact(pa.concat_tables([self._schema.empty_table(), *self._answers]))
         if self._schema and not np.array_equal(answered, np.arange(count)):
             places = np.full(count, len(answered))
             places[answered] = np.arange(len(answered))
@@ -180,7 +187,7 @@ def _stage_part(context: RunContext, work: WorkItem, processed: pa.Table) -> Uni
     began = time.monotonic()
     stores = context.output.stores
     part = _merge_with_old_part(context, work, processed) if work.has_part else processed
-    if not stores.stat(context.claim):
+    if not (stores.stat(context.claim) or confirming(stores).stat(context.claim)):
         raise FatalError(LOST)
     staged = f"{context.staging}/{uuid.uuid4().hex}"
     write_part(stores, staged, part)

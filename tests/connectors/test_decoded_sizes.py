@@ -11,6 +11,9 @@ import pytest
 from shardwork.connectors.formats.base import Split
 from shardwork.connectors.formats.registry import detect_format, format_of, read_records, split_file
 from shardwork.connectors.stores.client import Stores
+from shardwork.inference.unit_size import UnitSize
+from shardwork.jobs.config.load import build_job
+from shardwork.jobs.planning.units import plan_units
 from tests.support.harness import echo_job, jsonl, put, rows, run
 
 MIB = 1 << 20
@@ -111,3 +114,12 @@ def test_a_predict_call_has_at_most_256_mib_of_media(tmp_path, model):
     run(echo_job(tmp_path, input__media="file", backend__class=f"{__name__}:{model}"))
     sizes = [row["call_bytes"] for row in rows(tmp_path / "out").values()]
     assert [50 * MIB < size <= 256 * MIB for size in sizes] == [True] * 8
+
+
+@pytest.mark.parametrize(("count", "row_bytes"), [(8, MIB), (300, 50_000)])
+def test_small_files_share_a_unit_by_their_decompressed_size(tmp_path, count, row_bytes):
+    stores, data = Stores(), gzip.compress(jsonl([{"c": "x" * row_bytes}] * 2))
+    files = [whole(stores, put(tmp_path / f"{n}.jsonl.gz", data)) for n in range(count)]
+    size = UnitSize(8192, 8192, 5 * MIB, 1)
+    units = list(plan_units(stores, build_job(echo_job(tmp_path)), files, size, taper=False))
+    assert 2 * MIB < max(map(len, units)) * 2 * row_bytes < 6 * MIB

@@ -8,9 +8,10 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -28,7 +29,9 @@ from shardwork.jobs.driver.options import RunOptions
 from shardwork.jobs.driver.preflight import Runtime
 from shardwork.jobs.driver.run import execute
 from shardwork.jobs.executors.base import Executor
+from shardwork.jobs.executors.crash_log import CrashLog
 from shardwork.jobs.executors.sizing import Node
+from shardwork.jobs.worker import watchdog
 from shardwork.jobs.worker.worker import Worker, preprocess_stage
 
 TINY = "openai/whisper-tiny"
@@ -36,7 +39,7 @@ SHARDWORK = [sys.executable, "-m", "shardwork"]
 
 
 class InProcessExecutor(Executor):
-    """The real worker in this process, for tests in which no process dies.
+    """The real worker in this process, for tests in which no process is killed.
 
     As on any executor, all that they are given is pickled. Units take turns between the two routes:
     preprocessed by the worker, and preprocessed elsewhere and sent as a shard.
@@ -63,16 +66,54 @@ class InProcessExecutor(Executor):
         async def link(report):
             return coordinator.grant(report, time.monotonic())
 
-        def no_crashes(key, notes):
-            return []
-
-        with closing(
-            Worker(context, no_crashes, link, name="only", threads=pool.threads)
-        ) as worker:
+        self.crashes = crashes = InProcessCrashes()
+        worker = None
+        try:
             for number, work in enumerate(work_items):
                 self.before_unit(work)
-                unit = preprocess_stage(context, no_crashes, copied(work)) if number % 2 else work
-                yield copied(worker(copied(unit)))
+                outcome = None
+                while not outcome:
+                    try:
+                        with mock.patch.object(watchdog, "_exit", crashes.die):
+                            worker = worker or Worker(
+                                context, crashes.history, link, name="only", threads=pool.threads
+                            )
+                            unit = copied(work)
+                            if number % 2:
+                                unit = preprocess_stage(context, crashes.history, unit)
+                            outcome = worker(copied(unit))
+                    except WorkerExit:
+                        if worker:
+                            worker.close()
+                        worker = None
+                crashes.log.forget(work.unit)
+                yield copied(outcome)
+        finally:
+            if worker:
+                worker.close()
+
+
+class WorkerExit(KeyboardInterrupt):
+    """In place of the end of a worker's process. Nothing in a worker catches it."""
+
+
+class InProcessCrashes:
+    """The crash history of workers whose death is an exception."""
+
+    def __init__(self):
+        self.log = CrashLog()
+        self._records = {}
+
+    def history(self, key, notes):
+        earlier = self.log.begin(key, notes)
+        return list(self.log.record(key, self._records.pop(earlier, None))) if earlier else []
+
+    def die(self, status=1):
+        """Read the notes now, since the exception tidies them away."""
+        for notes in self.log.latest_notes():
+            if record := watchdog.read_notes(notes):
+                self._records[notes] = record
+        raise WorkerExit
 
 
 def copied(value):
@@ -94,6 +135,7 @@ def run(job, stores=None, executor=None, **options):
 def tuned(connect=connect_driver, **tuning):
     """Stores with the given tunables, and by default with short backoffs and polls."""
     short = {"backoff_scale": 0.05, "cloud_poll_seconds": 0.05, "cloud_create_seconds": 1}
+    short["recovery_seconds"] = 0.5
     return Stores(tuning=Tuning(**short | tuning), connect=connect)
 
 
@@ -191,9 +233,9 @@ def cli(*arguments, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=400, **options)
 
 
-def started(*arguments):
+def started(*arguments, **pipes):
     """The command in the background. What it leaves running is killed afterwards."""
-    return _in_background([*SHARDWORK, *map(str, arguments), "--json"])
+    return _in_background([*SHARDWORK, *map(str, arguments), "--json"], **pipes)
 
 
 def started_tuned(job, tuning=None, **options):
@@ -203,8 +245,8 @@ def started_tuned(job, tuning=None, **options):
 
 
 @contextmanager
-def _in_background(command):
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+def _in_background(command, **pipes):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | pipes
     with subprocess.Popen(command, start_new_session=True, **pipes) as process:
         try:
             yield process

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import BaseModel
 
-from shardwork.connectors import uris
+from shardwork.connectors import tables, uris
 from shardwork.connectors.text import counted
 from shardwork.jobs.commands.plan import forecast
 from shardwork.jobs.commands.plan.census import Census
@@ -221,7 +221,7 @@ class _Estimator:
             )
         task = task_of(self._job)
         if answer_columns:
-            succeeded = table.filter(pc.is_null(table["error"]))[:_SHOWN_RESULTS].to_pylist()
+            succeeded = tables.where(table, pc.is_null(table["error"]))[:_SHOWN_RESULTS].to_pylist()
             reviewer = reviewer_for(task.columns)
             result.results = [reviewer.preview(row, answer_columns) for row in succeeded]
         if task.media.is_timed and "duration" in table.column_names:

@@ -26,8 +26,8 @@ from shardwork.jobs.messages import (
     staged_result,
     usage_of,
 )
+from shardwork.jobs.output import deletion
 from shardwork.jobs.output.format import RUNS
-from shardwork.jobs.output.lease import clear_folder
 from shardwork.jobs.output.state import Output
 from shardwork.jobs.worker.preprocess import preprocess
 
@@ -43,15 +43,14 @@ def scratch_object(output: Output) -> Iterator[str]:
     try:
         try:
             stores.write(f"{folder}/draft", b"trial")
-            stores.move(f"{folder}/draft", f"{folder}/trial")
+            deletion.replace_state_file(stores, f"{folder}/draft", f"{folder}/trial")
         except StoreError as error:
             raise FatalError(f"The output cannot be written. {error}") from error
         yield f"{folder}/trial"
     finally:
         with suppress(FatalError, StoreError):
-            clear_folder(stores.with_attempts(3), folder)
-            for empty in folders_made:
-                stores.delete(empty)
+            deletion.run_folder(stores.with_attempts(3), folder)
+            deletion.empty_folders(stores, folders_made)
 
 
 def _folders_to_make(output: Output) -> list[str]:
@@ -138,7 +137,8 @@ class Trial:
     def _stop(self, outcome: PartialResult | InputChanged | Abort, *, has_rows: bool) -> None:
         """Raise FatalError, unless the sample has only used up its calls."""
         if isinstance(outcome, InputChanged):
-            raise FatalError(f"{uris.display(outcome.uri)} changed while it was read.")
+            changed = f"{uris.display(outcome.uri)} changed while it was read."
+            raise FatalError(outcome.reason or changed)
         budget = self._context.job.limits.max_requests
         if not (has_rows and budget and self.usage.requests >= budget):
             raise FatalError(outcome.message)

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardwork.connectors import tables
 from shardwork.connectors.errors import SetupError
 from shardwork.jobs.commands.database import TempDatabase
 from shardwork.jobs.commands.destination import REPORT, page_destination
@@ -121,7 +122,7 @@ class _ReportStats:
         for entry in pc.value_counts(table["processed_at"].cast(pa.int64())).to_pylist():
             self.rows_by_second[entry["values"] // 1_000_000] += entry["counts"]
         self._add_failures(table)
-        if succeeded := table.filter(pc.is_null(table["error"])):
+        if succeeded := tables.where(table, pc.is_null(table["error"])):
             self._add_answers(succeeded)
 
     def summary(self) -> Summary:
@@ -142,7 +143,8 @@ class _ReportStats:
             self._causes[cause] += entry["counts"]
             examples = self.failure_examples[cause]
             if wanted := _EXAMPLES_PER_CAUSE - len(examples):
-                for row in table.filter(pc.equal(table["error"], cause))[:wanted].to_pylist():
+                failed = tables.where(table, pc.equal(table["error"], cause).fill_null(False))
+                for row in failed[:wanted].to_pylist():
                     examples.append((clipped(row["id"], 200), clipped(row["error_message"])))
 
     def _add_answers(self, rows: pa.Table) -> None:

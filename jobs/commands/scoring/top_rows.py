@@ -6,6 +6,8 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
+from shardwork.connectors import tables
+
 Row = dict[str, Any]
 
 SHOWN_ROWS = 6
@@ -26,7 +28,7 @@ class TopRows:
         if not len(candidates):
             return
         best = candidates[np.argsort(keys[candidates], kind="stable")[: self._count]]
-        self._entries += zip(keys[best].tolist(), table.take(best).to_pylist(), strict=True)
+        self._entries += zip(keys[best].tolist(), tables.take(table, best).to_pylist(), strict=True)
         self._entries = sorted(self._entries, key=lambda entry: entry[0])[: self._count]
 
     @property

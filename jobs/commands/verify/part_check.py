@@ -47,7 +47,7 @@ class PartChecker:
     def read(self, unit: str) -> pa.Table | InvalidPart:
         """Read a part's key columns, after decoding every page and verifying its checksum."""
         try:
-            data = self._output.stores.read(self._output.part(unit))
+            data = self._output.own_stores.read(self._output.part(unit))
         except StoreError as error:
             if error.cause != "missing":
                 raise
@@ -115,8 +115,11 @@ class PartChecker:
     ) -> list[str] | None:
         """The sources of a split's rows, or None if that takes a read that is skipped or fails."""
         format = format_of(split)
-        if format.is_one_row or source_column.of_split(split) in written:
+        if format.is_one_row:
             return [source_column.of_split(split)]
+        if (placeholder := source_column.of_split(split)) in written:
+            # It stands for the records that had not been read when the file went.
+            return [placeholder, *(written - _outside_splits(written, [split]))]
         positions = format.exact_positions(split)
         if positions is not None:
             sources = _sources(split, positions)
@@ -154,7 +157,7 @@ def _outside_splits(sources: set[str], splits: Sequence[Split]) -> set[str]:
     """The sources whose position lies in none of these splits of text files."""
     if any(format_of(split).has_own_keys for split in splits):
         return set()
-    ranges = {storable(split.uri): format_of(split).positions(split) for split in splits}
+    ranges = {storable(split.source_uri): format_of(split).positions(split) for split in splits}
     outside = set()
     for source in sources:
         file, _, position = source.rpartition("#")
@@ -171,5 +174,5 @@ def _as_stored(schema: pa.Schema) -> pa.Schema:
 
 
 def _sources(split: Split, positions: Iterable[int]) -> list[str]:
-    file = storable(split.uri)
+    file = storable(split.source_uri)
     return [source_column.of_record(file, position) for position in positions]

@@ -1,7 +1,7 @@
 """Checks an output against its plan and its corpus, and moves damaged files aside."""
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 from pydantic import BaseModel
@@ -14,8 +14,9 @@ from shardwork.connectors.threads import thread_map
 from shardwork.jobs.commands.database import repeated_keys
 from shardwork.jobs.commands.verify.part_check import FaultKind, InvalidPart, PartChecker
 from shardwork.jobs.config.load import build_job
+from shardwork.jobs.output import deletion
 from shardwork.jobs.output.counts import RowCounts
-from shardwork.jobs.output.format import INTENT, OPEN
+from shardwork.jobs.output.format import INTENT
 from shardwork.jobs.output.lease import Lease
 from shardwork.jobs.output.reader import is_running, output_at
 from shardwork.jobs.output.state import Output, OutputState
@@ -62,7 +63,10 @@ def verify(location: str, *, repair: bool = False, quick: bool = False) -> Verif
             writer = Writer(output, lease)
             writer.finish_intent()
             result = _Verifier(output, quick=quick).run()
-            _repair(output, writer, result)
+            if any(fault.file and fault.kind != "unfinished" for fault in result.faults):
+                # A fault that a wrong reply of the store has caused does not show twice.
+                first, result = result.faults, _Verifier(output, quick=quick).run()
+                _repair(output, writer, result, [each for each in result.faults if each in first])
         return result
     running = is_running(output)
     result = _Verifier(output, quick=quick).run()
@@ -78,12 +82,14 @@ class _Verifier:
         self._output = output
         self._stored_job = output.require_job_file()
         self._result = VerifyResult(output=uris.display(output.uri))
-        self._has_success_marker = output.stores.stat(output.success) is not None
+        self._has_success_marker = output.own_stores.stat(output.success) is not None
         # As in `Output.load`, list the parts before reading the plan, which a run writes first.
         hidden = (".", f"{STATE_FOLDER}/")
         self._names = [name for name in output.names() if not name.startswith(hidden)]
         self._state = OutputState(
-            self._stored_job, partial=output.partial_units(), plan=output.read_plan()
+            self._stored_job,
+            partial=output.partial_units(),
+            plan=output.read_plan(self._stored_job),
         )
         self._checker = PartChecker(output, self._state, self._stored_job.columns, quick=quick)
 
@@ -198,21 +204,19 @@ class _Verifier:
             )
 
 
-def _repair(output: Output, writer: Writer, result: VerifyResult) -> None:
+def _repair(
+    output: Output, writer: Writer, result: VerifyResult, faults: Sequence[OutputFault]
+) -> None:
     """Move damaged parts and stray files aside. A stray may be someone's, so none is deleted."""
     folder = f"{output.uri}/{SET_ASIDE_FOLDER}/{uuid.uuid4().hex[:8]}"
     names = {storable(name): name for name in output.names()}
-    for fault in result.faults:
+    for fault in faults:
         if not fault.file or fault.kind == "unfinished":
             continue
         if fault.kind != "stray":
-            writer.stores.delete(output.success)
-        if fault.file in names:
+            deletion.marker(writer.stores, output.success)
+        if fault.file in names and fault.kind != "missing":
             name = names[fault.file]
             # The new extension hides it from any reader's glob.
-            target = f"{folder}/{name}.aside"
-            writer.stores.write(target, b"")
-            writer.stores.move(f"{output.uri}/{name}", target)
-            if unit := unit_of(name):
-                writer.stores.delete(output.own(OPEN + unit))
+            deletion.set_aside(output, writer.stores, name, f"{folder}/{name}.aside")
             result.repaired.append(fault.file)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import yaml
 
-from shardwork.connectors import uris
+from shardwork.connectors import secrets, uris
 from shardwork.connectors.errors import SetupError
 from shardwork.inference.backends.vertex_batch import VertexBatchBackend
 from shardwork.jobs.config.job import Job, build_backend
@@ -21,6 +21,11 @@ def render(job: Job, destination: Path) -> str:
         raise SetupError(
             "A rendered pipeline sends each line of the input as it is, so it cannot apply "
             "request.body or input.media. Use `run` with backend.via: pipeline."
+        )
+    if any(secrets.find(settings.model_dump()["request"]["params"])):
+        raise SetupError(
+            "backend.request.params holds a secret, which a rendered pipeline would store. "
+            "Give it to the model's container instead."
         )
     sources = [_source_pattern(uri, reads_records=job.reads_records) for uri in job.input.uri]
     placement = backend.placement()

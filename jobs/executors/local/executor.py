@@ -6,9 +6,9 @@ Units travel as pickles, so a shard passes from one process to the next without 
 import pickle
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack, closing, suppress
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import IO, Any, NamedTuple
@@ -20,7 +20,7 @@ from shardwork.jobs.executors.local.coordinator import LocalCoordinator
 from shardwork.jobs.executors.local.process import ChildProcess
 from shardwork.jobs.executors.machine import this_machine
 from shardwork.jobs.executors.sizing import Node, Pool, count_preprocessors
-from shardwork.jobs.messages import Outcomes, RunContext, WorkItem
+from shardwork.jobs.messages import Outcomes, RunContext, Shard, UnitOutcome, WorkItem
 from shardwork.jobs.monitoring.logs import Terminal
 
 _FAILED_STARTS_TO_STOP = 6
@@ -92,6 +92,27 @@ class LocalExecutor(Executor):
             raise feeder.error
 
 
+@contextmanager
+def one_worker(context: RunContext) -> Iterator[Callable[[Shard], UnitOutcome]]:
+    """A worker for shards that the driver has made, as a function."""
+    done = SimpleQueue[_Pickled | BaseException]()
+
+    def run(shard: Shard) -> UnitOutcome:
+        stage.put(_Pickled(shard.work.unit, pickle.dumps(shard, pickle.HIGHEST_PROTOCOL)))
+        if isinstance(event := done.get(), BaseException):
+            raise event
+        outcome: UnitOutcome = pickle.loads(event.data)
+        return outcome
+
+    with (
+        closing(LocalCoordinator(context.quota)) as coordinator,
+        Terminal().appending() as log,
+        closing(_Stage(Assignment(context), coordinator, log, done.put, done.put)) as stage,
+    ):
+        stage.start(1)
+        yield run
+
+
 class _Stage:
     """Some processes with one assignment, and the queue of units that they share."""
 
@@ -109,6 +130,8 @@ class _Stage:
         self._emit = emit
         self._fail = fail
         self._queue = deque[_Pickled]()
+        self._interrupted: dict[str, deque[_Pickled]] = defaultdict(deque)
+        """By worker: the units that it died with. They come first in its fresh process."""
         self._processes: dict[str, ChildProcess] = {}
         self._closed = False
         self._changed = threading.Condition()
@@ -117,10 +140,10 @@ class _Stage:
         for number in range(count):
             threading.Thread(target=self._supervise, args=(str(number + 1),), daemon=True).start()
 
-    def put(self, unit: _Pickled, *, first: bool = False) -> None:
+    def put(self, unit: _Pickled, worker: str | None = None) -> None:
         with self._changed:
-            self._queue.insert(0 if first else len(self._queue), unit)
-            self._changed.notify()
+            (self._interrupted[worker] if worker else self._queue).append(unit)
+            self._changed.notify_all()
 
     def close(self) -> None:
         with self._changed:
@@ -162,7 +185,7 @@ class _Stage:
         """Returns when the process has ended: whether it had accepted its assignment."""
         calls, *unit_connections = process.connections
         for connection in unit_connections:
-            threading.Thread(target=self._feed, args=(connection,), daemon=True).start()
+            threading.Thread(target=self._feed, args=(connection, name), daemon=True).start()
         has_started = False
         with calls, suppress(EOFError, OSError):
             calls.send((self._assignment, name))
@@ -172,25 +195,26 @@ class _Stage:
                 calls.send(getattr(self._coordinator, method)(*arguments))
         return has_started
 
-    def _feed(self, connection: Connection) -> None:
+    def _feed(self, connection: Connection, name: str) -> None:
         """Once the process is ready, give it one unit after another until it dies."""
         unit = None
         with connection, suppress(EOFError, OSError):
             connection.recv_bytes()
-            while unit := self._take():
+            while unit := self._take(name):
                 connection.send_bytes(unit.data)
                 self._emit(_Pickled(unit.unit, connection.recv_bytes()))
         try:
             if unit:
                 self._coordinator.died_with(unit.unit)
-                self.put(unit, first=True)
+                self.put(unit, name)
         except FatalError as error:
             self._fail(error)
 
-    def _take(self) -> _Pickled | None:
+    def _take(self, name: str) -> _Pickled | None:
         with self._changed:
-            self._changed.wait_for(lambda: self._closed or self._queue)
-            return None if self._closed else self._queue.popleft()
+            own = self._interrupted[name]
+            self._changed.wait_for(lambda: self._closed or own or self._queue)
+            return None if self._closed else (own or self._queue).popleft()
 
 
 class _Feeder:

@@ -11,6 +11,7 @@ from shardwork.connectors.ratelimit.coordinator import Grant, Quota, RateCoordin
 from shardwork.jobs.executors.crash_log import CrashLog
 from shardwork.jobs.executors.ray.nodes import here, on_node
 from shardwork.jobs.executors.ray.task_board import Offer, TaskBoard
+from shardwork.jobs.messages import UnitResult
 from shardwork.jobs.monitoring.logs import forward_warnings
 from shardwork.jobs.worker.poison_rows import CrashRecord
 from shardwork.jobs.worker.watchdog import read_notes
@@ -31,8 +32,14 @@ class CoordinatorActor:
         self._board = TaskBoard()
         self._crashes = CrashLog[_Attempt]()
         self._warnings: list[str] = []
+        self._results: dict[str, UnitResult] = {}
+        """Of the first units of tasks that have not ended."""
 
-    def begin(self, key: str, attempt: _Attempt) -> _Attempt | None:
+    def results(self, units: list[str]) -> dict[str, UnitResult]:
+        return {unit: self._results[unit] for unit in units if unit in self._results}
+
+    def begin(self, key: str, attempt: _Attempt, finished: list[UnitResult]) -> _Attempt | None:
+        self._results |= {result.unit: result for result in finished}
         return self._crashes.begin(key, attempt)
 
     def record(self, key: str, crash: CrashRecord | None) -> list[CrashRecord]:
@@ -50,6 +57,7 @@ class CoordinatorActor:
     def offer(self, offer: Offer, forget: list[str]) -> tuple[int, list[str]]:
         for unit in forget:
             self._crashes.forget(unit)
+            self._results.pop(unit, None)
         warnings, self._warnings = self._warnings, []
         return self._board.offer(offer), warnings
 
@@ -69,10 +77,21 @@ class Coordinator:
             max_task_retries=-1,
             enable_task_events=False,
         ).remote(quota)
+        self._finished: list[UnitResult] = []
+
+    def keep(self, result: UnitResult) -> None:
+        """Keep a result in case the rest of its task dies. It goes along with the next call."""
+        self._finished.append(result)
+
+    def kept(self, units: list[str]) -> dict[str, UnitResult]:
+        """The results of an earlier attempt at a task."""
+        results: dict[str, UnitResult] = ray.get(self._actor.results.remote(units))
+        return results
 
     def history(self, key: str, notes: str) -> Sequence[CrashRecord]:
         """The `CrashHistory` of this run."""
-        earlier: Any = ray.get(self._actor.begin.remote(key, _Attempt(here(), notes)))
+        finished, self._finished = self._finished, []
+        earlier: Any = ray.get(self._actor.begin.remote(key, _Attempt(here(), notes), finished))
         if earlier is None:
             return []
         crash = read_notes(earlier.notes) if earlier.node == here() else _fetch_notes(earlier)

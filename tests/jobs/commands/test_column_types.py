@@ -11,6 +11,7 @@ import pytest
 
 from shardwork.jobs.commands.compare.compare import compare
 from shardwork.jobs.commands.export.export import export
+from shardwork.jobs.commands.report.report import report
 from tests.support.harness import echo_job, numbered, put, run
 
 TENSOR = pa.fixed_shape_tensor(pa.float32(), [2, 2])
@@ -72,3 +73,7 @@ def test_export_writes_every_row(outputs, tmp_path, format):
     assert export(outputs[0], f"{tmp_path}/rows.{format}").rows == 4
     if format != "parquet":
         assert str(UUID(int=7)) in (tmp_path / f"rows.{format}").read_text()
+
+
+def test_report_counts_every_row(outputs):
+    assert report(outputs[0])["rows"] == 4

@@ -282,7 +282,7 @@ def test_the_failure_rate(tmp_path, out):
         run(job)
     assert (early.value.summary.rows, early.value.summary.complete) == (200, False)
     assert run(changed(job, limits__max_failure_rate=0.5)).complete
-    with pytest.raises(TooManyFailures, match="of the output's"):
+    with pytest.raises(TooManyFailures, match="of the last run's"):
         run(job)
     with pytest.raises(TooManyFailures) as retried:
         run(job, retry=True)

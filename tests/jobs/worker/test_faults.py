@@ -159,7 +159,7 @@ def test_a_model_that_crashes_on_every_row_leaves_them_pending(tmp_path, executo
     with started("run", job_file(tmp_path, job)) as driver:
         summary = ended(driver, 1)
     assert (summary["rows"], summary["pending"]) == (0, 16)
-    assert "on every row" in summary["error"]
+    assert "Every row that was tried" in summary["error"]
 
 
 def test_a_decoder_that_segfaults_costs_one_row(tmp_path, executor):

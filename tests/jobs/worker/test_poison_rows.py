@@ -1,34 +1,54 @@
-"""Which rows are blamed for a worker's crashes."""
+"""What a unit's crashes say about its rows."""
 
 import pytest
 
-from shardwork.jobs.worker.poison_rows import CrashRecord, all_rows_crash, plan_retry
+from shardwork.jobs.worker.poison_rows import CrashRecord, crashes_outside_rows, plan_retry
 
 SEGFAULT, TIMEOUT, KILL = "Fatal Python error: Segmentation fault", "Timeout (0:05:00)!", ""
 
 
+def crash(rows, trace=SEGFAULT, phase="run", calls=0, **fields):
+    return CrashRecord(rows, calls, trace, phase, **fields)
+
+
 @pytest.mark.parametrize(
-    ("crashes", "poison_rows", "suspects"),
+    ("crashes", "suspect"),
     [
-        ([([1, 2], SEGFAULT)], {}, {1, 2}),
-        ([([1, 2], SEGFAULT), ([2], SEGFAULT)], {2: "worker_crash"}, {1}),
-        ([([1], TIMEOUT)], {}, {1}),
-        ([([1], TIMEOUT), ([1], TIMEOUT)], {1: "timeout"}, set()),
-        ([([1, 2], KILL), ([1], KILL), ([1], KILL)], {}, {1, 2}),
-        ([([1], KILL)] * 3, {1: "worker_crash"}, set()),
-        ([([], KILL)], {}, set()),
+        ([crash([1, 2])], None),
+        ([crash([1, 2]), crash([2])], (2, "worker_crash", 1)),
+        # Only a death in a fresh worker, just after a control, counts as a repeat.
+        ([crash([1], TIMEOUT)] * 2, (1, "timeout", 1)),
+        ([crash([1], KILL), *[crash([1], KILL, "trial")] * 2], (1, "killed", 3)),
+        (
+            [crash([1]), crash([1], phase="trial"), crash([], phase="control")],
+            (1, "worker_crash", 1),
+        ),
+        ([crash([1]), crash([], phase="control", calls=1, has_answered=True)], None),
     ],
 )
-def test_blame(crashes, poison_rows, suspects):
-    plan = plan_retry([CrashRecord(rows, 0, trace) for rows, trace in crashes], 300)
-    assert {row: error.cause for row, error in plan.poison_rows.items()} == poison_rows
-    assert sorted(plan.suspect_batches) == [[row] for row in sorted(suspects)]
+def test_the_evidence_against_a_row(crashes, suspect):
+    plan = plan_retry(crashes, 300)
+    assert (plan.suspect and (plan.suspect.row, *plan.suspect[2:])) == suspect
+    assert not plan.poison_rows
 
 
-def test_all_rows_crash_only_if_no_call_has_returned():
-    crashes = [CrashRecord([row], 0, SEGFAULT) for row in range(8)] * 2
-    assert all_rows_crash(crashes, plan_retry(crashes, 300))
-    assert not all_rows_crash([*crashes, CrashRecord([9], 1, SEGFAULT)], plan_retry(crashes, 300))
+def test_a_verdict_outlasts_later_crashes():
+    plan = plan_retry(
+        [crash([1], TIMEOUT), crash([1], TIMEOUT, "trial"), crash([5], blamed=1)], 300
+    )
+    assert {row: error.cause for row, error in plan.poison_rows.items()} == {1: "timeout"}
+    assert plan.suspect.row == 5
+
+
+def test_a_kill_in_an_old_worker_leaves_its_batch_whole():
+    plan = plan_retry([crash([1, 2, 3], KILL, has_answered=True)], 300)
+    assert plan.suspect_batches == [[1, 2, 3]]
+    assert plan.max_batch_size > 3
+
+
+def test_only_deaths_with_no_progress_stop_the_run():
+    assert crashes_outside_rows([crash([], KILL)] * 6)
+    assert not crashes_outside_rows([crash([], KILL, calls=3), crash([], KILL, "bystander")] * 20)
 
 
 def test_a_crash_in_a_large_batch_is_narrowed_in_few_calls():
