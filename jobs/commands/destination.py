@@ -1,6 +1,7 @@
 """Where `report`, `compare` and `export` write, checked so that no output is damaged."""
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 from shardwork.connectors import uris
@@ -24,7 +25,8 @@ class Destination(NamedTuple):
 def destination(location: str, *readers: OutputReader) -> Destination:
     """Resolve a location, and refuse one inside an output, where it would be read as a part."""
     target = output_at(location)
-    stores, uri = target.stores, target.uri
+    storage = {key: way for reader in readers for key, way in reader.output.stores.storage.items()}
+    stores, uri = replace(target.stores, storage=storage), target.uri
     for reader in readers:
         if uri == reader.output.own(REPORT):
             return Destination(stores, uri)

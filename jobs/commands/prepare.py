@@ -8,9 +8,9 @@ from shardwork.jobs.config.load import build_job, expand, overridden, read_setti
 
 
 def preparation(location: str, destination: str, overrides: Sequence[str]) -> Job:
-    """A job's task, input and limits, with no model. Its resources were sized for the model."""
+    """A job's task, input, limits and storage. Its resources were sized for the model."""
     given = read_settings(location)
-    kept = {key: given[key] for key in ("task", "input", "limits") if key in given}
+    kept = {key: given[key] for key in ("task", "input", "limits", "storage") if key in given}
     settings = {**expand(kept, location), "resources": {"gpus_per_worker": 0}}
     settings = overridden(settings, overrides, expanded=True)
     own = {"output": destination, "backend": {"type": "prepare"}, "clean": []}

@@ -6,7 +6,7 @@ from shardwork.connectors.errors import SetupError
 from shardwork.connectors.parts import JOB
 from shardwork.jobs.config.job import Job
 from shardwork.jobs.config.load import build_job, read_job
-from shardwork.jobs.output.reader import is_running, output_at
+from shardwork.jobs.output.reader import is_running, open_output, output_at
 from shardwork.jobs.output.resume import missing_secrets
 from shardwork.jobs.output.versions import rows_by_version
 from shardwork.jobs.summary import Summary
@@ -14,7 +14,7 @@ from shardwork.jobs.summary import Summary
 
 def status(location: str) -> Summary:
     """The counts of an output's committed rows, and whether a run is writing it."""
-    output = output_at(location)
+    output = open_output(location)
     output.require_job_file()
     state = output.load()
     summary = state.summary(output.uri)
@@ -25,7 +25,7 @@ def status(location: str) -> Summary:
 
 def failed_rows(location: str, causes: Sequence[str]) -> Iterator[dict[str, str]]:
     """The rows that failed with one of these causes, or with any cause if none is given."""
-    output = output_at(location)
+    output = open_output(location)
     output.require_job_file()
     return (row for _, rows in output.failures(output.load(), causes) for row in rows)
 

@@ -13,6 +13,10 @@ from shardwork.connectors.errors import SetupError, StoreError
 from shardwork.connectors.stores.access import Access
 from shardwork.connectors.stores.client import Stores
 from shardwork.jobs.commands.export.export import export
+from shardwork.jobs.commands.prepare import preparation
+from shardwork.jobs.commands.report.report import report
+from shardwork.jobs.commands.status import status
+from shardwork.jobs.commands.verify.verify import verify
 from shardwork.jobs.config.job import build_backend
 from shardwork.jobs.config.load import build_job
 from shardwork.jobs.config.stores import stores_for
@@ -248,16 +252,24 @@ def test_a_job_file_stands_for_its_output(s3, guarded, tmp_path):
     with pytest.raises(StoreError, match="`storage`"):
         export(job["output"], f"{tmp_path}/rows.jsonl")
     job_file = put(tmp_path / "job.yaml", yaml.safe_dump(changed(job, input="${NOT_SET}")))
-    assert export(str(job_file), f"{tmp_path}/rows.jsonl").rows == 2
+    assert status(str(job_file)).rows == 2
+    assert verify(str(job_file)).ok
+    assert export(str(job_file), f"{s3.uri}/sealed/rows.jsonl").rows == 2
 
 
 @pytest.mark.slow
 def test_an_output_alone_brings_the_stored_setting(s3, guarded):
     job = manifest_job(s3, guarded)
     run(job)
-    output = open_output(job["output"])
-    assert output.stores.read(f"{s3.uri}/paid/a.wav") == wav()
-    output.stores.write(output.own("report.html"), b"")
+    assert verify(job["output"]).corpus_checked
+    report(job["output"])
+    assert all(map(is_allowed, guarded.requests))
+
+
+def test_prepare_keeps_the_setting(tmp_path):
+    job = echo_job(tmp_path, storage={"s3://": {"anonymous": True}})
+    job_file = put(tmp_path / "job.yaml", yaml.safe_dump(job))
+    assert preparation(str(job_file), "packed", ()).storage["s3://"].anonymous
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from shardwork.jobs.output import deletion
 from shardwork.jobs.output.counts import RowCounts
 from shardwork.jobs.output.format import INTENT
 from shardwork.jobs.output.lease import Lease
-from shardwork.jobs.output.reader import is_running, output_at
+from shardwork.jobs.output.reader import is_running, open_output
 from shardwork.jobs.output.state import Output, OutputState
 from shardwork.jobs.output.writer import Writer
 from shardwork.jobs.planning import discovery
@@ -56,7 +56,7 @@ class VerifyResult(BaseModel):
 
 def verify(location: str, *, repair: bool = False, quick: bool = False) -> VerifyResult:
     """Check an output. With `repair`, also take its lease and move damaged files aside."""
-    output = output_at(location)
+    output = open_output(location)
     output.require_job_file()
     if repair:
         with Lease(output) as lease:
