@@ -97,7 +97,7 @@ class ListingDiff:
     def conclude(self, covers: Callable[[str], bool], given: Input) -> InputChanges:
         """The changes, once the listing has ended. `covers` tells if it looked where a file was."""
         found = self._unconfirmed(covers if not given.prepared else lambda uri: True)
-        self._look_up(found, given)
+        self._look_up(found, covers, given)
         changes = InputChanges(removed=list(found.gone), outside=found.outside)
         if changes.outside:
             changes.warnings.append(
@@ -136,9 +136,10 @@ class ListingDiff:
                 units_outside += 1
         return list(self._differing), list(gone), units_outside
 
-    def _look_up(self, found: _Unconfirmed, given: Input) -> None:
+    def _look_up(self, found: _Unconfirmed, covers: Callable[[str], bool], given: Input) -> None:
         """Ask the store about each file that would lose rows. A listing may be short, or stale."""
         doubtful = {uri for uri in found.gone if given.prepared or uri in found.unfinished}
+        doubtful = set(filter(covers, doubtful))
         planned = {
             uri: split
             for uri, split in found.planned.items()
@@ -158,7 +159,7 @@ class ListingDiff:
             elif uri in self._differing:
                 del self._differing[uri]
                 found.gone[uri] = None
-            elif is_left_behind(self._output.stores, split):
+            elif not given.prepared and is_left_behind(self._output.stores, split):
                 del found.gone[uri]
                 found.outside.add(uri)
 
@@ -172,10 +173,15 @@ class ListingDiff:
                 if seen == Seen.SAME:
                     continue
                 is_unfinished = not is_done or split.uri in self._state.plan.remainders
-                if split.planned_uri and seen == Seen.NOT_YET and not is_unfinished:
+                is_prepared = format_of(split).has_own_keys
+                if (
+                    split.planned_uri
+                    and seen == Seen.NOT_YET
+                    and not (is_unfinished or is_prepared)
+                ):
                     # It may belong to an earlier root alone.
                     continue
-                if is_unfinished or seen == Seen.CHANGED or format_of(split).has_own_keys:
+                if is_unfinished or is_prepared or seen == Seen.CHANGED:
                     found.planned[split.uri] = split
                 if is_unfinished:
                     found.unfinished.add(split.uri)
