@@ -7,10 +7,12 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from functools import partial
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any
 
+import boto3
+import botocore.session
 from botocore import exceptions
 
 from shardwork.connectors import uris
@@ -26,6 +28,7 @@ from shardwork.connectors.cloud_batch.service import (
 from shardwork.connectors.endpoints.calls import excerpt
 from shardwork.connectors.endpoints.sagemaker import TRANSIENT_ERRORS, aws_client
 from shardwork.connectors.errors import FatalError, RowError, SetupError, StoreError, describe
+from shardwork.connectors.stores import s3_credentials
 from shardwork.connectors.stores.client import Stores
 from shardwork.connectors.stores.driver import Entry
 from shardwork.connectors.text import counted
@@ -63,11 +66,14 @@ class BatchTransform:
         self, region: str | None, endpoint_url: str | None, request: Mapping[str, Any]
     ) -> None:
         """Make a client whose jobs all share the CreateTransformJob arguments in `request`."""
-        self._client = aws_client("sagemaker", region, endpoint_url, timeout=60)
+        self._region = region
+        self._endpoint_url = endpoint_url
         self._request = request
+        self._client: Any = None
+        self._credentials: Any = None
 
     def check(self) -> None:
-        known = self._client.meta.service_model.shape_for("TransformInstanceType").enum
+        known = _api_shape("TransformInstanceType").enum
         wanted = self._request["TransformResources"]["InstanceType"]
         if wanted not in known:
             close = ", ".join(difflib.get_close_matches(wanted, known)) or known[0]
@@ -76,8 +82,7 @@ class BatchTransform:
                 "If the type is new, upgrade boto3."
             )
         try:
-            with suppress(TransientError), _translate_errors():
-                self._client.describe_model(ModelName=self._request["ModelName"])
+            self._call("describe_model", ModelName=self._request["ModelName"])
         except _SageMakerRefusal as error:
             # Permission to start a job does not include permission to describe its model.
             if error.not_found:
@@ -121,14 +126,13 @@ class BatchTransform:
         resources = self._request["TransformResources"]
         count = min(resources["InstanceCount"], len(names))
         request["TransformResources"] = {**resources, "InstanceCount": count}
-        known = self._client.meta.service_model.shape_for("TransformResources").members
+        known = _api_shape("TransformResources").members
         if _AMI not in known and request["TransformResources"].pop(_AMI, None):
             _log.warning("This boto3 cannot choose the GPU driver, which may be old. Upgrade it.")
         if environment := self._environment():
             request["Environment"] = environment
         try:
-            with _translate_errors():
-                self._client.create_transform_job(**request)
+            self._call("create_transform_job", **request)
         except _SageMakerRefusal as refusal:
             # A name in use may come back under several codes.
             with suppress(_SageMakerRefusal):
@@ -184,8 +188,8 @@ class BatchTransform:
             raise UnreadOutput(f"The listing lacks {unlisted.uri}, which exists.")
 
     def how_to_cancel(self, job: str) -> str:
-        region = self._client.meta.region_name
-        return f"aws sagemaker stop-transform-job --region {region} --transform-job-name {job}"
+        region = f" --region {self._region}" if self._region else ""
+        return f"aws sagemaker stop-transform-job{region} --transform-job-name {job}"
 
     def _environment(self) -> dict[str, str]:
         """Tell TorchServe the job's timeout, unless the model sets its own.
@@ -193,8 +197,7 @@ class BatchTransform:
         A model from the Marketplace takes no variables, so one that may be such gets none.
         """
         try:
-            with _translate_errors():
-                model = self._client.describe_model(ModelName=self._request["ModelName"])
+            model = self._call("describe_model", ModelName=self._request["ModelName"])
         except _SageMakerRefusal:
             return {}
         for container in (model.get("PrimaryContainer", {}), *model.get("Containers", ())):
@@ -205,8 +208,36 @@ class BatchTransform:
         return {_SERVER_TIMEOUT: str(max(timeout, _SERVER_TIMEOUT_DEFAULT))}
 
     def _describe(self, name: str) -> Any:
-        with _translate_errors():
-            return self._client.describe_transform_job(TransformJobName=name)
+        return self._call("describe_transform_job", TransformJobName=name)
+
+    def _call(self, operation: str, **arguments: Any) -> Any:
+        """One call. After an error the next gets a new client, with new credentials."""
+        client, self._client = self._client, None
+        try:
+            client = client or self._connect()
+            reply = getattr(client, operation)(**arguments)
+        except exceptions.ClientError as error:
+            raise _reply_error(error, self._credentials) from error
+        except (StoreError, *TRANSIENT_ERRORS) as error:
+            raise TransientError(describe(error)) from error
+        except exceptions.BotoCoreError as error:
+            raise configuration_error(error) from error
+        self._client = client
+        return reply
+
+    def _connect(self) -> Any:
+        session = boto3.Session()
+        # Where there are none at all, the call says so.
+        with suppress(FatalError):
+            self._credentials = s3_credentials.own_credentials(session)
+        client = aws_client("sagemaker", self._region, self._endpoint_url, 60, session)
+        self._region = client.meta.region_name
+        return client
+
+
+@cache
+def _api_shape(name: str) -> Any:
+    return botocore.session.get_session().get_service_model("sagemaker").shape_for(name)
 
 
 def _bucket_prefix(submission: CloudJobSpec) -> str:
@@ -282,16 +313,13 @@ def _parse_json_values(text: str) -> list[Any]:
     return values
 
 
-@contextmanager
-def _translate_errors() -> Iterator[None]:
-    try:
-        yield
-    except exceptions.ClientError as error:
-        code, text, status = AwsErrorReply.of(error)
-        if status >= 500 or status in (408, 429) or "Throttl" in code:
-            raise TransientError(f"{code}: {text}") from error
-        raise _SageMakerRefusal(code, text) from error
-    except TRANSIENT_ERRORS as error:
-        raise TransientError(describe(error)) from error
-    except exceptions.BotoCoreError as error:
-        raise configuration_error(error) from error
+def _reply_error(error: exceptions.ClientError, credentials: Any) -> Exception:
+    code, text, status = reply = AwsErrorReply.of(error)
+    if code.startswith("ExpiredToken") and s3_credentials.have_lapsed(credentials, "ExpiredToken"):
+        return TransientError(f"The credentials were not renewed. {code}: {text}")
+    if error.operation_name in s3_credentials.TOKEN_OPERATIONS:
+        meaning = s3_credentials.token_error(reply, None)
+        return TransientError(str(meaning)) if isinstance(meaning, StoreError) else meaning
+    if status >= 500 or status in (408, 429) or "Throttl" in code:
+        return TransientError(f"{code}: {text}")
+    return _SageMakerRefusal(code, text)

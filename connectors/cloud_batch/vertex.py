@@ -4,10 +4,11 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 from google.api_core import exceptions
-from google.auth.exceptions import GoogleAuthError, TransportError
+from google.auth.exceptions import GoogleAuthError
 from google.cloud import aiplatform_v1
 
 from shardwork.connectors import uris
@@ -23,9 +24,10 @@ from shardwork.connectors.cloud_batch.service import (
 from shardwork.connectors.cloud_batch.vertex_spec import LABEL, PredictionSpec, VertexPlacement
 from shardwork.connectors.endpoints.calls import excerpt
 from shardwork.connectors.endpoints.vertex import credentials_for
-from shardwork.connectors.errors import FatalError, RowError, describe
+from shardwork.connectors.errors import FatalError, RowError, StoreError, describe
 from shardwork.connectors.stores.client import Stores
 from shardwork.connectors.stores.driver import Entry
+from shardwork.connectors.stores.gcs_credentials import credentials_error
 
 CALL_SECONDS = 45
 
@@ -45,7 +47,11 @@ class BatchPrediction:
         self._place = place
         url = endpoint_url or f"https://{place.location}-aiplatform.googleapis.com"
         self._url = url.rstrip("/")
-        self._client = self._connect(aiplatform_v1.JobServiceClient)
+
+    @cached_property
+    def _client(self) -> Any:
+        """Made at the first call, so that an outage of its credentials' server is waited for."""
+        return self._connect(aiplatform_v1.JobServiceClient)
 
     def check(self) -> None:
         """Check the permission to list jobs, without which a job could not be found again."""
@@ -148,7 +154,13 @@ class BatchPrediction:
         return f"curl -X POST {token} {uris.redact(self._url)}/v1/{job}:cancel"
 
     def _connect(self, client: Any) -> Any:
-        credentials = credentials_for(self._url)
+        try:
+            credentials = credentials_for(self._url)
+        except FatalError as error:
+            cause = error.__cause__
+            if isinstance(cause, GoogleAuthError):
+                _raise_if_outage(cause)
+            raise
         options = {"api_endpoint": self._url}
         return client(credentials=credentials, transport="rest", client_options=options)
 
@@ -163,9 +175,9 @@ class PipelinePrediction(BatchPrediction):
 
     idempotent = True
 
-    def __init__(self, place: VertexPlacement, endpoint_url: str | None) -> None:
-        super().__init__(place, endpoint_url)
-        self._pipelines = self._connect(aiplatform_v1.PipelineServiceClient)
+    @cached_property
+    def _pipelines(self) -> Any:
+        return self._connect(aiplatform_v1.PipelineServiceClient)
 
     def check(self) -> None:
         from shardwork.connectors.cloud_batch.vertex_pipeline import compile_pipeline
@@ -284,7 +296,13 @@ def _translate_errors() -> Iterator[None]:
         if not error.code or error.code >= 500 or error.code in (408, 429):
             raise TransientError(excerpt(str(error), ())) from error
         raise FatalError(f"Vertex AI refused: {excerpt(str(error), ())}") from error
-    except (OSError, TransportError) as error:
+    except OSError as error:
         raise TransientError(excerpt(describe(error), ())) from error
     except GoogleAuthError as error:
-        raise FatalError(f"{error} Check the Google credentials.") from error
+        _raise_if_outage(error)
+        raise FatalError(f"{excerpt(str(error), ())} Check the Google credentials.") from error
+
+
+def _raise_if_outage(error: GoogleAuthError) -> None:
+    if isinstance(outage := credentials_error(error), StoreError):
+        raise TransientError(str(outage)) from error
