@@ -6,7 +6,7 @@ from typing import Any
 
 from shardwork.jobs.config.job import Job
 from shardwork.jobs.config.load import build_job, expand, read_job
-from shardwork.jobs.errors import EXPECTED, JobError, public_error
+from shardwork.jobs.errors import ENDINGS, JobError, public_error
 from shardwork.jobs.summary import Summary
 
 
@@ -28,10 +28,10 @@ def run(
             job = build_job(expand(job, "job"))
         elif not isinstance(job, Job):
             job = read_job(os.fspath(job))
-    except EXPECTED as error:
+
+        from shardwork.jobs.driver.options import RunOptions
+        from shardwork.jobs.driver.run import execute
+
+        return execute(job, RunOptions(limit=limit, overwrite=overwrite, allow_change=allow_change))
+    except ENDINGS as error:
         raise public_error(error) from None
-
-    from shardwork.jobs.driver.options import RunOptions
-    from shardwork.jobs.driver.run import execute
-
-    return execute(job, RunOptions(limit=limit, overwrite=overwrite, allow_change=allow_change))

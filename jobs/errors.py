@@ -1,11 +1,14 @@
 """The exceptions that `shardwork.run` raises: one for each exit status."""
 
+import errno
 from typing import ClassVar
 
-from shardwork.connectors.errors import FatalError, SetupError, StoreError
+from shardwork.connectors.errors import FatalError, SetupError, StoreError, describe
 from shardwork.jobs.summary import Summary
 
 EXPECTED = (SetupError, FatalError, StoreError)
+ENDINGS = (*EXPECTED, OSError, MemoryError)
+"""What ends a command with a plain message: those, and whatever the system runs out of."""
 
 
 class ShardworkError(Exception):
@@ -37,5 +40,15 @@ class TooManyFailures(ShardworkError):
 
 
 def public_error(error: Exception, summary: Summary | None = None) -> ShardworkError:
-    """One of the EXPECTED errors as a caller sees it."""
+    """One of the ENDINGS as a caller sees it."""
+    if not isinstance(error, EXPECTED):
+        return Stopped(f"{describe(error)}. {_advice(error)}", summary)
     return (JobError if isinstance(error, SetupError) else Stopped)(str(error), summary)
+
+
+def _advice(error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return "Free some memory, and run again."
+    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return "Free some space, or set TMPDIR to a folder with more, and run again."
+    return "Fix that, and run again."

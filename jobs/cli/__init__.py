@@ -1,15 +1,17 @@
 """The `shardwork` command. Heavy imports wait until a command needs them."""
 
-import io
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Annotated
 
 import typer
 
 from shardwork.jobs.cli import deploy, inspect, run
+from shardwork.jobs.cli.stdout import ReaderLeft, Stdout
 from shardwork.jobs.errors import Stopped
+from shardwork.jobs.monitoring.streams import lossy, standard_descriptors, unbuffered
 from shardwork.version import __version__
 
 app = typer.Typer(
@@ -63,13 +65,20 @@ def _options(
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        app(prog_name="shardwork")
-    except SystemExit as end:
-        if end.code == Stopped.exit_status:
-            # Python would wait for any thread that is still retrying a store.
+    with standard_descriptors():
+        stdout = Stdout()
+        sys.stdout, sys.stderr = stdout.text(), lossy(sys.stderr or unbuffered(2))
+        status: int | str | None = 0
+        try:
+            app(prog_name="shardwork")
+        except SystemExit as end:
+            status = end.code
+        with suppress(ReaderLeft):
             sys.stdout.flush()
-            os._exit(Stopped.exit_status)
-        raise
+    if stdout.error:
+        print(f"Cannot write to standard output: {stdout.error.strerror}.", file=sys.stderr)
+        status = status or Stopped.exit_status
+    if status == Stopped.exit_status:
+        # Python would wait for any thread that is still retrying a store.
+        os._exit(Stopped.exit_status)
+    sys.exit(status)

@@ -4,14 +4,16 @@ import json
 import signal
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
 import typer
 from pydantic import BaseModel
 
-from shardwork.jobs.errors import EXPECTED, JobError, ShardworkError, Stopped, public_error
+from shardwork.connectors.errors import describe
+from shardwork.jobs.cli.stdout import ReaderLeft
+from shardwork.jobs.errors import ENDINGS, JobError, ShardworkError, Stopped, public_error
 from shardwork.jobs.monitoring.logs import printable
 from shardwork.jobs.summary import Summary
 
@@ -29,10 +31,17 @@ def plain_errors(as_json: bool) -> Iterator[None]:
         return
     except ShardworkError as error:
         failure = error
-    except EXPECTED as error:
+    except ENDINGS as error:
         failure = public_error(error)
     except KeyboardInterrupt:
         failure = Stopped("Interrupted.")
+    except typer.Exit:
+        raise
+    except Exception as error:
+        # A bug keeps its traceback, and a program that reads the summary still gets one.
+        if as_json:
+            show(Summary(error=describe(error)), as_json)
+        raise
     summary = failure.summary
     if as_json or (not isinstance(failure, JobError) and (summary.rows or summary.pending)):
         show(summary, as_json)
@@ -42,15 +51,21 @@ def plain_errors(as_json: bool) -> Iterator[None]:
 
 def show(summary: Summary, as_json: bool) -> None:
     if as_json:
-        print(json.dumps(summary.model_dump()), flush=True)
+        _print(json.dumps(summary.model_dump()))
         return
     from shardwork.jobs.monitoring.summary_text import summary_text
 
-    print(summary_text(summary), flush=True)
+    _print(summary_text(summary))
 
 
 def show_result(result: BaseModel | dict[str, Any], lines: Iterable[str], as_json: bool) -> None:
     if as_json:
-        print(json.dumps(result if isinstance(result, dict) else result.model_dump()), flush=True)
+        _print(json.dumps(result if isinstance(result, dict) else result.model_dump()))
     else:
-        print(*map(printable, lines), sep="\n", flush=True)
+        _print("\n".join(map(printable, lines)))
+
+
+def _print(text: str) -> None:
+    """Print what a command has found. Its exit status does not depend on anyone reading that."""
+    with suppress(ReaderLeft):
+        print(text, flush=True)

@@ -1,4 +1,4 @@
-"""Chooses a job's executor, and starts it. Ray is imported only if it is chosen."""
+"""Chooses a job's executor, and starts it. Ray is imported only where it runs."""
 
 import logging
 import os
@@ -11,6 +11,7 @@ from shardwork.jobs.config.job import Job, build_backend
 from shardwork.jobs.executors.base import Executor
 from shardwork.jobs.executors.local.executor import LocalExecutor
 from shardwork.jobs.executors.machine import has_visible_gpu
+from shardwork.jobs.executors.ray.proxy import ray_in_a_child
 from shardwork.jobs.monitoring.logs import Terminal
 
 _log = logging.getLogger(__name__)
@@ -32,9 +33,7 @@ def choose_executor(job: Job) -> Choice:
         )
     if resources.executor != "auto":
         return Choice(resources.executor, "as resources.executor says")
-    # Another thread may be in the middle of importing Ray.
-    is_initialized = getattr(sys.modules.get("ray"), "is_initialized", None)
-    if is_initialized and is_initialized():
+    if _ray_is_running():
         return Choice("ray", "since Ray is running")
     if os.environ.get("RAY_ADDRESS"):
         return Choice("ray", "since RAY_ADDRESS is set")
@@ -51,6 +50,15 @@ def start_executor(job: Job, terminal: Terminal) -> AbstractContextManager[Execu
     _log.info("Executor: %s, %s.", *choice)
     if choice.name == "local":
         return nullcontext(LocalExecutor(terminal))
-    from shardwork.jobs.executors.ray.connect import ray_executor
+    if not _ray_is_running():
+        return ray_in_a_child(terminal)
+    from shardwork.jobs.executors.ray.connect import on_running_ray
 
-    return ray_executor(terminal)
+    return on_running_ray(terminal)
+
+
+def _ray_is_running() -> bool:
+    """Whether the program has connected to Ray."""
+    # Another thread may be in the middle of importing Ray.
+    is_initialized = getattr(sys.modules.get("ray"), "is_initialized", None)
+    return bool(is_initialized and is_initialized())

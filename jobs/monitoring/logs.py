@@ -5,10 +5,21 @@ import os
 import re
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    contextmanager,
+    redirect_stderr,
+    redirect_stdout,
+    suppress,
+)
 from typing import BinaryIO, TextIO
+
+from shardwork.connectors.errors import FatalError
+from shardwork.jobs.monitoring.streams import flush, lossy, standard_descriptors, unbuffered
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
@@ -27,7 +38,14 @@ class Terminal:
     def log(self) -> str:
         """The log file's path. It is made on first use, readable only by its owner."""
         if not self._log:
-            descriptor, self._log = tempfile.mkstemp(".log", time.strftime("shardwork-%F-%H%M%S-"))
+            prefix = time.strftime("shardwork-%F-%H%M%S-")
+            try:
+                descriptor, self._log = tempfile.mkstemp(".log", prefix)
+            except OSError as error:
+                raise FatalError(
+                    f"Cannot write temporary files: {error.strerror}. "
+                    "Set TMPDIR to a folder with more space."
+                ) from error
             os.close(descriptor)
         return self._log
 
@@ -42,7 +60,7 @@ class Terminal:
     def appending(self) -> Iterator[BinaryIO]:
         """Open the log for other processes to write to. It is removed if it stays empty."""
         try:
-            with open(self.log, "ab") as log:
+            with standard_descriptors(), open(self.log, "ab") as log:
                 yield log
         finally:
             if not self.captured:
@@ -59,21 +77,55 @@ class Terminal:
 def capturing() -> Iterator[Terminal]:
     """Send stdout and stderr to the log, including those of C code and of child processes."""
     sys.stdout.flush()
-    stdout = os.dup(1)
-    with open(os.dup(2), "w", buffering=1, errors="backslashreplace") as stderr:
-        terminal = Terminal(stderr)
+    with ExitStack() as undo:
+        saved = {number: os.dup(number) for number in (1, 2)}
+        for number, copy in saved.items():
+            undo.callback(os.close, copy)
+            undo.callback(os.dup2, copy, number)
+        terminal = Terminal(undo.enter_context(unbuffered(saved[2])))
+        undo.callback(terminal.remove_empty_log)
         with open(terminal.log, "ab") as log:
-            os.dup2(log.fileno(), 1)
-            os.dup2(log.fileno(), 2)
+            for number in saved:
+                os.dup2(log.fileno(), number)
+        for stream in (sys.stdout, sys.__stdout__):
+            undo.callback(flush, stream)
+        undo.enter_context(redirect_stdout(lossy(unbuffered(1))))
+        undo.enter_context(redirect_stderr(lossy(unbuffered(2))))
+        yield terminal
+
+
+class LogHandler(logging.FileHandler):
+    """Writes records to the log file, and drops them when its disk is full."""
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        pass
+
+    def close(self) -> None:
+        with suppress(OSError):
+            super().close()
+
+
+class SharedContext:
+    """A change to the process's logging that concurrent runs share. The last of them undoes it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._undo = ExitStack()
+
+    @contextmanager
+    def join(self, change: Callable[[], AbstractContextManager[object]]) -> Iterator[None]:
+        with self._lock:
+            if not self._users:
+                self._undo.enter_context(change())
+            self._users += 1
         try:
-            yield terminal
+            yield
         finally:
-            sys.stdout.flush()
-            sys.stderr.flush()
-            os.dup2(stdout, 1)
-            os.dup2(stderr.fileno(), 2)
-            os.close(stdout)
-            terminal.remove_empty_log()
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._undo.close()
 
 
 def forward_warnings(send: Callable[[str], object]) -> None:

@@ -1,9 +1,9 @@
 """A progress bar on a terminal, and a plain line every so often anywhere else."""
 
-import logging
 import threading
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from datetime import timedelta
 from typing import Self, TextIO
 
@@ -14,19 +14,26 @@ from rich.table import Table
 from rich.text import Text
 
 from shardwork.connectors.text import counted
+from shardwork.jobs.monitoring.log_messages import showing_messages
 from shardwork.jobs.monitoring.logs import printable
+from shardwork.jobs.monitoring.streams import lossy
 from shardwork.jobs.output.counts import RowCounts
 
 _LINE_SECONDS = 15
+# A run is waiting once no row has landed for this many of its usual pauses, within these bounds.
+_WAITING_PAUSES = 3
+_WAITING_SECONDS = (20, 600)
 
 
-class Progress(logging.Handler):
-    """The display of a run's progress. As a log handler, it keeps messages out of the bar."""
+class Progress:
+    """The display of a run's progress. While it is entered, it shows Shardwork's log messages."""
 
-    def __init__(self, stream: TextIO) -> None:
-        super().__init__(logging.INFO)
+    def __init__(self, stream: TextIO, clock: Callable[[], float] = time.monotonic) -> None:
+        self._stream = stream
+        self._clock = clock
+        file = lossy(stream)
         self._console = Console(
-            file=stream, force_jupyter=False, force_terminal=stream.isatty(), soft_wrap=True
+            file=file, force_jupyter=False, force_terminal=file.isatty(), soft_wrap=True
         )
         self._stage = "Starting"
         self._planned: Callable[[], tuple[int, bool]] = lambda: (0, False)
@@ -34,9 +41,10 @@ class Progress(logging.Handler):
         """How many more rows there have been than the plan had estimated."""
         self._done = 0
         self._failed = 0
-        self._began = time.monotonic()
+        self._began = self._clock()
         self._advanced_at = self._began
-        self._logged_at: dict[str, float] = {}
+        self._squared_pauses = 0.0
+        self._undo = ExitStack()
         self._ended = threading.Event()
         self._live = Live(
             console=self._console,
@@ -48,10 +56,7 @@ class Progress(logging.Handler):
         )
 
     def __enter__(self) -> Self:
-        logger = logging.getLogger("shardwork")
-        logger.addHandler(self)
-        logger.setLevel(logging.INFO)
-        logger.propagate = False
+        self._undo.enter_context(showing_messages(self._stream, self._print))
         if self._console.is_interactive:
             self._live.start()
         else:
@@ -61,16 +66,7 @@ class Progress(logging.Handler):
     def __exit__(self, *error: object) -> None:
         self._ended.set()
         self._live.stop()
-        logging.getLogger("shardwork").removeHandler(self)
-
-    def emit(self, record: logging.LogRecord) -> None:
-        # In an outage every request logs the same opening sentence.
-        message = record.getMessage()
-        now = time.monotonic()
-        opening = message.partition(". ")[0]
-        if now - self._logged_at.get(opening, -_LINE_SECONDS) >= _LINE_SECONDS:
-            self._logged_at[opening] = now
-            self._print(message)
+        self._undo.close()
 
     def stage(self, name: str) -> None:
         """Show this in place of the count, until rows are committed."""
@@ -79,7 +75,8 @@ class Progress(logging.Handler):
     def begin(self, planned: Callable[[], tuple[int, bool]], workers: str) -> None:
         """Start counting. `planned` returns the rows so far, and whether they are all."""
         self._planned = planned
-        self._began = time.monotonic()
+        self._began = self._advanced_at = self._clock()
+        self._squared_pauses = 0.0
         self._stage = ""
         self._surplus = self._done = self._failed = 0
         rows, known = planned()
@@ -91,21 +88,29 @@ class Progress(logging.Handler):
         self._surplus += processed.rows - expected
         self._done += processed.rows
         self._failed += processed.failed
-        self._advanced_at = time.monotonic()
+        now = self._clock()
+        self._squared_pauses += (now - self._advanced_at) ** 2
+        self._advanced_at = now
         self._stage = ""
 
-    def _line(self) -> str:
+    def line(self) -> str:
         if self._stage:
             return f"{self._stage}..."
         total, known = self._total()
         line = f"{self._done:,}/{total:,}{'' if known else '+'} rows, {self._failed:,} failed"
-        if not self._done:
-            return f"{line}, {timedelta(seconds=round(time.monotonic() - self._began))} so far"
-        rate = self._done / (self._advanced_at - self._began)
+        now, elapsed = self._clock(), self._advanced_at - self._began
+        if not (self._done and elapsed):
+            return f"{line}, {_duration(now - self._began)} so far"
+        # Weighted by their length, since many workers may commit at once after one long pause.
+        usual_pause = self._squared_pauses / elapsed
+        least, most = _WAITING_SECONDS
+        if now - self._advanced_at > min(max(_WAITING_PAUSES * usual_pause, least), most):
+            return f"{line}, waiting {_duration(now - self._advanced_at)} for the next rows"
+        rate = self._done / elapsed
         line += f", {rate:,.1f} rows/s" if rate < 100 else f", {rate:,.0f} rows/s"
         if not known:
             return f"{line}, listing"
-        return f"{line}, {timedelta(seconds=round((total - self._done) / rate))} left"
+        return f"{line}, {_duration((total - self._done) / rate)} left"
 
     def _total(self) -> tuple[int, bool]:
         rows, known = self._planned()
@@ -116,12 +121,16 @@ class Progress(logging.Handler):
         bar = ProgressBar(
             self._total()[0] or None, self._done, width=max(self._console.width // 4, 5)
         )
-        grid.add_row(bar, Text(self._line()))
+        grid.add_row(bar, Text(self.line()))
         return grid
 
     def _print_lines(self) -> None:
         while not self._ended.wait(_LINE_SECONDS):
-            self._print(self._line())
+            self._print(self.line())
 
     def _print(self, message: str) -> None:
         self._console.print(Text(printable(message)))
+
+
+def _duration(seconds: float) -> timedelta:
+    return timedelta(seconds=round(seconds))

@@ -1,6 +1,7 @@
 """`shardwork.run`, on a Ray of its own and on one that it finds."""
 
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,9 +11,11 @@ import pandas
 import psutil
 import pytest
 import ray
+import ray.data
 
 import shardwork
 from tests.support.harness import changed, cli, echo_job, job_file, numbered, put, rows, wait_for
+from tests.support.hosts import process_state
 from tests.support.servers import script
 
 pytestmark = pytest.mark.ray
@@ -28,9 +31,9 @@ def test_a_private_ray_off_the_main_thread_listens_on_loopback_only(job, tmp_pat
     options = {"journal": f"{tmp_path}/seen", "gate": f"{tmp_path}/gate"}
     path = job_file(tmp_path, changed(job, backend__options=options, resources__executor="ray"))
     program = f"""
-import concurrent.futures, ray, shardwork
+import concurrent.futures, sys, shardwork
 summary = concurrent.futures.ThreadPoolExecutor().submit(shardwork.run, {str(path)!r}).result()
-assert summary.rows == summary["rows"] == 40 and not ray.is_initialized()
+assert summary.rows == summary["rows"] == 40 and "ray" not in sys.modules
 """
     # Ray is left to its defaults here, so that it is Shardwork that confines it.
     environment = {k: v for k, v in os.environ.items() if "OSX_CLUSTER" not in k}
@@ -79,7 +82,8 @@ class TestOnARayThatIsRunning:
         assert duckdb.sql(f"select count(*) from '{out}/**/*.parquet'").fetchall() == [(40,)]
         assert ray.data.read_parquet(str(out)).count() == 40
 
-    def test_each_status_has_its_exception_and_the_cluster_is_freed(self, job, tmp_path):
+    def test_each_status_has_its_exception_and_the_cluster_is_freed(self, job, tmp_path, capfd):
+        before = process_state()
         with pytest.raises(shardwork.JobError, match="0 fit on the cluster"):
             shardwork.run(changed(job, resources__cpus_per_worker=2))
         with pytest.raises(shardwork.Stopped, match="no weights") as stopped:
@@ -90,6 +94,8 @@ class TestOnARayThatIsRunning:
             shardwork.run(changed(job, resources__unit_rows=100))
         assert failed.value.summary.failed == 100
         wait_for(lambda: ray.available_resources().get("GPU") == 2, 30)
+        assert process_state()["loggers"] == before["loggers"]
+        assert not re.findall(r".*(?:INFO|WARNING|Task .* failed).*", "".join(capfd.readouterr()))
 
     def test_the_command_joins_it_by_address(self, job, tmp_path, cluster):
         environment = {**os.environ, "RAY_ADDRESS": cluster.address_info["gcs_address"]}

@@ -1,11 +1,11 @@
-"""Finds the Ray that is already there, or starts a private one."""
+"""Connects to Ray: the program's own, the one at RAY_ADDRESS, or a private one."""
 
 import logging
 import os
-import signal
-import threading
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from subprocess import Popen
 
 import ray
 import ray.data
@@ -14,95 +14,60 @@ from shardwork.connectors.errors import FatalError, SetupError, describe
 from shardwork.jobs.executors.ray import nodes
 from shardwork.jobs.executors.ray.executor import RayExecutor
 from shardwork.jobs.executors.ray.private_ray import start_private_ray
-from shardwork.jobs.monitoring.logs import Terminal
+from shardwork.jobs.monitoring.logs import LogHandler, SharedContext, Terminal
 
+_STARTING_BYTES = 1 << 20
 
-class _RayConnection:
-    """The process's one connection to Ray. Concurrent runs share it, and the last closes it."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._users = 0
-        self._undo = ExitStack()
-        self._private = False
-
-    @contextmanager
-    def use(self, terminal: Terminal) -> Iterator[bool]:
-        """Yields whether the cluster is Shardwork's own."""
-        with self._lock:
-            if not self._users:
-                self._open(terminal)
-            self._users += 1
-        try:
-            yield self._private
-        finally:
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    self._undo.close()
-
-    def _open(self, terminal: Terminal) -> None:
-        address = os.environ.get("RAY_ADDRESS", "")
-        self._private = not ray.is_initialized() and address in ("", "local")
-        with ExitStack() as undo:
-            undo.enter_context(_logging_to(terminal.log))
-            if not ray.is_initialized():
-                undo.callback(_keeping_sigterm_handler()(ray.shutdown))
-                with _keeping_sigterm_handler():
-                    if self._private:
-                        _start_private(undo, terminal)
-                    else:
-                        _connect(address, terminal)
-            self._undo = undo.pop_all()
-
-
-_connection = _RayConnection()
+_redirection = SharedContext()
 
 
 @contextmanager
-def ray_executor(terminal: Terminal) -> Iterator[RayExecutor]:
-    with _connection.use(terminal) as private:
-        yield RayExecutor(private=private, can_grow=not (private or nodes.started_here()))
+def on_running_ray(terminal: Terminal) -> Iterator[RayExecutor]:
+    """An executor on the connection that the program has made, which stays open."""
+    with _redirection.join(lambda: _logging_to(terminal.log)):
+        yield RayExecutor(private=False, can_grow=not nodes.started_here())
 
 
-def _start_private(undo: ExitStack, terminal: Terminal) -> None:
-    try:
-        start_private_ray(undo, log_to_driver=terminal.captured)
-    except Exception as error:
-        raise FatalError(f"Ray did not start. {describe(error)}") from error
+def connect(undo: ExitStack) -> tuple[RayExecutor, dict[str, Popen[bytes]]]:
+    """Join the Ray at RAY_ADDRESS, or start one. Also returns a private Ray's vital processes.
 
-
-def _connect(address: str, terminal: Terminal) -> None:
+    This changes the process for good, so only `child.py` calls it.
+    """
+    undo.callback(ray.shutdown)
+    address = os.environ.get("RAY_ADDRESS", "")
     if address.startswith("ray://"):
         raise SetupError("RAY_ADDRESS: Ray Data cannot run over ray://. Use `ray job submit`.")
+    if address in ("", "local"):
+        _check_temporary_folder()
+        try:
+            return RayExecutor(private=True, can_grow=False), start_private_ray()
+        except Exception as error:
+            raise FatalError(f"Ray did not start. {describe(error)}") from error
     try:
-        ray.init(log_to_driver=terminal.captured)
+        ray.init()
     except Exception as error:
         raise FatalError(f"RAY_ADDRESS: cannot join {address}. {describe(error)}") from error
+    return RayExecutor(private=False, can_grow=True), {}
 
 
-@contextmanager
-def _keeping_sigterm_handler() -> Iterator[None]:
-    """Put back the program's SIGTERM handler, which Ray replaces if it is on the main thread."""
-    handler = signal.getsignal(signal.SIGTERM)
-    if handler is None or threading.current_thread() is not threading.main_thread():
-        yield
-        return
+def _check_temporary_folder() -> None:
+    """With no room for its files, Ray waits half a minute and then reports a timeout."""
+    variable = "RAY_TMPDIR" if "RAY_TMPDIR" in os.environ else "TMPDIR"
+    folder = os.environ.get(variable) or "/tmp"
     try:
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGTERM, handler)
-    except SystemExit as error:
-        # Ray's handler took a signal that was meant for the program's.
-        if error.code == signal.SIGTERM:
-            signal.raise_signal(signal.SIGTERM)
-        raise
+        os.makedirs(folder, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as file:
+            file.write(bytes(_STARTING_BYTES))
+    except OSError as error:
+        raise FatalError(
+            f"Cannot write temporary files in {folder}: {error.strerror}. "
+            f"Set {variable} to a folder with more space."
+        ) from error
 
 
 @contextmanager
 def _logging_to(path: str) -> Iterator[None]:
-    handler = logging.FileHandler(path)
+    handler = LogHandler(path)
     handler.setLevel(logging.INFO)
     with ExitStack() as undo:
         undo.callback(handler.close)

@@ -25,11 +25,14 @@ from ray.data import (
     TaskPoolStrategy,
 )
 from ray.data.block import BlockMetadata
+from ray.exceptions import RayError, RayTaskError
+from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 
 from shardwork.connectors.errors import FatalError, SetupError, describe
 from shardwork.inference.backends.base import Profile
 from shardwork.jobs.executors.base import Executor, drain
 from shardwork.jobs.executors.ray import nodes
+from shardwork.jobs.executors.ray.capacity import Bundles, wait_for_capacity
 from shardwork.jobs.executors.ray.coordinator import Coordinator
 from shardwork.jobs.executors.ray.metrics import Metrics
 from shardwork.jobs.executors.ray.work_queue import WorkQueue, stream
@@ -43,6 +46,7 @@ from shardwork.jobs.executors.sizing import (
     is_elastic,
 )
 from shardwork.jobs.messages import Abort, Outcomes, RunContext, UnitResult, WorkItem
+from shardwork.jobs.monitoring.streams import make_output_lossy
 from shardwork.jobs.worker.worker import Worker, preprocess_stage
 
 # One that runs, and one that is prefetched.
@@ -84,6 +88,7 @@ class RayExecutor(Executor):
         self.can_grow = can_grow
         self._private = private
         self._requirements: NodeRequirements | None = None
+        self._requested: PlacementGroup | None = None
 
     def nodes(self) -> list[Node]:
         return nodes.nodes()
@@ -91,7 +96,13 @@ class RayExecutor(Executor):
     def wait_for_capacity(
         self, lacking: Callable[[], InsufficientResources | None], timeout: float
     ) -> None:
-        nodes.wait_for_capacity(lacking, timeout)
+        wait_for_capacity(lacking, timeout, self.request)
+
+    def request(self, bundles: Bundles) -> None:
+        """Ask the autoscaler for these in place of the last, with a pending placement group."""
+        if self._requested:
+            remove_placement_group(self._requested)
+        self._requested = placement_group(bundles) if bundles else None
 
     def probe(self, requirements: NodeRequirements) -> None:
         self._requirements = requirements
@@ -114,8 +125,7 @@ class RayExecutor(Executor):
                     yield from drain(outcomes, coordinator.started_units)
             except Exception as error:
                 logging.getLogger("ray").exception("The pipeline failed.")
-                last_line = describe(error).strip().splitlines()[-1]
-                raise FatalError(context.message(f"Ray could not go on: {last_line}")) from error
+                raise FatalError(context.message(_explain(error))) from error
         if queue.error:
             raise queue.error
 
@@ -132,6 +142,14 @@ class RayExecutor(Executor):
                     if metrics:
                         metrics.record(results)
                     yield from outcomes
+
+
+def _explain(error: BaseException) -> str:
+    """An error from Ray in one line, without the tracebacks and advice that Ray wraps it in."""
+    while isinstance(error, RayTaskError):
+        error = error.cause
+    first_line = describe(error).partition("\n")[0]
+    return f"Ray could not go on: {first_line}"
 
 
 @contextmanager
@@ -244,21 +262,24 @@ def _read(coordinator: Coordinator) -> Iterator[pa.Table]:
 
 
 def _preprocess(handle: _RunHandle, batch: pa.Table) -> pa.Table:
+    make_output_lossy()
     handle.coordinator.forward_warnings()
     ((number, work_items),) = _unpack(batch)
     if abort := handle.check_node():
         return _pack(number, [abort])
     stage = partial(preprocess_stage, handle.context, handle.coordinator.history)
-    return _pack(number, list(map(stage, work_items)))
+    return _pack(number, [_answer(stage, work, handle.context) for work in work_items])
 
 
 class WorkerActor:
     """A `Worker` as Ray Data calls it. Its process has this class's name in its title."""
 
     def __init__(self, handle: _RunHandle, pool: Pool) -> None:
+        make_output_lossy()
         coordinator = handle.coordinator
         coordinator.forward_warnings()
         actor_id = ray.get_runtime_context().get_actor_id() or ""
+        self._context = handle.context
         self._abort = handle.check_node()
         self._worker = Worker(
             handle.context,
@@ -273,7 +294,18 @@ class WorkerActor:
 
     def __call__(self, batch: pa.Table) -> pa.Table:
         ((number, units),) = _unpack(batch)
-        return _pack(number, [self._abort or self._worker(unit) for unit in units])
+        outcomes = [self._abort or _answer(self._worker, unit, self._context) for unit in units]
+        return _pack(number, outcomes)
+
+
+def _answer(stage: Callable[[Any], object], unit: object, context: RunContext) -> object:
+    try:
+        return stage(unit)
+    except RayError:
+        raise
+    except Exception as error:
+        context.log_traceback()
+        return Abort(context.message(f"A worker could not go on: {describe(error)}"))
 
 
 def _as_row(pickled: bytes) -> pa.Table:

@@ -1,25 +1,19 @@
-"""A Ray cluster's nodes: what they have, whether they can run a job, and waiting for more."""
+"""A Ray cluster's nodes: what they have, and whether they can run a job."""
 
-import logging
 import os
 import re
-import time
-from collections.abc import Callable
 from typing import Any
 
 import ray
 from ray.exceptions import GetTimeoutError, RayError
-from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from shardwork.connectors.errors import FatalError, SetupError
+from shardwork.connectors.errors import SetupError
 from shardwork.jobs.executors.requirements import NodeRequirements
-from shardwork.jobs.executors.sizing import InsufficientResources, Node
+from shardwork.jobs.executors.sizing import Node
 
 _MAX_PROBED_NODES = 8
 _PROBE_SECONDS = 300
-
-_log = logging.getLogger(__name__)
 
 
 def nodes() -> list[Node]:
@@ -47,30 +41,6 @@ def avoid_idle_head() -> dict[str, str]:
     """A label selector that keeps work which reserves nothing away from a head with no CPUs."""
     is_idle = any(node["NodeID"] == here() and not _takes_work(node) for node in _alive())
     return {"ray.io/node-id": f"!{here()}"} if is_idle else {}
-
-
-def wait_for_capacity(lacking: Callable[[], InsufficientResources | None], timeout: float) -> None:
-    """Wait until nothing is lacking. A pending placement group tells the autoscaler what is."""
-    deadline = time.monotonic() + timeout
-    requested = None
-    group = None
-    try:
-        while shortage := lacking():
-            if time.monotonic() > deadline:
-                raise FatalError(
-                    f"The cluster did not grow in {timeout:g} s (limits.cluster_timeout). "
-                    f"{shortage}"
-                )
-            if shortage.bundles != requested:
-                if group:
-                    remove_placement_group(group)
-                requested = shortage.bundles
-                group = placement_group(requested)
-            _log.info("Waiting for the cluster to grow. %s", shortage.need)
-            time.sleep(1)
-    finally:
-        if group:
-            remove_placement_group(group)
 
 
 def probe(requirements: NodeRequirements) -> None:

@@ -1,70 +1,104 @@
-"""What starting Ray leaves behind in the program. `ray.init` is a stand-in here."""
+"""Starting a private Ray, and losing it."""
 
-import logging
-import os
-import signal
+import subprocess
 import sys
-from contextlib import ExitStack
-from types import SimpleNamespace
 
+import psutil
 import pytest
+
+import shardwork
+from tests.support.harness import (
+    changed,
+    echo_job,
+    ended,
+    is_alive,
+    job_file,
+    numbered,
+    put,
+    rows,
+    run,
+    started,
+    wait_for,
+)
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def job(tmp_path):
+    """It takes its time, until the file `pause` is deleted."""
+    put(tmp_path / "in/a.jsonl", numbered(400))
+    options = {"seconds": 0.5, "pause": str(put(tmp_path / "pause", ""))}
+    resources = {"executor": "ray", "unit_rows": 5, "workers": 1}
+    return echo_job(tmp_path, backend__options=options, resources=resources)
+
+
+def family_at_work(process, tmp_path):
+    wait_for(lambda: any((tmp_path / "out").glob("part-*")))
+    return psutil.Process(process.pid).children(recursive=True)
+
+
+@pytest.mark.ray
+@pytest.mark.parametrize("victim", ["raylet", "gcs_server", "the process connected to it"])
+def test_a_ray_that_dies_stops_the_run_with_a_message_and_a_summary(job, tmp_path, victim):
+    with started("run", job_file(tmp_path, job)) as driver:
+        family = family_at_work(driver, tmp_path)
+        by_name = {process.name(): process for process in family if is_alive(process)}
+        (by_name.get(victim) or by_name["raylet"].parent()).kill()
+        summary = ended(driver, 1)
+    assert f"{victim} was killed" in summary["error"]
+    assert 0 < summary["rows"] == len(rows(tmp_path / "out")) == 400 - summary["pending"]
+    wait_for(lambda: not any(map(is_alive, family)), 60)
+    (tmp_path / "pause").unlink()
+    assert (run(job).succeeded, len(rows(tmp_path / "out"))) == (400, 400)
+
+
+@pytest.mark.ray
+def test_a_program_outlives_its_ray_whose_workers_import_from_its_folder(job, tmp_path):
+    put(
+        tmp_path / "scripts/mine.py", "from tests.support.models import Echo\nclass Mine(Echo): ..."
+    )
+    program = f"""
+import shardwork
+try:
+    shardwork.run({changed(job, backend__class="mine:Mine")!r})
+except shardwork.Stopped as stopped:
+    print(stopped)
+"""
+    command = [sys.executable, put(tmp_path / "scripts/main.py", program)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as host:
+        try:
+            next(p for p in family_at_work(host, tmp_path) if p.name() == "raylet").kill()
+            printed, _ = host.communicate(timeout=60)
+        finally:
+            host.kill()
+    assert (host.returncode, "its raylet was killed" in printed) == (0, True)
+
+
+@pytest.mark.ray
+def test_a_private_ray_ends_with_a_driver_that_is_killed(job, tmp_path):
+    with started("run", job_file(tmp_path, job)) as driver:
+        family = family_at_work(driver, tmp_path)
+        driver.kill()
+        wait_for(lambda: not any(map(is_alive, family)), 60)
+
+
+def test_ray_is_not_started_where_it_cannot_write(job, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_TMPDIR", str(tmp_path / "pause/ray"))
+    with pytest.raises(shardwork.Stopped, match=r"Cannot write temporary files in .* RAY_TMPDIR"):
+        shardwork.run(job)
+
+
+def test_a_ray_without_the_private_names_starts_with_a_warning():
+    program = """
 import ray
 from ray._private import node, ray_constants
-
-from shardwork.jobs.executors.ray.connect import ray_executor
 from shardwork.jobs.executors.ray.private_ray import start_private_ray
-
-
-@pytest.fixture
-def terminal(tmp_path):
-    return SimpleNamespace(log=str(tmp_path / "log"), captured=False)
-
-
-@pytest.fixture
-def received():
-    signals = []
-    before = signal.signal(signal.SIGTERM, lambda number, frame: signals.append(number))
-    yield signals
-    signal.signal(signal.SIGTERM, before)
-
-
-def take_sigterm(*args, **options):
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(number))
-
-
-def test_the_program_keeps_its_handlers_and_its_environment(terminal, received, monkeypatch):
-    def state():
-        handlers = [logging.getLogger(name).handlers[:] for name in ("ray", "ray.data")]
-        return handlers, dict(os.environ), dict(vars(node.Node)), ray_constants.ENABLE_RAY_CLUSTER
-
-    monkeypatch.setattr(ray, "init", take_sigterm)
-    monkeypatch.setattr(ray_constants, "ENABLE_RAY_CLUSTER", True)
-    monkeypatch.delenv("RAY_USAGE_STATS_ENABLED")
-    before = state()
-    with ray_executor(terminal):
-        signal.raise_signal(signal.SIGTERM)
-    assert (received, state()) == ([signal.SIGTERM], before)
-
-
-def test_a_signal_while_ray_starts_reaches_the_program(terminal, received, monkeypatch):
-    def init(*args, **options):
-        take_sigterm()
-        signal.raise_signal(signal.SIGTERM)
-
-    monkeypatch.setattr(ray, "init", init)
-    with pytest.raises(SystemExit), ray_executor(terminal):
-        pass
-    assert received == [signal.SIGTERM]
-
-
-def test_a_ray_without_the_private_names_starts_with_a_warning(monkeypatch, caplog):
-    started = []
-    monkeypatch.setattr(ray, "init", lambda address, **options: started.append(address))
-    monkeypatch.delattr(ray_constants, "ENABLE_RAY_CLUSTER")
-    monkeypatch.delattr(node, "Node")
-    monkeypatch.setattr(logging.getLogger("shardwork"), "propagate", True)
-    with ExitStack() as undo:
-        start_private_ray(undo, log_to_driver=False)
-    assert started == ["local"]
-    assert "every network interface" in caplog.text
-    assert "metadata addresses" in caplog.text
+ray.init = lambda address, **options: print(address)
+del ray_constants.ENABLE_RAY_CLUSTER, node.Node
+print(start_private_ray())
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.stdout == "local\n{}\n"
+    assert "every network interface" in result.stderr
+    assert "metadata addresses" in result.stderr
