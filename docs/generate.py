@@ -16,6 +16,7 @@ from shardwork.inference.backends.remote import RemoteSettings
 from shardwork.inference.endpoints.config import Column, RequestSettings
 from shardwork.inference.settings import MayChange
 from shardwork.jobs.config.job import Job
+from shardwork.jobs.config.storage import Storage
 
 HERE = Path(__file__).parent
 BACKENDS = [one for one in BACKEND_TYPES.values() if one.model_fields["type"].default != "prepare"]
@@ -87,6 +88,8 @@ def reference() -> str:
         field = Job.model_fields[name]
         assert field.annotation
         tables.append(_table(name, f"{name}.", field.annotation, all_may_change=_is_marked(field)))
+
+    tables.append(_table("storage", "storage.<prefix>.", Storage, all_may_change=True))
 
     listed: list[type[BaseModel]] = []
     for backend in BACKENDS:

@@ -40,8 +40,8 @@ class ServingLimits(MediaLimits):
     row_timeout: PositiveFloat = Field(
         300,
         le=1e7,
-        description="Seconds that decoding a row's media, a model call or an endpoint call may go "
-        "without progress. It does not cover loading the model or `clean`.",
+        description="Seconds that decoding a row's media, a model call, `clean` or an endpoint "
+        "call may go without progress. In a run, loading the model may take ten times as long.",
     )
     max_body_bytes: PositiveInt = Field(
         32 << 20, description="The largest request body that `serve` accepts."

@@ -37,7 +37,7 @@ def lossy(stream: TextIO | None) -> TextIO:
         return stream
     if stream is None:
         stream = io.StringIO()
-    elif stream is sys.__stderr__ or stream is sys.__stdout__:
+    elif id(stream) in (id(sys.__stderr__), id(sys.__stdout__)):
         # Python keeps what it could not write, tries it again at exit, and then exits 120.
         with suppress(OSError, ValueError):
             stream = unbuffered(stream.fileno(), stream.encoding)

@@ -46,7 +46,7 @@ def render(cluster: ClusterSpec, destination: Path) -> str:
         width=sys.maxsize,
     )
     steps.append(f"printf %s {shlex.quote(text.strip())} | python -m shardwork run -")
-    has_files = cluster.job.container.include or next(packaging.python_files(cluster.job), None)
+    has_files = cluster.job.container.include or any(packaging.python_files(cluster.job))
     manifest = {
         "name": cluster.name,
         "project": cluster.options.namespace or None,

@@ -45,9 +45,9 @@ from shardwork.jobs.executors.sizing import (
     count_preprocessors,
     is_elastic,
 )
-from shardwork.jobs.messages import Abort, Outcomes, RunContext, UnitResult, WorkItem
+from shardwork.jobs.messages import Abort, Outcomes, RunContext, Shard, UnitResult, WorkItem
 from shardwork.jobs.monitoring.streams import make_output_lossy
-from shardwork.jobs.worker.worker import Worker, preprocess_stage
+from shardwork.jobs.worker.worker import Preprocessed, Worker, preprocess_stage
 
 # One that runs, and one that is prefetched.
 _MIN_TASKS_AT_A_WORKER = 2
@@ -280,6 +280,7 @@ class WorkerActor:
         coordinator.forward_warnings()
         actor_id = ray.get_runtime_context().get_actor_id() or ""
         self._context = handle.context
+        self._coordinator = coordinator
         self._abort = handle.check_node()
         self._worker = Worker(
             handle.context,
@@ -294,8 +295,21 @@ class WorkerActor:
 
     def __call__(self, batch: pa.Table) -> pa.Table:
         ((number, units),) = _unpack(batch)
-        outcomes = [self._abort or _answer(self._worker, unit, self._context) for unit in units]
+        # Ray runs a task again from its start, which no worker that wears out would outlast.
+        names = list(map(_name, units))
+        kept = self._coordinator.kept(names) if len(units) > 1 else {}
+        outcomes: list[object] = []
+        for name, unit in zip(names, units, strict=True):
+            if outcomes and isinstance(outcomes[-1], UnitResult):
+                self._coordinator.keep(outcomes[-1])
+            known = kept.get(name) or self._abort
+            outcomes.append(known or _answer(self._worker, unit, self._context))
         return _pack(number, outcomes)
+
+
+def _name(unit: WorkItem | Preprocessed) -> str:
+    work = unit.work if isinstance(unit, Shard) else unit
+    return work.unit if isinstance(work, WorkItem) else ""
 
 
 def _answer(stage: Callable[[Any], object], unit: object, context: RunContext) -> object:
