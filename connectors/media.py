@@ -64,7 +64,9 @@ class StoredMedia:
     def _read(self, start: int, length: int) -> bytes:
         for offset, cached in ((0, self.head), self._latest_range):
             if offset <= start < offset + len(cached):
-                return cached[start - offset : start - offset + length]
+                data = cached[start - offset : start - offset + length]
+                left = length - len(data)
+                return data + self._read(start + len(data), left) if left else data
         fetch_bytes = min(max(length, self._stores.tuning.range_bytes), self._size - start)
         data = read_exactly(partial(self._stores.read, self._uri), start, fetch_bytes)
         self._latest_range = (start, data)

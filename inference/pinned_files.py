@@ -52,6 +52,8 @@ class PinnedFiles:
     """What it must hold. With none, it may hold anything."""
     belongs: Callable[[str], bool] = is_visible
     """Which files of a folder count, by their paths below it."""
+    main_file: str = "file"
+    """What to say is missing if it holds nothing."""
 
     def pin(self, earlier: FilesPin | None = None) -> FilesPin:
         """What it holds now. Nothing is read if it is listed as it was at the `earlier` pin."""
@@ -112,7 +114,8 @@ class PinnedFiles:
             if self._is_local:
                 entries = {name: _with_change_time(entry) for name, entry in entries.items()}
         if not entries:
-            raise SetupError(f"{self.setting}: there is no file in or at {uris.display(uri)}.")
+            missing = f"there is no {self.main_file} in or at {uris.display(uri)}"
+            raise SetupError(f"{self.setting}: {missing}.")
         for name in entries:
             if name.startswith("/") or ".." in PurePosixPath(name).parts:
                 raise SetupError(f"{self.setting}: {name!r} cannot be the name of a local file.")

@@ -42,7 +42,7 @@ class SageMakerTarget(NamedTuple):
     arguments: Mapping[str, str]
     """The arguments of InvokeEndpoint, other than the body and its type."""
 
-    def connect(self, timeout: float = 70) -> "Connection":
+    def connect(self, timeout: float = 70) -> "SignedClient":
         """Create a boto3 client. Raises CallError while the server of its credentials fails."""
         credentials = None
         try:
@@ -55,10 +55,10 @@ class SageMakerTarget(NamedTuple):
         except exceptions.BotoCoreError as error:
             raise configuration_error(error) from None
         client = aws_client("sagemaker-runtime", self.region, self.endpoint_url, timeout, session)
-        return Connection(client, credentials)
+        return SignedClient(client, credentials)
 
 
-class Connection(NamedTuple):
+class SignedClient(NamedTuple):
     """A boto3 client, and the credentials that it signs with."""
 
     client: Any
@@ -97,7 +97,7 @@ class SageMakerClient:
         self._target = target
         self._timeout = timeout
         self._max_bytes = max_bytes
-        self._connection: Connection | None = None
+        self._connection: SignedClient | None = None
         self._connecting = asyncio.Lock()
         self._is_renewed = False
         self._threads = ThreadPoolExecutor(MAX_WORKER_CONCURRENCY)
@@ -141,7 +141,7 @@ class SageMakerClient:
                 body += chunk
         return bytes(body)
 
-    def _translate(self, error: exceptions.ClientError, connection: Connection) -> CallError:
+    def _translate(self, error: exceptions.ClientError, connection: SignedClient) -> CallError:
         """The error to raise for an error reply. Expired credentials are renewed here."""
         code, text, status = AwsErrorReply.of(error)
         container_status = error.response.get("OriginalStatusCode")

@@ -90,14 +90,15 @@ class OutageProbe:
         control = self._try_controls(uri)
         if control == "passed":
             return Evidence(error.cause, repeats, control, True, self._fail_fast)
-        if self._waiting_since is None:
-            self._waiting_since = time.monotonic()
+        # Another thread's success may clear it at any moment.
+        if (since := self._waiting_since) is None:
+            since = self._waiting_since = time.monotonic()
         has_success = bool(self._known_good) or self._has_success()
         if error.cause == "denied" and not self._known_good:
             # A permission that this run has never had is not waited for, nor held against a row.
             return Evidence(error.cause, repeats, "failed", has_success, True, is_overdue=True)
         has_success = has_success or self._are_listed
-        is_overdue = time.monotonic() - self._waiting_since > self._max_wait(control, error)
+        is_overdue = time.monotonic() - since > self._max_wait(control, error)
         return Evidence(error.cause, repeats, control, has_success, self._fail_fast, is_overdue)
 
     def _note_success(self, uri: str) -> None:

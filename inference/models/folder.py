@@ -15,7 +15,7 @@ _NOT_LOADED = (
 
 def model_folder(stores: Stores, uri: str, pinned: FilesPin | None) -> PinnedFiles:
     """The files of a folder or bucket prefix that may be read when its model is loaded."""
-    return PinnedFiles(stores, "backend.model", uri, pinned, _is_model_file)
+    return PinnedFiles(stores, "backend.model", uri, pinned, _is_model_file, "config.json")
 
 
 def _is_model_file(name: str) -> bool:

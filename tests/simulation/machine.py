@@ -9,12 +9,15 @@ import time
 import uuid
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
+from datetime import datetime
 from unittest import mock
 
 from shardwork.connectors import threads
+from shardwork.connectors.formats import cursors, parquet
 from shardwork.inference.backends.endpoint_runner import EndpointRunner
 from shardwork.jobs.driver import commit_pool
-from shardwork.jobs.worker import watchdog
+from shardwork.jobs.output import resume, writer
+from shardwork.jobs.worker import read, watchdog, write
 
 _MAX_SECONDS = 50_000
 
@@ -115,7 +118,17 @@ class Machine:
         async def to_thread(function, *arguments):
             return function(*arguments)
 
+        class Datetime(datetime):
+            @classmethod
+            def now(cls, zone):
+                return datetime.fromtimestamp(time.time(), zone)
+
+        # A history starts in fresh processes, whichever came before it.
+        for cached in (parquet._metadata, parquet._group_sizes, read._known_good):
+            cached.cache_clear()
         patches = [
+            (cursors, "_cache", {}),
+            *((module, "datetime", Datetime) for module in (resume, write, writer)),
             (time, "sleep", self.sleep),
             (time, "monotonic", lambda: self.now),
             (time, "time", lambda: self.now + 1e9),

@@ -257,7 +257,7 @@ def _in_background(command, **pipes):
 
 def ended(process, status=0):
     stdout, stderr = process.communicate(timeout=300)
-    assert process.returncode == status, stderr
+    assert process.returncode == status, f"{stdout}\n{stderr}"
     return json.loads(stdout)
 
 

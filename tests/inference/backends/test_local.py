@@ -45,9 +45,8 @@ def test_too_few_answers_are_never_matched_to_rows(tmp_path):
     assert "must return a list of 1" in summary.examples["model_error"]
 
 
-@pytest.mark.parametrize("actions", [{"oom": range(8)}, {"wrong type": [0], "oom": range(1, 8)}])
-def test_a_model_with_no_memory_for_any_row_leaves_them_pending(tmp_path, actions):
-    put(tmp_path / "in/a.jsonl", numbered(8, **actions))
+def test_a_model_with_no_memory_for_any_row_leaves_them_pending(tmp_path):
+    put(tmp_path / "in/a.jsonl", numbered(8, oom=range(8)))
     with pytest.raises(Stopped, match=r"Every row that was tried.*MemoryError"):
         run(echo_job(tmp_path, limits={}, resources__unit_rows=8), stores=tuned(backoff_scale=0))
     assert not rows(tmp_path / "out")

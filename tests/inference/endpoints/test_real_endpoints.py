@@ -56,8 +56,10 @@ def test_nginx_refuses_nothing_from_three_workers_and_a_spent_budget_loses_nothi
 
         # nginx does throttle, and a stated rate that is too high costs no row.
         assert run(changed(job, backend__rate={"requests_per_second": 200})).throttled
-    assert sorted(one.json["id"] for one in http.requests) == sorted(rows(tmp_path / "out"))
-    assert (len(http.requests), errors(tmp_path / "out")) == (700, {})
+    assert {one.json["id"] for one in http.requests} == rows(tmp_path / "out").keys()
+    assert (len(rows(tmp_path / "out")), errors(tmp_path / "out")) == (700, {})
+    # A worker whose last row is throttled twice has no other call to serve as its control.
+    assert len(http.requests) <= 700 + 3
 
 
 def calls(process, port):

@@ -103,7 +103,7 @@ def test_the_toolkit_takes_a_photo_both_ways(tmp_path, sagemaker, toolkit):
         assert rows(tmp_path / "out")["0.jpg"]["detections"] == [
             {"label": "JPEG", "score": score, "box": [0, 0, 64, 48]}
         ]
-    with pytest.raises(Stopped, match=r"status 500.*'image'.*\{photo: text\}"):
+    with pytest.raises(Stopped, match=r"\{photo: text\}.*status 500.*'image'"):
         run(
             changed(job, backend__request={"field": "photo"}),
             stores=tuned(backoff_scale=0.01),

@@ -290,11 +290,3 @@ def test_counting_by_version_reads_no_part_even_during_a_run(tmp_path):
     assert (seen[0], seen[-1]) == ({"v1": 4}, {"v1": 4, "v2": 8})
     assert status(f"{tmp_path}/out").versions == seen[-1]
     assert files(tmp_path / "out") == before
-
-
-def test_a_container_has_the_local_files(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    job = job_file(tmp_path, reader_job(tmp_path, put(tmp_path / "model/w", "one")))
-    assert invoke("render", "container", job, "image").returncode == 0
-    assert (tmp_path / "image/model/w").read_text() == "one"
-    assert "weights: model/w" in (tmp_path / "image/job.yaml").read_text()

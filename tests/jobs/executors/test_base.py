@@ -21,7 +21,7 @@ def drained(outcomes, started):
 
 
 def test_without_a_stop_every_outcome_passes():
-    outcomes = [result("a"), InputChanged("file"), Abort("broken"), result("b")]
+    outcomes = [result("a"), InputChanged("c", "file"), Abort("broken"), result("b")]
     assert drained(outcomes, "ab") == (outcomes, [])
 
 

@@ -6,6 +6,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import product
 
 import pytest
 
@@ -18,6 +19,7 @@ from shardwork.jobs.output.format import HEARTBEAT
 from shardwork.jobs.output.lease import Lease
 from shardwork.jobs.output.state import Output
 from tests.support.drivers import Intercept
+from tests.support.gates import Gate, Reply
 from tests.support.harness import changed, echo_job, files, numbered, put, rows, run, tuned
 
 
@@ -82,9 +84,13 @@ def test_a_store_that_keeps_denying_a_file_deletes_no_part(tmp_path, second_nigh
     assert run(second_night).rows == 25
 
 
-@pytest.mark.parametrize("overwrite", [False, True])
-def test_no_late_change_of_a_driver_that_was_taken_over_arrives(store, overwrite):
+# The GCS emulator ignores a deletion's preconditions. The next test checks that they are sent.
+@pytest.mark.parametrize(
+    ("kind", "overwrite"), [*product(["local", "s3"], [False, True]), ("gcs", False)]
+)
+def test_no_late_change_of_a_driver_that_was_taken_over_arrives(request, kind, overwrite):
     """Each of its changes in turn is held up on its way to the store, while a successor runs."""
+    store = request.getfixturevalue(kind)
     store.put("in/a.jsonl", numbered(12))
     job = echo_job(store.uri, resources__unit_rows=6)
     held = ["plan/", "part-00000-000000"] if overwrite else ["job.json", "plan/"]
@@ -123,6 +129,23 @@ def test_no_late_change_of_a_driver_that_was_taken_over_arrives(store, overwrite
         assert after
         assert stored() == after
         assert len(store.rows(f"out{number}")) == 12
+
+
+def test_gcs_is_told_which_generation_to_delete(gcs, gcs_server, monkeypatch):
+    gcs.put("a", b"new")
+    asked = []
+
+    def refuse_deletes(request):
+        asked.append(request.path)
+        return Reply(412, b"{}") if request.method == "DELETE" else None
+
+    with Gate(gcs_server, answer=refuse_deletes) as gate:
+        monkeypatch.setenv("STORAGE_EMULATOR_HOST", gate.url)
+        stores = tuned()
+        version = stores.stat(f"{gcs.uri}/a").version
+        stores.delete(f"{gcs.uri}/a", version)
+    assert f"ifGenerationMatch={version.partition(':')[2]}" in asked[-1]
+    assert gcs.get("a") == b"new"
 
 
 def test_threads_that_commit_renew_the_lease_one_at_a_time(local):

@@ -120,7 +120,7 @@ def test_a_file_that_was_half_split_is_split_further(tmp_path, name):
     job = echo_job(tmp_path, resources__unit_rows=1000)
 
     def refuse_the_third_segment(call):
-        if call.method == "write" and call.uri.endswith(segment_file(2)):
+        if call.method == "promote" and call.arguments[0].endswith(segment_file(2)):
             refuse()
         return call.proceed()
 
