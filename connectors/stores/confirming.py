@@ -5,6 +5,7 @@ own. That would make a run forget, redo or replace what it has stored.
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import TypeVar
 
 from shardwork.connectors import uris
@@ -28,7 +29,7 @@ class ConfirmingStores(Stores):
 
     def list(self, prefix: str) -> Iterator[Entry]:
         """What two listings agree on. An object on which they differ is looked up."""
-        first, second = ({entry.uri: entry for entry in self._plain.list(prefix)} for _ in "12")
+        first, second = self._list_once(prefix), self._list_once(prefix)
         disputed = [uri for uri in first | second if first.get(uri) != second.get(uri)]
         found = second | dict(zip(disputed, thread_map(self.stat, disputed), strict=True))
         return iter(sorted(filter(None, found.values())))
@@ -76,6 +77,12 @@ class ConfirmingStores(Stores):
     @property
     def _plain(self) -> Stores:
         return Stores(**vars(self))
+
+    def _list_once(self, prefix: str) -> dict[str, Entry]:
+        """A refusal, too, counts only if it is given twice."""
+        with suppress(StoreError):
+            return {entry.uri: entry for entry in self._plain.list(prefix)}
+        return {entry.uri: entry for entry in self._plain.list(prefix)}
 
     def _until_agreed(self, uri: str, attempt: Callable[[], T]) -> T:
         retry = Retry(lambda waits: self.backoff(waits) if waits else 0, _ATTEMPTS)

@@ -168,7 +168,7 @@ class Isolator:
         """Judge the row that the last worker died on, or give it a trial."""
         while True:
             is_last_word = self._judge(suspect, "passed") == "blame"
-            control = self._try_controls(twice_for=suspect if is_last_word else None)
+            control = self._try_controls(to_blame=suspect if is_last_word else None)
             suspect = self._after_controls(suspect)
             self._may_have_recovered = False
             verdict = self._judge(suspect, control)
@@ -220,8 +220,8 @@ class Isolator:
         )
         return judge(evidence)
 
-    def _try_controls(self, *, twice_for: Suspect | None = None) -> Control:
-        """Try other rows until one gets through. For a verdict on a crash, it must do so twice."""
+    def _try_controls(self, *, to_blame: Suspect | None = None) -> Control:
+        """Try other rows until one gets through. To blame a crash, it must last as long too."""
         if self._is_overdue:
             has_failed = self._has_success and self._watchdog.plan.crashed_controls
             return "failed" if has_failed else "none"
@@ -232,8 +232,8 @@ class Isolator:
             if not number:
                 self._began_untried = not is_known_good
             if self._passes(items):
-                if twice_for and not self._passes(items):
-                    raise NeedsRestart([], twice_for.error)
+                if to_blame and not all(self._passes(items) for _ in range(to_blame.calls_before)):
+                    raise NeedsRestart([], to_blame.error)
                 self._health.good_row = items
                 self._first_failed_call = ()
                 self._may_have_recovered = control == "failed" or bool(number and self._suspects)

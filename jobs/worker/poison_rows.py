@@ -1,7 +1,7 @@
 """Turns the crashes of a unit's earlier attempts into evidence, and plans the next attempt.
 
 A crashed batch is narrowed down to one row. That row then gets a trial: a fresh worker runs a
-control, and the row. If the worker dies, the next one runs the control twice, so that a good row
+control, and the row. If the worker dies, the next one repeats the control, until a good row
 has been in the very place where this one failed. `isolation.py` carries the plan out.
 """
 
@@ -70,6 +70,8 @@ class Suspect(NamedTuple):
     error: RowError
     fault: Fault
     repeats: int = 1
+    calls_before: int = 1
+    """How many controls came before it, in the fresh worker that last died on it."""
 
 
 @dataclass
@@ -116,7 +118,8 @@ def plan_retry(crashes: Sequence[CrashRecord], row_timeout: float) -> RetryPlan:
             plan.suspect = Suspect(row, _row_error(crash, row_timeout), crash.fault)
             if suspect and _kind(suspect) == _kind(plan.suspect):
                 repeats = suspect.repeats + (crash.phase == "trial")
-                plan.suspect = plan.suspect._replace(repeats=repeats)
+                before = max(crash.calls if crash.phase == "trial" else 0, suspect.calls_before)
+                plan.suspect = plan.suspect._replace(repeats=repeats, calls_before=before)
         elif crash.rows:
             plan.suspect = None
     plan.is_overdue = undecided >= _CRASHES_TO_STOP_WAITING

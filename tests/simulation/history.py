@@ -4,6 +4,7 @@ import io
 import json
 import logging
 import random
+import traceback
 import wave
 from contextlib import nullcontext, redirect_stderr, suppress
 from itertools import count, islice
@@ -56,7 +57,10 @@ def check_history(seed, *, print_all=False):
         redirect_stderr(history.log),
         suppress(Violation),
     ):
-        history.live()
+        try:
+            history.live()
+        except Exception:
+            history.violations.append(f"The engine has crashed.\n{traceback.format_exc()}")
     if print_all:
         print(*(call for trace in history.traces for call in trace), sep="\n")
         print(history.log.getvalue(), *history.story, sep="\n")

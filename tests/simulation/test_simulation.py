@@ -1,5 +1,6 @@
 """The promise holds through seeded histories, and they catch each fault that is put back."""
 
+import re
 from contextlib import ExitStack
 from unittest import mock
 
@@ -67,13 +68,15 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_that_is_put_back_is_caught(fault):
     patches, symptom = FAULTS[fault]
+    with ExitStack() as stack:
+        for patch in patches:
+            stack.enter_context(mock.patch.object(*patch))
+        assert any(re.search(symptom, failure(seed)) for seed in range(3000))
 
-    def try_seeds():
-        with ExitStack() as stack:
-            for patch in patches:
-                stack.enter_context(mock.patch.object(*patch))
-            for seed in range(3000):
-                check_history(seed)
 
-    with pytest.raises(AssertionError, match=symptom):
-        try_seeds()
+def failure(seed):
+    try:
+        check_history(seed)
+    except AssertionError as error:
+        return str(error).partition("\n")[0]
+    return ""

@@ -201,6 +201,9 @@ class FaultyProxy(WebServer):
         self.upstream = upstream.removeprefix("http://")
         self.fault = lambda method, path: None
 
+    def handle_error(self, request, client_address):
+        """A client may be killed in the middle of a request."""
+
 
 class _Relay(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"

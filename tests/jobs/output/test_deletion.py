@@ -137,7 +137,7 @@ def test_gcs_is_told_which_generation_to_delete(gcs, gcs_server, monkeypatch):
 
     def refuse_deletes(request):
         asked.append(request.path)
-        return Reply(412, b"{}") if request.method == "DELETE" else None
+        return Reply(412, b"{}") if request.method == "DELETE" else request.forward()
 
     with Gate(gcs_server, answer=refuse_deletes) as gate:
         monkeypatch.setenv("STORAGE_EMULATOR_HOST", gate.url)

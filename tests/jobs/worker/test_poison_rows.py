@@ -28,7 +28,7 @@ def crash(rows, trace=SEGFAULT, phase="run", calls=0, **fields):
 )
 def test_the_evidence_against_a_row(crashes, suspect):
     plan = plan_retry(crashes, 300)
-    assert (plan.suspect and (plan.suspect.row, *plan.suspect[2:])) == suspect
+    assert (plan.suspect and (plan.suspect.row, *plan.suspect[2:4])) == suspect
     assert not plan.poison_rows
 
 
