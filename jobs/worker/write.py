@@ -201,7 +201,8 @@ def _merge_with_old_part(context: RunContext, work: WorkItem, processed: pa.Tabl
     """The new rows, and those of the unit's part that they do not replace."""
     old = context.output.read_part(work.unit).cast(context.schema)
     # A row that stood for a whole split gives way to the split's records.
-    placeholders = work.redo.intersection(map(source_column.of_split, work.splits))
+    record_splits = work.splits if context.job.reads_records else ()
+    placeholders = work.redo.intersection(map(source_column.of_split, record_splits))
     replaced = pa.concat_arrays([*processed["source"].chunks, pa.array(placeholders, pa.string())])
     staying = tables.where(old, pc.invert(pc.is_in(old["source"], replaced)))
     return pa.concat_tables([staying, processed])

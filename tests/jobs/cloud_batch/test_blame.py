@@ -104,3 +104,15 @@ def test_a_few_unreadable_answers_are_kept_like_many(tmp_path, transform):
     run(changed(job, backend__response={"name": "id"}))
     check_complete(tmp_path, 2)
     assert len(transform.jobs) == 1
+
+
+@pytest.mark.slow
+def test_a_clean_function_that_hangs_or_crashes_fails_only_its_rows(tmp_path, transform):
+    for tenths in range(1, 7):
+        put(tmp_path / f"in/{tenths}.wav", wav(tenths / 10))
+    transform.container = lambda body, kind: (200, b'{"text": "%d"}' % (len(body) // 3200))
+    job = transform.job(tmp_path, "transcribe", clean=["tests.support.wearing:fragile_clean"])
+    run(changed(job, limits={"row_timeout": 1, "max_failure_rate": 1}))
+    causes = {"2.wav": "timeout", "3.wav": "worker_crash", "4.wav": "model_error"}
+    assert (errors(tmp_path / "out"), rows(tmp_path / "out")["5.wav"]["text"]) == (causes, "<5>")
+    assert len(transform.jobs) == 1

@@ -12,6 +12,7 @@ from shardwork.connectors.errors import SetupError
 from shardwork.jobs.commands.status import job_to_retry, status
 from tests.support import models
 from tests.support.drivers import Intercept
+from tests.support.endpoints import Reply
 from tests.support.harness import (
     InProcessExecutor,
     changed,
@@ -307,3 +308,15 @@ def test_secrets_are_not_stored_or_compared(tmp_path, out):
     run(changed(job, backend__options={"tag": "https://host/x?sig=1"}), overwrite=True)
     with pytest.raises(SetupError, match="secrets"):
         job_to_retry(str(out), [])
+
+
+def test_a_retry_of_files_that_stops_midway_keeps_the_other_failed_rows(tmp_path, http):
+    for name in "abcd":
+        put(tmp_path / f"in/{name}.wav", wav())
+    job = http.job(tmp_path, "transcribe", resources__unit_rows=4, limits__max_failure_rate=1)
+    http.answer = lambda request: Reply(400, {"error": "no"})
+    assert run(job).failed == 4
+    http.answer = lambda request: {"text": "heard"}
+    with pytest.raises(Stopped, match="max_requests"):
+        run(changed(job, limits__max_requests=1), retry=True)
+    assert (len(rows(tmp_path / "out")), len(errors(tmp_path / "out"))) == (4, 3)
