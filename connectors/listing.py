@@ -92,6 +92,11 @@ class Listing:
         return files
 
     @property
+    def first_files(self) -> Sequence[Entry]:
+        """The first batch, until it is taken."""
+        return self._first_batch or ()
+
+    @property
     def is_exhausted(self) -> bool:
         """Whether the store has been listed to its end, though a batch may be left to take."""
         return self._exhausted

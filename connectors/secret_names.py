@@ -7,12 +7,13 @@ _WORD = re.compile(r"[A-Z]+s?(?![a-z])|[A-Z]?[a-z]+")
 # A key or a pass is a secret only after one of these, since most are like `sort_key`.
 _PURPOSES = (
     "access|account|admin|api|app|application|auth|bearer|bot|client|consumer|db|decryption|deploy|"
-    "developer|encryption|hmac|jwt|licen[cs]e|master|oauth|private|refresh|sas|secret|security|"
+    "developer|encryption|hmac|jwt|licen[cs]e|master|oauth|priv|private|refresh|sas|secret|security|"
     "service|session|shared|signing|smtp|ssh|storage|subscription|webhook"
 )
 _SERVICES = (
     "anthropic|assemblyai|aws|azure|claude|cohere|deepgram|elevenlabs|gcp|gemini|gh|github|gitlab|"
-    "google|groq|hf|hub|huggingface|mistral|mysql|openai|postgres|redis|replicate|slack|stripe|wandb"
+    "google|groq|hf|hub|huggingface|mistral|mysql|ngc|nvidia|openai|pinecone|"
+    "postgres|redis|replicate|slack|stripe|wandb"
 )
 # A token is a secret unless it follows one of these, since most are like `github_token`.
 _OF_A_VOCABULARY = (
@@ -32,7 +33,8 @@ _SECRET = re.compile(
     r"|\b(\w*secrets?|\w*credentials?|creds|pwd|authorization|bearer|jwt)\b"
     rf"|\b\w*api ?keys?\b|\b({_PURPOSES}|{_SERVICES})+ ?(keys?|tokens?|pass|pw|pat)\b"
     r"|\b(connection|conn) ?(string|str)\b"
-    r"|\b(auth|cookies?|dsn|sas)$|^(headers|pass)$"
+    r"|\b(auth|auth headers?|cookies?|dsn|sas)$|^(headers|pass)$"
+    rf"|\b(token|key) ({_SERVICES})$|^token (value|string|dev|prod|production|staging|test)$"
 )
 _TOKEN = re.compile(r"token$")
 _NO_SECRET = re.compile(rf"\b({_OF_A_VOCABULARY}) ?token$| ({_ABOUT_A_SECRET})$|\btokens? ids?$")

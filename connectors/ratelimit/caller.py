@@ -89,11 +89,5 @@ class Caller:
         """Slow or pause the cluster, as the endpoint asks. With `alone`, only this call waits."""
         if error.overloaded:
             self.limiter.record_throttle(permit._replace(decreases=None) if alone else permit)
-        if error.retry_after > self.outage_timeout:
-            message = (
-                f"The endpoint asks for a wait of {error.retry_after:g} s, which is longer than "
-                f"limits.outage_timeout. {error}"
-            )
-            self.limiter.halt(StopRequest(message, cancel_in_flight=False))
-        elif error.retry_after and not alone:
+        if 0 < error.retry_after <= self.outage_timeout and not alone:
             self.limiter.pause(error.retry_after)

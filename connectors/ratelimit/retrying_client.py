@@ -68,7 +68,7 @@ class RetryingClient:
             if await self._weigh(exchange, failure, repeats, len(faults)) == "rest":
                 outcome = await self._attempt_until_rested(exchange, failure)
                 continue
-            await self._limiter.sleep(failure.at + failure.error.retry_after - self._clock())
+            await self._limiter.sleep(failure.at + self._wait_asked(failure.error) - self._clock())
             # Until a throttle has hit a good row, it is not known that the rate had to drop.
             urgent = faults[-1] == "throttled" and not self._history.has_reached_quota
             outcome = await self._caller.attempt(
@@ -86,7 +86,8 @@ class RetryingClient:
         if fault == "timeout":
             self._warn(error, exchange)
         # Most faults pass at the first retry, which is cheaper than a control.
-        counts = attempts > 1 or error.is_verdict or fault == "timeout"
+        asks_too_much = error.retry_after > self._caller.outage_timeout
+        counts = attempts > 1 or error.is_verdict or fault == "timeout" or asks_too_much
         if not self._history.is_failing:
             if not error.is_verdict:
                 await self._limiter.sleep(backoff(attempts, self._backoff_scale))
@@ -96,6 +97,11 @@ class RetryingClient:
                 return "retry"
 
         control = await self._control(failure)
+        if asks_too_much and control != "passed":
+            self._halt(
+                f"The endpoint asks for a wait of {error.retry_after:g} s, which is longer than "
+                f"limits.outage_timeout. {error}"
+            )
         if counts:
             repeats[fault] += 1
             if fault == "throttled" and control == "passed":
@@ -135,6 +141,10 @@ class RetryingClient:
         )
         return await self._controls.after(failure, may_send=not is_spent)
 
+    def _wait_asked(self, error: CallError) -> float:
+        """A wait that is too long to keep says nothing, while other rows get through."""
+        return error.retry_after if error.retry_after <= self._caller.outage_timeout else 0
+
     def _patience(self, error: CallError) -> float:
         """For how many seconds to wait for the endpoint."""
         if isinstance(error, AccessError):
@@ -153,7 +163,7 @@ class RetryingClient:
         is_longer = len(exchange.call.body) > 1.1 * control_bytes + 100
         may_be_quota = is_longer or self._history.has_reached_quota
         seconds = _FULL_REST_SECONDS if may_be_quota else _SHORT_REST_SECONDS
-        return max(seconds * self._backoff_scale, error.retry_after)
+        return max(seconds * self._backoff_scale, self._wait_asked(error))
 
     async def _attempt_until_rested(self, exchange: Exchange[T], failure: Failure) -> T | Failure:
         """Retry a call that alone is throttled, until the quota has rested before an attempt.
@@ -163,7 +173,7 @@ class RetryingClient:
         for attempts in itertools.count(1):
             rested_at = self._limiter.last_success + self._rest_needed(exchange, failure.error)
             wait = min(attempts * backoff(attempts, self._backoff_scale), rested_at - self._clock())
-            await self._limiter.sleep(max(wait, failure.error.retry_after, 0.01))
+            await self._limiter.sleep(max(wait, self._wait_asked(failure.error), 0.01))
             outcome = await self._caller.attempt(exchange, expects_throttle=True)
             if not isinstance(outcome, Failure) or outcome.error.fault != "throttled":
                 break
@@ -202,6 +212,9 @@ class RetryingClient:
             message = f"The endpoint kept failing for {self._caller.outage_timeout:g} s. {detail}"
         else:
             message = blame.no_success_message(detail)
+        self._halt(message)
+
+    def _halt(self, message: str) -> NoReturn:
         # Only in a long outage are the calls in flight not worth waiting for.
         self._limiter.halt(StopRequest(message, cancel_in_flight=self._caller.is_overdue))
         raise FatalError(message)

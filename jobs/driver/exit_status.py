@@ -32,7 +32,7 @@ def for_unread(files: Mapping[str, str]) -> ShardworkError | None:
     return Stopped(
         f"These files could not be read to their end, so their other rows stay pending: "
         f"{_names(files)}. {next(iter(files.values()))}\nRun again. The unread part of a file that "
-        "is gone by then is written as `missing`."
+        "is gone by then, while other input is left, is written as `missing`."
     )
 
 

@@ -24,7 +24,7 @@ from shardwork.jobs.executors.choice import start_executor
 from shardwork.jobs.executors.cluster import ClusterSetup
 from shardwork.jobs.monitoring.logs import Terminal
 from shardwork.jobs.output.format import StoredJob
-from shardwork.jobs.output.relocation import has_moved_unchanged, relocate
+from shardwork.jobs.output.relocation import has_moved_unchanged, refuse_other_moves, relocate
 from shardwork.jobs.output.resume import ResolvedJob
 from shardwork.jobs.output.schema import output_schema, stored_kept_types
 from shardwork.jobs.output.state import Output, OutputState
@@ -101,8 +101,11 @@ class Preflight:
                 self._pin_files(self.output.stores.with_attempts(3))
         if earlier and "input.root" in self._resolved.differences:
             relocate(self.output.stores, before.plan, earlier, self.job.input.root)
-            if has_moved_unchanged(self.output.stores, before.plan):
+            if has_moved_unchanged(self.output.stores, before.plan, earlier.settings["input.root"]):
                 self._resolved.accept("input.root")
+        root = self.job.input.root
+        if root and self.listing and self._resolved.reads_elsewhere:
+            refuse_other_moves(self.output.stores, before.plan, root, self.listing.first_files)
         self._resolved.check_differences(allow_change=allow_change)
         return self._resolved
 

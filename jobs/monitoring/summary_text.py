@@ -71,7 +71,9 @@ def _next_steps(summary: Summary) -> Iterator[str]:
         yield f"List the failed rows:  shardwork failures {shlex.quote(summary.output)}"
         yield f"Run them again:        shardwork retry {shlex.quote(summary.output)}"
     if not (summary.complete or summary.running):
-        how = ", with a higher --limit or none" if summary.seconds and not summary.error else ""
+        how = (
+            ", with any --limit raised or left out" if summary.seconds and not summary.error else ""
+        )
         yield f"To do the rest, run the job again{how}. Existing rows are not run again."
     if summary.log and (summary.error or summary.failed):
         yield f"Log: {summary.log}"

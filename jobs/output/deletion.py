@@ -73,8 +73,13 @@ def rows_of_dropped_files(output: Output, stores: Stores, unit: str, staged: str
 
 def set_aside(output: Output, stores: Stores, name: str, target: str) -> None:
     """For `verify --repair`, which keeps the file under another name."""
-    stores.move(f"{output.uri}/{name}", target)
-    if unit := unit_of(name):
+    uri, unit = f"{output.uri}/{name}", unit_of(name)
+    if not unit:
+        stores.move(uri, target)
+    elif entry := stores.stat(uri):
+        # A move could arrive late, and take a part that another run has written since.
+        stores.write(target, stores.read(uri))
+        stores.delete(uri, entry.version)
         _delete(stores, output.own(format.OPEN + unit))
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property, lru_cache
 
+from shardwork.connectors.errors import FatalError
 from shardwork.connectors.formats.base import Split
 from shardwork.jobs.output.format import SegmentHeader, Units, segment_of, unit_name
 
@@ -65,7 +66,8 @@ class Plan:
     def splits(self, unit: str) -> list[Split]:
         """A unit's splits. This is quick for units that are asked for in order."""
         segment = segment_of(unit)
-        stored = self._load_segment(segment)[unit]
+        if (stored := self._load_segment(segment).get(unit)) is None:
+            raise FatalError("Another run has replaced this output's plan meanwhile. Run again.")
         if self._dropped_in:
             stored = [split for split in stored if self._dropped_in.get(split.uri, 0) <= segment]
         return self._located(stored)

@@ -89,6 +89,12 @@ class ResolvedJob:
             return None
         return self.earlier.commit
 
+    @property
+    def reads_elsewhere(self) -> bool:
+        """Whether the input is not where the output's last run read it."""
+        before = self.earlier.settings if self.earlier else self._settings
+        return any(before[key] != self._settings[key] for key in ("input.uri", "input.root"))
+
     def pin_files(self, files: Sequence[PinnedFiles]) -> dict[str, FilesPin]:
         """Pin the model's files. Other bytes are a difference, and another path alone is none."""
         earlier = self.earlier.files if self.earlier else {}

@@ -105,6 +105,12 @@ class ListingDiff:
             )
         lost = set(found.gone) if given.prepared else found.unfinished & found.gone.keys()
         with_rows = self._output.files_with_rows(self._state, {*lost, *self._differing})
+        # A record file that was planned as empty, as a dangling link is, has no record to lose.
+        with_rows -= {
+            uri
+            for uri in self._differing.keys() & found.planned.keys()
+            if not (found.planned[uri].size or format_of(found.planned[uri]).is_one_row)
+        }
         changes.changed = [uri for uri in self._differing if uri in with_rows]
         changes.gone = lost & (with_rows | found.begun)
         changes.dropped = sorted(lost - changes.gone)

@@ -143,7 +143,10 @@ def _changes_since(output: Output, state: OutputState, splits: list[Split]) -> I
             changes.removed.append(split.uri)
         elif version and version != split.version:
             changes.changed.append(split.uri)
-            if not is_accepted:
+            if not split.size:
+                name = uris.display(split.uri)
+                changes.warnings.append(f"{name} has records now. To read them, run the job.")
+            elif not is_accepted:
                 changes.blocked.append(split.uri)
             else:
                 changes.warnings.append(

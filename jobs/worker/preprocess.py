@@ -121,7 +121,9 @@ class _Encoder:
         try:
             return self._encode_row(index, media)
         except RowError as error:
-            if not isinstance(media, StoredMedia) or media.is_local:
+            if not isinstance(media, StoredMedia):
+                raise
+            if media.is_local and not isinstance(error, StoreError):
                 raise
             again = self._fetch(str(self.rows[index].media))
             if isinstance(again, RowError):

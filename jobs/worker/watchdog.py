@@ -107,6 +107,8 @@ class Watchdog:
             others = _open - {self}
             for other in others:
                 other.remember(phase="bystander")
+                # Or its idle thread would later stop the timer that this one has started.
+                other._disarm()
             faulthandler.enable(self._trace, all_threads=False)
             try:
                 yield
@@ -185,7 +187,7 @@ def _report(crashes: Sequence[CrashRecord], key: str) -> None:
     if crashes and crashes[-1].phase != "bystander":
         ended = "was restarted" if crashes[-1].error else "died"
         advice = _advice(crashes[-1])
-        _log.warning("A worker %s, and its work is being done again. %s", ended, advice)
+        _log.warning("A worker %s while %s, which is done again. %s", ended, key, advice)
 
 
 def _end(watchdog: Watchdog) -> None:
@@ -208,11 +210,12 @@ def _naming_full_disk() -> Iterator[None]:
 def _advice(crash: CrashRecord) -> str:
     if crash.is_timeout and crash.rows:
         return (
-            f"A call of {len(crash.rows)} row(s) outlasted limits.row_timeout. If the model is "
-            "only slow, raise that, or lower backend.batch_size."
+            f"A call of {len(crash.rows)} row(s) outlasted limits.row_timeout. If it is "
+            "only slow, raise that"
+            + (", or lower backend.batch_size." if len(crash.rows) > 1 else ".")
         )
     if crash.is_timeout:
         return f"If it is only slow, raise limits.row_timeout. {crash.describe()}"
     if crash.has_answered and crash.fault == "killed":
-        return f"{crash.describe()} If this keeps happening, the model may be leaking memory."
+        return f"{crash.describe()} If this keeps happening, it may be leaking memory."
     return crash.describe()

@@ -85,3 +85,8 @@ def fragile_clean(text):
 
 def broken_clean(text):
     raise ValueError("no word list")
+
+
+def sleepy_clean(text):
+    time.sleep(1000 * (text == "2"))
+    return text

@@ -383,3 +383,17 @@ def test_a_redirect_is_followed_only_on_the_same_host(tmp_path, http):
     moved = Reply(307, b"", {"Location": "/predict/"})
     http.answer = lambda request: {} if request.path.endswith("/") else moved
     assert run(job).succeeded == 20
+
+
+def test_one_row_that_is_told_to_wait_an_hour_stops_no_other(tmp_path, http):
+    put(tmp_path / "in/a.jsonl", numbered(200))
+    later = Reply(429, headers={"Retry-After": "3600"})
+    http.answer = lambda request: later if request.json["id"] == "7" else {"ok": 1}
+    assert run(http.job(tmp_path)).succeeded == 199
+    assert errors(tmp_path / "out") == {"7": "unavailable"}
+
+    put(tmp_path / "in/b.jsonl", numbered(500, "b"))
+    http.answer, before = lambda request: later, len(http.requests)
+    with pytest.raises(Stopped, match="asks for a wait of 3600 s"):
+        run(http.job(tmp_path))
+    assert (len(errors(tmp_path / "out")), len(http.requests) - before < 100) == (1, True)

@@ -29,7 +29,8 @@ SECRET = """github_token githubToken GITHUB-TOKEN GITHUBTOKEN token token2 use_a
 APIKey APIkey apikey x-api-key api_keys api_key_prod openai_key OpenAIKey private_key db.password
 PassWord dbpassword passwd db_pass pwd passphrase client_secret clientSecret secret_key_base
 aws_secret_access_key aws_access_key_id AccountKey sas_token credentials_json Authorization auth
-connection_string sentry_dsn github_pat cookie headers acme_token access_token_v2"""
+connection_string sentry_dsn github_pat cookie headers acme_token access_token_v2 token_github
+TOKEN_PROD token_value auth_header privkey pinecone_key ngc_key"""
 NOT_SECRET = """max_tokens maxTokens max_new_tokens eos_token eosToken pad_token_id token_id
 stop_token sort_key sortKey key text_key primary_key kms_key monkey keywords tokenizer token_limit
 author secretary password_file api_key_env secret_name token_url first_pass bypass role_arn"""

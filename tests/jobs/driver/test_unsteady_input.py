@@ -4,6 +4,7 @@ import os
 import shutil
 import threading
 from collections import Counter
+from itertools import count
 
 import pytest
 
@@ -62,7 +63,7 @@ def test_a_moved_project_keeps_its_rows_and_their_sources(tmp_path, kind, limit)
     assert not any("old" in id for id in rows(new / "out"))
     assert verify(str(new / "out")).ok
     new.rename(old)
-    assert run(job_at(old), allow_change=True).processed == 0
+    assert run(job_at(old)).processed == 0
 
 
 def test_a_moved_file_with_another_version_is_refused_by_name(tmp_path):
@@ -92,6 +93,49 @@ def test_a_root_that_widens_or_whose_files_move_up_doubles_no_row(tmp_path):
     assert run(job, allow_change=True).rows == 10
     (tmp_path / "in/night1/a.jsonl").rename(tmp_path / "in/a.jsonl")
     assert run(job).rows == 10
+
+
+@pytest.mark.parametrize(("moved_to", "uri"), [("new", "new/deep"), ("in/v1", "in/v1")])
+def test_files_at_other_paths_are_refused_with_the_root_that_keeps_them(tmp_path, moved_to, uri):
+    job = project(tmp_path, "records")(tmp_path)
+    run(job)
+    (tmp_path / "in").rename(tmp_path / "away")
+    (tmp_path / moved_to).parent.mkdir(exist_ok=True)
+    (tmp_path / "away").rename(tmp_path / moved_to)
+    for allow_change in (False, True):
+        with pytest.raises(JobError, match=f"twice. Set input.root to {tmp_path / moved_to}/,"):
+            run(changed(job, input=f"{tmp_path}/{uri}"), allow_change=allow_change)
+    summary = run(
+        changed(job, input={"uri": f"{tmp_path}/{uri}", "root": f"{tmp_path}/{moved_to}/"})
+    )
+    assert (summary.rows, summary.processed) == (50, 0)
+
+
+def test_a_dangling_link_that_is_restored_is_read_by_the_next_run(tmp_path):
+    put(tmp_path / "in/b.jsonl", numbered(20, "b"))
+    (tmp_path / "in/a.jsonl").symlink_to(tmp_path / "target")
+    job = echo_job(tmp_path, limits__max_failure_rate=0.5)
+    assert run(job).causes == {"missing": 1}
+    put(tmp_path / "target", numbered(5, "a"))
+    assert "To read them, run the job" in run(job, retry=True).warnings[0]
+    summary = run(job)
+    assert (summary.succeeded, summary.failed, summary.processed) == (25, 0, 5)
+
+
+def test_a_large_local_file_that_is_away_while_it_is_decoded_is_waited_for(tmp_path):
+    for name in "ab":
+        put(tmp_path / f"in/{name}.wav", wav(1))
+    reads = count()
+
+    def away(call):
+        is_range = call.method == "read" and call.uri.endswith("b.wav") and call.arguments[0]
+        if is_range and next(reads) == 0:
+            raise StoreError("missing", "No such file")
+        return call.proceed()
+
+    stores = tuned(Intercept(away), media_head_bytes=1000, backoff_scale=0)
+    assert run(listener_job(tmp_path), stores).succeeded == 2
+    assert next(reads) > 1
 
 
 def test_a_record_file_deleted_midway_leaves_the_output_incomplete(tmp_path, executor):
@@ -214,4 +258,4 @@ def test_a_limit_that_is_used_up_is_named(tmp_path):
     put(tmp_path / "in/b.jsonl", numbered(8, "b"))
     result = cli("run", job_file(tmp_path, echo_job(tmp_path)), "--limit", 5)
     assert "--limit 5 counts the rows that the output already has (8)" in result.stderr
-    assert "with a higher --limit" in result.stdout
+    assert "with any --limit raised" in result.stdout

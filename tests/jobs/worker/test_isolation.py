@@ -158,6 +158,13 @@ def test_a_clean_function_that_hangs_crashes_or_raises_costs_one_row(
     assert [rows(tmp_path / "out")[f"{n}.wav"]["text"] for n in "156"] == ["<1>", "<5>", "<6>"]
 
 
+def test_a_clean_function_that_waits_for_ever_just_after_the_model_is_timed_out(tmp_path):
+    job = changed(recordings(tmp_path), clean=["tests.support.wearing:sleepy_clean"])
+    job = changed(job, limits={"row_timeout": 1, "max_failure_rate": 0.6})
+    assert "while cleaning" in cli("run", job_file(tmp_path, job)).stderr
+    assert errors(tmp_path / "out") == {"2.wav": "timeout"}
+
+
 def test_a_clean_function_that_always_raises_fails_no_row(tmp_path):
     with pytest.raises(Stopped, match="no word list") as stopped:
         run(changed(recordings(tmp_path), clean=["tests.support.wearing:broken_clean"]))
