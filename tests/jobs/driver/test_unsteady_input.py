@@ -26,7 +26,7 @@ from tests.support.harness import (
     put,
     rows,
     run,
-    started,
+    started_tuned,
     tuned,
     wait_for,
     wav,
@@ -145,7 +145,7 @@ def test_a_record_file_deleted_midway_leaves_the_output_incomplete(tmp_path, exe
     resources = {"unit_rows": 10, "workers": 1, "executor": executor}
     job = echo_job(tmp_path, backend__options=options, resources=resources)
     job = changed(job, limits__max_failure_rate=1)
-    with started("run", job_file(tmp_path, job)) as driver:
+    with started_tuned(job, {"recovery_seconds": 1}) as driver:
         wait_for((tmp_path / "seen").exists)
         gone.rename(tmp_path / "away")
         put(tmp_path / "gate", "")
