@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from shardwork.connectors import uris
+from shardwork.connectors.errors import FatalError
 from shardwork.connectors.formats.base import Split
 from shardwork.connectors.formats.registry import format_of
 from shardwork.connectors.stores.driver import Entry
@@ -12,6 +14,8 @@ from shardwork.jobs.config.job import Input
 from shardwork.jobs.output.relocation import is_left_behind
 from shardwork.jobs.output.state import Output, OutputState
 from shardwork.jobs.planning.fingerprints import Fingerprints, Seen
+
+_CONTROLS = 8
 
 
 @dataclass
@@ -65,6 +69,8 @@ class ListingDiff:
         self._units = list(state.plan.rows)
         self._differing: dict[str, Entry] = {}
         self._has_listed = False
+        self._controls: list[str] = []
+        """A few files that the listing has shown."""
 
     @cached_property
     def _planned(self) -> Fingerprints:
@@ -75,6 +81,9 @@ class ListingDiff:
         """Compare a batch of the listing, and return the files that the plan has never had."""
         seen = self._planned.see([file.uri for file in files], [file.version for file in files])
         self._has_listed = True
+        self._controls = [
+            file.uri for file in files[:: len(files) // _CONTROLS + 1]
+        ] or self._controls
         pairs = list(zip(files, seen, strict=True))
         self._differing |= {file.uri: file for file, outcome in pairs if outcome == Seen.CHANGED}
         return [file for file, outcome in pairs if outcome == Seen.UNKNOWN]
@@ -151,7 +160,13 @@ class ListingDiff:
             for uri, split in found.planned.items()
             if uri in doubtful or uri in self._differing
         }
-        entries = thread_map(self._output.own_stores.stat, planned)
+        stat = self._output.own_stores.stat
+        entries = list(thread_map(stat, planned))
+        if not all(entries) and self._controls and not any(map(stat, self._controls)):
+            raise FatalError(
+                f"Files that were just listed, such as {uris.display(self._controls[0])}, have "
+                "gone. Run again once the input is back."
+            )
         for (uri, split), entry in zip(planned.items(), entries, strict=True):
             if entry:
                 found.gone.pop(uri, None)

@@ -192,7 +192,10 @@ class _Reader:
             if not split.size:
                 # It has no records to lose, so it needs no control.
                 return read_empty(context.output.stores.with_attempts(10))
-            return self._probe.read(split.uri, read)
+            rows = self._probe.read(split.uri, read)
+            # With no valid record, the bytes may have been a proxy's and not the file's.
+            is_doubtful = all(len(some.errors) == len(some) for some in rows)
+            return self._probe.read(split.uri, read) if is_doubtful else rows
         except StoreError as failure:
             error = failure
         source = source_column.of_split(split)
