@@ -48,6 +48,7 @@ class CleanStage:
         stop = None
         timeout = context.job.limits.row_timeout
         with attempt(self._history, CLEANING + unit, timeout) as watchdog, watchdog.alone():
+            watchdog.fit_plan(len(is_raw))
             if watchdog.crashes:
                 self._saves.begin()
             for row, error in watchdog.plan.poison_rows.items():

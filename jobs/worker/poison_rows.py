@@ -42,6 +42,8 @@ class CrashRecord(NamedTuple):
     """The row that this attempt had found at fault for the crashes before it."""
     error: RowError | None = None
     """Why the worker gave up, if it ended itself."""
+    shard_rows: int | None = None
+    """How many rows its shard had. One that is read with another number has other positions."""
 
     @property
     def is_timeout(self) -> bool:

@@ -52,6 +52,7 @@ def preprocess(
         all_rows = [row for some in data for row in some]
         encoder = _Encoder(context, work, all_rows)
         if watchdog:
+            watchdog.fit_plan(count)
             errors |= watchdog.plan.poison_rows
             errors |= _try_suspect(context, encoder, watchdog, find_controls)
         objects, sort_keys = encoder.encode_all(errors, watchdog)

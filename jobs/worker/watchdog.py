@@ -84,6 +84,13 @@ class Watchdog:
         self._state_text = json.dumps(self._state)
         self._note([])
 
+    def fit_plan(self, shard_rows: int) -> None:
+        """Plan only from the crashes of attempts that had read the unit as this one has."""
+        self.remember(shard_rows=shard_rows)
+        alike = [crash for crash in self.crashes if crash.shard_rows in (None, shard_rows)]
+        if len(alike) < len(self.crashes):
+            self.plan = plan_retry(alike, self.timeout)
+
     @contextmanager
     def watch(self, rows: Sequence[int]) -> Iterator[None]:
         """Mark these rows as the suspects, should the process die or hang inside the block."""

@@ -157,6 +157,7 @@ class Worker:
         context, unit = self._context, shard.work.unit
         part = PartBuilder(context, shard.work, shard.table)
         checkpoint = Checkpoint(context, unit, part)
+        watchdog.fit_plan(len(shard.table))
         if watchdog.crashes:
             self._saves.begin()
             checkpoint.restore()
