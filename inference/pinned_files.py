@@ -41,6 +41,12 @@ def is_visible(name: str) -> bool:
     return not any(part.startswith(".") or part == "__pycache__" for part in name.split("/"))
 
 
+def cache_folder(digest: str) -> Path:
+    """Where this machine keeps its copy of a model."""
+    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(home, "shardwork", "models", digest)
+
+
 @dataclass(frozen=True)
 class PinnedFiles:
     """The file or folder that a setting names. It is listed once, when first needed."""
@@ -57,9 +63,9 @@ class PinnedFiles:
 
     def pin(self, earlier: FilesPin | None = None) -> FilesPin:
         """What it holds now. Nothing is read if it is listed as it was at the `earlier` pin."""
-        if earlier and earlier.stamp == self._stamp:
+        if earlier and earlier.stamp == self.stamp:
             return earlier
-        return FilesPin(self._stamp, self._content())
+        return FilesPin(self.stamp, self._content())
 
     @property
     def names(self) -> list[str]:
@@ -75,7 +81,7 @@ class PinnedFiles:
 
     def check_unchanged(self) -> None:
         """Raise FatalError if local files have changed since they were listed, as during a load."""
-        if self._is_local and _stamp_of(self._uri, self._list()) != self._stamp:
+        if self._is_local and _stamp_of(self._uri, self._list()) != self.stamp:
             raise self._changed()
 
     @property
@@ -92,7 +98,7 @@ class PinnedFiles:
         return self._list()
 
     @cached_property
-    def _stamp(self) -> str:
+    def stamp(self) -> str:
         return _stamp_of(self._uri, self._entries)
 
     @cached_property
@@ -149,8 +155,7 @@ class PinnedFiles:
 
     @property
     def _cache(self) -> Path:
-        home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-        return Path(home, "shardwork", "models", self._stamp)
+        return cache_folder(self.stamp)
 
     def _fetch(self, names: Iterable[str]) -> None:
         def is_missing(name: str) -> bool:

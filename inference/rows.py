@@ -1,8 +1,8 @@
 """A row as tasks and backends see it: its input, the item made from that, and its answer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, runtime_checkable
 
 from shardwork.connectors.media import Media
 
@@ -38,6 +38,27 @@ class Preprocessor(Protocol):
         An item says in `nbytes` how much media it holds. One that would exceed `byte_budget`
         refers to its media instead.
         """
+
+
+Spill = Callable[[bytes], Callable[[], bytes]]
+"""Stores bytes where a worker can read them, and returns the function that does."""
+
+
+class UnitEncoder(Preprocessor, Protocol):
+    """The preprocessor of one unit, whose items are complete only after `finish`."""
+
+    decoded_bytes: int
+    """Of all its rows so far, whether their items hold them or not."""
+
+    def finish(self) -> None: ...
+
+
+@runtime_checkable
+class UnitPreprocessor(Protocol):
+    """A preprocessor that is quicker on a whole unit than row by row."""
+
+    def for_unit(self, spill: Spill | None) -> UnitEncoder:
+        """With `spill`, what exceeds the byte budget goes there, so the worker decodes nothing."""
 
 
 class Model(Protocol):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 _UNITS_PER_WORKER = 4
 _UNIT_SECONDS = 10
+_DECODING_TRIAL_ROWS = 4
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,8 @@ class UnitSize:
     workers: int = 1
     row_limit: int | None = None
     """If set, `max_rows` is only a guess, and the measured cost of a row may raise it to this."""
+    max_decoded_bytes: int | None = None
+    """If set with `row_limit`, `max_bytes` is a guess too, and a unit's media decodes to this."""
 
     def share(self, amount: int) -> int:
         """One unit's share of an amount of work, such that each worker gets several units."""
@@ -41,3 +44,20 @@ class UnitSize:
         assert self.row_limit
         rows = round(_UNIT_SECONDS / max(seconds_per_row, 1e-9))
         return replace(self, max_rows=min(max(rows, self.min_rows), self.row_limit))
+
+    def for_trial(self) -> "UnitSize":
+        """The size of the first units that are measured. A row may be hours of audio."""
+        rows = min(self.min_rows, _DECODING_TRIAL_ROWS if self.max_decoded_bytes else self.min_rows)
+        return replace(self, min_rows=rows, max_rows=rows)
+
+    def fitted_to_media(self, rows: int, file_bytes: int, decoded_bytes: int) -> "UnitSize":
+        """The size whose media fits a shard, given a sample. `file_bytes` is 0 for a manifest."""
+        if not (self.max_decoded_bytes and decoded_bytes):
+            return self
+        scale = self.max_decoded_bytes / decoded_bytes
+        fitting_rows = max(int(scale * rows), 1)
+        size = replace(self, min_rows=min(self.min_rows, max(fitting_rows // 2, 1)))
+        if file_bytes:
+            # A file's size tells its duration, so long and short ones may follow the sample.
+            return replace(size, max_bytes=max(int(scale * file_bytes), 1))
+        return replace(size, max_rows=min(self.max_rows, fitting_rows))

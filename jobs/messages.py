@@ -122,6 +122,10 @@ class Shard:
     items: ItemStore
     sort_keys: np.ndarray | None = None
     seconds: float = 0
+    decoded_bytes: int = 0
+    """The size of its media once decoded, where the preprocessor tells."""
+    spilled: Sequence[str] = ()
+    """The objects that hold what it could not."""
 
 
 @dataclass(frozen=True)
@@ -140,6 +144,10 @@ class UnitResult:
     timing: Timing = field(default_factory=Timing)
     preprocessing: float = 0
     """Seconds that the unit spent in another process."""
+    decoded_bytes: int = 0
+    file_bytes: int = 0
+    """The size of its media once decoded and, if its rows are files, as stored."""
+    spilled: Sequence[str] = ()
 
 
 @dataclass(frozen=True)

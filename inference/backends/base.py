@@ -8,6 +8,7 @@ Every backend's module is imported to read a job file, so it imports numpy, pyar
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -39,6 +40,10 @@ if TYPE_CHECKING:
     from shardwork.inference.tasks.base import Task
 
 
+UNRECORDED = "unrecorded"
+"""The precision of an output of release 0.1.0, in which it followed from the device alone."""
+
+
 class BackendSettings(Settings):
     """The `backend` section of a job. A subclass gives `type` its one value, and has `build`."""
 
@@ -50,6 +55,7 @@ class BackendSettings(Settings):
     )
     _secrets: dict[secrets.Place, secrets.Secret] = PrivateAttr({})
     _pins: dict[str, FilesPin] = PrivateAttr({})
+    _precision: str | None = PrivateAttr(None)
 
     @model_validator(mode="wrap")
     @classmethod
@@ -104,6 +110,12 @@ class BackendSettings(Settings):
     def pin_of(self, setting: str) -> FilesPin | None:
         return self._pins.get(setting)
 
+    def with_precision(self, precision: str | None) -> Self:
+        """The settings for an output that keeps to one precision, which may be UNRECORDED."""
+        settings = self.model_copy()
+        settings._precision = precision
+        return settings
+
 
 @dataclass(frozen=True)
 class BackendContext:
@@ -117,6 +129,8 @@ class BackendContext:
     stores: Stores = field(default_factory=Stores)
     folder: str = "."
     """The driver's current directory, where the user's modules are."""
+    requires_gpu: bool = False
+    """Whether the job asks for a GPU, and would not merely take one."""
 
     @property
     def has_media(self) -> bool:
@@ -133,6 +147,8 @@ class Profile:
     """A GPU on this machine is a reason to run on Ray, which gives it to a worker."""
     expects_gpu: bool = False
     """The model is meant for a GPU, so a cluster is given some, or warns that it has none."""
+    max_gpus: float = math.inf
+    """How many GPUs one worker can use."""
     workers_per_preprocessor: int = 1
     """How many workers one preprocessing process keeps busy."""
     concurrent_shards: int = 1
@@ -307,6 +323,14 @@ class Backend(ABC, Generic[S]):
     def check(self, pin: str | None) -> BackendCheck:
         """Raise SetupError if the backend cannot work. It makes no paid call."""
         return BackendCheck()
+
+    def precision(self, pin: str | None, gpu: bool) -> str | None:
+        """The precision that a new output records and keeps, if the backend chooses one."""
+        return None
+
+    def why_no_gpu(self) -> str | None:
+        """What keeps the model from any GPU of this machine, if anything is known to."""
+        return None
 
     def unit_size(self, workers: int, gpu: bool) -> UnitSize:
         """How many rows make some seconds of work for one of so many workers."""

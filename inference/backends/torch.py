@@ -3,20 +3,32 @@
 from __future__ import annotations
 
 import importlib.util
-import json
-import os
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cache
+from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 from shardwork.connectors import uris
-from shardwork.connectors.errors import SetupError, needs_extra
-from shardwork.inference.backends.base import BackendCheck, BackendContext, BackendSettings, Profile
+from shardwork.connectors.errors import FatalError, SetupError, StoreError, needs_extra
+from shardwork.inference.backends.base import (
+    UNRECORDED,
+    BackendCheck,
+    BackendContext,
+    BackendSettings,
+    Profile,
+)
 from shardwork.inference.backends.local import LocalBackend
-from shardwork.inference.models.devices import keep_freed_memory
+from shardwork.inference.models.checkpoint import WEIGHT_FILES, read_json
+from shardwork.inference.models.cpu import Precision, this_cpu
+from shardwork.inference.models.devices import keep_freed_memory, open_gpu, why_torch_has_no_gpu
 from shardwork.inference.models.folder import OTHER_FRAMEWORKS, model_folder
+from shardwork.inference.models.other_formats import other_format
 from shardwork.inference.models.settings import ModelSettings
-from shardwork.inference.models.source import ModelSource
+from shardwork.inference.models.source import BASE_SETTING, ModelSource, is_path
 from shardwork.inference.pinned_files import PinnedFiles
 from shardwork.inference.rows import Model, Preprocessor
 from shardwork.inference.tasks.registry import all_tasks
@@ -37,6 +49,9 @@ _PACKAGES = (
     "torch",
     "transformers",
 )
+_NAMES_TO_LIST = 100
+
+_log = logging.getLogger(__name__)
 
 
 class TorchSettings(ModelSettings, BackendSettings):
@@ -70,9 +85,11 @@ class TorchSettings(ModelSettings, BackendSettings):
                     raise ValueError(f"backend.{name} is only for task: {other.name}")
 
     def paths(self) -> dict[str, str]:
-        model = self.model
-        is_path = "://" in model or model.startswith(("/", ".", "~")) or os.path.isdir(model)
-        return {"model": model} if is_path else {}
+        return {"model": self.model} if is_path(self.model) else {}
+
+    @property
+    def kept_precision(self) -> str | None:
+        return self._precision
 
 
 class TorchBackend(LocalBackend[TorchSettings]):
@@ -82,25 +99,46 @@ class TorchBackend(LocalBackend[TorchSettings]):
     def profile(self) -> Profile:
         # A model is far slower than decoding, and each decoding process takes seconds to start.
         return Profile(
-            may_use_gpu=True, expects_gpu=True, workers_per_preprocessor=4, packages=_PACKAGES
+            may_use_gpu=True,
+            expects_gpu=True,
+            max_gpus=1,
+            workers_per_preprocessor=4,
+            packages=_PACKAGES,
         )
 
     def files(self) -> list[PinnedFiles]:
-        return [model_folder(one.stores, one.location, one.pinned) for one in super().files()]
+        files = [model_folder(one.stores, one.location, one.pinned) for one in super().files()]
+        with self._naming_other_formats():
+            if files and (base := self._source(None).base_folder()):
+                pinned = self.settings.pin_of(BASE_SETTING)
+                files.append(model_folder(self.context.stores, base, pinned, BASE_SETTING))
+        return files
 
     def require_packages(self) -> None:
         _require_torch()
 
     def check(self, pin: str | None) -> BackendCheck:
-        files = self._source(pin).files()
-        pin = files.pin()
-        memory = self._support.loader().check(self.settings, files, self._config(files))
+        with self._naming_other_formats():
+            files = self._source(pin).files()
+            pin = files.pin()
+            config = self._config(files)
+        precision = self._precision(files, config, gpu=False)
+        memory = self._support.loader().check(self.settings, files, config, precision)
         return BackendCheck(pin=pin, memory=memory or _USUAL_MEMORY)
+
+    def precision(self, pin: str | None, gpu: bool) -> str:
+        files = self._source(pin).files()
+        return self._precision(files, self._config(files), gpu=gpu)
+
+    def why_no_gpu(self) -> str | None:
+        return why_torch_has_no_gpu()
 
     def unit_size(self, workers: int, gpu: bool) -> UnitSize:
         if self.settings.tile:
             return UnitSize(1, 4 if gpu else 1, 64 << 20, workers)
-        return super().unit_size(workers, gpu)
+        size = super().unit_size(workers, gpu)
+        # Rows whose decoded size bounds a unit are measured first.
+        return replace(size, row_limit=size.max_rows) if size.max_decoded_bytes else size
 
     def preprocessor(self, pin: str | None) -> Preprocessor:
         return self._support.preprocessor(self._source(pin), self.context.limits)
@@ -109,18 +147,29 @@ class TorchBackend(LocalBackend[TorchSettings]):
         source = self._source(pin)
         import torch
 
+        from shardwork.inference.models.arithmetic import Arithmetic
+
         torch.set_num_threads(threads)
-        device = torch.device("cuda:0" if gpu else "cpu")
         if gpu and not torch.cuda.is_available():
-            raise SetupError(
-                "Ray gave this worker a GPU, but its torch cannot use CUDA. Install a CUDA build, "
-                "or set resources.gpus_per_worker to 0."
+            reason = self.why_no_gpu() or "its torch cannot use CUDA"
+            if self.context.requires_gpu:
+                raise SetupError(
+                    f"Ray gave this worker a GPU, but {reason}. Install a CUDA build that fits the "
+                    "driver, or set resources.gpus_per_worker to 0."
+                )
+            _log.warning(
+                "Warning: a worker runs on one CPU, since %s. To use all cores, set "
+                "resources.gpus_per_worker to 0.",
+                reason,
             )
-        automatic = "float16" if gpu else "float32"
-        dtype = getattr(torch, self.settings.dtype.replace("auto", automatic))
+            gpu = False
+        if gpu:
+            open_gpu()
         files = source.files()
-        loader = self._support.loader()
-        model = loader.load(self.settings, files, self._config(files), device, dtype)
+        config = self._config(files)
+        device = torch.device("cuda:0" if gpu else "cpu")
+        arithmetic = Arithmetic(device, self._precision(files, config, gpu=gpu))
+        model = self._support.loader().load(self.settings, files, config, arithmetic)
         files.check_unchanged()
         keep_freed_memory()
         return model
@@ -140,18 +189,52 @@ class TorchBackend(LocalBackend[TorchSettings]):
 
     def _source(self, pin: str | None) -> ModelSource:
         self.require_packages()
-        return ModelSource(
-            self.settings, self.context.stores, pin, self.settings.pin_of("backend.model")
-        )
+        settings = self.settings
+        pins = settings.pin_of("backend.model"), settings.pin_of(BASE_SETTING)
+        is_old = settings.kept_precision == UNRECORDED
+        return ModelSource(settings, self.context.stores, pin, *pins, was_unadapted=is_old)
+
+    def _precision(self, files: ModelFiles, config: dict[str, Any], *, gpu: bool) -> Precision:
+        settings, kept = self.settings, self.settings.kept_precision
+        if settings.dtype != "auto":
+            return settings.dtype
+        if kept and kept != UNRECORDED:
+            return cast(Precision, kept)
+        if gpu:
+            return "float16"
+        if kept or settings.mode != "fast":
+            return "float32"
+        return self._support.loader().fast_precision(settings, files, config, this_cpu())
+
+    @contextmanager
+    def _naming_other_formats(self) -> Iterator[None]:
+        """Where a model cannot be read since it has another format, say so."""
+        model = self.settings.model
+        try:
+            yield
+        except (SetupError, FatalError):
+            names = [uris.name(model)]
+            if is_path(model):
+                with suppress(StoreError):
+                    listed = self.context.stores.with_attempts(1).list(uris.absolute(model) + "/")
+                    names += [uris.name(entry.uri) for entry in islice(listed, _NAMES_TO_LIST)]
+            if {*WEIGHT_FILES, "adapter_config.json"} & {*names} or not (
+                what := other_format(names)
+            ):
+                raise
+            raise SetupError(f"backend.model: {uris.display(model)} is {what}") from None
 
     def _config(self, files: ModelFiles) -> dict[str, Any]:
         name = uris.display(self.settings.model)
-        if not (path := files.file("config.json")):
-            raise SetupError(f"backend.model: there is no config.json in {name}.")
-        try:
-            config = dict(json.loads(path.read_bytes()))
-        except (ValueError, TypeError) as error:
-            raise SetupError(f"backend.model: the config.json in {name}: {error}") from error
+        if not (config := read_json(files.file, "config.json")):
+            raise SetupError(
+                f"backend.model: there is no config.json in {name}. It must be in the transformers "
+                "layout, which a .nemo archive is not."
+            )
+        if "model_type" not in config and {"alignment_heads", "lang_ids", "suppress_ids"} & {
+            *config
+        }:
+            raise SetupError(f"backend.model: {name} is {other_format(['model.bin'])}")
         if "auto_map" in config and not self.settings.trust_remote_code:
             from transformers import CONFIG_MAPPING
 

@@ -1,17 +1,47 @@
 """Access to a model's files on the Hugging Face Hub, in a local folder or in a bucket."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Protocol
 
-from huggingface_hub import errors, hf_hub_download, is_offline_mode, snapshot_download
+from huggingface_hub import (
+    errors,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    is_offline_mode,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 
-from shardwork.connectors.errors import FatalError, SetupError, describe
+from shardwork.connectors.errors import FatalError, SetupError, StoreError, describe
 from shardwork.connectors.stores.client import Stores
 from shardwork.inference.models.folder import OTHER_FRAMEWORKS, model_folder
 from shardwork.inference.pinned_files import FilesPin
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin")
+_SAFETENSORS = ("model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors")
+_WEIGHTS = (*_SAFETENSORS, "pytorch_model.bin", "pytorch_model.bin.index.json")
+
+
+class ModelFiles(Protocol):
+    """A model's files, wherever they are."""
+
+    def pin(self) -> str | None:
+        """Resolve a hub revision to a commit and return it. Later downloads use that commit."""
+
+    def file(self, name: str) -> Path | None:
+        """Return the local path of a file, or None if the model does not have it."""
+
+    def card(self) -> bytes:
+        """Its README.md, which is empty if it has none."""
+
+    def folder(self, weights: bool = True) -> Path:
+        """Return a local folder with the model's files, optionally without its weights."""
+
+    def check_unchanged(self) -> None:
+        """Raise FatalError if the files have changed while they were loaded."""
 
 
 class HubFiles:
@@ -21,14 +51,44 @@ class HubFiles:
         self._name = name
         self._revision = revision
 
-    def pin(self) -> str | None:
-        """Resolve the revision to a commit and return it. Later downloads use that commit."""
-        if config := self.file("config.json"):
+    def pin(self, name: str = "config.json") -> str | None:
+        """`name` is a file that the model is sure to have."""
+        if config := self.file(name):
             self._revision = config.parent.name
         return self._revision
 
+    def identity(self) -> object:
+        return self._name, self._revision
+
+    def has(self, name: str) -> bool:
+        """Whether there is such a file. If the hub cannot be reached, the cache tells."""
+        with self._translate_errors():
+            if cached := try_to_load_from_cache(self._name, name, revision=self._revision):
+                return isinstance(cached, str)
+            if is_offline_mode():
+                return False
+            try:
+                get_hf_file_metadata(hf_hub_url(self._name, name, revision=self._revision))
+            except Exception as error:
+                is_cached = any(
+                    isinstance(
+                        try_to_load_from_cache(self._name, one, revision=self._revision), str
+                    )
+                    for one in _WEIGHTS
+                )
+                if _is_404(error) or is_cached:
+                    return False
+                raise
+        return True
+
+    def card(self) -> bytes:
+        # A cached model must load while the hub is away.
+        with suppress(FatalError):
+            if path := self.file("README.md"):
+                return path.read_bytes()
+        return b""
+
     def file(self, name: str) -> Path | None:
-        """Return the local path of a file, or None if the model does not have it."""
         with self._translate_errors():
             try:
                 return Path(hf_hub_download(self._name, name, revision=self._revision))
@@ -42,14 +102,11 @@ class HubFiles:
                 raise
 
     def folder(self, weights: bool = True) -> Path:
-        """Return a local folder with the model's files, optionally without its weights."""
         if is_offline_mode():
             return self._cached_folder(weights)
         ignored = [f"*{suffix}" for suffix in _WEIGHT_SUFFIXES + OTHER_FRAMEWORKS]
         if weights:
-            safetensors = self.file("model.safetensors") or self.file(
-                "model.safetensors.index.json"
-            )
+            safetensors = any(map(self.file, _SAFETENSORS))
             ignored.remove("*.safetensors" if safetensors else "*.bin")
         with self._translate_errors():
             path = snapshot_download(self._name, revision=self._revision, ignore_patterns=ignored)
@@ -60,7 +117,7 @@ class HubFiles:
 
     def _cached_folder(self, weights: bool) -> Path:
         """The cache as it is. transformers puts only the files there that it has loaded."""
-        config = self.file("config.json")
+        config = self.file("adapter_config.json") or self.file("config.json")
         has_weights = config and any(
             file.name.endswith(_WEIGHT_SUFFIXES) for file in config.parent.iterdir()
         )
@@ -97,25 +154,33 @@ class StoredFiles:
     def __init__(self, stores: Stores, uri: str, pinned: FilesPin | None = None) -> None:
         self._files = model_folder(stores, uri, pinned)
 
-    def pin(self) -> None:
+    def pin(self, name: str = "") -> None:
         """Return None, since only hub models have commits."""
         return
 
+    def identity(self) -> object:
+        return self._files.stamp
+
+    def has(self, name: str) -> bool:
+        return name in self._files.names
+
+    def card(self) -> bytes:
+        try:
+            return self._files.stores.read(f"{self._files.location}/README.md")
+        except StoreError as error:
+            if error.cause == "unavailable":
+                raise
+            return b""
+
     def file(self, name: str) -> Path | None:
-        """Return the local path of a file, or None if the model does not have it."""
-        return self._files.path([name]) / name if name in self._files.names else None
+        return self._files.path([name]) / name if self.has(name) else None
 
     def folder(self, weights: bool = True) -> Path:
-        """Return a local folder with the model's files, optionally without its weights."""
         names = self._files.names
         return self._files.path(n for n in names if weights or not n.endswith(_WEIGHT_SUFFIXES))
 
     def check_unchanged(self) -> None:
-        """Raise FatalError if the files have changed while they were loaded."""
         self._files.check_unchanged()
-
-
-ModelFiles = HubFiles | StoredFiles
 
 
 def _is_404(error: BaseException | None) -> bool:

@@ -13,9 +13,11 @@ _NOT_LOADED = (
 )
 
 
-def model_folder(stores: Stores, uri: str, pinned: FilesPin | None) -> PinnedFiles:
+def model_folder(
+    stores: Stores, uri: str, pinned: FilesPin | None, setting: str = "backend.model"
+) -> PinnedFiles:
     """The files of a folder or bucket prefix that may be read when its model is loaded."""
-    return PinnedFiles(stores, "backend.model", uri, pinned, _is_model_file, "config.json")
+    return PinnedFiles(stores, setting, uri, pinned, _is_model_file, "config.json")
 
 
 def _is_model_file(name: str) -> bool:

@@ -11,6 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+Layer = Callable[[Tensor], Tensor]
+
+# oneDNN lays a matrix out for about so many rows of input. It takes any number.
+_USUAL_ROWS = 256
+
 
 def is_x86_float32(weight: Tensor) -> bool:
     return (
@@ -26,27 +31,32 @@ def use_onednn(model: nn.Module) -> None:
         return
     for layer in model.modules():
         if type(layer) is nn.Linear and is_x86_float32(layer.weight):
-            if _works(_try_linear):
+            if works(_try_linear):
                 layer.forward = partial(_linear, layer)  # type: ignore[method-assign]
-        elif type(layer) is nn.Conv2d and _is_pointwise(layer) and _works(_try_pointwise):
+        elif type(layer) is nn.Conv2d and _is_pointwise(layer) and works(_try_pointwise):
             layer.forward = partial(_pointwise, layer)  # type: ignore[method-assign]
 
 
-def linear(weight: Tensor, bias: Tensor) -> Callable[[Tensor], Tensor]:
-    """Build a linear layer, on FBGEMM where it can store the matrix as float16 without loss.
+def linear(weight: Tensor, bias: Tensor | None) -> Layer:
+    """Build a linear layer on a CPU, with its matrix laid out once for the kernel.
 
-    OpenAI trained Whisper in float16, so nothing is rounded. Decoding is bound by memory
-    bandwidth, and packing halves the bytes to read.
+    That is FBGEMM where it can store the matrix as float16 without loss. OpenAI trained Whisper in
+    float16, so nothing is rounded. Decoding is bound by memory bandwidth, and this halves it.
     """
-    is_lossless = is_x86_float32(weight) and torch.equal(weight.half().float(), weight)
-    if is_lossless and _works(_try_packed):
+    is_lossless = is_x86_float32(weight) and all(
+        torch.equal(rows.half().float(), rows) for rows in (weight[:1], weight)
+    )
+    if is_lossless and works(_try_packed):
         return _packed(weight, bias)
+    is_bfloat16 = weight.dtype == torch.bfloat16
+    if (is_x86_float32(weight) or is_bfloat16) and works(_PREPACKED_TRIALS[weight.dtype]):
+        return _prepacked(weight, bias)
     return partial(F.linear, weight=weight, bias=bias)
 
 
 def gelu_in_place(x: Tensor) -> Tensor:
     """GELU, which may overwrite its input."""
-    y: Tensor = torch.ops.aten.gelu_(x) if _works(_try_gelu) else F.gelu(x)
+    y: Tensor = torch.ops.aten.gelu_(x) if works(_try_gelu) else F.gelu(x)
     return y
 
 
@@ -65,13 +75,18 @@ def _pointwise(layer: nn.Conv2d, x: Tensor) -> Tensor:
     )
 
 
-def _packed(weight: Tensor, bias: Tensor) -> Callable[[Tensor], Tensor]:
+def _prepacked(weight: Tensor, bias: Tensor | None) -> Layer:
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _USUAL_ROWS)
+    return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
+
+
+def _packed(weight: Tensor, bias: Tensor | None) -> Layer:
     packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
     return lambda x: torch.ops.quantized.linear_dynamic_fp16(x, packed)
 
 
 @cache
-def _works(trial: Callable[[], tuple[Tensor, Tensor]]) -> bool:
+def works(trial: Callable[[], tuple[Tensor, Tensor]]) -> bool:
     """Whether a kernel exists in this torch, and gives what the public function does."""
     try:
         with torch.inference_mode(), torch.random.fork_rng(devices=[]):
@@ -93,6 +108,17 @@ def _try_pointwise() -> tuple[Tensor, Tensor]:
 def _try_packed() -> tuple[Tensor, Tensor]:
     weight, bias, x = torch.randn(3, 4).half().float(), torch.randn(3), torch.randn(2, 4)
     return _packed(weight, bias)(x), F.linear(x, weight, bias)
+
+
+def _try_prepacked(dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    # Small integers, which no precision rounds.
+    weight, bias, x = (torch.randint(-3, 4, size).to(dtype) for size in ((3, 4), (3,), (2, 4)))
+    return _prepacked(weight, bias)(x), F.linear(x, weight, bias)
+
+
+_PREPACKED_TRIALS = {
+    dtype: partial(_try_prepacked, dtype) for dtype in (torch.float32, torch.bfloat16)
+}
 
 
 def _try_gelu() -> tuple[Tensor, Tensor]:

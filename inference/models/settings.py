@@ -14,13 +14,13 @@ class ModelSettings(Settings):
     batch_size: Annotated[PositiveInt | None, MayChange] = Field(
         None,
         description="Audio chunks or images per forward pass. Default: 16 chunks or 4 images; on "
-        "CUDA, 128 or 32. On a CPU only Whisper's decoder is batched.",
+        "CUDA, 128 or 32. On a CPU only Whisper's decoder and Parakeet are batched.",
     )
     model: str = Field(
         "openai/whisper-small",
         min_length=1,
-        description="A hub name, folder or bucket prefix, in the transformers layout. For "
-        "`detect` the default is `facebook/detr-resnet-50`.",
+        description="A hub name, folder or bucket prefix, in the transformers layout, or a PEFT "
+        "adapter. For `detect` the default is `facebook/detr-resnet-50`.",
     )
     revision: str | None = Field(
         None, description="A hub branch, tag or commit, pinned at the first run. Default: `main`."
@@ -31,14 +31,16 @@ class ModelSettings(Settings):
         "faster.",
     )
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = Field(
-        "auto", description="`auto` is float16 on CUDA and float32 on a CPU."
+        "auto",
+        description="`auto` is float16 on CUDA and float32 on a CPU, where `fast` speech may "
+        "use int8 or bfloat16. An output keeps its first run's choice.",
     )
     trust_remote_code: bool = Field(False, description="Run Python code that comes with the model.")
 
     language: str | None = Field(
         None,
         description="An ISO 639 code, such as `de`. If unset, Whisper detects it. For other "
-        "models it only fills the column.",
+        "models it only fills the column. Whisper and Parakeet refuse one that they cannot do.",
     )
     timestamps: Literal[False, True, "words"] = Field(
         False, description="`true` fills `segments`, and `words` also each segment's `words`."

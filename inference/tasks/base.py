@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from shardwork.inference.endpoints.requests import RequestEncoder
 from shardwork.inference.media.kinds import MediaKind
+from shardwork.inference.models.cpu import Cpu, Precision
 from shardwork.inference.models.settings import ModelSettings
 from shardwork.inference.models.source import ModelSource
 from shardwork.inference.rows import Answer, Model, Preprocessor, RowInput
@@ -15,8 +16,7 @@ from shardwork.inference.settings import MediaLimits
 from shardwork.inference.unit_size import UnitSize
 
 if TYPE_CHECKING:
-    import torch
-
+    from shardwork.inference.models.arithmetic import Arithmetic
     from shardwork.inference.models.files import ModelFiles
 
 
@@ -24,17 +24,25 @@ class ModelLoader(Protocol):
     """A module that checks and loads a task's models. `config` is the model's config.json."""
 
     def check(
-        self, settings: ModelSettings, files: "ModelFiles", config: dict[str, Any]
+        self,
+        settings: ModelSettings,
+        files: "ModelFiles",
+        config: dict[str, Any],
+        precision: Precision,
     ) -> int | None:
         """Raise SetupError if the model does not fit. Returns a CPU worker's bytes, if known."""
+
+    def fast_precision(
+        self, settings: ModelSettings, files: "ModelFiles", config: dict[str, Any], cpu: Cpu
+    ) -> Precision:
+        """What `dtype: auto` means in fast mode on this CPU."""
 
     def load(
         self,
         settings: ModelSettings,
         files: "ModelFiles",
         config: dict[str, Any],
-        device: "torch.device",
-        dtype: "torch.dtype",
+        arithmetic: "Arithmetic",
     ) -> Model: ...
 
 

@@ -38,7 +38,10 @@ def _complete(item: Recording, answer: Answer) -> Answer:
 
 
 def _unit_size(gpu: bool, has_media: bool) -> UnitSize:
-    return UnitSize(32, 512, 128 << 20) if gpu else UnitSize(4, 32, 8 << 20)
+    if gpu:
+        # About 50 minutes, which leaves a shard room for a unit that turns out longer.
+        return UnitSize(32, 512, 32 << 20, max_decoded_bytes=192 << 20)
+    return UnitSize(4, 32, 8 << 20)
 
 
 def _loader() -> ModelLoader:

@@ -283,6 +283,7 @@ def build_backend(
         limits=job.limits,
         stores=stores or Stores(storage=access_by_prefix(job.storage)),
         folder=folder or os.getcwd(),
+        requires_gpu=bool(job.resources.gpus_per_worker),
     )
     return job.backend.build(context)
 

@@ -72,6 +72,8 @@ class Committer:
 
     def _commit(self, result: UnitResult, expected_rows: int) -> None:
         self._writer.commit(result.unit, result.staged, result.part, is_complete=result.is_complete)
+        if result.spilled:
+            self._writer.discard_spilled(result.spilled)
         with self._counting:
             self.processed.add(result.processed)
             self._progress.advance(result.processed, expected_rows)

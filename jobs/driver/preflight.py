@@ -1,5 +1,6 @@
 """The preflight that `run`, `retry` and `plan` share: every check that comes before any work."""
 
+import logging
 import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
@@ -14,6 +15,7 @@ from shardwork.connectors.listing import Listing
 from shardwork.connectors.stores.client import Stores
 from shardwork.connectors.stores.driver import Entry
 from shardwork.inference.cleaning import STEPS, Cleaner
+from shardwork.inference.models.cpu import this_cpu
 from shardwork.inference.pinned_files import FilesPin
 from shardwork.inference.user_code import code_digest, import_reference, module_of
 from shardwork.jobs.config.job import Job, build_backend, with_absolute_paths
@@ -35,6 +37,8 @@ from shardwork.jobs.planning.prepared import with_prepared_input
 _RAY_JOB_FOLDER = "/runtime_resources/working_dir_files/"
 
 StartExecutor = Callable[[Job, Terminal], AbstractContextManager[Executor]]
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -118,7 +122,8 @@ class Preflight:
         if self._pins is None:
             self._pin_files(stores)
             self._resolved.check_differences(allow_change=self._allow_change)
-        job = self.job = job.model_copy(update={"backend": job.backend.with_pins(self._pins or {})})
+        pinned = job.backend.with_pins(self._pins or {}).with_precision(self._resolved.precision)
+        job = self.job = job.model_copy(update={"backend": pinned})
         functions = [step for step in job.clean if step not in STEPS]
         for function in functions:
             import_reference("clean", function, os.getcwd(), job.limits.row_timeout)
@@ -157,6 +162,22 @@ class Preflight:
         cluster = ClusterSetup(executor, self.job, self._worker_memory)
         cluster.prepare(self.output.stores, claim, sample, self._show)
         return cluster
+
+    def choose_precision(self, stored_job: StoredJob, cluster: ClusterSetup) -> StoredJob:
+        """The job to store, once it is known whether the workers have GPUs."""
+        assert self._resolved
+        gpu = bool(cluster.pool().gpus)
+        precision = build_backend(self.job, self.output.stores).precision(stored_job.commit, gpu)
+        if precision and self._resolved.precision is None:
+            backend = self.job.backend.with_precision(precision)
+            self.job = self.job.model_copy(update={"backend": backend})
+            stored_job = stored_job.model_copy(update={"precision": precision})
+        if precision:
+            _log.info(
+                "Precision: %s.",
+                precision if gpu or cluster.executor.can_grow else this_cpu().describe(precision),
+            )
+        return stored_job
 
     def _pin_files(self, stores: Stores) -> None:
         assert self._resolved

@@ -104,6 +104,7 @@ class _Run:
         cluster = None
         if source.sample:
             cluster = preflight.start_cluster(stack, self._lease.claim, source.sample)
+            stored_job = preflight.choose_precision(stored_job, cluster)
             self._executor = self._executor_for(cluster)
             self._progress.stage("Planning")
             source.plan(preflight.job, cluster.pool())

@@ -10,7 +10,7 @@ from shardwork.connectors.errors import SetupError
 from shardwork.jobs.config.job import Job, build_backend
 from shardwork.jobs.executors.base import Executor
 from shardwork.jobs.executors.local.executor import LocalExecutor
-from shardwork.jobs.executors.machine import has_visible_gpu
+from shardwork.jobs.executors.machine import has_visible_gpu, why_no_gpu
 from shardwork.jobs.executors.ray.proxy import ray_in_a_child
 from shardwork.jobs.monitoring.logs import Terminal
 
@@ -39,8 +39,12 @@ def choose_executor(job: Job) -> Choice:
         return Choice("ray", "since RAY_ADDRESS is set")
     if resources.gpus_per_worker:
         return Choice("ray", "since the job asks for GPUs")
-    may_use_gpu = resources.gpus_per_worker is None and build_backend(job).profile.may_use_gpu
-    if may_use_gpu and has_visible_gpu():
+    backend = build_backend(job)
+    may_use_gpu = resources.gpus_per_worker is None and backend.profile.may_use_gpu
+    is_mac = sys.platform == "darwin" and backend.profile.expects_gpu
+    if may_use_gpu and (is_mac or has_visible_gpu()):
+        if reason := why_no_gpu(backend):
+            return Choice("local", f"on this machine's CPUs, since {reason}")
         return Choice("ray", "since this machine has a GPU")
     return Choice("local", "on this machine's CPUs")
 

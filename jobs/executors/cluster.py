@@ -6,8 +6,10 @@ from collections.abc import Callable, Sequence
 
 from shardwork.connectors.formats.base import Split
 from shardwork.connectors.stores.client import Stores
-from shardwork.jobs.config.job import Job, build_backend
+from shardwork.jobs.config.job import Job, Resources, build_backend
 from shardwork.jobs.executors.base import Executor
+from shardwork.jobs.executors.idle import idle_warnings
+from shardwork.jobs.executors.machine import why_no_gpu
 from shardwork.jobs.executors.requirements import NodeRequirements
 from shardwork.jobs.executors.sizing import (
     InsufficientResources,
@@ -42,7 +44,13 @@ class ClusterSetup:
         if self._lacking() and self.executor.can_grow:
             show("Waiting for the cluster")
             self.executor.wait_for_capacity(self._lacking, job.limits.cluster_timeout)
+        if self._why_no_gpu:
+            _log.warning("Warning: the model runs on CPUs, since %s.", self._why_no_gpu)
         pool = self.pool()
+        for warning in idle_warnings(self._nodes, pool, self._profile):
+            _log.warning("Warning: %s", warning)
+        if self._why_no_gpu:
+            job = job.model_copy(update={"resources": self._resources})
         if not self.executor.can_grow:
             return
         if self._profile.expects_gpu and job.resources.gpus_per_worker is None and not pool.gpus:
@@ -55,12 +63,26 @@ class ClusterSetup:
 
     def pool(self, units: int | None = None) -> Pool:
         """The pool for so many units. A node that has left since `prepare` is Ray's to replace."""
-        wanted = self._job.resources
+        wanted = self._resources
         if self._profile.is_remote:
             quota = self._profile.quota
             wanted = remote_resources(self._nodes, wanted, quota.concurrency if quota else math.inf)
         private = not self.executor.can_grow
         return choose_pool(self._nodes, wanted, self._memory, private=private, units=units)
+
+    @property
+    def _why_no_gpu(self) -> str | None:
+        """Why the job takes none of the GPUs that Ray counts. Only this machine's are known."""
+        is_unasked = self._job.resources.gpus_per_worker is None and self._profile.may_use_gpu
+        if is_unasked and len(self._nodes) == 1 and self._nodes[0].gpus:
+            return why_no_gpu(build_backend(self._job))
+        return None
+
+    @property
+    def _resources(self) -> Resources:
+        return self._job.resources.model_copy(
+            update={"gpus_per_worker": 0} if self._why_no_gpu else {}
+        )
 
     def _lacking(self) -> InsufficientResources | None:
         self._nodes = self.executor.nodes()

@@ -3,8 +3,11 @@
 import ctypes
 import math
 import os
+import sys
 from pathlib import Path
+from typing import Any
 
+from shardwork.inference.backends.base import Backend
 from shardwork.jobs.executors.sizing import Node
 
 _CGROUP = Path("/sys/fs/cgroup")
@@ -36,6 +39,11 @@ def has_visible_gpu() -> bool:
     nvml.nvmlDeviceGetCount_v2(ctypes.byref(count))
     nvml.nvmlShutdown()
     return count.value > 0
+
+
+def why_no_gpu(backend: Backend[Any]) -> str | None:
+    """What keeps a backend from this machine's GPUs, although Ray would count them."""
+    return "Apple's GPU is not supported" if sys.platform == "darwin" else backend.why_no_gpu()
 
 
 def _numbers(cgroup: Path, *names: str) -> list[int]:

@@ -13,7 +13,11 @@ from shardwork.jobs.config.job import Resources
 
 _CALLS_PER_REMOTE_WORKER = 32
 _MAX_REMOTE_WORKERS = 8
-MAX_PREPROCESSORS_PER_WORKER = 8
+_PREPROCESSORS_PER_WORKER = 8
+# Each holds a shard, so this bounds the memory of a GPU that would outrun even more.
+_MAX_PREPROCESSORS_PER_GPU_WORKER = 48
+_PREPROCESSING_MARGIN = 1.5
+_WEIGHT_OF_THE_PAST = 0.9
 
 
 class Node(NamedTuple):
@@ -150,7 +154,8 @@ def count_preprocessors(profile: Profile, pool: Pool, nodes: Sequence[Node]) -> 
     needed = math.ceil(pool.initial_workers / profile.workers_per_preprocessor)
     may_add_workers = pool.grows or pool.initial_workers < pool.max_workers
     if pool.spare_cpus >= needed and (pool.gpus or not may_add_workers):
-        return min(pool.spare_cpus, MAX_PREPROCESSORS_PER_WORKER * pool.max_workers)
+        most = _MAX_PREPROCESSORS_PER_GPU_WORKER if pool.gpus else _PREPROCESSORS_PER_WORKER
+        return min(pool.spare_cpus, most * pool.max_workers)
     if not pool.gpus:
         # Another process would only take turns with the model on the same core.
         return 0
@@ -161,6 +166,24 @@ def count_preprocessors(profile: Profile, pool: Pool, nodes: Sequence[Node]) -> 
 def is_elastic(pool: Pool, preprocessors: int) -> bool:
     """Whether only the cores bound preprocessing, so that an autoscaler can add nodes for it."""
     return pool.shared and bool(pool.gpus) and pool.spare_cpus >= preprocessors
+
+
+class PreprocessingNeed:
+    """How many units must be in preprocessing to keep the workers busy, by the latest timings."""
+
+    def __init__(self) -> None:
+        self._preprocessing = self._working = 0.0
+
+    def observe(self, preprocessing: float, working: float) -> None:
+        """A unit's seconds in each stage."""
+        self._preprocessing = _WEIGHT_OF_THE_PAST * self._preprocessing + preprocessing
+        self._working = _WEIGHT_OF_THE_PAST * self._working + working
+
+    def units(self, workers: int) -> int:
+        if not self._working:
+            return workers * _PREPROCESSORS_PER_WORKER
+        each = _PREPROCESSING_MARGIN * self._preprocessing / self._working
+        return math.ceil(workers * min(max(each, 1), _MAX_PREPROCESSORS_PER_GPU_WORKER))
 
 
 def _default_cpus(nodes: Sequence[Node], gpus: float, min_workers: int) -> float:

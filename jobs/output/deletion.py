@@ -109,6 +109,11 @@ def run_folder(stores: Stores, folder: str) -> None:
     empty_folders(stores, [folder])
 
 
+def spilled(stores: Stores, objects: Iterable[str]) -> None:
+    """What this run's workers have kept in its folder, for a unit that is now committed."""
+    list(thread_map(stores.delete, objects))
+
+
 def empty_folders(stores: Stores, folders: Iterable[str]) -> None:
     """Local folders, which stay unless they are empty."""
     for folder in folders:

@@ -116,6 +116,8 @@ class StoredJob(BaseModel):
     """The settings from which a secret was removed."""
     commit: str | None = None
     """The model's pinned hub commit."""
+    precision: str | None = None
+    """What a local model computes in, on every node. Release 0.1.0 recorded none."""
     arrow_schema: str
     changes: list[SettingsChange] = []
     files: dict[str, StoredPin] = {}
@@ -166,7 +168,7 @@ def encode_schema(schema: pa.Schema) -> str:
 
 
 def encode_job(job: StoredJob) -> bytes:
-    unused = {key for key in ("files", "changing_columns") if not getattr(job, key)}
+    unused = {key for key in ("files", "changing_columns", "precision") if not getattr(job, key)}
     return job.model_dump_json(indent=1, exclude=unused).encode()
 
 

@@ -12,6 +12,7 @@ from pydantic_core import PydanticSerializationError
 
 from shardwork.connectors import secrets, uris
 from shardwork.connectors.errors import SetupError
+from shardwork.inference.backends.base import UNRECORDED
 from shardwork.inference.pinned_files import FilesPin, PinnedFiles
 from shardwork.jobs.config.fields import changeable_settings, dotted
 from shardwork.jobs.config.job import Job, same_backend, task_of
@@ -34,6 +35,14 @@ READING_SETTINGS = {"backend.response", "backend.keep_response", "clean"}
 
 # With another value of any of these, the job names another model.
 _MODEL_SETTINGS = {"backend.type", "backend.model", "backend.revision"}
+_PRECISION_SETTINGS = {
+    *_MODEL_SETTINGS,
+    "backend.dtype",
+    "backend.generate",
+    "backend.mode",
+    "backend.trust_remote_code",
+    "backend.model" + CONTENT,
+}
 # The settings that name the code of each digest.
 _CODE_SETTINGS = {"backend": "backend.class", "clean": "clean"}
 
@@ -94,6 +103,13 @@ class ResolvedJob:
         """Whether the input is not where the output's last run read it."""
         before = self.earlier.settings if self.earlier else self._settings
         return any(before[key] != self._settings[key] for key in ("input.uri", "input.root"))
+
+    @property
+    def precision(self) -> str | None:
+        """The one that the output keeps to. None if it is yet to be chosen."""
+        if not self.earlier or self.differences.keys() & _PRECISION_SETTINGS:
+            return None
+        return self.earlier.precision or UNRECORDED
 
     def pin_files(self, files: Sequence[PinnedFiles]) -> dict[str, FilesPin]:
         """Pin the model's files. Other bytes are a difference, and another path alone is none."""
@@ -177,6 +193,7 @@ class ResolvedJob:
             defaulted=[key for key in self._settings if key in defaulted],
             with_secrets=keys_with_secrets(self.job),
             commit=pin,
+            precision=None if self.precision == UNRECORDED else self.precision,
             arrow_schema=encode_schema(schema.with_metadata(identity)),
             files=self._files,
         )

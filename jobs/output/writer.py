@@ -4,7 +4,7 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -160,6 +160,12 @@ class Writer:
                 self._save_counts()
             finally:
                 self._saving.release()
+
+    def discard_spilled(self, objects: Sequence[str]) -> None:
+        """Free the room that a committed unit's decoded media took in this run's folder."""
+        # What is left goes with the folder.
+        with suppress(StoreError):
+            deletion.spilled(self._output.stores, objects)
 
     def mark_open(self, unit: str) -> None:
         """Record that a unit has been begun, and is not done."""

@@ -220,7 +220,7 @@ class Planner(WorkSource):
     ) -> Generator[_NextSegment, None, list[Split]]:
         """Plan small units first, and size the others by their time. Returns what is left."""
         guess = self._size
-        size = replace(guess, max_rows=guess.min_rows)
+        size = guess.for_trial()
         for _ in range(_MAX_TRIAL_ROUNDS):
             units, splits = first_units(self._stores, self._job, splits, size, 2 * size.workers)
             if splits:
@@ -254,7 +254,7 @@ class Planner(WorkSource):
         self.new_files = []
         # Where units are small anyway, a trial would gain nothing.
         guessed_rows = self._guessed_rows(splits, is_last=is_last)
-        if guessed_rows > 4 * self._size.min_rows:
+        if guessed_rows > (0 if self._size.max_decoded_bytes else 4 * self._size.min_rows):
             splits = yield from self._run_trials(splits, guessed_rows, changes)
             changes = None
         units: list[list[Split]] = []

@@ -55,9 +55,18 @@ class RowCost:
         # The quickest unit is the one that no model's warm-up, and no busy machine, has slowed.
         best = min(results, key=lambda result: _seconds(result) / _succeeded(result))
         fitted = size.fitted(_seconds(best) / _succeeded(best))
+        if size.max_decoded_bytes:
+            # Small units say little of a GPU's speed, and the decoded size is the tighter bound.
+            rows, files, decoded = map(sum, zip(*map(_sizes, results), strict=True))
+            by_time = fitted if _seconds(best) >= _TELLING_SECONDS else size
+            return by_time.fitted_to_media(rows, files, decoded), True
         if not is_complete:
             return fitted if fitted.max_rows > size.max_rows else None, True
         return fitted, _seconds(best) >= _TELLING_SECONDS or fitted.max_rows == size.row_limit
+
+
+def _sizes(result: UnitResult) -> tuple[int, int, int]:
+    return _succeeded(result), result.file_bytes, result.decoded_bytes
 
 
 def _succeeded(result: UnitResult) -> int:

@@ -14,7 +14,7 @@ from shardwork.connectors.media import EmbeddedMedia, Media, StoredMedia, fetch
 from shardwork.connectors.threads import prefetch
 from shardwork.connectors.uris import LOCAL
 from shardwork.inference.backends.base import ControlRow
-from shardwork.inference.rows import RowInput
+from shardwork.inference.rows import RowInput, Spill, UnitPreprocessor
 from shardwork.jobs.messages import ItemStore, RunContext, Shard, WorkItem
 from shardwork.jobs.output.schema import input_columns
 from shardwork.jobs.worker.batching import ShardItems
@@ -22,6 +22,7 @@ from shardwork.jobs.worker.isolation import Isolator, NeedsRestart, StageHealth
 from shardwork.jobs.worker.items import ArrowItems, ObjectItems, RecordItems
 from shardwork.jobs.worker.media_rows import Row, media_uris
 from shardwork.jobs.worker.read import first_rows, gone_error, outage_probe, rows_to_run
+from shardwork.jobs.worker.spill import UnitSpill
 from shardwork.jobs.worker.watchdog import Watchdog
 from shardwork.jobs.worker.write import with_errors
 
@@ -33,8 +34,13 @@ def preprocess(
     work: WorkItem,
     watchdog: Watchdog | None,
     find_controls: Callable[[int], Iterable[ControlRow]] = lambda skip: (),
+    *,
+    spills: bool = False,
 ) -> Shard:
-    """The shard of a work item. Raises UnreadFile if a record file is not as it was planned."""
+    """The shard of a work item. Raises UnreadFile if a record file is not as it was planned.
+
+    If it `spills`, media that the shard cannot hold is stored decoded, and not decoded again.
+    """
     found = rows_to_run(context, work)
     if work.limit is not None and work.limit < sum(map(len, found)):
         found = first_rows(found, work.limit)
@@ -48,15 +54,17 @@ def preprocess(
     data: list[Any] = [rows.data for rows in found]
     items: ItemStore
     sort_keys = None
+    decoded_bytes = 0
+    spill = UnitSpill(context, work.unit) if spills else None
     if not context.takes_records:
         all_rows = [row for some in data for row in some]
-        encoder = _Encoder(context, work, all_rows)
+        encoder = _Encoder(context, work, all_rows, spill)
         if watchdog:
             watchdog.fit_plan(count)
             errors |= watchdog.plan.poison_rows
             errors |= _try_suspect(context, encoder, watchdog, find_controls)
         objects, sort_keys = encoder.encode_all(errors, watchdog)
-        items = ObjectItems(objects)
+        items, decoded_bytes = ObjectItems(objects), encoder.decoded_bytes
     elif context.input_schema:
         items = ArrowItems(pa.Table.from_batches(data, context.input_schema))
     else:
@@ -67,17 +75,30 @@ def preprocess(
     table = pa.Table.from_batches([rows.columns for rows in found], read)
     for name in ("error", "error_message"):
         table = table.add_column(schema.get_field_index(name), name, pa.nulls(count, pa.string()))
-    return Shard(work, with_errors(context, table, errors), items, sort_keys)
+    return Shard(
+        work,
+        with_errors(context, table, errors),
+        items,
+        sort_keys,
+        decoded_bytes=decoded_bytes,
+        spilled=spill.uris if spill else (),
+    )
 
 
 class _Encoder:
     """Fetches the media of a unit's rows, and makes their items."""
 
-    def __init__(self, context: RunContext, work: WorkItem, rows: Sequence[Row]) -> None:
+    def __init__(
+        self, context: RunContext, work: WorkItem, rows: Sequence[Row], spill: Spill | None
+    ) -> None:
         self.rows = rows
         self._stores = context.output.stores
         self._work = work
-        self._encode = context.backend.preprocessor(context.pin).encode
+        preprocessor = context.backend.preprocessor(context.pin)
+        self._unit = None
+        if isinstance(preprocessor, UnitPreprocessor):
+            self._unit = preprocessor.for_unit(spill)
+        self._encode = (self._unit or preprocessor).encode
         self._byte_budget = self._stores.tuning.shard_bytes
         self._listed_sizes = {split.uri: split.size for split in work.splits}
 
@@ -88,6 +109,10 @@ class _Encoder:
             return found
 
         self._probe = outage_probe(context, work, other_objects, of_media=True)
+
+    @property
+    def decoded_bytes(self) -> int:
+        return self._unit.decoded_bytes if self._unit else 0
 
     def encode_all(
         self, errors: dict[int, RowError], watchdog: Watchdog | None
@@ -108,6 +133,8 @@ class _Encoder:
                 errors[index] = RowError(error.cause, error.message)
             except MemoryError:
                 raise NeedsRestart([index], _OUT_OF_MEMORY) from None
+        if self._unit:
+            self._unit.finish()
         return items, sort_keys
 
     def encode_one(self, index: int) -> None:

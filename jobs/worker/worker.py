@@ -15,6 +15,7 @@ from functools import partial
 from shardwork.connectors.errors import describe
 from shardwork.connectors.ratelimit.limiter import CoordinatorLink
 from shardwork.inference.backends.base import Runner, RunStopping, WorkerEnv
+from shardwork.inference.models.devices import has_left_gpu_closed
 from shardwork.jobs.errors import EXPECTED
 from shardwork.jobs.messages import (
     Abort,
@@ -53,13 +54,16 @@ def attempt_keys(unit: str) -> tuple[str, ...]:
     return _READING + unit, RUNNING + unit, CLEANING + unit
 
 
-def preprocess_stage(context: RunContext, history: CrashHistory, work: WorkItem) -> Preprocessed:
+def preprocess_stage(
+    context: RunContext, history: CrashHistory, work: WorkItem, *, spills: bool = False
+) -> Preprocessed:
     """The first stage: read, validate and preprocess a unit's rows."""
     began = time.monotonic()
+    controls = partial(find_controls, context)
     try:
         with attempt(history, _READING + work.unit, context.job.limits.row_timeout) as watchdog:
             try:
-                shard = preprocess(context, work, watchdog, partial(find_controls, context))
+                shard = preprocess(context, work, watchdog, controls, spills=spills)
             except NeedsRestart as restart:
                 watchdog.abandon(restart.rows, restart.error)
     except UnreadFile as unread:
@@ -88,6 +92,8 @@ class Worker:
         self._stopwatch = Stopwatch()
         self._model_health = StageHealth()
         self._saves = SaveSchedule()
+        is_unasked = gpu and context.job.resources.gpus_per_worker is None
+        self._doubts_gpu = is_unasked and not context.backend.profile.expects_gpu
         limits = context.job.limits
         env = WorkerEnv(
             pin=context.pin,
@@ -119,11 +125,30 @@ class Worker:
             return outcome
         seconds_here = shard.seconds if isinstance(unit, WorkItem) else 0
         timing = self._stopwatch.lap(reading=seconds_here, writing=outcome.timing.writing)
-        return replace(outcome, timing=timing, preprocessing=shard.seconds - seconds_here)
+        files = () if self._context.job.reads_records else shard.work.splits
+        self._warn_of_an_unused_gpu(outcome)
+        return replace(
+            outcome,
+            timing=timing,
+            preprocessing=shard.seconds - seconds_here,
+            decoded_bytes=shard.decoded_bytes,
+            file_bytes=sum(file.size for file in files),
+            spilled=shard.spilled,
+        )
 
     def close(self) -> None:
         if isinstance(self._runner, Runner):
             self._runner.close()
+
+    def _warn_of_an_unused_gpu(self, result: UnitResult) -> None:
+        if self._doubts_gpu and result.processed.rows > result.processed.failed:
+            self._doubts_gpu = False
+            if has_left_gpu_closed():
+                _log.warning(
+                    "Warning: the model has not used its worker's GPU, and there is only one "
+                    "worker for each GPU. To have one on each core, set resources.gpus_per_worker "
+                    "to 0."
+                )
 
     def _open(self, env: WorkerEnv, name: str) -> Runner | Abort:
         context = self._context

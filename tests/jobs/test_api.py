@@ -102,4 +102,5 @@ class TestOnARayThatIsRunning:
         result = cli("run", job_file(tmp_path, job), env=environment)
         assert result.returncode == 0, result.stderr
         assert "with 1 GPU each" in result.stderr
+        assert "the model has not used its worker's GPU" in result.stderr
         assert ray.get(ray.remote(lambda: "alive").remote()) == "alive"

@@ -79,8 +79,8 @@ class InProcessExecutor(Executor):
                                 context, crashes.history, link, name="only", threads=pool.threads
                             )
                             unit = copied(work)
-                            if number % 2:
-                                unit = preprocess_stage(context, crashes.history, unit)
+                            if (gpu := bool(pool.gpus)) or number % 2:
+                                unit = preprocess_stage(context, crashes.history, unit, spills=gpu)
                             outcome = worker(copied(unit))
                     except WorkerExit:
                         if worker:

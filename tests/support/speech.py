@@ -5,24 +5,30 @@ model does. `job_row` runs a whole job, which loads the model again.
 """
 
 import json
-from functools import cache
+import shutil
+from functools import cache, partial
+from pathlib import Path
 
 import jiwer
 import numpy as np
 import soundfile
 import torch
 import transformers
+from huggingface_hub import snapshot_download
 from transformers.models.whisper.english_normalizer import BasicTextNormalizer
 
+from benchmarks.gpu import random_models
 from shardwork.inference.media.audio.recording import Recording, Track
 from shardwork.inference.media.audio.vad import SpeechDetector
+from shardwork.inference.models.arithmetic import Arithmetic
+from shardwork.inference.models.checkpoint import weight_files
 from shardwork.inference.models.files import HubFiles
 from shardwork.inference.models.speech.loading import decode_options
 from shardwork.inference.models.speech.transcriber import Transcriber
-from shardwork.inference.models.speech.whisper.checkpoint import WhisperCheckpoint, weight_files
+from shardwork.inference.models.speech.whisper.checkpoint import WhisperCheckpoint
 from shardwork.inference.models.speech.whisper.network import WhisperDecoder, WhisperEncoder
 from shardwork.inference.models.speech.whisper.recognizer import WhisperRecognizer
-from shardwork.inference.models.speech.whisper.weights import WhisperWeights
+from shardwork.inference.models.weights import Weights
 from shardwork.jobs.config.load import build_job
 from tests.support.harness import TINY, changed, listener_job, rows, run
 from tests.support.loopback import ROOT
@@ -58,9 +64,44 @@ def tiny_whisper():
     files = HubFiles(TINY, None)
     files.pin()
     checkpoint = WhisperCheckpoint.read(files.file)
-    weights = WhisperWeights.read(weight_files(files.file), torch.device("cpu"), torch.float32)
+    weights = Weights.read(weight_files(files.file), Arithmetic(torch.device("cpu")))
     config = checkpoint.config
     return checkpoint, WhisperEncoder(weights, config), WhisperDecoder(weights, config)
+
+
+@cache
+def tiny_snapshot():
+    return Path(snapshot_download(TINY, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
+
+
+def linked_copy(snapshot, folder):
+    """Copy a model's folder, with a link in place of its weights."""
+    shutil.copytree(snapshot, folder, ignore=shutil.ignore_patterns("*.safetensors", "*.bin"))
+    (folder / "model.safetensors").symlink_to(snapshot / "model.safetensors")
+    return folder
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def save_small_parakeet(folder, head="TDT"):
+    """Save one with random weights, and return a function that gives transformers' text."""
+    model, checkpoint = random_models.small_parakeet(head)
+    tokenizer = transformers.ParakeetTokenizer(
+        tokenizer_object=checkpoint.tokenizer, pad_token="<blank>"
+    )
+    processor = transformers.ParakeetProcessor(transformers.ParakeetFeatureExtractor(), tokenizer)
+    for part in (model, processor):
+        part.save_pretrained(folder)
+    return partial(parakeet_text, model, processor)
+
+
+def parakeet_text(model, processor, samples):
+    output = model.generate(**processor(samples, sampling_rate=16000, return_tensors="pt"))
+    is_ctc = isinstance(output, torch.Tensor)
+    tokens = output[0] if is_ctc else output.sequences[0]
+    return processor.decode(tokens, skip_special_tokens=True, group_tokens=is_ctc).strip()
 
 
 class RecordingEncoder:
@@ -97,7 +138,7 @@ def transcribe_all(sounds, *, encoder=None, decoder=None, **backend):
     whisper = WhisperRecognizer(
         checkpoint, encoder or real_encoder, decoder or real_decoder, options
     )
-    transcriber = Transcriber(whisper, settings.batch_size or 16, options)
+    transcriber = Transcriber(whisper, options.batch_size, options, checkpoint.languages)
     return transcriber([recording(sound, vad=settings.speech_detection) for sound in sounds])
 
 

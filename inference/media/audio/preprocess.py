@@ -1,23 +1,31 @@
 """Preprocessing of audio rows. Decoders are imported on first use."""
 
 import io
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from shardwork.connectors.errors import RowError
 from shardwork.connectors.media import Media
-from shardwork.inference.media.audio.recording import RATE, Recording, Samples, Spans, Track
+from shardwork.inference.media.audio.recording import RATE, Recording, Samples, Track
+from shardwork.inference.media.audio.spill import PIECE_SAMPLES, SpilledSamples
 from shardwork.inference.media.raw import check_size, read_whole
-from shardwork.inference.rows import Answer, RowInput
+from shardwork.inference.rows import Answer, RowInput, Spill
 from shardwork.inference.settings import MediaLimits
+
+if TYPE_CHECKING:
+    from shardwork.inference.media.audio.vad import SpeechDetector
 
 MAX_CHANNELS = 16
 """The maximum number of channels that are transcribed separately."""
 
 _MAX_CARRIED_SAMPLES = 10 * 60 * RATE
+_MAX_WAITING_BYTES = 64 << 20
+
+_Source = Callable[[], Iterable[Samples]]
 
 
 @dataclass(frozen=True)
@@ -29,44 +37,99 @@ class AudioPreprocessor:
     detect_speech: bool = False
 
     def encode(self, row: RowInput, media: Media | None, byte_budget: int) -> tuple[Recording, int]:
+        unit = self.for_unit(None)
+        encoded = unit.encode(row, media, byte_budget)
+        unit.finish()
+        return encoded
+
+    def for_unit(self, spill: Spill | None) -> "_AudioUnit":
+        return _AudioUnit(self, spill)
+
+
+class _AudioUnit:
+    """Decodes the rows of a unit, and finds the speech in many tracks at once."""
+
+    def __init__(self, settings: AudioPreprocessor, spill: Spill | None) -> None:
+        self.decoded_bytes = 0
+        self._settings = settings
+        self._spill = spill
+        self._detecting: list[tuple[Track, SpeechDetector]] = []
+        self._waiting_bytes = 0
+
+    def encode(self, row: RowInput, media: Media | None, byte_budget: int) -> tuple[Recording, int]:
         from shardwork.inference.media.audio.decoding import Slice, count_channels, decode
 
         assert media is not None
         part = Slice(row.offset, row.duration)
-        max_seconds = self.limits.max_audio_seconds
-        count = count_channels(media, part, max_seconds) if self.split_channels else 1
+        max_seconds, splits = self._settings.limits.max_audio_seconds, self._settings.split_channels
+        count = count_channels(media, part, max_seconds) if splits else 1
         if count > MAX_CHANNELS:
             message = f"The audio has {count} channels, and at most {MAX_CHANNELS} are split."
             raise RowError("too_large", message)
-        max_samples = min(_MAX_CARRIED_SAMPLES, byte_budget // 4) // count
+        max_samples = (
+            byte_budget // 4 if self._spill else min(_MAX_CARRIED_SAMPLES, byte_budget // 4)
+        )
         tracks = []
-        for channel in range(count) if self.split_channels else [None]:
-            blocks = decode(media, part, max_seconds, channel)
-            length, samples, speech = self._scan(blocks, max_samples)
+        for channel in range(count) if splits else [None]:
             decode_again = partial(decode, media.without_cache(), part, max_seconds, channel)
-            tracks.append(Track(decode_again if samples is None else samples, channel, speech))
+            track = Track(decode_again, channel)
+            blocks = decode(media, part, max_seconds, channel)
+            if self._settings.detect_speech:
+                blocks = self._detecting_speech(blocks, track)
+            length, track.source = self._keep(blocks, max_samples // count, decode_again)
+            tracks.append(track)
+        self.decoded_bytes += 4 * length * count
         return Recording(length, row.language, tracks), length
 
-    def _scan(
-        self, blocks: Iterable[Samples], max_samples: int
-    ) -> tuple[int, Samples | None, Spans | None]:
-        """A track's length, its samples unless they are too many, and where its speech is."""
-        detector = None
-        if self.detect_speech:
-            from shardwork.inference.media.audio.vad import SpeechDetector
+    def finish(self) -> None:
+        if self._detecting:
+            tracks, detectors = zip(*self._detecting, strict=True)
+            for track, speech in zip(tracks, detectors[0].finish_all(detectors), strict=True):
+                track.speech = speech
+        self._detecting, self._waiting_bytes = [], 0
 
-            detector = SpeechDetector()
-        length = 0
+    def _detecting_speech(self, blocks: Iterable[Samples], track: Track) -> Iterator[Samples]:
+        from shardwork.inference.media.audio.vad import SpeechDetector
+
+        detector = SpeechDetector()
+        for block in blocks:
+            detector.add(block)
+            yield block
+        detector.end()
+        self._detecting.append((track, detector))
+        self._waiting_bytes += detector.waiting_bytes
+        if self._waiting_bytes > _MAX_WAITING_BYTES:
+            self.finish()
+
+    def _keep(
+        self, blocks: Iterable[Samples], max_samples: int, decode_again: _Source
+    ) -> tuple[int, Samples | _Source]:
+        """A track's length, and its samples or, if they are too many, the way to them."""
+        length = held = 0
         kept = [np.empty(0, np.float32)]
+        pieces: list[Callable[[], bytes]] = []
+
+        def spill_kept(spill: Spill) -> None:
+            samples = np.concatenate(kept)
+            starts = range(0, len(samples), PIECE_SAMPLES)
+            pieces.extend(spill(samples[start:][:PIECE_SAMPLES].tobytes()) for start in starts)
+            del kept[1:]
+
         # Long audio is decoded to its end too, so that no model time goes to a broken file.
         for block in blocks:
             length += len(block)
-            if length <= max_samples:
+            if self._spill or length <= max_samples:
                 kept.append(block)
-            if detector:
-                detector.add(block)
-        samples = np.concatenate(kept) if length <= max_samples else None
-        return length, samples, detector.finish() if detector else None
+                held += len(block)
+            if self._spill and length > max_samples and held >= PIECE_SAMPLES // 2:
+                spill_kept(self._spill)
+                held = 0
+        if length <= max_samples:
+            return length, np.concatenate(kept)
+        if not self._spill:
+            return length, decode_again
+        spill_kept(self._spill)
+        return length, SpilledSamples(pieces, decode_again)
 
 
 def pack(row: RowInput, media: Media | None, limits: MediaLimits) -> tuple[bytes, Answer]:

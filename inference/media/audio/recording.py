@@ -13,12 +13,12 @@ Spans = NDArray[np.int64]
 """Half-open sample ranges of a track, in order, as one (start, end) row each."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Track:
     """One channel of a recording, or the mix of all its channels."""
 
     source: Samples | Callable[[], Iterable[Samples]]
-    """The samples or, if they are too large for a shard, a function that decodes them again."""
+    """The samples or, if they are too large for a shard, a function that yields them."""
     channel: int | None = None
     speech: Spans | None = None
     """The speech that voice activity detection found, or None if it did not run."""

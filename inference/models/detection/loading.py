@@ -1,9 +1,11 @@
 """Validation and loading of object detection models and their image processors."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from shardwork.connectors.errors import RowError, SetupError
 from shardwork.inference.media.images.picture import ImageItem
+from shardwork.inference.models.cpu import Cpu, Precision
 from shardwork.inference.models.devices import is_out_of_memory
 from shardwork.inference.models.files import ModelFiles
 from shardwork.inference.models.settings import ModelSettings
@@ -11,6 +13,7 @@ from shardwork.inference.models.settings import ModelSettings
 if TYPE_CHECKING:
     import torch
 
+    from shardwork.inference.models.arithmetic import Arithmetic
     from shardwork.inference.models.detection.detector import Detector
     from shardwork.inference.models.detection.framing import Framer
 
@@ -18,7 +21,9 @@ _CPU_BATCH = 4
 _GPU_BATCH = 32
 
 
-def check(settings: ModelSettings, files: ModelFiles, config: dict[str, Any]) -> None:
+def check(
+    settings: ModelSettings, files: ModelFiles, config: dict[str, Any], precision: Precision
+) -> None:
     """Raise SetupError unless the model detects objects and its image processor works."""
     names = [*(config.get("architectures") or []), *config.get("auto_map", ())]
     if names and not any(name.endswith("ForObjectDetection") for name in names):
@@ -32,6 +37,13 @@ def check(settings: ModelSettings, files: ModelFiles, config: dict[str, Any]) ->
             "beside it."
         )
     framer(settings, files)
+
+
+def fast_precision(
+    settings: ModelSettings, files: ModelFiles, config: dict[str, Any], cpu: Cpu
+) -> Precision:
+    """Lower precision moves the boxes too far."""
+    return "float32"
 
 
 def framer(settings: ModelSettings, files: ModelFiles) -> "Framer":
@@ -80,14 +92,14 @@ def load(
     settings: ModelSettings,
     files: ModelFiles,
     config: dict[str, Any],
-    device: "torch.device",
-    dtype: "torch.dtype",
+    arithmetic: "Arithmetic",
 ) -> "Detector":
     """Load a detector. With `dtype: auto`, fall back to float32 if half precision fails."""
     import torch
 
     from shardwork.inference.models.detection.detector import Detector
 
+    device, dtype = arithmetic.device, arithmetic.dtype_for_transformers(settings.dtype)
     batch_size = settings.batch_size or (_CPU_BATCH if device.type == "cpu" else _GPU_BATCH)
     network = model(settings, files, device, dtype)
     detector = Detector(network, processor(settings, files), settings.threshold, batch_size)
@@ -97,5 +109,5 @@ def load(
             detector([ImageItem(1, 1, [framer(settings, files).sample])])
         except (RuntimeError, FloatingPointError) as error:
             if not is_out_of_memory(error):
-                return load(settings, files, config, device, torch.float32)
+                return load(settings, files, config, replace(arithmetic, precision="float32"))
     return detector

@@ -1,4 +1,4 @@
-"""CTC models of the wav2vec2 family, batched so that padding does not change a transcript."""
+"""CTC models. Those of the wav2vec2 family are batched, so that padding changes no transcript."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,12 +12,15 @@ from shardwork.connectors.heartbeat import beat
 from shardwork.inference.media.audio.recording import RATE
 from shardwork.inference.models.devices import require_finite
 from shardwork.inference.models.kernels import use_onednn
+from shardwork.inference.models.speech.families import WAV2VEC2_FAMILY
 from shardwork.inference.models.speech.recognizer import Hypothesis, Window, Word
+from shardwork.inference.models.speech.words import ctc_tokens, subword_times
 
 # In these architectures, masked padding affects only the convolutional front end.
 _MASKABLE = {"hubert", "unispeech", "unispeech-sat", "wav2vec2", "wavlm"}
 # The convolutions need 400 samples, and no word is as short as this.
 _MIN_SAMPLES = RATE // 20
+_MIN_SAMPLES_FOR_FEATURES = RATE // 4
 
 
 class _UnpaddedFrontEnd(nn.Module):
@@ -68,52 +71,60 @@ class CtcNetwork:
 class CtcRecognizer:
     """A recognizer that decodes a CTC model's logits greedily.
 
-    `batched` says whether windows go through the network together, where its architecture allows.
-    By default they do only on a GPU: on a CPU, one clip saturates the core, and a batch only adds
-    padding.
+    Up to `batch_size` windows go through the network together, where its architecture allows.
     """
 
     window = 30 * RATE
 
-    def __init__(
-        self, model: Any, extractor: Any, tokenizer: Any, *, batched: bool | None = None
-    ) -> None:
-        self._network = CtcNetwork(model)
+    def __init__(self, model: Any, extractor: Any, tokenizer: Any, batch_size: int) -> None:
+        self._model = model
+        self._network = CtcNetwork(model) if model.config.model_type in WAV2VEC2_FAMILY else None
         self._extractor = extractor
         self._tokenizer: Any = tokenizer
-        # Other tokenizers produce phonemes.
-        self._has_word_offsets = isinstance(tokenizer, Wav2Vec2CTCTokenizer)
-        if batched is None:
-            batched = model.device.type != "cpu"
-        self._batched = batched and self._network.can_batch
+        self._batch_size = batch_size if self._network and self._network.can_batch else 1
 
     @torch.inference_mode()
     def __call__(self, batch: Sequence[Window]) -> list[Hypothesis]:
         hypotheses = [Hypothesis("", window.tracker.requested) for window in batch]
-        rows = [row for row, window in enumerate(batch) if len(window.samples) >= _MIN_SAMPLES]
-        groups = [rows] if self._batched and rows else [[row] for row in rows]
-        for group in groups:
-            logits = self._network([self._normalised(batch[row]) for row in group])
-            for row, frames in zip(group, logits, strict=True):
-                hypotheses[row] = self._decode(frames, batch[row])
+        min_samples = _MIN_SAMPLES if self._network else _MIN_SAMPLES_FOR_FEATURES
+        rows = [row for row, window in enumerate(batch) if len(window.samples) >= min_samples]
+        rows.sort(key=lambda row: len(batch[row].samples))
+        for start in range(0, len(rows), self._batch_size):
+            group = rows[start : start + self._batch_size]
+            logits = self._logits([batch[row] for row in group])
+            log_probs, tokens = require_finite(torch.cat(logits).float()).log_softmax(-1).max(-1)
+            paths = (values.cpu().split(list(map(len, logits))) for values in (tokens, log_probs))
+            for row, path, scores in zip(group, *paths, strict=True):
+                hypotheses[row] = self._decode(path, scores, batch[row])
         return hypotheses
 
-    def _normalised(self, window: Window) -> Tensor:
-        features = self._extractor(window.samples, sampling_rate=RATE, return_tensors="pt")
-        clip: Tensor = features.input_values[0]
-        return clip
+    def _logits(self, windows: Sequence[Window]) -> list[Tensor]:
+        features = [
+            self._extractor(window.samples, sampling_rate=RATE, return_tensors="pt")
+            for window in windows
+        ]
+        if self._network:
+            return self._network([one.input_values[0] for one in features])
+        beat()
+        model = self._model
+        return [model(**one.to(model.device, model.dtype)).logits[0] for one in features]
 
-    def _decode(self, logits: Tensor, window: Window) -> Hypothesis:
-        log_probs, tokens = require_finite(logits.float()).log_softmax(-1).max(-1)
+    def _decode(self, path: Tensor, log_probs: Tensor, window: Window) -> Hypothesis:
+        tokenizer, best = self._tokenizer, path.tolist()
+        blank = tokenizer.pad_token_id
+        frame_seconds = len(window.samples) / RATE / len(best)
         words = None
-        if self._has_word_offsets:
-            frame_seconds = len(window.samples) / RATE / len(tokens)
-            decoded = self._tokenizer.decode(tokens.tolist(), output_word_offsets=True)
+        if isinstance(tokenizer, Wav2Vec2CTCTokenizer):
+            decoded: Any = tokenizer.decode(best, output_word_offsets=True)
             text = decoded.text
             words = [_word(word, frame_seconds) for word in decoded.word_offsets]
+        elif subwords := getattr(tokenizer, "backend_tokenizer", None):
+            text = tokenizer.decode(best, skip_special_tokens=True)
+            words = subword_times(ctc_tokens(best, blank), subwords, frame_seconds, window)
         else:
-            text = self._tokenizer.decode(tokens.tolist())
-        confidence = float(log_probs[tokens != self._tokenizer.pad_token_id].mean().exp())
+            # Phonemes, which are no words.
+            text = tokenizer.decode(best)
+        confidence = float(log_probs[path != blank].mean().exp())
         return Hypothesis(
             text.strip(), window.tracker.requested, confidence=confidence, words=words
         )

@@ -1,10 +1,10 @@
 """Speech recognition through the transformers pipeline."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import soxr
 import torch
 
 from shardwork.connectors.errors import SetupError, describe
@@ -38,11 +38,15 @@ class PipelineRecognizer:
         self._pipeline = pipeline
         self._whisper = whisper
         self._timestamps = options.timestamps and bool(whisper or pipeline.type == "ctc")
-        # The pipeline's own default is five beams.
-        self._generate: dict[str, Any] = {"num_beams": 1} if pipeline.model.can_generate() else {}
+        self._batch_size = options.batch_size if whisper and pipeline.device.type != "cpu" else 1
+        self._generate: dict[str, Any] = {}
+        if pipeline.model.can_generate():
+            # The pipeline's own default is five beams.
+            self._generate["num_beams"] = pipeline.model.generation_config.num_beams or 1
         self._generate |= generate
         if whisper and whisper.multilingual:
-            self._generate["task"] = "translate" if options.translate else "transcribe"
+            translates = options.translate or whisper.translates
+            self._generate["task"] = "translate" if translates else "transcribe"
         prompt = whisper.prompt_tokens(options.prompt) if whisper else []
         if prompt:
             self._generate["prompt_ids"] = torch.tensor(prompt, device=pipeline.device)
@@ -52,43 +56,60 @@ class PipelineRecognizer:
             self._check_generate_arguments()
 
     def __call__(self, batch: Sequence[Window]) -> list[Hypothesis]:
-        # One at a time, since padding changes some architectures' output.
-        return [self._recognize(window) for window in batch]
+        """Only Whisper is batched, by language, since padding changes other models' output."""
+        hypotheses = [Hypothesis("", window.tracker.requested) for window in batch]
+        by_language: dict[str | None, list[int]] = defaultdict(list)
+        for row, window in enumerate(batch):
+            if len(window.samples) >= _MIN_SAMPLES:
+                by_language[self._language(window)].append(row)
+        for language, rows in by_language.items():
+            for start in range(0, len(rows), self._batch_size):
+                group = rows[start : start + self._batch_size]
+                outputs = self._run([batch[row] for row in group], language)
+                for row, output in zip(group, outputs, strict=True):
+                    hypotheses[row] = self._hypothesis(batch[row], language, output)
+        return hypotheses
 
     def _check_generate_arguments(self) -> None:
         """Transcribe silence, so that a bad `generate` argument fails the setup and not a row."""
         try:
-            self._recognize(Window(np.zeros(RATE, np.float32), LanguageTracker(None)))
+            self([Window(np.zeros(RATE, np.float32), LanguageTracker(None))])
         except (ValueError, TypeError, AttributeError) as error:
             raise SetupError(f"backend.generate: {describe(error)}") from error
 
-    def _recognize(self, window: Window) -> Hypothesis:
+    def _run(self, windows: Sequence[Window], language: str | None) -> list[dict[str, Any]]:
         beat()
-        if len(window.samples) < _MIN_SAMPLES:
-            return Hypothesis("", window.tracker.requested)
         rate = self._pipeline.feature_extractor.sampling_rate
-        samples = window.samples if rate == RATE else soxr.resample(window.samples, RATE, rate)
-        language = window.tracker.requested
+        clips = [window.samples for window in windows]
+        if rate != RATE:
+            import soxr
+
+            clips = [soxr.resample(clip, RATE, rate) for clip in clips]
         generate = dict(self._generate)
-        if self._whisper:
-            language = self._language(window, self._whisper)
-            if self._whisper.multilingual:
-                generate["language"] = self._whisper.language_name(language)
-        output = self._pipeline(
-            {"raw": samples, "sampling_rate": rate},
+        if language and self._whisper and self._whisper.multilingual:
+            generate["language"] = self._whisper.language_name(language)
+        outputs: list[dict[str, Any]] = self._pipeline(
+            [{"raw": np.array(clip), "sampling_rate": rate} for clip in clips],
+            batch_size=len(clips),
             generate_kwargs=generate,
             return_timestamps="word" if self._timestamps else None,
         )
+        return outputs
+
+    def _hypothesis(
+        self, window: Window, language: str | None, output: dict[str, Any]
+    ) -> Hypothesis:
         words = None
         if self._timestamps:
             seconds = len(window.samples) / RATE
             words = [self._word(chunk, seconds) for chunk in output["chunks"]]
         return _truncate_loop(Hypothesis(output["text"].strip(), language, words=words))
 
-    def _language(self, window: Window, whisper: WhisperCheckpoint) -> str:
+    def _language(self, window: Window) -> str | None:
         """Return the window's language: the requested one, the model's own, or else detected."""
+        if not (whisper := self._whisper):
+            return window.tracker.requested
         if code := window.tracker.requested or whisper.tuned_language:
-            whisper.require_language(code)
             return code
         if not whisper.multilingual:
             return "en"

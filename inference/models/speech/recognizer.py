@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 from shardwork.inference.media.audio.recording import Samples
 
 WRITTEN_WITHOUT_SPACES = frozenset({"bo", "ja", "km", "lo", "my", "th", "yue", "zh"})
+GPU_BATCHES_AT_ONCE = 4
+"""A GPU's recognizer gets so many, to sort by length and to refill its slots from."""
 
 
 class DecodeOptions(NamedTuple):
@@ -17,6 +19,8 @@ class DecodeOptions(NamedTuple):
     words: bool = False
     translate: bool = False
     prompt: str | None = None
+    batch_size: int = 16
+    """The most windows in one forward pass. A recognizer may be given more at a time."""
 
 
 class LanguageTracker:

@@ -1,9 +1,10 @@
 """Transcription of recordings of any length, with a model that takes fixed-size windows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
+from shardwork.connectors.errors import RowError
 from shardwork.inference.media.audio.chunking import is_silent, split_in_half, split_into_windows
 from shardwork.inference.media.audio.excerpt import Excerpt
 from shardwork.inference.media.audio.recording import RATE, Recording, Track
@@ -31,10 +32,18 @@ class _PendingWindow(NamedTuple):
 class Transcriber:
     """A loaded speech model that splits recordings into windows and joins their hypotheses."""
 
-    def __init__(self, recognizer: Recognizer, batch_size: int, options: DecodeOptions) -> None:
+    def __init__(
+        self,
+        recognizer: Recognizer,
+        batch_size: int,
+        options: DecodeOptions,
+        languages: Collection[str] = (),
+    ) -> None:
+        """The recognizer gets `batch_size` windows at a time. `languages` are its own, if known."""
         self.batch_size = batch_size
         self._recognizer = recognizer
         self._options = options
+        self._languages = languages
         self._batcher = AdaptiveBatcher(batch_size)
 
     def __call__(self, items: Sequence[Recording]) -> list[dict[str, Any]]:
@@ -77,8 +86,13 @@ class Transcriber:
         blocks = transcript.excerpt.extract(transcript.track.blocks())
         for samples in split_into_windows(blocks, self._recognizer.window):
             if not is_silent(samples):
+                self._require_language(tracker.requested)
                 yield _PendingWindow(Window(samples, tracker, offset), transcript)
             offset += len(samples)
+
+    def _require_language(self, code: str | None) -> None:
+        if code and self._languages and code not in self._languages:
+            raise RowError("invalid_record", f"The model does not support the language {code!r}.")
 
     def _recognize(
         self, batch: Sequence[_PendingWindow]

@@ -117,6 +117,8 @@ class _Estimator:
         stored_job = preflight.check_job(census.new_files)
         # A batch service is sent nothing, so it needs no workers.
         cluster = None if self._profile.staging else preflight.start_cluster(stack, claim, splits)
+        if cluster:
+            preflight.choose_precision(stored_job, cluster)
 
         self._show("Counting the rows")
         counting_began = time.monotonic()

@@ -6,7 +6,6 @@ One Ray row carries whole units, so Ray can neither split a unit nor merge two.
 import gc
 import inspect
 import logging
-import pickle
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
@@ -32,16 +31,17 @@ from shardwork.connectors.errors import FatalError, SetupError, describe
 from shardwork.inference.backends.base import Profile
 from shardwork.jobs.executors.base import Executor, drain
 from shardwork.jobs.executors.ray import nodes
+from shardwork.jobs.executors.ray.blocks import as_block, pack, unpack
 from shardwork.jobs.executors.ray.capacity import Bundles, wait_for_capacity
 from shardwork.jobs.executors.ray.coordinator import Coordinator
 from shardwork.jobs.executors.ray.metrics import Metrics
 from shardwork.jobs.executors.ray.work_queue import WorkQueue, stream
 from shardwork.jobs.executors.requirements import NodeRequirements
 from shardwork.jobs.executors.sizing import (
-    MAX_PREPROCESSORS_PER_WORKER,
     InsufficientResources,
     Node,
     Pool,
+    PreprocessingNeed,
     count_preprocessors,
     is_elastic,
 )
@@ -111,7 +111,8 @@ class RayExecutor(Executor):
     def run(self, context: RunContext, work_items: Iterable[WorkItem], pool: Pool) -> Outcomes:
         job, profile = context.job, context.backend.profile
         preprocessors = count_preprocessors(profile, pool, nodes.nodes())
-        max_unfinished = partial(_max_unfinished_tasks, profile, pool, preprocessors)
+        need = PreprocessingNeed()
+        max_unfinished = partial(_max_unfinished_tasks, profile, pool, preprocessors, need)
         # A unit of media may be quick only because its files are missing, and shards are large.
         bundle = not (profile.concurrent_shards > 1 or job.resources.unit_rows or job.has_media)
         with (
@@ -121,7 +122,7 @@ class RayExecutor(Executor):
             handle = _RunHandle(context, coordinator, nodes.here(), self._requirements)
             try:
                 dataset = _build_dataset(handle, profile, pool, preprocessors)
-                with closing(self._outcomes(context, dataset, queue)) as outcomes:
+                with closing(self._outcomes(context, dataset, queue, need)) as outcomes:
                     yield from drain(outcomes, coordinator.started_units)
             except Exception as error:
                 logging.getLogger("ray").exception("The pipeline failed.")
@@ -129,16 +130,20 @@ class RayExecutor(Executor):
         if queue.error:
             raise queue.error
 
-    def _outcomes(self, context: RunContext, dataset: Dataset, queue: WorkQueue) -> Outcomes:
+    def _outcomes(
+        self, context: RunContext, dataset: Dataset, queue: WorkQueue, need: PreprocessingNeed
+    ) -> Outcomes:
         metrics = None if self._private else Metrics(context.output.uri)
         batches = dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
         tables = cast(Generator[pa.Table, None, None], iter(batches))
         with _stopping(dataset), closing(tables):
-            for number, outcomes in (task for table in tables for task in _unpack(table)):
+            for number, outcomes in (task for table in tables for task in unpack(table)):
                 results = [outcome for outcome in outcomes if isinstance(outcome, UnitResult)]
                 seconds = sum(result.timing.busy + result.preprocessing for result in results)
                 if queue.finished(number, seconds):
                     self.starved = queue.starved
+                    for result in results:
+                        need.observe(result.preprocessing, result.timing.busy)
                     if metrics:
                         metrics.record(results)
                     yield from outcomes
@@ -171,14 +176,18 @@ def _tasks_at_a_worker(profile: Profile) -> int:
     return max(profile.concurrent_shards, _MIN_TASKS_AT_A_WORKER)
 
 
-def _max_unfinished_tasks(profile: Profile, pool: Pool, preprocessors: int) -> int:
+def _max_unfinished_tasks(
+    profile: Profile, pool: Pool, preprocessors: int, need: PreprocessingNeed
+) -> int:
     """How far the work queue may run ahead of the workers, as the cluster is now."""
     workers = pool.capacity(nodes.nodes())
     if not workers:
         _log.warning("Waiting for the cluster to grow. No node can hold a worker now.")
     workers = max(workers, pool.min_workers)
     if is_elastic(pool, preprocessors):
-        preprocessors = workers * MAX_PREPROCESSORS_PER_WORKER
+        preprocessors = need.units(workers)
+    elif pool.gpus:
+        preprocessors = min(need.units(workers), preprocessors)
     return workers * (_tasks_at_a_worker(profile) + 1) + preprocessors
 
 
@@ -207,7 +216,7 @@ def _build_dataset(handle: _RunHandle, profile: Profile, pool: Pool, preprocesso
     if preprocessors:
         size = None if is_elastic(pool, preprocessors) else preprocessors
         dataset = dataset.map_batches(
-            partial(_preprocess, handle),
+            partial(_preprocess, handle, bool(pool.gpus)),
             num_cpus=1 if pool.spare_cpus >= preprocessors else 0,
             compute=TaskPoolStrategy(size=size),
             **row_by_row,
@@ -258,17 +267,17 @@ class _QueueDatasource(Datasource):
 
 
 def _read(coordinator: Coordinator) -> Iterator[pa.Table]:
-    return map(_as_row, stream(coordinator))
+    return map(as_block, stream(coordinator))
 
 
-def _preprocess(handle: _RunHandle, batch: pa.Table) -> pa.Table:
+def _preprocess(handle: _RunHandle, spills: bool, batch: pa.Table) -> pa.Table:
     make_output_lossy()
     handle.coordinator.forward_warnings()
-    ((number, work_items),) = _unpack(batch)
+    ((number, work_items),) = unpack(batch)
     if abort := handle.check_node():
-        return _pack(number, [abort])
-    stage = partial(preprocess_stage, handle.context, handle.coordinator.history)
-    return _pack(number, [_answer(stage, work, handle.context) for work in work_items])
+        return pack(number, [abort])
+    stage = partial(preprocess_stage, handle.context, handle.coordinator.history, spills=spills)
+    return pack(number, [_answer(stage, work, handle.context) for work in work_items])
 
 
 class WorkerActor:
@@ -294,7 +303,7 @@ class WorkerActor:
         gc.freeze()
 
     def __call__(self, batch: pa.Table) -> pa.Table:
-        ((number, units),) = _unpack(batch)
+        ((number, units),) = unpack(batch)
         # Ray runs a task again from its start, which no worker that wears out would outlast.
         names = list(map(_name, units))
         kept = self._coordinator.kept(names) if len(units) > 1 else {}
@@ -304,7 +313,7 @@ class WorkerActor:
                 self._coordinator.keep(outcomes[-1])
             known = kept.get(name) or self._abort
             outcomes.append(known or _answer(self._worker, unit, self._context))
-        return _pack(number, outcomes)
+        return pack(number, outcomes)
 
 
 def _name(unit: WorkItem | Preprocessed) -> str:
@@ -320,16 +329,3 @@ def _answer(stage: Callable[[Any], object], unit: object, context: RunContext) -
     except Exception as error:
         context.log_traceback()
         return Abort(context.message(f"A worker could not go on: {describe(error)}"))
-
-
-def _as_row(pickled: bytes) -> pa.Table:
-    return pa.table({"task": pa.array([pickled], pa.large_binary())})
-
-
-def _pack(number: int, units: list[Any]) -> pa.Table:
-    return _as_row(pickle.dumps((number, units), pickle.HIGHEST_PROTOCOL))
-
-
-def _unpack(table: pa.Table) -> list[Any]:
-    """The number and the units of each task in a block."""
-    return [pickle.loads(cell.as_buffer()) for cell in table["task"]] if len(table) else []

@@ -10,6 +10,7 @@ import soundfile
 import torch
 import transformers
 
+from benchmarks.gpu import random_models
 from shardwork import JobError, ShardworkError
 from shardwork.inference.models.speech.ctc import CtcRecognizer
 from shardwork.inference.models.speech.recognizer import DecodeOptions
@@ -39,7 +40,7 @@ def transcribe_batch(reference):
     """Runs wav2vec2 in padded batches, as on a GPU. Returns the rows and the batch sizes."""
     model, sizes = copy.deepcopy(reference.model), []
     model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
-    ctc = CtcRecognizer(model, reference.feature_extractor, reference.tokenizer, batched=True)
+    ctc = CtcRecognizer(model, reference.feature_extractor, reference.tokenizer, 16)
 
     def call(sounds):
         sizes.clear()
@@ -95,7 +96,7 @@ def test_two_models_agree_on_when_words_are_said(data, tmp_path):
     assert np.quantile(apart, 0.9) < 0.3
 
 
-def test_another_architecture_runs_through_its_pipeline(tmp_path):
+def test_another_ctc_model_gives_its_pipelines_text_and_word_times(tmp_path):
     torch.manual_seed(0)
     tokenizer = transformers.AutoTokenizer.from_pretrained(WAV2VEC2)
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
@@ -107,6 +108,25 @@ def test_another_architecture_runs_through_its_pipeline(tmp_path):
     row = job_row(tmp_path, CLIP, model=folder, timestamps="words")
     assert row["text"] == expected["text"].strip() != ""
     assert row["segments"][-1]["words"][-1]["end"] <= row["duration"]
+
+
+def test_a_ctc_model_of_subwords_gives_word_times(tmp_path):
+    torch.manual_seed(0)
+    _, checkpoint = random_models.small_parakeet("CTC")
+    tokenizer = transformers.ParakeetTokenizer(
+        tokenizer_object=checkpoint.tokenizer, pad_token="<blank>"
+    )
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    config = transformers.Wav2Vec2BertConfig(
+        vocab_size=13, pad_token_id=12, num_attention_heads=2, **sizes
+    )
+    extractor, folder = transformers.SeamlessM4TFeatureExtractor(), str(tmp_path / "model")
+    for part in (transformers.Wav2Vec2BertForCTC(config), tokenizer, extractor):
+        part.save_pretrained(folder)
+    row = job_row(tmp_path, CLIP, model=folder, timestamps="words")
+    words = [word for segment in row["segments"] for word in segment["words"]]
+    assert [word["text"] for word in words] == row["text"].split() != []
+    assert all(0 <= word["start"] < word["end"] <= row["duration"] + 1e-3 for word in words)
 
 
 def save_small(kind, folder):

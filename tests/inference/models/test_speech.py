@@ -42,13 +42,15 @@ class LoopingDecoder:
 
     def __init__(self):
         _, _, self.decoder = tiny_whisper()
-        self.max_positions = self.decoder.max_positions
-        self.feed = self.decoder.feed
         self.batch_sizes = []
 
-    def start(self, audio):
-        self.batch_sizes.append(len(audio.states))
-        return self.decoder.start(audio)
+    def __getattr__(self, name):
+        return getattr(self.decoder, name)
+
+    def prefill(self, audio, tokens, cache=None):
+        if cache is None:
+            self.batch_sizes.append(len(tokens))
+        return self.decoder.prefill(audio, tokens, cache)
 
     def logits(self, hidden):
         logits = self.decoder.logits(hidden)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from silero_vad import load_silero_vad
 
 from shardwork.inference.media.audio.excerpt import Excerpt
-from shardwork.inference.media.audio.silero import SileroVad
+from shardwork.inference.media.audio.silero import SileroVad, speech_probabilities
 from shardwork.inference.media.audio.vad import SpeechDetector
 from shardwork.inference.models.speech.recognizer import (
     DecodeOptions,
@@ -35,8 +35,29 @@ def detected(samples, block=1 << 30):
 def test_silero_in_numpy_equals_its_makers_model():
     speech, ours = samples_of(CLIP), SileroVad()
     expected = load_silero_vad().audio_forward(torch.from_numpy(speech)[None], 16000)[0]
-    probabilities = np.concatenate([ours(speech[:10_240]), ours(speech[10_240:])])
+    halves = speech[:10_240], speech[10_240:]
+    probabilities = np.hstack([speech_probabilities([(ours, ours.features(h))])[0] for h in halves])
     np.testing.assert_allclose(probabilities, expected, atol=1e-3)
+
+
+def test_a_tracks_probabilities_do_not_depend_on_the_other_tracks():
+    def tracks():
+        sounds = [samples_of(CLIP)[start:] for start in (9000, 0, 20_000, 9000)]
+        return [(vad := SileroVad(), vad.features(sound)) for sound in sounds]
+
+    alone = [speech_probabilities([track])[0].tolist() for track in tracks()]
+    assert [one.tolist() for one in speech_probabilities(tracks())] == alone
+
+
+def test_many_detectors_finish_as_each_would_alone():
+    speech = samples_of(CLIP)
+    sounds = [np.tile(np.pad(speech, (gap * 16000, 0)), gap % 5) for gap in range(0, 40, 3)]
+    detectors = [SpeechDetector() for _ in sounds]
+    for detector, sound in zip(detectors, sounds, strict=True):
+        detector.add(sound)
+    together = [spans.tolist() for spans in SpeechDetector.finish_all(detectors)]
+    assert together == list(map(detected, sounds))
+    assert len(set(map(len, together))) > 3
 
 
 @pytest.mark.parametrize("gain", [1, 0.003])

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from shardwork.inference.models.devices import AdaptiveBatcher
 from shardwork.inference.models.speech.recognizer import DecodeOptions, Hypothesis
 from shardwork.inference.models.speech.transcriber import Transcriber
 from tests.support.speech import recording
@@ -42,3 +43,26 @@ def test_out_of_memory_halves_the_batch_of_one_recording():
     small = SampleCounter(max_batch=1)
     assert transcribed(small, 100 * 16000) == transcribed(SampleCounter(), 100 * 16000)
     assert small.batch_sizes == [4, 2, 1, 1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+        RuntimeError("cuFFT error: CUFFT_ALLOC_FAILED"),
+        torch.AcceleratorError("CUDA error: out of memory"),
+    ],
+)
+def test_a_batch_that_never_fits_is_tried_ever_more_seldom(error, caplog):
+    sizes = []
+
+    def model(items):
+        sizes.append(len(items))
+        if len(items) > 2:
+            raise error
+        return list(items)
+
+    assert AdaptiveBatcher(4).map(model, range(120)) == list(range(120))
+    failures = [index for index, size in enumerate(sizes) if size > 2]
+    assert np.diff(failures).tolist() == [9, 17, 33]
+    assert "gets 2 inputs in place of 4" in caplog.text

@@ -3,25 +3,26 @@
 import json
 import re
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
 import soundfile
 import torch
-from huggingface_hub import get_session, snapshot_download
+from huggingface_hub import get_session
 from safetensors.torch import load_file
 
 from shardwork import JobError, ShardworkError
 from shardwork.jobs.commands.status import status
-from tests.support.harness import TINY, changed, errors, jsonl, put, rows, run
+from tests.support.harness import changed, errors, jsonl, put, rows, run
 from tests.support.speech import (
     CLIP,
     SAID,
     generated,
+    linked_copy,
     references,
     samples_of,
     short_clips,
+    tiny_snapshot,
     transcribe,
     transcribe_all,
     wer,
@@ -31,7 +32,7 @@ from tests.support.speech import (
 
 @pytest.fixture(scope="module")
 def snapshot():
-    return Path(snapshot_download(TINY, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
+    return tiny_snapshot()
 
 
 def test_transcripts_equal_generate(data, tmp_path):
@@ -79,21 +80,6 @@ def test_a_ring_tone_does_not_set_the_language(data, batch_size):
     row = transcribe(np.concatenate([ringing, german]), batch_size=batch_size)
     assert row["language"] == "de"
     assert "Wasser" in row["text"]
-
-
-def linked_copy(snapshot, folder):
-    """Copy a model's folder, with a link in place of its weights."""
-    shutil.copytree(snapshot, folder, ignore=shutil.ignore_patterns("*.safetensors", "*.bin"))
-    (folder / "model.safetensors").symlink_to(snapshot / "model.safetensors")
-    return folder
-
-
-def test_a_fine_tuned_model_keeps_its_language(tmp_path, snapshot):
-    model = linked_copy(snapshot, tmp_path / "model")
-    generation = json.loads((model / "generation_config.json").read_text())
-    put(model / "generation_config.json", json.dumps({**generation, "language": "german"}))
-    run(whisper_job(tmp_path, CLIP, backend__model=str(model)))
-    assert rows(tmp_path / "out")["launch.flac"]["language"] == "de"
 
 
 def test_a_row_can_name_its_language(tmp_path):

@@ -3,13 +3,17 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from shardwork.connectors.errors import SetupError
 from shardwork.jobs.config.load import build_job
 from shardwork.jobs.executors.choice import choose_executor
+from shardwork.jobs.executors.cluster import ClusterSetup
 from shardwork.jobs.executors.machine import this_machine
+from shardwork.jobs.executors.sizing import Node
 from tests.support.harness import changed, echo_job, put
 from tests.support.servers import require
 
@@ -53,12 +57,33 @@ import os, sys
 from shardwork.jobs.config.load import build_job
 from shardwork.jobs.executors.choice import choose_executor
 print(*(choose_executor(build_job(job)).name for job in {jobs!r}))
+print(choose_executor(build_job({jobs[1]!r})).reason)
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 print(choose_executor(build_job({JOB!r})).name, *{{"ray", "torch"}} & sys.modules.keys())
 """
     environment = {**os.environ, "LD_LIBRARY_PATH": str(tmp_path), "CUDA_VISIBLE_DEVICES": "1"}
     printed = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
-    assert printed == "ray ray local local\nlocal\n"
+    names, reason, without_gpu = printed.splitlines()
+    if torch.version.cuda:
+        assert (names, reason) == ("ray ray local local", "since this machine has a GPU")
+    else:
+        assert (names, reason[-21:]) == ("ray local local local", "is built without CUDA")
+    assert without_gpu == "local"
+
+
+def test_a_mac_runs_on_its_cpus_and_says_so(monkeypatch, caplog):
+    monkeypatch.setattr(sys, "platform", "darwin")
+    job = build_job(changed(JOB, task="transcribe", input="in", backend={}))
+    assert choose_executor(job) == (
+        "local",
+        "on this machine's CPUs, since Apple's GPU is not supported",
+    )
+    # Ray counts that GPU.
+    ray = SimpleNamespace(nodes=lambda: [Node(8, 1)], can_grow=False)
+    cluster = ClusterSetup(ray, job, 0)
+    cluster.prepare(None, "", [], print)
+    assert (cluster.pool().max_workers, cluster.pool().gpus) == (8, 0)
+    assert "runs on CPUs, since Apple's GPU" in caplog.text
 
 
 def test_the_local_executor_has_no_gpus():

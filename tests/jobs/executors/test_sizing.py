@@ -5,7 +5,14 @@ import pytest
 from shardwork.connectors.errors import SetupError
 from shardwork.jobs.config.job import Resources, build_backend
 from shardwork.jobs.config.load import build_job
-from shardwork.jobs.executors.sizing import Node, choose_pool, count_preprocessors, is_elastic
+from shardwork.jobs.executors.idle import idle_warnings
+from shardwork.jobs.executors.sizing import (
+    Node,
+    PreprocessingNeed,
+    choose_pool,
+    count_preprocessors,
+    is_elastic,
+)
 
 
 @pytest.mark.parametrize(
@@ -55,3 +62,35 @@ def test_preprocessing_can_grow_with_a_pool_that_starts_small():
     pool = choose_pool(nodes, Resources(workers=(2, 1000)), 0, private=False)
     job = build_job({"task": "transcribe", "input": "in", "output": "out"})
     assert is_elastic(pool, count_preprocessors(build_backend(job).profile, pool, nodes))
+
+
+SPEECH = build_backend(build_job({"task": "transcribe", "input": "in", "output": "out"})).profile
+
+
+def test_a_gpu_gets_as_much_preprocessing_as_it_needs():
+    nodes, need = [Node(32, 1)], PreprocessingNeed()
+    assert (
+        count_preprocessors(SPEECH, choose_pool(nodes, Resources(), 0, private=True), nodes) == 31
+    )
+    need.observe(preprocessing=12, working=1)
+    assert need.units(workers=2) == 36
+    for _ in range(50):
+        need.observe(preprocessing=0.1, working=1)
+    assert need.units(workers=2) == 2
+
+
+@pytest.mark.parametrize(
+    ("node", "wanted", "expected"),
+    [
+        (Node(12, 2), {}, None),
+        (Node(12), {}, None),
+        (Node(12), {"workers": 2}, None),
+        (Node(12, 2), {"gpus_per_worker": 2}, "reserves 2 GPUs and uses 1"),
+        (Node(12, 4), {"workers": 1}, "3 GPUs will be idle"),
+        (Node(12), {"workers": 2, "cpus_per_worker": 1}, "10 cores will be mostly idle"),
+    ],
+)
+def test_what_stays_idle_is_warned_of(node, wanted, expected):
+    pool = choose_pool([node], Resources(**wanted), 0, private=True)
+    warnings = list(idle_warnings([node], pool, SPEECH))
+    assert [expected in warning for warning in warnings] == [True] * bool(expected)

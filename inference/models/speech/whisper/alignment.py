@@ -3,27 +3,51 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
-import torch.nn.functional as F
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from shardwork.inference.media.audio.recording import RATE
 from shardwork.inference.models.speech.recognizer import Word
 from shardwork.inference.models.speech.whisper.features import POSITION
+from shardwork.inference.models.speech.words import join_fragments
 
 _MEDIAN_FILTER_WIDTH = 7
 
 Detokenizer = Callable[[Iterable[int]], str]
 
 
-def token_starts(scores: Tensor) -> list[float]:
-    """Return each token's start in seconds, from attention scores (heads, tokens, positions)."""
-    attention = scores.float().softmax(-1)
-    std = attention.std(1, correction=0, keepdim=True).clamp(min=1e-12)
-    normalised = (attention - attention.mean(1, keepdim=True)) / std
-    padded = F.pad(normalised, (_MEDIAN_FILTER_WIDTH // 2,) * 2, mode="replicate")
-    smooth = padded.unfold(-1, _MEDIAN_FILTER_WIDTH, 1).median(-1).values.mean(0)
-    return [start * POSITION / RATE for start in dynamic_time_warp(smooth.double().cpu().numpy())]
+def token_starts(scores: Tensor, sizes: Sequence[tuple[int, int]]) -> list[list[float]]:
+    """Return each token's start in seconds, from scores (rows, heads, tokens, positions).
+
+    `sizes` has each row's own tokens and positions. The rest is padding.
+    """
+    tokens, positions = torch.tensor(sizes, device=scores.device).T[:, :, None, None, None]
+    steps = torch.arange(scores.shape[3], device=scores.device)
+    is_token = torch.arange(scores.shape[2], device=scores.device)[:, None] < tokens
+    attention = scores.float().masked_fill(steps >= positions, -torch.inf).softmax(-1) * is_token
+    centred = (attention - attention.sum(2, keepdim=True) / tokens) * is_token
+    normalised = centred / (centred.square().sum(2, keepdim=True) / tokens).sqrt().clamp(min=1e-12)
+    # The filter sees each row's first and last position repeated.
+    reach = _MEDIAN_FILTER_WIDTH // 2
+    sources = torch.arange(-reach, len(steps) + reach, device=scores.device).clamp(min=0)
+    padded = normalised.take_along_dim(torch.minimum(sources, positions - 1), dim=3)
+    smooth = _sliding_median(padded).mean(1).cpu().double().numpy()
+    return [
+        [start * POSITION / RATE for start in dynamic_time_warp(gain[:count, :length])]
+        for gain, (count, length) in zip(smooth, sizes, strict=True)
+    ]
+
+
+def _sliding_median(x: Tensor) -> Tensor:
+    """By a sorting network, which is many times faster than `median` on so few values."""
+    values = list(x.unfold(-1, _MEDIAN_FILTER_WIDTH, 1).unbind(-1))
+    # Each pass of a bubble sort puts the largest of the rest last.
+    for last in range(_MEDIAN_FILTER_WIDTH - 1, _MEDIAN_FILTER_WIDTH // 2 - 1, -1):
+        for index in range(last):
+            pair = values[index : index + 2]
+            values[index : index + 2] = torch.minimum(*pair), torch.maximum(*pair)
+    return values[_MEDIAN_FILTER_WIDTH // 2]
 
 
 def dynamic_time_warp(gain: NDArray[np.float64]) -> list[int]:
@@ -52,26 +76,10 @@ def dynamic_time_warp(gain: NDArray[np.float64]) -> list[int]:
 def timed_words(
     tokens: Sequence[int], starts: Sequence[float], detokenize: Detokenizer, *, spaced: bool
 ) -> list[Word]:
-    """Group tokens into words with times, attaching punctuation to the adjacent word.
-
-    `starts` has one more entry than `tokens`: the end of the last. `spaced` says whether the
-    language puts spaces between words.
-    """
-    words: list[Word] = []
-    for first, last, text in _character_groups(tokens, detokenize):
-        fragment = Word(starts[first], starts[last], text)
-        has_letters = any(map(str.isalnum, text))
-        if not words:
-            words.append(fragment)
-        elif has_letters and not any(map(str.isalnum, words[-1].text)):
-            words[-1] = fragment._replace(text=words[-1].text + text)
-        elif text.startswith(" ") or (has_letters and not spaced and not text.isascii()):
-            words.append(fragment)
-        else:
-            # Punctuation is aligned to the pause after a word, so it does not extend the word.
-            end = fragment.end if has_letters else words[-1].end
-            words[-1] = Word(words[-1].start, end, words[-1].text + text)
-    return [word for word in words if word.text.strip()]
+    """Group tokens into words. `starts` has one more entry than `tokens`: the end of the last."""
+    groups = _character_groups(tokens, detokenize)
+    fragments = (Word(starts[first], starts[last], text) for first, last, text in groups)
+    return join_fragments(fragments, spaced=spaced)
 
 
 def _character_groups(

@@ -1,4 +1,4 @@
-"""Greedy decoding. Tokens stay on the device, and the host reads them only every few steps."""
+"""Greedy decoding of Whisper: the rules that end a window's tokens, and the decoder's slots."""
 
 import math
 from collections.abc import Sequence
@@ -9,10 +9,11 @@ from torch import Tensor
 
 from shardwork.inference.models.devices import NOT_FINITE
 from shardwork.inference.models.speech.repeats import RepetitionDetector
-from shardwork.inference.models.speech.whisper.network import DecoderState, WhisperDecoder
+from shardwork.inference.models.speech.slots import Slots
+from shardwork.inference.models.speech.whisper.network import EncodedAudio, WhisperDecoder
 
-# Reading a token makes the host wait for the GPU. Between reads, finished rows waste compute.
-_GPU_STEPS_PER_READ = 8
+_MIN_GPU_CACHE_POSITIONS = 64
+_MIN_GPU_AUDIO_POSITIONS = 256
 
 
 class SuppressedTokens(NamedTuple):
@@ -23,9 +24,18 @@ class SuppressedTokens(NamedTuple):
 
 
 class TokenSequence:
-    """The tokens decoded so far for one row, and the rules that stop it."""
+    """The tokens decoded so far for one window, and the rules that stop it."""
 
-    def __init__(self, end_token: int, max_tokens: int, max_repeat: float = math.inf) -> None:
+    def __init__(
+        self,
+        audio: EncodedAudio,
+        prefix: list[int],
+        end_token: int,
+        max_tokens: int,
+        max_repeat: float = math.inf,
+    ) -> None:
+        self.audio = audio
+        self.prefix = prefix
         self.tokens: list[int] = []
         self.finished = False
         self.reached_end = False
@@ -41,8 +51,9 @@ class TokenSequence:
         """The geometric mean of the chosen tokens' probabilities."""
         return math.exp(sum(self._log_probs) / len(self._log_probs))
 
-    def add(self, token: int, log_prob: float) -> None:
+    def add(self, *step: float) -> None:
         """Append a token. A loop is truncated to its first repetition, and ends the sequence."""
+        token, log_prob = int(step[0]), step[1]
         if math.isnan(log_prob):
             raise FloatingPointError(NOT_FINITE)
         self._log_probs.append(log_prob)
@@ -64,33 +75,73 @@ class TokenSequence:
             self.finished = True
 
 
-def greedy_decode(
-    decoder: WhisperDecoder,
-    state: DecoderState,
-    prefix: Tensor,
-    suppressed: SuppressedTokens,
-    sequences: Sequence[TokenSequence],
-    steps_per_read: int | None = None,
-) -> None:
-    """Feed each row its `prefix` tokens, then extend `sequences` until all are finished."""
-    if not steps_per_read:
-        steps_per_read = 1 if prefix.device.type == "cpu" else _GPU_STEPS_PER_READ
-    active = list(sequences)
-    tokens = prefix
-    masked = torch.cat([suppressed.always, suppressed.at_start])
-    while active:
-        steps: list[Tensor] = []
-        while len(steps) < steps_per_read and state.position < decoder.max_positions:
-            logits = decoder.logits(decoder.feed(state, tokens)).index_fill_(1, masked, -torch.inf)
-            log_probs, tokens = logits.log_softmax(-1).max(-1, keepdim=True)
-            steps.append(torch.cat([tokens.float(), log_probs], dim=1))
-            masked = suppressed.always
-        for sequence, new_tokens in zip(active, torch.stack(steps, dim=1).tolist(), strict=True):
-            for token, log_prob in new_tokens:
-                if not sequence.finished:
-                    sequence.add(int(token), log_prob)
-        finished = [row for row, sequence in enumerate(active) if sequence.finished]
-        if finished:
-            order = state.drop(finished)
-            active = [active[row] for row in order]
-            tokens = tokens[order]
+class WhisperSlots(Slots[TokenSequence]):
+    """The slots of Whisper's decoder. The prefixes of all sequences must be equally long."""
+
+    def __init__(
+        self, decoder: WhisperDecoder, suppressed: SuppressedTokens, count: int, positions: int
+    ) -> None:
+        """`positions` is the most that the encoder gives for a window."""
+        self._states = decoder.new_audio(count, positions).zero_()
+        device = self._states.device
+        super().__init__(count, 2, device)
+        self._decoder = decoder
+        self._suppressed = suppressed
+        self._bias = self._states.new_zeros(count, positions)
+        self._cache = decoder.new_cache(count)
+        self._cached = 0
+        """How many positions of the cache hold numbers. The rest cost a CPU no memory yet."""
+        self._length = 0
+        """How many of them the active slots use at most."""
+        self._tokens = torch.zeros(count, dtype=torch.long, device=device)
+        self._positions = torch.zeros_like(self._tokens)
+
+    def _tensors(self) -> Sequence[Tensor]:
+        cache = self._cache[..., : self._length, :]
+        return self._states, self._bias, cache, self._tokens, self._positions
+
+    def _fill(self, slots: slice, windows: Sequence[TokenSequence]) -> None:
+        audio = EncodedAudio.concatenate([window.audio for window in windows])
+        span = audio.states.shape[1]
+        self._states[slots, :span] = audio.states
+        self._bias[slots, :span] = 0 if audio.bias is None else audio.bias
+        self._bias[slots, span:] = -torch.inf
+        prefixes = torch.tensor([window.prefix for window in windows], device=self._tokens.device)
+        self._use_cache(prefixes.shape[1])
+        self._positions[slots] = prefixes.shape[1]
+        if not self._is_cpu:
+            # An idle slot steps on, and nobody checks that its values stay finite.
+            self._cache[slots, ..., : self._cached, :] = 0
+        hidden = self._decoder.prefill(audio, prefixes, self._cache[slots])
+        self._choose(slots, hidden, torch.cat(self._suppressed))
+        for window, first in zip(windows, self._output[slots].tolist(), strict=True):
+            window.add(*first)
+
+    def _prepare_steps(self, active: Sequence[TokenSequence]) -> tuple[int, ...]:
+        length = max(len(one.prefix) + len(one.tokens) for one in active) + self._steps_per_read - 1
+        self._use_cache(self._padded(length, _MIN_GPU_CACHE_POSITIONS, self._cache.shape[4]))
+        span = max(one.audio.states.shape[1] for one in active)
+        return self._length, self._padded(span, _MIN_GPU_AUDIO_POSITIONS, self._bias.shape[1])
+
+    def _step(self, rows: int, *sizes: int) -> None:
+        length, span = sizes
+        audio = EncodedAudio(self._states[:rows, :span], self._bias[:rows, :span])
+        # A finished or idle slot may be anywhere.
+        positions = self._positions[:rows].clamp_(max=length - 1)
+        cache = self._cache[:rows, ..., :length, :]
+        hidden = self._decoder.step(audio, self._tokens[:rows], positions, cache)
+        self._choose(slice(rows), hidden, self._suppressed.always)
+        positions += 1
+
+    def _choose(self, slots: slice, hidden: Tensor, suppressed: Tensor) -> None:
+        logits = self._decoder.logits(hidden).index_fill_(1, suppressed, -torch.inf)
+        log_probs, tokens = logits.log_softmax(-1).max(-1)
+        self._tokens[slots] = tokens
+        self._output[slots] = torch.stack([tokens.float(), log_probs], dim=1)
+
+    def _use_cache(self, length: int) -> None:
+        """Attention masks what is unwritten, but a NaN would get through the mask."""
+        if length > self._cached:
+            self._cache[..., self._cached : length, :] = 0
+            self._cached = length
+        self._length = length

@@ -1,7 +1,7 @@
-"""Whisper's encoder and decoder. Finished rows can leave the decoder's batch."""
+"""Whisper's encoder and decoder."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from shardwork.connectors.heartbeat import beat
 from shardwork.inference.models.kernels import gelu_in_place
 from shardwork.inference.models.speech.whisper.padding_subsample import PositionLayout
-from shardwork.inference.models.speech.whisper.weights import WhisperWeights
+from shardwork.inference.models.weights import Weights
 
 
 class EncodedAudio(NamedTuple):
@@ -42,29 +42,25 @@ class EncodedAudio(NamedTuple):
     def mask(self) -> Tensor | None:
         return None if self.bias is None else self.bias[:, None, None]
 
-    def map(self, function: Callable[[Tensor], Tensor]) -> "EncodedAudio":
-        return EncodedAudio(
-            function(self.states), None if self.bias is None else function(self.bias)
-        )
-
-    def copy(self) -> "EncodedAudio":
-        return self.map(torch.clone)
-
-    def row(self, index: int) -> "EncodedAudio":
-        return self.map(lambda tensor: tensor[index : index + 1])
+    def row(self, index: int, positions: int) -> "EncodedAudio":
+        """One row, without what follows its first so many positions."""
+        part = slice(index, index + 1), slice(positions)
+        return EncodedAudio(self.states[part], None if self.bias is None else self.bias[part])
 
 
 class _TransformerBlock:
     """The self-attention and feed-forward sublayers of an encoder or decoder layer."""
 
-    def __init__(self, weights: WhisperWeights, name: str, heads: int) -> None:
+    def __init__(self, weights: Weights, name: str, heads: int, *, quantise: bool) -> None:
+        linear = partial(weights.linear, quantise=quantise)
         self._heads = heads
         self._attention_norm = weights.norm(f"{name}.self_attn_layer_norm")
-        self._qkv = weights.linear(*(f"{name}.self_attn.{x}_proj" for x in "qkv"))
-        self._out_proj = weights.linear(f"{name}.self_attn.out_proj")
+        self._qkv = linear(*(f"{name}.self_attn.{x}_proj" for x in "qkv"))
+        self._out_proj = linear(f"{name}.self_attn.out_proj")
         self._norm = weights.norm(f"{name}.final_layer_norm")
-        self._fc1 = weights.linear(f"{name}.fc1")
-        self._fc2 = weights.linear(f"{name}.fc2")
+        self._fc1 = linear(f"{name}.fc1")
+        # A few of its inputs are far larger than the rest, which int8 would round away.
+        self._fc2 = linear(f"{name}.fc2", quantise=False)
 
     def project(self, x: Tensor) -> Tensor:
         """Return queries, keys and values, as (3, rows, heads, positions, head width)."""
@@ -83,21 +79,24 @@ class _TransformerBlock:
 class WhisperEncoder:
     """Whisper's audio encoder, which can run on a subset of a window's positions."""
 
-    def __init__(self, weights: WhisperWeights, config: dict[str, Any]) -> None:
-        self.device = weights.device
+    def __init__(self, weights: Weights, config: dict[str, Any]) -> None:
+        self.device = weights.arithmetic.device
+        self._convolve = weights.arithmetic.product(F.conv1d)
+        self._attend = weights.arithmetic.product(F.scaled_dot_product_attention)
+        heads = config["encoder_attention_heads"]
         self._conv1 = weights["encoder.conv1.weight"], weights["encoder.conv1.bias"]
         self._conv2 = weights["encoder.conv2.weight"], weights["encoder.conv2.bias"]
         self._positions = weights["encoder.embed_positions.weight"]
         self._blocks = [
-            _TransformerBlock(weights, f"encoder.layers.{index}", config["encoder_attention_heads"])
+            _TransformerBlock(weights, f"encoder.layers.{index}", heads, quantise=True)
             for index in range(config["encoder_layers"])
         ]
         self._norm = weights.norm("encoder.layer_norm")
 
     def __call__(self, features: Tensor, layouts: Sequence[PositionLayout] = ()) -> EncodedAudio:
         """Encode the positions in each row's layout or, without layouts, all positions."""
-        x = F.gelu(F.conv1d(features.to(self._positions.dtype), *self._conv1, padding=1))
-        x = F.gelu(F.conv1d(x, *self._conv2, stride=2, padding=1)).transpose(1, 2)
+        x = F.gelu(self._convolve(features.to(self._positions.dtype), *self._conv1, padding=1))
+        x = F.gelu(self._convolve(x, *self._conv2, stride=2, padding=1)).transpose(1, 2)
         last = len(self._positions) - 1
         bias = None
         if layouts:
@@ -114,7 +113,7 @@ class WhisperEncoder:
         for block in self._blocks:
             beat()
             queries, keys, values = block.project(x).contiguous()
-            attended = F.scaled_dot_product_attention(queries, keys, values, mask)
+            attended = self._attend(queries, keys, values, mask)
             x = block.feed_forward(block.add_attention(x, attended))
         return EncodedAudio(self._norm(x), bias)
 
@@ -126,122 +125,116 @@ class _CrossAttention:
     or values are computed or stored, and a row's memory does not grow with the layers.
     """
 
-    def __init__(self, weights: WhisperWeights, name: str, heads: int) -> None:
+    def __init__(self, weights: Weights, name: str, heads: int) -> None:
+        self._is_cpu = weights.arithmetic.is_cpu
+        self._bmm = weights.arithmetic.product(torch.bmm)
+        self._attend = weights.arithmetic.product(F.scaled_dot_product_attention)
         self._norm = weights.norm(f"{name}_layer_norm")
-        self._query = weights.linear(f"{name}.q_proj")
-        self._keys = weights[f"{name}.k_proj.weight"].unflatten(0, (heads, -1))
+        self._query = weights.linear(f"{name}.q_proj", quantise=False)
+        keys = weights[f"{name}.k_proj.weight"].unflatten(0, (heads, -1))
+        self._keys = keys * keys.shape[1] ** -0.5
         self._values = weights[f"{name}.v_proj.weight"].unflatten(0, (heads, -1)).mT.contiguous()
         self._value_bias = weights[f"{name}.v_proj.bias"]
-        self._out_proj = weights.linear(f"{name}.out_proj")
+        self._out_proj = weights.linear(f"{name}.out_proj", quantise=False)
 
     def __call__(self, x: Tensor, audio: EncodedAudio) -> Tensor:
-        heads, head_width, width = self._keys.shape
-        states = audio.states[:, None]
-        mean = F.scaled_dot_product_attention(
-            self._folded_queries(x).view(len(x), 1, -1, width),
-            states,
-            states,
-            audio.mask,
-            scale=head_width**-0.5,
-        )
-        values = mean.reshape(-1, heads, width).transpose(0, 1) @ self._values
+        heads, _, width = self._keys.shape
+        queries = self._folded_queries(x).view(len(x), -1, width)
+        if self._is_cpu:
+            states = audio.states[:, None]
+            mean = self._attend(queries[:, None], states, states, audio.mask, scale=1)
+        else:
+            # A GPU's fused attention has no fast kernel for a head as wide as the model.
+            scores = self._bmm(queries, audio.states.mT)
+            if audio.bias is not None:
+                scores += audio.bias[:, None]
+            mean = self._bmm(scores.softmax(-1), audio.states)
+        values = self._bmm(mean.reshape(-1, heads, width).transpose(0, 1), self._values)
         return self._out_proj(values.transpose(0, 1).reshape(x.shape) + self._value_bias).add_(x)
 
     def scores(self, x: Tensor, audio: EncodedAudio, heads: list[int]) -> Tensor:
-        """Return a single row's attention scores, as (heads, tokens, positions)."""
-        queries = self._folded_queries(x)[:, heads].transpose(0, 1) * self._keys.shape[1] ** -0.5
-        scores: Tensor = queries @ audio.states[0].T
-        return scores
+        """Return some heads' attention scores, as (rows, heads, tokens, positions)."""
+        queries = self._folded_queries(x).unflatten(0, x.shape[:2])
+        chosen = torch.cat([queries[:, :, head] for head in heads], dim=1)
+        return self._bmm(chosen, audio.states.mT).view(len(x), len(heads), x.shape[1], -1)
 
     def _folded_queries(self, x: Tensor) -> Tensor:
         """Return the queries times the key weights, as (rows x tokens, heads, width)."""
         queries = self._query(self._norm(x)).view(-1, *self._keys.shape[:2]).transpose(0, 1)
-        return torch.bmm(queries, self._keys).transpose(0, 1).contiguous()
-
-
-@dataclass
-class DecoderState:
-    """The encoder output and key-value cache of the rows that are still being decoded."""
-
-    audio: EncodedAudio
-    cache: Tensor
-    """Keys and values, allocated once: (layers, 2, rows, heads, positions, head width)."""
-    position: int = 0
-
-    def drop(self, finished: list[int]) -> list[int]:
-        """Remove rows by moving the last rows into their places.
-
-        Return the previous index of each remaining row.
-        """
-        order = list(range(len(self.audio.states)))
-        for row in sorted(finished, reverse=True):
-            last = len(order) - 1
-            if row != last:
-                for tensor in self.audio:
-                    if tensor is not None:
-                        tensor[row] = tensor[last]
-                used = self.cache[..., : self.position, :]
-                used[:, :, row] = used[:, :, last]
-                order[row] = order[last]
-            order.pop()
-        self.audio = self.audio.map(lambda tensor: tensor[: len(order)])
-        self.cache = self.cache[:, :, : len(order)]
-        return order
+        return self._bmm(queries, self._keys).transpose(0, 1).contiguous()
 
 
 class WhisperDecoder:
-    """Whisper's text decoder, with a preallocated key-value cache."""
+    """Whisper's text decoder. Its caller holds the cache of keys and values."""
 
-    def __init__(self, weights: WhisperWeights, config: dict[str, Any]) -> None:
+    def __init__(self, weights: Weights, config: dict[str, Any]) -> None:
         self.max_positions: int = config["max_target_positions"]
         self._heads = config["decoder_attention_heads"]
+        self._attend = weights.arithmetic.product(F.scaled_dot_product_attention)
         self._embeddings = weights["decoder.embed_tokens.weight"]
         self._positions = weights["decoder.embed_positions.weight"]
         names = [f"decoder.layers.{index}" for index in range(config["decoder_layers"])]
-        self._blocks = [_TransformerBlock(weights, name, self._heads) for name in names]
+        self._blocks = [
+            _TransformerBlock(weights, name, self._heads, quantise=False) for name in names
+        ]
         self._cross_attention = [
             _CrossAttention(weights, f"{name}.encoder_attn", self._heads) for name in names
         ]
         self._norm = weights.norm("decoder.layer_norm")
-        untied = "proj_out.weight" in weights
-        self._lm_head = weights.linear("proj_out" if untied else "decoder.embed_tokens")
+        head = "proj_out" if "proj_out.weight" in weights else "decoder.embed_tokens"
+        self._lm_head = weights.linear(head, quantise=False)
 
-    def start(self, audio: EncodedAudio) -> DecoderState:
-        """Allocate the state for decoding a batch."""
-        rows, _, width = audio.states.shape
-        shape = (len(self._blocks), 2, rows, self._heads, self.max_positions, width // self._heads)
-        return DecoderState(audio, audio.states.new_empty(shape))
+    def new_audio(self, rows: int, positions: int) -> Tensor:
+        """Room for the encoder's output, with no values."""
+        return self._positions.new_empty(rows, positions, self._positions.shape[1])
 
-    def feed(
+    def new_cache(self, rows: int) -> Tensor:
+        """Room for (rows, layers, keys and values, heads, positions, head width)."""
+        positions, width = self.max_positions, self._positions.shape[1] // self._heads
+        return self._positions.new_empty(rows, len(self._blocks), 2, self._heads, positions, width)
+
+    def prefill(
         self,
-        state: DecoderState,
+        audio: EncodedAudio,
         tokens: Tensor,
+        cache: Tensor | None = None,
         layer_hook: Callable[[int, Tensor], None] | None = None,
     ) -> Tensor:
-        """Feed each row its prefix, or one more token, and return its last hidden state.
+        """Feed each row its first tokens, and return its last hidden state.
 
         `layer_hook` is called with each layer's index and the input to its cross-attention.
         """
         beat()
-        start = state.position
-        end = start + tokens.shape[1]
-        x = self._embeddings[tokens] + self._positions[start:end]
-        for layer, (block, cache) in enumerate(zip(self._blocks, state.cache, strict=True)):
+        length = tokens.shape[1]
+        x = self._embeddings[tokens] + self._positions[:length]
+        for layer, block in enumerate(self._blocks):
             qkv = block.project(x)
-            cache[:, :, :, start:end] = qkv[1:]
-            keys, values = cache[:, :, :, :end]
-            attended = F.scaled_dot_product_attention(qkv[0], keys, values, is_causal=start == 0)
-            x = block.add_attention(x, attended)
+            if cache is not None:
+                cache[:, layer, :, :, :length] = qkv[1:].transpose(0, 1)
+            x = block.add_attention(x, self._attend(*qkv, is_causal=True))
             if layer_hook:
                 layer_hook(layer, x)
-            x = block.feed_forward(self._cross_attention[layer](x, state.audio))
-        state.position = end
+            x = block.feed_forward(self._cross_attention[layer](x, audio))
         return x[:, -1]
+
+    def step(self, audio: EncodedAudio, tokens: Tensor, positions: Tensor, cache: Tensor) -> Tensor:
+        """Feed each row one token, at its own position. No shape depends on the values."""
+        x = (self._embeddings[tokens] + self._positions[positions])[:, None]
+        is_unwritten = torch.arange(cache.shape[4], device=x.device) > positions[:, None]
+        mask = x.new_zeros(is_unwritten.shape).masked_fill_(is_unwritten, -torch.inf)[:, None, None]
+        rows = torch.arange(len(x), device=x.device)
+        for layer, block in enumerate(self._blocks):
+            qkv = block.project(x)
+            cache[rows, layer, :, :, positions] = qkv[1:, :, :, 0].transpose(0, 1)
+            attended = self._attend(qkv[0], cache[:, layer, 0], cache[:, layer, 1], mask)
+            x = block.add_attention(x, attended)
+            x = block.feed_forward(self._cross_attention[layer](x, audio))
+        return x[:, 0]
 
     def attention(
         self, audio: EncodedAudio, tokens: Tensor, heads: Sequence[tuple[int, int]]
     ) -> Tensor:
-        """Return the cross-attention scores of the (layer, head) pairs for one row's tokens."""
+        """Return the (layer, head) pairs' scores on the audio: (rows, pairs, tokens, positions)."""
         scores = []
 
         def collect_scores(layer: int, x: Tensor) -> None:
@@ -249,8 +242,8 @@ class WhisperDecoder:
             if layer_heads:
                 scores.append(self._cross_attention[layer].scores(x, audio, layer_heads))
 
-        self.feed(self.start(audio), tokens, collect_scores)
-        return torch.cat(scores)
+        self.prefill(audio, tokens, layer_hook=collect_scores)
+        return torch.cat(scores, dim=1)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._lm_head(self._norm(hidden)).float()

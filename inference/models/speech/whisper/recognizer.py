@@ -1,8 +1,9 @@
 """The Whisper recognizer: language detection, greedy decoding and hallucination guards."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -16,26 +17,22 @@ from shardwork.inference.models.speech.recognizer import (
     Window,
     Word,
 )
+from shardwork.inference.models.speech.slots import SlotsInUse
 from shardwork.inference.models.speech.whisper.alignment import timed_words, token_starts
-from shardwork.inference.models.speech.whisper.checkpoint import (
-    FileLookup,
-    WhisperCheckpoint,
-    weight_files,
-)
+from shardwork.inference.models.speech.whisper.checkpoint import WhisperCheckpoint
 from shardwork.inference.models.speech.whisper.features import HOP, POSITION, LogMel
 from shardwork.inference.models.speech.whisper.greedy import (
     SuppressedTokens,
     TokenSequence,
-    greedy_decode,
+    WhisperSlots,
 )
 from shardwork.inference.models.speech.whisper.network import (
-    DecoderState,
     EncodedAudio,
     WhisperDecoder,
     WhisperEncoder,
 )
 from shardwork.inference.models.speech.whisper.padding_subsample import subsampled_layout
-from shardwork.inference.models.speech.whisper.weights import WhisperWeights
+from shardwork.inference.models.weights import Weights
 
 # On noise, Whisper hallucinates a word or two ("you") or never stops, while it reports a high
 # no-speech probability. That probability alone is not trusted, since real sentences can have it.
@@ -49,6 +46,10 @@ _FAST_MIN_CONFIDENCE = 0.5
 # Above this fraction of a full window, subsampling saves less than the second passes cost.
 _MAX_FILL_TO_SUBSAMPLE = 0.8
 
+# These keep a GPU busy. Larger batches would only hold more padding, and more memory.
+_GPU_ENCODER_ROWS = 32
+_GPU_ALIGNMENT_SCORES = 1 << 26
+
 
 class _FirstStep(NamedTuple):
     """What the decoder's first step shows about a window."""
@@ -56,6 +57,15 @@ class _FirstStep(NamedTuple):
     language: str
     language_confident: bool
     no_speech: bool
+
+
+class _Text(NamedTuple):
+    """A window's transcript, to be aligned with its audio."""
+
+    audio: EncodedAudio
+    window: Window
+    language: str
+    tokens: list[int]
 
 
 class WhisperRecognizer:
@@ -84,129 +94,144 @@ class WhisperRecognizer:
         self._start_token = checkpoint.special_token("startoftranscript")
         self._no_speech_token = checkpoint.special_token("nospeech", "nocaptions")
         self._end_token = checkpoint.special_token("endoftext")
-        self._suppressed = SuppressedTokens(
+        self._translate = options.translate or checkpoint.translates
+        suppressed = SuppressedTokens(
             always=self._tensor(checkpoint.generation.get("suppress_tokens") or []),
             at_start=self._tensor(checkpoint.generation.get("begin_suppress_tokens") or []),
         )
+        build = partial(WhisperSlots, decoder, suppressed, positions=self._positions)
+        self._slots = SlotsInUse(build, options.batch_size)
 
     @classmethod
-    def load(
-        cls, files: FileLookup, device: torch.device, dtype: torch.dtype, options: DecodeOptions
-    ) -> "WhisperRecognizer":
-        checkpoint = WhisperCheckpoint.read(files)
-        weights = WhisperWeights.read(weight_files(files), device, dtype)
+    def build(cls, checkpoint: WhisperCheckpoint, weights: Weights, options: DecodeOptions) -> Self:
         encoder = WhisperEncoder(weights, checkpoint.config)
-        decoder = WhisperDecoder(weights, checkpoint.config)
-        return cls(checkpoint, encoder, decoder, options)
+        return cls(checkpoint, encoder, WhisperDecoder(weights, checkpoint.config), options)
 
     @torch.inference_mode()
     def __call__(self, batch: Sequence[Window]) -> list[Hypothesis]:
-        for window in batch:
-            self._checkpoint.require_language(window.tracker.requested)
         max_samples = _MAX_FILL_TO_SUBSAMPLE * self.window
         subsample = [self._options.fast and len(window.samples) <= max_samples for window in batch]
-        hypotheses = self._recognize(batch, subsample)
-        retry_rows = [
-            row
-            for row, hypothesis in enumerate(hypotheses)
-            if subsample[row] and _is_unreliable(hypothesis)
-        ]
-        if retry_rows:
-            retried = self._recognize([batch[row] for row in retry_rows], [False] * len(retry_rows))
-            for row, hypothesis in zip(retry_rows, retried, strict=True):
-                hypotheses[row] = hypothesis
+        with self._slots.freed_on_error():
+            hypotheses = self._recognize(batch, subsample)
+            again = [
+                row
+                for row, hypothesis in enumerate(hypotheses)
+                if subsample[row] and self._is_unreliable(hypothesis)
+            ]
+            retried = self._recognize([batch[row] for row in again], [False] * len(again))
+        for row, hypothesis in zip(again, retried, strict=True):
+            hypotheses[row] = hypothesis
         return hypotheses
 
     def _recognize(self, batch: Sequence[Window], subsample: Sequence[bool]) -> list[Hypothesis]:
         """Decode each window once. `subsample` says which have their padding subsampled."""
-        audio = self._encode([window.samples for window in batch], subsample)
-        # Decoding overwrites finished rows, and word alignment needs them afterwards.
-        state = self._decoder.start(audio.copy() if self._options.timestamps else audio)
-        first_steps = self._detect_languages(state, batch)
-        prefixes = [self._prompt + self._start_sequence(step.language) for step in first_steps]
-        max_tokens = self._decoder.max_positions - len(prefixes[0])
+        if not batch:
+            return []
+        order = sorted(range(len(batch)), key=lambda row: -len(batch[row].samples))
+        encoded = self._encode([batch[row].samples for row in order], [subsample[r] for r in order])
+        audio = dict(zip(order, encoded, strict=True))
+        guesses = dict(zip(order, self._first_steps(encoded), strict=True))
+        # A window may inherit the language of an earlier one, so these go in the given order.
+        steps = [self._choose_language(window, guesses[row]) for row, window in enumerate(batch)]
         sequences = [
-            TokenSequence(self._end_token, max_tokens, _FAST_MAX_REPEAT if subsampled else math.inf)
-            for subsampled in subsample
+            self._sequence(audio[row], batch[row], step.language, subsampled=subsample[row])
+            for row, step in enumerate(steps)
         ]
-        greedy_decode(self._decoder, state, self._tensor(prefixes), self._suppressed, sequences)
-        hypotheses = []
-        for row, (step, sequence) in enumerate(zip(first_steps, sequences, strict=True)):
-            tokens = self._text_tokens(sequence, no_speech=step.no_speech)
-            text = self._detokenize(tokens).strip()
-            words = None
-            if text and self._options.timestamps:
-                words = self._align_words(audio.row(row), batch[row], step.language, tokens)
-            hypotheses.append(
-                Hypothesis(
-                    text,
-                    step.language,
-                    language_confident=step.language_confident,
-                    looped=not sequence.reached_end,
-                    confidence=sequence.confidence,
-                    words=words,
-                )
+        self._slots.decode([sequences[row] for row in order])
+        tokens = list(map(self._text_tokens, sequences, steps))
+        hypotheses = [
+            Hypothesis(
+                self._detokenize(its_tokens).strip(),
+                step.language,
+                language_confident=step.language_confident,
+                looped=not sequence.reached_end,
+                confidence=sequence.confidence,
             )
+            for step, sequence, its_tokens in zip(steps, sequences, tokens, strict=True)
+        ]
+        if self._options.timestamps:
+            spoken = [row for row in order if hypotheses[row].text]
+            texts = [_Text(audio[r], batch[r], steps[r].language, tokens[r]) for r in spoken]
+            for row, words in zip(spoken, self._align_words(texts), strict=True):
+                hypotheses[row] = hypotheses[row]._replace(words=words)
         return hypotheses
 
-    def _encode(self, windows: Sequence[Samples], subsample: Sequence[bool]) -> EncodedAudio:
-        def encode(rows: slice) -> EncodedAudio:
-            layouts = []
-            if any(subsample[rows]):
-                layouts = [
-                    subsampled_layout(len(samples) if subsampled else self.window, self._positions)
-                    for samples, subsampled in zip(windows[rows], subsample[rows], strict=True)
-                ]
-            return self._encoder(self._features(windows[rows]), layouts)
-
+    def _encode(self, windows: Sequence[Samples], subsample: Sequence[bool]) -> list[EncodedAudio]:
         # On a CPU a batch gains nothing in the encoder, and one window fits the caches better.
-        size = 1 if self._device.type == "cpu" else len(windows)
-        batches = [encode(slice(start, start + size)) for start in range(0, len(windows), size)]
-        return EncodedAudio.concatenate(batches)
+        size = 1 if self._device.type == "cpu" else min(_GPU_ENCODER_ROWS, self._options.batch_size)
+        encoded = []
+        for start in range(0, len(windows), size):
+            rows = slice(start, start + size)
+            layouts = [
+                subsampled_layout(len(samples) if subsampled else self.window, self._positions)
+                for samples, subsampled in zip(windows[rows], subsample[rows], strict=True)
+            ]
+            features = self._features(windows[rows])
+            audio = self._encoder(features, layouts if any(subsample[rows]) else [])
+            encoded += [audio.row(row, len(one.positions)) for row, one in enumerate(layouts)]
+        return encoded
 
-    def _detect_languages(self, state: DecoderState, batch: Sequence[Window]) -> list[_FirstStep]:
+    def _first_steps(self, encoded: Sequence[EncodedAudio]) -> Iterator[_FirstStep]:
         """Run one decoder step to read each window's language and no-speech probability."""
-        hidden = self._decoder.feed(state, self._tensor([[self._start_token]] * len(batch)))
-        state.position = 0
-        logits = require_finite(self._decoder.logits(hidden))
-        no_speech = logits.softmax(-1)[:, self._no_speech_token] > _NO_SPEECH_THRESHOLD
-        codes = list(self._languages)
-        probability, best = logits[:, list(self._languages.values())].softmax(-1).max(-1)
-        confident = (probability > _LANGUAGE_THRESHOLD) & ~no_speech
-        results = zip(batch, best.tolist(), confident.tolist(), no_speech.tolist(), strict=True)
-        steps = []
-        for window, index, is_confident, is_no_speech in results:
-            detected = self._tuned_language or codes[index]
-            language = window.tracker.choose(window.offset, detected, confident=is_confident)
-            steps.append(_FirstStep(language, is_confident, is_no_speech))
-        return steps
+        codes, tokens = list(self._languages), self._tensor(list(self._languages.values()))
+        for start in range(0, len(encoded), self._options.batch_size):
+            audio = EncodedAudio.concatenate(encoded[start : start + self._options.batch_size])
+            hidden = self._decoder.prefill(
+                audio, self._tensor([[self._start_token]] * len(audio.states))
+            )
+            logits = require_finite(self._decoder.logits(hidden))
+            no_speech = logits.softmax(-1)[:, self._no_speech_token] > _NO_SPEECH_THRESHOLD
+            probability, best = logits[:, tokens].softmax(-1).max(-1)
+            confident = (probability > _LANGUAGE_THRESHOLD) & ~no_speech
+            for index, *flags in torch.stack([best, confident, no_speech], dim=1).tolist():
+                yield _FirstStep(self._tuned_language or codes[index], *map(bool, flags))
 
-    def _text_tokens(self, sequence: TokenSequence, *, no_speech: bool) -> list[int]:
+    def _choose_language(self, window: Window, step: _FirstStep) -> _FirstStep:
+        confident = step.language_confident
+        chosen = window.tracker.choose(window.offset, step.language, confident=confident)
+        return step._replace(language=chosen)
+
+    def _sequence(
+        self, audio: EncodedAudio, window: Window, language: str, *, subsampled: bool
+    ) -> TokenSequence:
+        prefix = self._prompt + self._start_sequence(language)
+        max_tokens = self._checkpoint.max_tokens(len(prefix), self._decoder.max_positions)
+        max_repeat = _FAST_MAX_REPEAT if subsampled else math.inf
+        return TokenSequence(audio, prefix, self._end_token, max_tokens, max_repeat)
+
+    def _text_tokens(self, sequence: TokenSequence, step: _FirstStep) -> list[int]:
         """Return the sequence without special tokens, or nothing if it is a hallucination."""
         is_short = len(sequence.tokens) <= _MAX_HALLUCINATED_TOKENS
-        if no_speech and (is_short or not sequence.reached_end):
+        if step.no_speech and (is_short or not sequence.reached_end):
             return []
-        return [token for token in sequence.tokens if token < self._end_token]
+        return [token for token in sequence.tokens if token in self._checkpoint.words]
 
-    def _align_words(
-        self, audio: EncodedAudio, window: Window, language: str, tokens: list[int]
-    ) -> list[Word]:
-        start_sequence = self._start_sequence(language)
+    def _align_words(self, texts: Sequence[_Text]) -> Iterator[list[Word]]:
         heads = self._checkpoint.alignment_heads
-        scores = self._decoder.attention(audio, self._tensor([start_sequence + tokens]), heads)
-        audio_positions = max(len(window.samples) // POSITION, 1)
-        # The step that reads one token attends to the audio of the next.
-        starts = token_starts(scores[:, len(start_sequence) - 1 :, :audio_positions])
-        spaced = self._options.translate or language not in WRITTEN_WITHOUT_SPACES
-        return timed_words(tokens, starts, self._detokenize, spaced=spaced)
+        size = 1
+        if texts and self._device.type != "cpu":
+            scores = len(heads) * max(len(text.tokens) for text in texts) * self._positions
+            size = min(max(_GPU_ALIGNMENT_SCORES // scores, 1), self._options.batch_size)
+        for start in range(0, len(texts), size):
+            some = texts[start : start + size]
+            rows = [self._start_sequence(text.language) + text.tokens for text in some]
+            width = max(map(len, rows))
+            tokens = self._tensor([row + [self._end_token] * (width - len(row)) for row in rows])
+            audio = EncodedAudio.concatenate([text.audio for text in some])
+            sizes = [(len(t.tokens) + 1, max(len(t.window.samples) // POSITION, 1)) for t in some]
+            # The step that reads one token attends to the audio of the next.
+            first, span = len(rows[0]) - sizes[0][0], max(positions for _, positions in sizes)
+            attention = self._decoder.attention(audio, tokens, heads)[:, :, first:, :span]
+            for text, starts in zip(some, token_starts(attention, sizes), strict=True):
+                spaced = self._translate or text.language not in WRITTEN_WITHOUT_SPACES
+                yield timed_words(text.tokens, starts, self._detokenize, spaced=spaced)
 
     def _start_sequence(self, language: str) -> list[int]:
-        return self._checkpoint.start_sequence(language, translate=self._options.translate)
+        return self._checkpoint.start_sequence(language, translate=self._translate)
 
     def _tensor(self, tokens: list[int] | list[list[int]]) -> Tensor:
         return torch.tensor(tokens, dtype=torch.long, device=self._device)
 
-
-def _is_unreliable(hypothesis: Hypothesis) -> bool:
-    confidence = hypothesis.confidence or 0
-    return hypothesis.looped or not hypothesis.text or confidence < _FAST_MIN_CONFIDENCE
+    def _is_unreliable(self, hypothesis: Hypothesis) -> bool:
+        confidence = hypothesis.confidence or 0
+        return hypothesis.looped or not hypothesis.text or confidence < _FAST_MIN_CONFIDENCE
