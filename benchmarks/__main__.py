@@ -12,7 +12,17 @@ from tests.support.loopback import DATA, confine
 if TYPE_CHECKING:
     from benchmarks.scores import Result
 
-PARTS = ("process", "detection-process", "clips", "long", "wav2vec2", "detection")
+PARTS = (
+    "process",
+    "detection-process",
+    "clips",
+    "long",
+    "wav2vec2",
+    "detection",
+    "parakeet",
+    "parakeet-int8",
+    "parakeet-process",
+)
 
 
 def main() -> None:
@@ -29,6 +39,8 @@ def main() -> None:
         confine(scratch)
         os.environ["OMP_NUM_THREADS"] = "1"
         from benchmarks import model_time, whole_process
+        from benchmarks.parakeet import races
+        from benchmarks.race import machine
 
         parts = {
             "process": whole_process.speech(data, options.model, scratch, options.rounds),
@@ -37,7 +49,11 @@ def main() -> None:
             "long": model_time.long_recordings(data, options.model, scratch),
             "wav2vec2": model_time.wav2vec2(data),
             "detection": model_time.detection(data),
+            "parakeet": races.beside_transformers(data),
+            "parakeet-int8": races.beside_int8(data, scratch),
+            "parakeet-process": races.whole_process(data, scratch, options.rounds),
         }
+        print(machine(), end="\n\n")
         print("| Work | Beside | Shardwork | Peer | Ratio | Accuracy |\n|---|---|---|---|---|---|")
         results = []
         for result in (result for name in options.only for result in parts[name]):

@@ -1,6 +1,7 @@
 """Shardwork's models and their peers, each loaded behind the same call."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -14,26 +15,31 @@ from shardwork.inference.media.images.picture import DecodedImage, ImageItem
 from shardwork.inference.tasks.registry import load_task
 
 
-def our_speech(model: str, mode: str = "exact", detect_speech: bool = False) -> Model:
+def our_speech(
+    model: str, mode: str = "exact", detect_speech: bool = False, precision: str | None = None
+) -> Model:
     from shardwork.inference.media.audio.vad import SpeechDetector
 
-    settings = TorchSettings.model_validate({"model": model, "mode": mode})
+    settings = TorchSettings.model_validate({"model": model, "mode": mode}).with_precision(
+        precision
+    )
     loaded = settings.build(BackendContext(load_task("transcribe"))).load(
         None, threads=1, gpu=False
     )
 
-    def recording(clip: Clip) -> Recording:
-        speech = None
-        if detect_speech:
-            detector = SpeechDetector()
+    def recordings(clips: Sequence[Clip]) -> list[Recording]:
+        detectors = [SpeechDetector() for _ in clips] if detect_speech else []
+        for detector, clip in zip(detectors, clips, strict=False):
             detector.add(clip.samples)
-            speech = detector.finish()
-        return Recording(len(clip.samples), clip.language, [Track(clip.samples, None, speech)])
+        return [
+            Recording(len(clip.samples), clip.language, [Track(clip.samples, None, speech)])
+            for clip, speech in zip_longest(clips, SpeechDetector.finish_all(detectors))
+        ]
 
     def transcribe(clips: Sequence[Clip]) -> list[str]:
         # As the engine does, within a unit.
         order = sorted(range(len(clips)), key=lambda index: len(clips[index].samples))
-        answers = loaded([recording(clips[index]) for index in order])
+        answers = loaded(recordings([clips[index] for index in order]))
         return [answers[place]["text"] for place in np.argsort(order)]
 
     return transcribe

@@ -35,19 +35,15 @@ def clips(folder: Path) -> list[Clip]:
     return [clip for clip, _ in _listed(folder)]
 
 
-def long_recordings(data: Path) -> list[tuple[Clip, list[Clip]]]:
-    """Each with its utterances: whole chapters, and short clips joined with or without gaps."""
-    found = []
-    for clip, segments in _listed(data / "speech-extra"):
-        cuts = [slice(*(round(float(s[at]) * RATE) for at in ("start", "end"))) for s in segments]
-        if cuts:
-            found.append((clip, [Clip(clip.name, clip.samples[cut], "") for cut in cuts]))
+def long_recordings(data: Path) -> list[Clip]:
+    """Whole chapters, and short clips joined with or without gaps."""
+    found = [clip for clip, segments in _listed(data / "speech-extra") if segments]
     short = clips(data / "speech")
     for start in range(0, len(short), 32):
         some = short[start : start + 32]
         gap = 5 * RATE * (start // 32 % 2)
         samples = np.concatenate([np.pad(clip.samples, (0, gap)) for clip in some])
-        found.append((Clip("joined", samples, " ".join(clip.text for clip in some)), some))
+        found.append(Clip("joined", samples, " ".join(clip.text for clip in some)))
     return found
 
 

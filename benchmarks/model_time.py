@@ -24,7 +24,7 @@ _THRESHOLD = 0.05
 
 def converted(model: str, scratch: Path) -> str:
     """The model in faster-whisper's format."""
-    folder = scratch / "ctranslate2"
+    folder = scratch / f"ctranslate2-{Path(model).name}"
     if not folder.exists():
         command = [Path(sys.executable).with_name("ct2-transformers-converter"), "--model", model]
         command += ["--output_dir", folder, "--copy_files", "tokenizer.json"]
@@ -51,18 +51,20 @@ def short_clips(data: Path, model: str, scratch: Path) -> Iterator[Result]:
 
 
 def long_recordings(data: Path, model: str, scratch: Path) -> Iterator[Result]:
-    wholes, parts = zip(*corpora.long_recordings(data), strict=True)
+    wholes = corpora.long_recordings(data)
     ours = partial(contenders.our_speech, model, detect_speech=True)
     peer = partial(contenders.faster_whisper, converted(model, scratch), batched=True)
-    laps = race({"peer": peer, "ours": ours}, wholes, chunk=1)
-    apart = iter(race({"": ours}, [clip for some in parts for clip in some], 16)[""].answers)
-    by_clip = [" ".join(next(apart) for _ in some) for some in parts]
-    accuracy = (
-        f"WER {wer(wholes, laps['ours'].answers):.2f}; clip by clip {wer(wholes, by_clip):.2f}; "
-        f"the peer {wer(wholes, laps['peer'].answers):.2f}"
-    )
-    seconds = laps["ours"].seconds, laps["peer"].seconds
-    yield Result("Long recordings, model time", "faster-whisper, batched", *seconds, accuracy)
+    modes = {mode: partial(ours, mode) for mode in ("exact", "fast")}
+    laps = race({"peer": peer, **modes}, wholes, chunk=1)
+    theirs = laps.pop("peer")
+    for mode, lap in laps.items():
+        yield Result(
+            f"Whisper {mode} on long recordings, model time",
+            "faster-whisper int8, batched",
+            lap.seconds,
+            theirs.seconds,
+            f"WER {wer(wholes, lap.answers):.2f} against {wer(wholes, theirs.answers):.2f}",
+        )
 
 
 def wav2vec2(data: Path) -> Iterator[Result]:

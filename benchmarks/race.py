@@ -9,6 +9,10 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
+import psutil
+
+from shardwork.inference.models.cpu import cpu_name, this_cpu
+
 Model = Callable[[Sequence[Any]], list[Any]]
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -20,6 +24,14 @@ class Lap:
     seconds: float = 0
     """Summed over the processes."""
     answers: list[Any] = field(default_factory=list)
+    memory: int = 0
+    """The most bytes that one process had to itself after a chunk."""
+
+
+def machine() -> str:
+    """The CPU, and the instructions that fast mode may choose."""
+    kinds = "; ".join(this_cpu().describe(precision) for precision in ("int8", "bfloat16"))
+    return f"{CORES} cores of {cpu_name()}: {kinds}."
 
 
 def race(
@@ -37,9 +49,12 @@ def race(
             list(pools[name].map(time.sleep, [0.1] * CORES))
         for start in range(0, len(chunks), CORES):
             for name in names:
-                for seconds, answers in pools[name].map(_timed, chunks[start : start + CORES]):
+                for seconds, answers, memory in pools[name].map(
+                    _timed, chunks[start : start + CORES]
+                ):
                     laps[name].seconds += seconds
                     laps[name].answers += answers
+                    laps[name].memory = max(laps[name].memory, memory)
             names.reverse()
     return laps
 
@@ -50,7 +65,7 @@ def _start(load: Callable[[], Model], sample: Sequence[Any], all_warm: Any) -> N
     all_warm.wait(600)
 
 
-def _timed(items: Sequence[Any]) -> tuple[float, list[Any]]:
+def _timed(items: Sequence[Any]) -> tuple[float, list[Any], int]:
     began = time.perf_counter()
     answers = _loaded[0](items)
-    return time.perf_counter() - began, answers
+    return time.perf_counter() - began, answers, psutil.Process().memory_full_info().uss

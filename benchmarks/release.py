@@ -31,6 +31,13 @@ def command_for(workload: str, scratch: Path, output: Path) -> list[object]:
     return [sys.executable, "-m", "shardwork", "transcribe", DATA / "speech", output, *flags]
 
 
+def check_out(commit: str, scratch: Path) -> Path:
+    archive = scratch / "earlier.tar"
+    subprocess.run(["git", "archive", "-o", archive, commit], cwd=ROOT, check=True)
+    shutil.unpack_archive(archive, scratch / "earlier", filter="data")
+    return scratch / "earlier"
+
+
 def timed(command: Sequence[object], checkout: Path, output: Path) -> tuple[float, pa.Table]:
     """The seconds of a command that runs a checkout's code, and the rows that it wrote."""
     environment = {**os.environ, "PYTHONPATH": str(checkout)}
@@ -77,10 +84,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         confine(scratch)
-        archive = scratch / "earlier.tar"
-        subprocess.run(["git", "archive", "-o", archive, options.commit], cwd=ROOT, check=True)
-        shutil.unpack_archive(archive, scratch / "earlier", filter="data")
-        checkouts = {options.commit: scratch / "earlier", "now": ROOT}
+        checkouts = {options.commit: check_out(options.commit, scratch), "now": ROOT}
         print(f"| Work | {options.commit}, s | Now, s | Time now over then | Rows |")
         print("|---|---|---|---|---|")
         for workload in options.only:

@@ -32,7 +32,7 @@ def speech(data: Path, model: str, scratch: Path, rounds: int) -> Iterator[Resul
     commands = {_PEER: ["benchmarks.ray_data_script", corpus, output, model]}
     for mode in ("fast", "exact"):
         commands |= _on_each_executor(f"Whisper {mode}", [*ours, "--mode", mode])
-    seconds, said = _race(commands, output, "text", rounds)
+    seconds, said = race_processes(commands, output, "text", rounds)
     texts = {name: [by_id[clip.name] for clip in clips] for name, by_id in said.items()}
     theirs = texts.pop(_PEER)
     for name, mine in texts.items():
@@ -53,7 +53,7 @@ def detection(data: Path, scratch: Path, rounds: int) -> Iterator[Result]:
         _PEER: ["benchmarks.ray_detection_script", corpus, output, DEFAULT_DETECTOR, _THRESHOLD],
         **_on_each_executor("DETR exact", ours),
     }
-    seconds, found = _race(commands, output, "detections", rounds)
+    seconds, found = race_processes(commands, output, "detections", rounds)
     truth = data / "detection/annotations.json"
     scores = {name: mean_ap(truth, by_id) for name, by_id in found.items()}
     theirs = scores.pop(_PEER)
@@ -69,7 +69,7 @@ def _on_each_executor(work: str, command: list[Any]) -> dict[str, list[Any]]:
     }
 
 
-def _race(
+def race_processes(
     commands: Mapping[str, Sequence[object]], output: Path, column: str, rounds: int
 ) -> tuple[dict[str, float], dict[str, dict[str, Any]]]:
     """Each module's median seconds, and its answers by id."""

@@ -1,0 +1,1 @@
+"""Parakeet beside transformers, ONNX Runtime and faster-whisper."""
