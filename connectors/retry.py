@@ -69,7 +69,8 @@ class Retry:
         is_long = self._waits >= 3 or seconds >= 1
         if self.subject and is_long and time.monotonic() - self._logged_at >= 60:
             self._logged_at = time.monotonic()
-            _log.warning("Waiting up to %g s for the %s. %s", self.timeout, self.subject, error)
+            limit = f"up to {self.timeout:g} s " if math.isfinite(self.timeout) else ""
+            _log.warning("Waiting %sfor the %s. %s", limit, self.subject, error)
         beat()
         time.sleep(seconds)
         self._waits += 1

@@ -20,6 +20,7 @@ from shardwork.jobs.monitoring.streams import make_output_lossy
 Reply = Literal["value", "error", "warning"]
 
 _WATCH_SECONDS = 0.2
+_LEAVING_SECONDS = 5
 
 
 def ray_stopped(process: str, status: int) -> FatalError:
@@ -40,11 +41,13 @@ def main(driver: int, calls: int, work_items: int) -> NoReturn:
     for descriptor in (calls, work_items):
         os.set_inheritable(descriptor, False)
     try:
-        with suppress(KeyboardInterrupt, EOFError):
+        with suppress(KeyboardInterrupt, EOFError, ConnectionError):
             _Session(driver, Connection(calls), Connection(work_items)).serve()
     except BaseException:
         traceback.print_exc()
     finally:
+        if os.getppid() != driver:
+            os.killpg(os.getpid(), signal.SIGKILL)
         os._exit(1)
 
 
@@ -59,14 +62,18 @@ class _Session:
         self._vital: dict[str, Popen[bytes]] = {}
         self._methods: dict[str, Callable[..., Any]] = {"connect": self._connect}
         self._undo = ExitStack()
+        self._is_leaving = False
 
     def serve(self) -> None:
         threading.Thread(target=self._watch, daemon=True).start()
         forward_warnings(lambda warning: self._send("warning", warning))
         with self._undo:
-            while True:
-                method, arguments = self._calls.recv()
-                self._send(*self._answer(method, arguments))
+            try:
+                while True:
+                    method, arguments = self._calls.recv()
+                    self._send(*self._answer(method, arguments))
+            finally:
+                self._is_leaving = True
 
     def _answer(self, method: str, arguments: tuple[Any, ...]) -> tuple[Reply, object]:
         try:
@@ -112,5 +119,9 @@ class _Session:
                         self._send("error", ray_stopped(f"its {name}", status))
                         return
                 time.sleep(_WATCH_SECONDS)
+            # Ray Data keeps a dead execution's share of a cluster from the next for three minutes.
+            if not self._is_leaving:
+                os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(_LEAVING_SECONDS)
         finally:
             os.killpg(os.getpid(), signal.SIGKILL)

@@ -34,7 +34,7 @@ def running_ray():
     ray.shutdown()
 
 
-@pytest.mark.parametrize("model", ["Echo", "ArrowEcho"])
+@pytest.mark.parametrize("model", ["Echo", pytest.param("ArrowEcho", marks=pytest.mark.slow)])
 @settings(max_examples=4)
 @given(
     plain=RECORDS,

@@ -258,3 +258,20 @@ def test_fifty_kills_lose_double_and_blame_no_row(tmp_path):
     assert kills.keys() == weights.keys()
     assert rows(out).keys() == set(map(str, range(count)))
     assert errors(out) == {"7": "model_error", "20007": "model_error"}
+
+
+@pytest.mark.slow
+def test_a_killed_driver_gives_its_share_of_the_cluster_back(tmp_path):
+    put(tmp_path / "in/a.jsonl", numbered(40))
+    options = {"gate": f"{tmp_path}/gate", "journal": f"{tmp_path}/seen"}
+    path = job_file(tmp_path, echo_job(tmp_path, backend__options=options))
+    with cluster() as nodes:
+        nodes.add(cpus=2)
+        with started("run", path) as first:
+            wait_for((tmp_path / "seen").exists)
+            first.kill()
+        put(tmp_path / "gate", "")
+        with started("run", path) as second:
+            # Ray Data would hold it for 180 s.
+            wait_for(lambda: second.poll() is not None, 120)
+            assert ended(second)["succeeded"] == 40
