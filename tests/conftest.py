@@ -60,6 +60,13 @@ def in_checkout(monkeypatch):
     monkeypatch.chdir(ROOT)
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """A server that a test loads takes every core, and its threads would starve later tests."""
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
+
+
 @pytest.fixture(params=["local", pytest.param("ray", marks=[pytest.mark.ray, pytest.mark.slow])])
 def executor(request):
     """A value of `resources.executor`."""

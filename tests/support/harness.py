@@ -75,9 +75,7 @@ class InProcessExecutor(Executor):
                 while not outcome:
                     try:
                         with mock.patch.object(watchdog, "_exit", crashes.die):
-                            worker = worker or Worker(
-                                context, crashes.history, link, name="only", threads=pool.threads
-                            )
+                            worker = worker or Worker(context, crashes.history, link, name="only")
                             unit = copied(work)
                             if (gpu := bool(pool.gpus)) or number % 2:
                                 unit = preprocess_stage(context, crashes.history, unit, spills=gpu)

@@ -354,6 +354,7 @@ def test_a_batch_is_split_and_only_what_is_left_is_too_large(tmp_path, vertex, s
     assert len(vertex.requests) == 3 or not stated
 
 
+@pytest.mark.slow
 def test_every_awkward_file_is_sent_or_named(tmp_path, http, data):
     """As a server with only libsndfile and Pillow needs them."""
     for task, transcode in (("transcribe", "wav"), ("detect", "png")):

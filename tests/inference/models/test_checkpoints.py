@@ -56,6 +56,7 @@ def test_an_added_word_is_written_and_timed(tmp_path):
     assert row["segments"][0]["words"][1]["text"] == "liftoff"
 
 
+@pytest.mark.slow
 def test_a_checkpoint_with_no_saved_task_transcribes(tmp_path):
     folder = linked_copy(tiny_snapshot(), tmp_path / "model")
     for name in ("config.json", "generation_config.json"):
@@ -70,7 +71,9 @@ GERMAN = [[1, 50261], [2, 50359], [3, 50363]]
 @pytest.mark.parametrize(
     ("saved", "language"),
     [
-        ({"generation_config.json": {"language": "german"}}, "de"),
+        pytest.param(
+            {"generation_config.json": {"language": "german"}}, "de", marks=pytest.mark.slow
+        ),
         ({"generation_config.json": {"forced_decoder_ids": GERMAN}}, "de"),
         ({"generation_config.json": {"bad_words_ids": [[4025]], "num_beams": 2}}, "en"),
         *(
@@ -129,6 +132,7 @@ def test_a_whisper_adapter_is_applied(tmp_path, base):
     assert stored["commit"] == "+" + tiny_snapshot().name * (base != "beside")
 
 
+@pytest.mark.slow
 def test_an_output_that_was_begun_without_the_adapter_beside_its_weights_stays_so(tmp_path):
     save_small_parakeet(folder := tmp_path / "model")
     (tmp_path / "in").mkdir()

@@ -13,12 +13,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from benchmarks.gpu.pretend import DEVICE, pretend_gpu
 from benchmarks.scores import mean_ap
 from shardwork import JobError
 from shardwork.connectors.media import EmbeddedMedia
 from shardwork.connectors.stores.client import Stores
 from shardwork.inference.media.images.decoding import decode
 from shardwork.inference.media.images.picture import DecodedImage, ImageItem
+from shardwork.inference.models.arithmetic import Arithmetic
 from shardwork.inference.models.detection import loading
 from shardwork.inference.models.detection.detector import Detector
 from shardwork.inference.models.detection.tiles import ViewDetection, merge_detections, tiles
@@ -77,6 +79,7 @@ def test_the_command_finds_cows_with_the_default_model(data, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_every_encoding_of_a_scene_gives_its_cows(data, tmp_path, quick_detr):
     # test_images.py shows that the other EXIF orientations decode to the same pixels, and the
     # next test has the gray ones.
@@ -90,6 +93,7 @@ def test_every_encoding_of_a_scene_gives_its_cows(data, tmp_path, quick_detr):
         np.testing.assert_allclose(boxes(row, "cow")[:2], COWS, atol=10, err_msg=name)
 
 
+@pytest.mark.slow
 def test_deep_gray_gives_the_cows_of_plain_gray(data, tmp_path):
     written = detected(tmp_path, data / "formats/images-scene/gray*")
     gray, deep = (boxes(written[name], "cow") for name in ("gray.jpg", "gray16.png"))
@@ -196,8 +200,10 @@ def test_a_model_that_fails_in_half_precision_is_loaded_in_full(tmp_path):
     folder = save_small(tmp_path, "dab-detr", "ConditionalDetr")
     settings = backend_settings("detect", model=folder, threshold=0)
     files = StoredFiles(Stores(), f"file://{folder}")
-    loaded = loading.load(settings, files, {}, torch.device("cpu"), torch.float16)
-    assert loaded([ImageItem(64, 48, [loading.framer(settings, files).sample])])[0]["detections"]
+    photo = ImageItem(64, 48, [loading.framer(settings, files).sample])
+    with pretend_gpu():
+        loaded = loading.load(settings, files, {}, Arithmetic(DEVICE, "float16"))
+        assert loaded([photo])[0]["detections"]
 
 
 def test_a_processor_that_cannot_work_is_refused_before_work(tmp_path):
@@ -244,6 +250,7 @@ def test_tiles_cover_the_picture_and_overlap(width, height, side):
         assert (spans[:-1, 1] - spans[1:, 0] >= side // 4 - 1).all()
 
 
+@pytest.mark.slow
 @given(st.integers(30, 700), st.integers(30, 300), st.integers(0, 29))
 def test_objects_seen_in_pieces_are_each_one_box(across, down, shift):
     truth = [

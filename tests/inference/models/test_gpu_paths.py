@@ -1,5 +1,6 @@
 """The checks of `python -m benchmarks.gpu`, and the pretend GPU that they run on in CI."""
 
+import re
 import subprocess
 import sys
 
@@ -19,7 +20,14 @@ from shardwork.inference.models.weights import Weights
 from tests.support.loopback import ROOT
 
 
-@pytest.mark.parametrize("name", CHECKS)
+def slow_if(words, names):
+    marks = {True: pytest.mark.slow, False: ()}
+    return [pytest.param(name, marks=marks[bool(re.search(words, name))]) for name in names]
+
+
+@pytest.mark.parametrize(
+    "name", slow_if("bfloat16|int8|RNNT|exact mode|beams|(?<!s) in float32", CHECKS)
+)
 def test_on_a_pretend_gpu(name):
     with pretend_gpu() as gpu:
         run_check(name, DEVICE)
@@ -27,7 +35,10 @@ def test_on_a_pretend_gpu(name):
         assert gpu.replays
 
 
-@pytest.mark.parametrize("name", [name for name in CHECKS if name.startswith(("Whisper", "Para"))])
+@pytest.mark.parametrize(
+    "name",
+    slow_if("RNNT|mode|beams|in float", [n for n in CHECKS if n.startswith(("Whisper", "Para"))]),
+)
 def test_on_the_cpu(name):
     run_check(name, torch.device("cpu"))
 

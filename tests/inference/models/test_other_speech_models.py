@@ -79,6 +79,7 @@ def test_a_job_takes_audio_of_10_ms_and_of_just_over_one_window(data, tmp_path):
     assert too_short == "" != long
 
 
+@pytest.mark.slow
 def test_two_models_agree_on_when_words_are_said(data, tmp_path):
     clip = data / "speech/1688-142285-0000.flac"
     ctc = job_row(tmp_path, clip, model=WAV2VEC2, timestamps="words")

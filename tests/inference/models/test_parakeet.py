@@ -41,7 +41,7 @@ def words_of(row):
     return [word for segment in row["segments"] for word in segment["words"]]
 
 
-@pytest.mark.parametrize("head", ["TDT", "RNNT", "CTC"])
+@pytest.mark.parametrize("head", ["TDT", "CTC", pytest.param("RNNT", marks=pytest.mark.slow)])
 def test_a_job_gives_transformers_text_with_times(tmp_path, head):
     expected = save_small_parakeet(tmp_path / "model", head)
     (tmp_path / "in").mkdir()

@@ -169,6 +169,7 @@ def test_translation_equals_generate(data):
     assert " the " in row["text"].lower()
 
 
+@pytest.mark.slow
 def test_a_prompt_sets_the_spelling_as_generate_does(data):
     clip, prompt = data / "speech/1089-134686-0033.flac", "We speak of St. Paul and St. Luke."
     text = transcribe(clip, prompt=prompt)["text"]
@@ -185,6 +186,7 @@ def test_confidence_falls_in_noise():
     assert clean["confidence"] > noisy["confidence"]
 
 
+@pytest.mark.slow
 def test_a_looping_window_is_decoded_again_in_halves(data):
     clip, decoder = data / "speech/1688-142285-0000.flac", LoopingDecoder()
     truth = references(data / "speech/manifest.jsonl", "audio")[clip.name]["text"]

@@ -72,6 +72,7 @@ def test_each_row_has_its_own_language(data):
         assert wer(truth[name]["text"], row["text"]) < 0.7, name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [1, 16])
 def test_a_ring_tone_does_not_set_the_language(data, batch_size):
     german = soundfile.read(data / "speech-extra/fleurs-de-001.ogg")[0]
@@ -197,6 +198,7 @@ def test_a_folder_in_the_older_layout(tmp_path, snapshot):
     assert rows(tmp_path / "out")["launch.flac"]["text"] == SAID
 
 
+@pytest.mark.slow
 def test_a_models_own_code_runs_only_when_asked_for(tmp_path, snapshot):
     model, trace = linked_copy(snapshot, tmp_path / "model"), tmp_path / "ran"
     config = json.loads((model / "config.json").read_text())

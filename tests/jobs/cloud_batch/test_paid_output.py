@@ -69,6 +69,7 @@ def test_output_that_is_not_all_there_is_collected_later(tmp_path, request, clou
     assert (len(service.jobs), service.staged) == (1 + len(bad), [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bad", [[], pytest.param([3], marks=SLOW)])
 def test_output_names_of_an_unknown_layout_are_kept_until_they_are_renamed(
     tmp_path, transform, bad

@@ -34,7 +34,8 @@ def running_ray():
     ray.shutdown()
 
 
-@pytest.mark.parametrize("model", ["Echo", pytest.param("ArrowEcho", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["Echo", "ArrowEcho"])
 @settings(max_examples=4)
 @given(
     plain=RECORDS,

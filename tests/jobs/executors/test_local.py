@@ -157,6 +157,7 @@ if not os.fork():
             fork.kill()
 
 
+@pytest.mark.slow
 def test_a_worker_that_always_dies_returning_a_unit_stops_the_run(job, tmp_path):
     job = changed(job, backend__class="mine:DiesReturning", resources__workers=1)
     result = cli("run", job_file(tmp_path, job))
@@ -180,6 +181,7 @@ def test_a_class_in_the_script_itself_is_refused_with_the_remedy(job):
     assert "Put it in a module of its own" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_crash_is_noticed_although_the_worker_has_forked(job, tmp_path):
     put(tmp_path / "in/a.jsonl", numbered(40, segfault=[1]))
     result = cli("run", job_file(tmp_path, changed(job, backend__class="mine:Forks")))

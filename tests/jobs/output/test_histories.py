@@ -114,6 +114,7 @@ def live_through(base, job, steps, write):
     return found, current
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(st.lists(STEPS, max_size=10))
 def test_any_history_of_record_files_ends_right(steps):

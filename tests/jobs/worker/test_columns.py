@@ -29,6 +29,7 @@ LINES = {
 }
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(
     lines=st.lists(st.sampled_from([*LINES, "", " \r"]), min_size=1, max_size=12),

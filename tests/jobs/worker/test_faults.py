@@ -96,7 +96,7 @@ def test_kill_9_of_workers_coordinators_and_drivers(job, tmp_path, executor):
     ("executor", "model"),
     [
         ("local", "Echo"),
-        ("local", "ArrowEcho"),
+        pytest.param("local", "ArrowEcho", marks=pytest.mark.slow),
         pytest.param("ray", "Echo", marks=pytest.mark.ray),
         pytest.param("ray", "ArrowEcho", marks=[pytest.mark.ray, pytest.mark.slow]),
     ],
@@ -122,6 +122,7 @@ def test_rows_that_raise_segfault_hang_or_get_killed(job, tmp_path, model):
     assert "raylet" not in result.stdout + result.stderr
 
 
+@pytest.mark.slow
 def test_a_row_that_crashes_in_a_large_arrow_batch_fails_alone(tmp_path, executor):
     put(tmp_path / "in/a.jsonl", numbered(5000, segfault=[4321], **{"raise": [77]}))
     backend = {"class": "tests.support.models:ArrowEcho", "batch_size": 5000}
@@ -145,6 +146,7 @@ def test_a_slow_model_gets_smaller_batches_and_loses_no_row(job, tmp_path):
     assert len(journal(tmp_path / "seen")) == 24 + 8
 
 
+@pytest.mark.slow
 def test_a_row_that_breaks_the_gpu_fails_alone(tmp_path, executor):
     put(tmp_path / "in/a.jsonl", numbered(40, **{"assert": [5]}))
     job = echo_job(tmp_path, backend__class="tests.support.models:BreaksItsGpu")
