@@ -111,7 +111,7 @@ def test_in_int8_no_bit_of_a_row_depends_on_its_neighbours(cpu):
 def test_the_real_model_gives_transformers_text(data, tmp_path, name, head):
     clips = short_clips(data, 4)
     run(whisper_job(tmp_path, clips, backend__model=name, resources__unit_rows=4))
-    model = getattr(transformers, f"ParakeetFor{head}").from_pretrained(name)
+    model = getattr(transformers, f"ParakeetFor{head}").from_pretrained(name, dtype=torch.float32)
     processor = transformers.AutoProcessor.from_pretrained(name)
     expected = [parakeet_text(model, processor, samples_of(clip)) for clip in clips]
     assert [rows(tmp_path / "out")[clip.name]["text"] for clip in clips] == expected
