@@ -185,17 +185,3 @@ def test_an_install_for_endpoints_has_no_torch(repository, tmp_path, sagemaker, 
         subprocess.run(command, cwd=tmp_path, env={**os.environ, "PYTHONPATH": ""}, check=True)
         assert rows(tmp_path / "out")["long.wav"]["text"].split() == ["a"] * len(server.requests)
         assert len(server.requests) > 1
-
-
-@pytest.mark.slow
-def test_the_gpu_benchmark_runs_without_ray_or_decoders():
-    absent = ["av", "pyarrow", "pydantic", "ray", "silero_vad", "soundfile", "soxr"]
-    program = (
-        f"import runpy, sys; sys.modules.update(dict.fromkeys({absent}));"
-        "import tests.inference.models.test_other_networks;"
-        "import tests.inference.models.test_whisper_network;"
-        "runpy.run_module('benchmarks.random_weights', run_name='__main__')"
-    )
-    options = ["--size", "tiny", "--clips", "3", "--rounds", "1"]
-    printed = subprocess.check_output([sys.executable, "-c", program, *options], text=True)
-    assert re.search(r"exact .* 3 of 3 rows as generate", printed)

@@ -20,7 +20,7 @@ from tests.support.loopback import ROOT
 
 MODEL = "nvidia/parakeet-tdt-0.6b-v3"
 
-_BATCH_SIZES = (1, 2, 4, 8)
+_BATCH_SIZES = (1, 4, 8)
 _UNIT = 32
 
 
@@ -70,7 +70,8 @@ def beside_transformers(data: Path) -> Iterator[Result]:
 def beside_int8(data: Path, scratch: Path) -> Iterator[Result]:
     clips, folder = _clips(data), scratch / "onnx"
     export = [sys.executable, "-m", onnx_peer.__name__, MODEL, folder]
-    subprocess.run(export, check=True, timeout=3600, cwd=ROOT, stdout=sys.stderr)
+    if not folder.exists():
+        subprocess.run(export, check=True, timeout=3600, cwd=ROOT, stdout=sys.stderr)
     whisper = converted("openai/whisper-small", scratch)
     entrants = {
         "ours": partial(contenders.our_speech, MODEL, "fast"),
