@@ -73,8 +73,8 @@ def refuse_other_moves(stores: Stores, plan: Plan, root: str, files: Sequence[En
     moved = [pair for pair, version in zip(moves.items(), still_there, strict=True) if not version]
     if 2 * len(moved) <= len(sample):
         return
-    now, was = moved[0]
-    path = uris.below(root, was)
+    now, before = moved[0]
+    path = uris.below(root, before)
     advice = "Put them back at their paths below the root"
     if now.endswith(f"/{path}"):
         advice = f"Set input.root to {uris.display(now.removesuffix(path))}"
