@@ -95,7 +95,9 @@ class TestOnARayThatIsRunning:
         assert failed.value.summary.failed == 100
         wait_for(lambda: ray.available_resources().get("GPU") == 2, 30)
         assert process_state()["loggers"] == before["loggers"]
-        assert not re.findall(r".*(?:INFO|WARNING|Task .* failed).*", "".join(capfd.readouterr()))
+        # A raylet's own warnings go to every driver.
+        chatter = re.findall(r".*(?:INFO|WARNING|Task .* failed).*", "".join(capfd.readouterr()))
+        assert not [line for line in chatter if "(raylet)" not in line or "Task" in line]
 
     def test_the_command_joins_it_by_address(self, job, tmp_path, cluster):
         environment = {**os.environ, "RAY_ADDRESS": cluster.address_info["gcs_address"]}
