@@ -47,7 +47,7 @@ class UnitSize:
 
     def for_trial(self) -> "UnitSize":
         """The size of the first units that are measured. A row may be hours of audio."""
-        rows = min(self.min_rows, _DECODING_TRIAL_ROWS if self.max_decoded_bytes else self.min_rows)
+        rows = min(self.min_rows, _DECODING_TRIAL_ROWS) if self.max_decoded_bytes else self.min_rows
         return replace(self, min_rows=rows, max_rows=rows)
 
     def fitted_to_media(self, rows: int, file_bytes: int, decoded_bytes: int) -> "UnitSize":

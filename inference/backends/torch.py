@@ -22,7 +22,7 @@ from shardwork.inference.backends.base import (
     Profile,
 )
 from shardwork.inference.backends.local import LocalBackend
-from shardwork.inference.models.checkpoint import WEIGHT_FILES, read_json
+from shardwork.inference.models.checkpoint import ADAPTER_CONFIG, WEIGHT_FILES, read_json
 from shardwork.inference.models.cpu import Precision, this_cpu
 from shardwork.inference.models.devices import keep_freed_memory, open_gpu, why_torch_has_no_gpu
 from shardwork.inference.models.folder import OTHER_FRAMEWORKS, model_folder
@@ -218,9 +218,8 @@ class TorchBackend(LocalBackend[TorchSettings]):
                 with suppress(StoreError):
                     listed = self.context.stores.with_attempts(1).list(uris.absolute(model) + "/")
                     names += [uris.name(entry.uri) for entry in islice(listed, _NAMES_TO_LIST)]
-            if {*WEIGHT_FILES, "adapter_config.json"} & {*names} or not (
-                what := other_format(names)
-            ):
+            what = other_format(names)
+            if not what or {*WEIGHT_FILES, ADAPTER_CONFIG}.intersection(names):
                 raise
             raise SetupError(f"backend.model: {uris.display(model)} is {what}") from None
 

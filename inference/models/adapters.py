@@ -12,11 +12,10 @@ from typing import Any
 from filelock import FileLock
 
 from shardwork.connectors.errors import FatalError, SetupError, describe, needs_extra
-from shardwork.inference.models.checkpoint import WEIGHT_FILES, read_json
+from shardwork.inference.models.checkpoint import ADAPTER_CONFIG, WEIGHT_FILES, read_json
 from shardwork.inference.models.files import HubFiles, StoredFiles
 from shardwork.inference.pinned_files import cache_folder
 
-ADAPTER_CONFIG = "adapter_config.json"
 PIN_SEPARATOR = "+"
 """Between the adapter's commit and its base's. Either is empty if it is not on the hub."""
 

@@ -11,6 +11,7 @@ FileLookup = Callable[[str], Path | None]
 """A function that returns the local path of a model's file, or None if there is no such file."""
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+ADAPTER_CONFIG = "adapter_config.json"
 
 # With these values, or None, a generation setting leaves greedy decoding as it is.
 _NEUTRAL: dict[str, object] = {

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -17,6 +18,7 @@ from huggingface_hub import (
 
 from shardwork.connectors.errors import FatalError, SetupError, StoreError, describe
 from shardwork.connectors.stores.client import Stores
+from shardwork.inference.models.checkpoint import ADAPTER_CONFIG
 from shardwork.inference.models.folder import OTHER_FRAMEWORKS, model_folder
 from shardwork.inference.pinned_files import FilesPin
 
@@ -62,21 +64,16 @@ class HubFiles:
 
     def has(self, name: str) -> bool:
         """Whether there is such a file. If the hub cannot be reached, the cache tells."""
+        in_cache = partial(try_to_load_from_cache, self._name, revision=self._revision)
         with self._translate_errors():
-            if cached := try_to_load_from_cache(self._name, name, revision=self._revision):
+            if cached := in_cache(name):
                 return isinstance(cached, str)
             if is_offline_mode():
                 return False
             try:
                 get_hf_file_metadata(hf_hub_url(self._name, name, revision=self._revision))
             except Exception as error:
-                is_cached = any(
-                    isinstance(
-                        try_to_load_from_cache(self._name, one, revision=self._revision), str
-                    )
-                    for one in _WEIGHTS
-                )
-                if _is_404(error) or is_cached:
+                if _is_404(error) or any(isinstance(in_cache(one), str) for one in _WEIGHTS):
                     return False
                 raise
         return True
@@ -117,7 +114,7 @@ class HubFiles:
 
     def _cached_folder(self, weights: bool) -> Path:
         """The cache as it is. transformers puts only the files there that it has loaded."""
-        config = self.file("adapter_config.json") or self.file("config.json")
+        config = self.file(ADAPTER_CONFIG) or self.file("config.json")
         has_weights = config and any(
             file.name.endswith(_WEIGHT_SUFFIXES) for file in config.parent.iterdir()
         )

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from shardwork.connectors import uris
 from shardwork.connectors.stores.client import Stores
-from shardwork.inference.models.checkpoint import read_json
+from shardwork.inference.models.checkpoint import ADAPTER_CONFIG, read_json
 from shardwork.inference.models.settings import ModelSettings
 from shardwork.inference.pinned_files import FilesPin
 
@@ -43,7 +43,7 @@ class ModelSource:
         commit, is_adapter, base_commit = (self.pin or "").partition(adapters.PIN_SEPARATOR)
         own = self._own_files(commit)
         # A pinned commit is loaded with no question to the hub.
-        if (commit and not is_adapter) or not own.has(adapters.ADAPTER_CONFIG):
+        if (commit and not is_adapter) or not own.has(ADAPTER_CONFIG):
             return own
         if not (base := adapters.base_of(own)):
             applies = not self.was_unadapted and any(map(own.has, adapters.ADAPTER_WEIGHTS))
@@ -52,7 +52,7 @@ class ModelSource:
             return adapters.AdaptedFiles(
                 own, StoredFiles(self.stores, uris.absolute(base), self.base_pin)
             )
-        revision = base_commit or read_json(own.file, adapters.ADAPTER_CONFIG).get("revision")
+        revision = base_commit or read_json(own.file, ADAPTER_CONFIG).get("revision")
         return adapters.AdaptedFiles(own, HubFiles(base, revision))
 
     def base_folder(self) -> str | None:
@@ -60,7 +60,7 @@ class ModelSource:
         from shardwork.inference.models import adapters
 
         own = self._own_files("")
-        base = adapters.base_of(own) if own.has(adapters.ADAPTER_CONFIG) else None
+        base = adapters.base_of(own) if own.has(ADAPTER_CONFIG) else None
         return uris.absolute(base) if base and is_path(base) else None
 
     def _own_files(self, commit: str) -> "HubFiles | StoredFiles":
