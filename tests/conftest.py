@@ -28,6 +28,8 @@ os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
 os.environ["PATH"] += f":{ROOT}/.tools/bin:{ROOT}/.tools/toolkit/bin"
 
+# It turns the fast S3 reader off if obstore was loaded before it, as a test of Ray Data may do.
+import shardwork.connectors.stores.s3_shortcuts  # noqa: E402, F401
 from tests.support import batch_services, endpoints  # noqa: E402
 
 settings.register_profile(

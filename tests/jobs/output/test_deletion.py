@@ -136,15 +136,17 @@ def test_gcs_is_told_which_generation_to_delete(gcs, gcs_server, monkeypatch):
     asked = []
 
     def refuse_deletes(request):
-        asked.append(request.path)
-        return Reply(412, b"{}") if request.method == "DELETE" else request.forward()
+        if request.method != "DELETE":
+            return request.forward()
+        asked.append(request.query.get("ifGenerationMatch"))
+        return Reply(412, b"{}")
 
     with Gate(gcs_server, answer=refuse_deletes) as gate:
         monkeypatch.setenv("STORAGE_EMULATOR_HOST", gate.url)
         stores = tuned()
         version = stores.stat(f"{gcs.uri}/a").version
         stores.delete(f"{gcs.uri}/a", version)
-    assert f"ifGenerationMatch={version.partition(':')[2]}" in asked[-1]
+    assert asked == [version.partition(":")[2]]
     assert gcs.get("a") == b"new"
 
 
