@@ -48,13 +48,23 @@ class Arithmetic:
             return f"bfloat16 on oneDNN with {self.cpu.bfloat16}"
         return "float32 on the CPU"
 
-    def linear(self, weight: Tensor, bias: Tensor | None, *, quantise: bool = True) -> Layer:
-        """A linear layer. One that may not be quantised stays in float32 under `int8`."""
+    def linear(
+        self,
+        weight: Tensor,
+        bias: Tensor | None,
+        *,
+        quantise: bool = True,
+        overwrites: bool = False,
+    ) -> Layer:
+        """A linear layer. One that may not be quantised stays in float32 under `int8`.
+
+        With `overwrites`, its input is of no use afterwards.
+        """
         weight = weight.to(self.dtype)
         bias = None if bias is None else bias.to(self.dtype)
         if self.precision == "int8" and quantise:
             _, kernel = int8.best_kernel(self.cpu if self.is_cpu else Cpu())
-            return int8.linear(weight, bias, kernel)
+            return int8.linear(weight, bias, kernel, overwrites=overwrites)
         if not self.is_cpu:
             return partial(F.linear, weight=weight, bias=bias)
         if self._is_emulated:

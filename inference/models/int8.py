@@ -32,13 +32,17 @@ def best_kernel(cpu: Cpu) -> tuple[str, Kernel]:
     return "plain torch", _plain
 
 
-def linear(weight: Tensor, bias: Tensor | None, kernel: Kernel) -> Layer:
+def linear(
+    weight: Tensor, bias: Tensor | None, kernel: Kernel, *, overwrites: bool = False
+) -> Layer:
+    """A layer that `overwrites` its input saves a pass through memory."""
     weight_scales = _scales(weight, _MAX_WEIGHT)
     product = kernel((weight / weight_scales).round_().to(torch.int8), weight_scales[:, 0])
 
     def layer(x: Tensor) -> Tensor:
         scales = _scales(x, _MAX_INPUT)
-        y = product(x * scales.reciprocal()).mul_(scales)
+        scaled = x.mul_(scales.reciprocal()) if overwrites else x * scales.reciprocal()
+        y = product(scaled).mul_(scales)
         return y if bias is None else y.add_(bias)
 
     return layer
@@ -52,10 +56,10 @@ def _scales(rows: Tensor, largest_integer: int) -> Tensor:
 def _onednn(integers: Tensor, scales: Tensor) -> Layer:
     packed = torch.ops.onednn.qlinear_prepack(integers, None)
     zeros = torch.zeros(len(scales), dtype=torch.long)
+    to_unsigned = _unsigned_in_one_pass if works(_try_one_pass) else _unsigned
 
     def product(x: Tensor) -> Tensor:
-        # Torch has vector instructions for these two conversions, but not for the direct one.
-        unsigned = x.add_(_ZERO_POINT + 0.5).to(torch.int16).to(torch.uint8).contiguous()
+        unsigned = to_unsigned(x).contiguous()
         y: Tensor = torch.ops.onednn.qlinear_pointwise(
             *(unsigned, 1.0, _ZERO_POINT, packed, scales, zeros, None),
             *(1.0, 0, torch.float32, "none", [], ""),
@@ -63,6 +67,22 @@ def _onednn(integers: Tensor, scales: Tensor) -> Layer:
         return y
 
     return product
+
+
+def _unsigned(x: Tensor) -> Tensor:
+    # Torch has vector instructions for these two conversions, but not for the direct one.
+    return x.round_().add_(_ZERO_POINT).to(torch.int16).to(torch.uint8)
+
+
+def _unsigned_in_one_pass(x: Tensor) -> Tensor:
+    return torch.quantize_per_tensor(x, 1.0, _ZERO_POINT, torch.quint8).int_repr()
+
+
+def _try_one_pass() -> tuple[Tensor, Tensor]:
+    x = torch.arange(-_MAX_INPUT, _MAX_INPUT, 0.25)
+    # Torch warns once that quantised tensors will go.
+    with warnings.catch_warnings(action="ignore"):
+        return _unsigned_in_one_pass(x), _unsigned(x)
 
 
 def _fbgemm(integers: Tensor, scales: Tensor) -> Layer:

@@ -57,7 +57,7 @@ class Weights:
         has_bias = f"{name}.bias" in self
         return weight, self.tensor(f"{name}.bias") if has_bias else weight.new_zeros(len(weight))
 
-    def linear(self, *names: str, scale: float = 1, quantise: bool = True) -> Layer:
+    def linear(self, *names: str, scale: float = 1, **options: bool) -> Layer:
         """Build one linear layer, whose output concatenates those of the named layers.
 
         They may also be convolutions of width 1.
@@ -66,4 +66,4 @@ class Weights:
         weight = (torch.cat(weights) if len(names) > 1 else weights[0]).flatten(1)
         has_bias = any(f"{name}.bias" in self for name in names)
         bias = torch.cat(biases) * scale if has_bias else None
-        return self.arithmetic.linear(weight.mul_(scale), bias, quantise=quantise)
+        return self.arithmetic.linear(weight.mul_(scale), bias, **options)

@@ -57,12 +57,12 @@ class _Attention:
         scale = (len(query) // heads) ** -0.5
         content, position = (weights.tensor(f"{name}.bias_{x}") for x in "uv")
         parts = [(query * scale, (bias + content.flatten()) * scale), *others]
-        self._qkv = arithmetic.linear(*map(torch.cat, zip(*parts, strict=True)))
+        self._qkv = arithmetic.linear(*map(torch.cat, zip(*parts, strict=True)), overwrites=True)
         self._position_bias = ((position - content) * scale)[:, None].to(arithmetic.dtype)
         keys = F.linear(positions, weights.tensor(f"{name}.relative_k_proj.weight"))
         keys = keys.T.unflatten(0, (heads, -1))
         self._position_keys = keys.to(arithmetic.dtype).contiguous()
-        self._out_proj = weights.linear(f"{name}.o_proj")
+        self._out_proj = weights.linear(f"{name}.o_proj", overwrites=True)
 
     def __call__(self, x: Tensor, packing: Packing) -> Tensor:
         return self._out_proj(packing.by_clip(self._attend, self._qkv(x)))
@@ -86,8 +86,8 @@ class _Convolution:
 
     def __init__(self, weights: Weights, name: str) -> None:
         self._convolve = weights.arithmetic.product(F.conv2d)
-        self._expand = weights.linear(f"{name}.pointwise_conv1")
-        self._project = weights.linear(f"{name}.pointwise_conv2")
+        self._expand = weights.linear(f"{name}.pointwise_conv1", overwrites=True)
+        self._project = weights.linear(f"{name}.pointwise_conv2", overwrites=True)
         kernel, bias = weights.affine(f"{name}.depthwise_conv")
         gain, shift = weights.affine(f"{name}.norm")
         gain *= (weights.tensor(f"{name}.norm.running_var") + _BATCH_NORM_EPSILON).rsqrt()
@@ -112,8 +112,8 @@ class _FeedForward:
     """Half a step of a feed-forward network."""
 
     def __init__(self, weights: Weights, name: str) -> None:
-        self._expand = weights.linear(f"{name}.linear1")
-        self._project = weights.linear(f"{name}.linear2", scale=0.5)
+        self._expand = weights.linear(f"{name}.linear1", overwrites=True)
+        self._project = weights.linear(f"{name}.linear2", scale=0.5, overwrites=True)
 
     def __call__(self, x: Tensor, packing: Packing) -> Tensor:
         return self._project(F.silu(self._expand(x), inplace=True))
