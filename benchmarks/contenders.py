@@ -15,14 +15,24 @@ from shardwork.inference.media.images.picture import DecodedImage, ImageItem
 from shardwork.inference.tasks.registry import load_task
 
 
-def our_speech(
-    model: str, mode: str = "exact", detect_speech: bool = False, precision: str | None = None
+def our_speech(*arguments: Any, **options: Any) -> Model:
+    """As `our_rows`, with only each row's text."""
+    transcribe = our_rows(*arguments, **options)
+    return lambda clips: [row["text"] for row in transcribe(clips)]
+
+
+def our_rows(
+    model: str,
+    mode: str = "exact",
+    detect_speech: bool = False,
+    precision: str | None = None,
+    **backend: Any,
 ) -> Model:
     from shardwork.inference.media.audio.vad import SpeechDetector
 
-    settings = TorchSettings.model_validate({"model": model, "mode": mode}).with_precision(
-        precision
-    )
+    settings = TorchSettings.model_validate(
+        {"model": model, "mode": mode, **backend}
+    ).with_precision(precision)
     loaded = settings.build(BackendContext(load_task("transcribe"))).load(
         None, threads=1, gpu=False
     )
@@ -36,11 +46,11 @@ def our_speech(
             for clip, speech in zip_longest(clips, SpeechDetector.finish_all(detectors))
         ]
 
-    def transcribe(clips: Sequence[Clip]) -> list[str]:
+    def transcribe(clips: Sequence[Clip]) -> list[Any]:
         # As the engine does, within a unit.
         order = sorted(range(len(clips)), key=lambda index: len(clips[index].samples))
         answers = loaded(recordings([clips[index] for index in order]))
-        return [answers[place]["text"] for place in np.argsort(order)]
+        return [answers[place] for place in np.argsort(order)]
 
     return transcribe
 

@@ -2,7 +2,7 @@
 
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,6 +45,33 @@ def long_recordings(data: Path) -> list[Clip]:
         samples = np.concatenate([np.pad(clip.samples, (0, gap)) for clip in some])
         found.append(Clip("joined", samples, " ".join(clip.text for clip in some)))
     return found
+
+
+class Conversation(NamedTuple):
+    whole: Clip
+    turns: list[tuple[float, float, Clip]]
+    """Each with its start and end, and its clip at its level."""
+
+
+def conversation(turns: Sequence[Clip], decibels: float, pause: float = 0.5) -> Conversation:
+    """Clips one after another, of which every second is so much quieter."""
+    timed, parts, start = [], [], 0.0
+    for number, clip in enumerate(turns):
+        gain = 0.7 * 10 ** (-decibels * (number % 2) / 20) / np.abs(clip.samples).max()
+        samples = (clip.samples * gain).astype(np.float32)
+        timed.append((start, start + len(samples) / RATE, clip._replace(samples=samples)))
+        parts.append(np.pad(samples, (0, round(pause * RATE))))
+        start += len(parts[-1]) / RATE
+    text = " ".join(clip.text for clip in turns)
+    return Conversation(Clip(turns[0].name, np.concatenate(parts), text), timed)
+
+
+def conversations(data: Path, decibels: float = 18, seed: int = 0) -> list[Conversation]:
+    """Of eight short clips each, in a random order."""
+    short = clips(data / "speech")
+    order = np.random.default_rng(seed).permutation(len(short))
+    groups = [order[start : start + 8] for start in range(0, len(order), 8)]
+    return [conversation([short[index] for index in group], decibels) for group in groups]
 
 
 def in_noise(clip: Clip, decibels: float = 10) -> Clip:

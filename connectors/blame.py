@@ -2,7 +2,7 @@
 
 It does only if it follows that row while a control gets through. A control is another row, best one
 that is known to be good, which is tried after the fault and in the same place. Readers, local
-models, `clean`, endpoints and cloud batches gather the evidence in their own ways, and all ask
+models, steps, endpoints and cloud batches gather the evidence in their own ways, and all ask
 `judge`.
 """
 

@@ -36,6 +36,10 @@ class StoreError(RowError):
     """A failed request for one object in a store. The cause `unavailable` is transient."""
 
 
+class UserCodeError(RowError):
+    """An exception from a model or a step. The row may not be its cause."""
+
+
 class FatalError(Exception):
     """An error with which no row can succeed. The run stops, and its rows stay pending."""
 

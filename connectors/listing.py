@@ -3,8 +3,9 @@
 import re
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
+from itertools import compress
 from typing import NamedTuple
 
 from shardwork.connectors import uris
@@ -35,6 +36,13 @@ FileFilter = Callable[[str, bool], bool]
 """Whether to read a file, given its URI and whether the user named it or its extension."""
 
 
+class ContentCheck(NamedTuple):
+    """For extensions that do not tell whether a file is wanted: the test of its first kilobyte."""
+
+    extensions: tuple[str, ...]
+    is_wanted: Callable[[bytes], bool]
+
+
 class _InputPattern(NamedTuple):
     """One entry of `input.uri`, resolved to a file, a folder or a glob."""
 
@@ -52,7 +60,13 @@ class Listing:
     """A streaming listing of a corpus. It returns each file once, in batches, and keeps none."""
 
     def __init__(
-        self, stores: Stores, names: Sequence[str], wanted: FileFilter, kind: str, output: str = ""
+        self,
+        stores: Stores,
+        names: Sequence[str],
+        wanted: FileFilter,
+        kind: str,
+        output: str = "",
+        content: ContentCheck | None = None,
     ) -> None:
         """List the first batch. Raises SetupError if one of `names` matches no wanted file.
 
@@ -60,6 +74,8 @@ class Listing:
         """
         self._names = names
         self._wanted = wanted
+        self._stores = stores
+        self._content = content
         self._kind = kind
         self._batch_files = stores.tuning.listing_batch_files
         self._patterns = list(thread_map(partial(_resolve, stores), names))
@@ -133,12 +149,13 @@ class Listing:
             message += f" Skipped: {describe_skipped(skipped)}."
         return SetupError(message)
 
-    def _included(self, index: int, entries: Iterable[Entry]) -> Iterator[Entry]:
+    def _included(self, index: int, entries: Sequence[Entry]) -> Iterator[Entry]:
         """Yield the files to read from one page of a pattern, and count the skipped ones."""
         pattern = self._patterns[index]
         overlaps = self._overlaps.get(index, ())
+        unwanted = self._of_other_content(pattern, entries)
         for entry in entries:
-            status = self._status(pattern, entry.uri)
+            status = "other_kind" if entry.uri in unwanted else self._status(pattern, entry.uri)
             if status is None:
                 continue
             if status == _INCLUDED:
@@ -152,6 +169,22 @@ class Listing:
                 yield entry
             else:
                 self.skipped[status] += 1
+
+    def _of_other_content(self, pattern: _InputPattern, entries: Sequence[Entry]) -> set[str]:
+        """The files that only their extension would include. One that cannot be read stays."""
+        content = self._content
+        if not (content and content.extensions) or pattern.names_file:
+            return set()
+
+        def is_other(uri: str) -> bool:
+            try:
+                return not content.is_wanted(self._stores.with_attempts(3).read(uri, 0, 1024))
+            except StoreError:
+                return False
+
+        named = (entry.uri for entry in entries if entry.uri.lower().endswith(content.extensions))
+        doubtful = [uri for uri in named if self._status(pattern, uri) == _INCLUDED]
+        return set(compress(doubtful, thread_map(is_other, doubtful))) if doubtful else set()
 
     def _update_overlap(self, uri: str, status: str) -> bool:
         """Record the status of a file that several patterns match. False if it changes nothing.

@@ -57,3 +57,13 @@ def bounded_slices(table: T, max_bytes: int) -> Iterator[T]:
 
 def _is_small(table: pa.Table) -> bool:
     return bool(table.get_total_buffer_size() <= _MAX_COPIED_BYTES)
+
+
+def with_schema(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    """The table's columns that the schema names, and nulls for those that it lacks."""
+    present = set(table.column_names)
+    columns = [
+        table[field.name] if field.name in present else pa.nulls(len(table), field.type)
+        for field in schema
+    ]
+    return pa.table(columns, schema=schema)

@@ -1,9 +1,9 @@
-"""Speaks the demo's sentences into demo/clips, in a mix of formats.
+"""Speaks the demo's sentences into demo/clips, in a mix of formats, and a call into demo/stereo.
 
 The voice is Piper's en_US-ljspeech-medium, trained on the public-domain LJ Speech recordings.
 The clips are committed, so this is needed only to change them:
 
-    pip install piper-tts huggingface-hub av && python demo/make_clips.py
+    pip install piper-tts huggingface-hub av soundfile && python demo/make_clips.py
 """
 
 import io
@@ -12,6 +12,8 @@ import wave
 from pathlib import Path
 
 import av
+import numpy as np
+import soundfile
 from huggingface_hub import hf_hub_download
 from piper import PiperVoice
 
@@ -37,6 +39,25 @@ SENTENCES = {
     "notes/train.mp3": "The morning train was late because of the snow.",
     "notes/weather.opus": "Expect light rain in the afternoon and a cold wind from the north.",
 }
+CALL = (
+    "Thank you for calling. How can I help you?",
+    "Hello, my name is Maria Lopez, and my package is late.",
+    "I am sorry to hear that. What is the number of your order?",
+    "The number is four, seven, two, nine, five.",
+    "Thank you. It will arrive tomorrow morning.",
+)
+"""The agent and the customer take turns."""
+CROSSTALK = 0.05
+
+
+def write_call(voice: PiperVoice, path: Path) -> None:
+    rate, turns = voice.config.sample_rate, []
+    for number, text in enumerate(CALL):
+        spoken = np.concatenate([chunk.audio_float_array for chunk in voice.synthesize(text)])
+        gains = (CROSSTALK, 1) if number % 2 else (1, CROSSTALK)
+        turns.append(0.7 * np.outer(np.pad(spoken, (0, rate // 2)), gains))
+    path.parent.mkdir(exist_ok=True)
+    soundfile.write(path, np.concatenate(turns), rate)
 
 
 def write_clip(voice: PiperVoice, sentence: str, path: Path) -> None:
@@ -58,6 +79,7 @@ def main() -> None:
     voice = PiperVoice.load(hf_hub_download("rhasspy/piper-voices", VOICE), config)
     for name, sentence in SENTENCES.items():
         write_clip(voice, sentence, folder / "clips" / name)
+    write_call(voice, folder / "stereo/order.ogg")
     (folder / "clips/calls/broken.mp3").write_text("<html>404 Not Found</html>\n")
     rows = (
         json.dumps({"audio": f"clips/{name}", "text": text}) for name, text in SENTENCES.items()

@@ -15,6 +15,7 @@ from shardwork.inference.backends.registry import BACKENDS as BACKEND_TYPES
 from shardwork.inference.backends.remote import RemoteSettings
 from shardwork.inference.endpoints.config import Column, RequestSettings
 from shardwork.inference.settings import MayChange
+from shardwork.inference.steps.registry import STEPS
 from shardwork.jobs.config.job import Job
 from shardwork.jobs.config.storage import Storage
 
@@ -56,12 +57,16 @@ def schema() -> str:
         (kinds["Input"]["properties"], "uri"),
         (kinds["Input"]["properties"], "keep"),
         (top, "clean"),
+        (top, "steps"),
+        (top, "drop"),
     ):
         allow(place, name, text)
     allow(top, "input", text, {"type": "array", "items": text})
     choices = [{"$ref": f"#/$defs/{one.__name__}"} for one in BACKENDS]
     top["backend"] = {"anyOf": choices, "description": top["backend"]["description"]}
     del kinds["PrepareSettings"]
+    for name in ("ClassStep", "FunctionStep"):
+        kinds[name]["required"].remove("type")
     for backend in BACKENDS:
         one = kinds[backend.__name__]
         if one["properties"]["type"]["default"] not in ("torch", "python"):
@@ -107,6 +112,7 @@ def reference() -> str:
         _table("response", "backend.response.<column>.", Column),
         _table("rate", "backend.rate.", Rate, all_may_change=rate_may_change),
     ]
+    tables += [_table(f"Step: {name}", "steps.<n>.", step) for name, step in STEPS.items()]
     return "\n\n".join([_OPENING.strip(), *tables]) + "\n"
 
 

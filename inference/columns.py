@@ -22,6 +22,14 @@ MAX_ANSWER_BYTES = 2000 << 20
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
+class UnfitAnswer(RowError):
+    """A value of an answer does not fit its column. The reason may quote it."""
+
+    def __init__(self, field: pa.Field, reason: str) -> None:
+        self.without_value = f"The answer's {field.name!r} is not {field.type}"
+        super().__init__("model_error", f"{self.without_value}: {reason}")
+
+
 def type_named(setting: str, alias: str) -> pa.DataType:
     """Return the Arrow type that a setting names, such as `int64` or `list<float32>`."""
     if inner := re.fullmatch(r"list[<\[](.+)[>\]]", alias):
@@ -70,6 +78,13 @@ def parsed_array(values: Sequence[Any], type: pa.DataType) -> pa.Array:
     elif pa.types.is_signed_integer(type):
         _require_spelled(text.filter(pc.less(column, 0)), "-")
     return column
+
+
+def kept_array(values: Sequence[Any], type: pa.DataType) -> tuple[pa.Array, list[int]]:
+    """The values in a kept column's type, and the positions of those that do not fit it."""
+    if is_text(type):
+        return pa.array([as_text(value) for value in values], type), []
+    return convert_each(partial(parsed_array, type=type), values, type)
 
 
 def _is_no_float(value: Any) -> bool:
@@ -196,6 +211,18 @@ def as_table(answers: Sequence[dict[str, Any]], schema: pa.Schema) -> pa.Table:
     return pa.Table.from_arrays(columns, schema=schema)
 
 
+def as_table_unquoted(answers: Sequence[dict[str, Any]], schema: pa.Schema) -> pa.Table:
+    """As `as_table`, but no error quotes what an answer holds."""
+    keys = set().union(*answers)
+    check_declared(
+        (key if str(key).isidentifier() else "..." for key in keys - {*schema.names}), schema
+    )
+    try:
+        return as_table(answers, schema)
+    except UnfitAnswer as error:
+        raise RowError(error.cause, f"{error.without_value}.") from None
+
+
 def check_declared(names: Iterable[str], schema: pa.Schema) -> None:
     if undeclared := set(names).difference(schema.names):
         raise RowError(
@@ -222,9 +249,7 @@ def answer_array(values: pa.Array | Sequence[Any], field: pa.Field) -> pa.Array:
         raise RowError("unavailable", "The worker ran out of memory on the answer.") from None
     # A model's own objects can raise anything.
     except Exception as error:
-        reason = describe(error).removeprefix("ValueError: ")
-        message = f"The answer's {field.name!r} is not {field.type}: {reason}"
-        raise RowError("model_error", message) from error
+        raise UnfitAnswer(field, describe(error).removeprefix("ValueError: ")) from error
 
 
 def _converted(values: pa.Array | Sequence[Any], type: pa.DataType) -> pa.Array:

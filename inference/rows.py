@@ -16,6 +16,11 @@ Answers: TypeAlias = "Sequence[Answer] | pa.RecordBatch"
 """A batch's results. A record batch has exactly the backend's columns."""
 
 
+def kept_column(name: str) -> str:
+    """The column that holds a kept field."""
+    return f"input_{name}"
+
+
 @dataclass(slots=True)
 class RowInput:
     """What one row gives its task, apart from the media itself."""
@@ -27,6 +32,7 @@ class RowInput:
     language: str | None = None
     threshold: float | None = None
     """In place of the model's own. Only a request to `serve` sets it."""
+    audio_track: int | None = None
 
 
 class Preprocessor(Protocol):

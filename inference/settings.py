@@ -1,6 +1,21 @@
 """What all settings classes share, and the limits that decoders and the server apply."""
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
+from typing import Any, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ModelWrapValidatorHandler,
+    PositiveFloat,
+    PositiveInt,
+    PrivateAttr,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
+
+from shardwork.connectors import secrets
 
 
 class MayChange:
@@ -23,6 +38,30 @@ class Settings(BaseModel):
     )
 
 
+class SettingsWithSecrets(Settings):
+    """A section whose `options` or `params` may have come from secret variables."""
+
+    _secrets: dict[secrets.Place, secrets.Secret] = PrivateAttr({})
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _remember_secrets(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        """Note which options were given as secrets. Their user gets them as plain text."""
+        marks = secrets.marks_in(given)
+        if not marks:
+            return validate(given)
+        plain = {place: str(secret) for place, secret in marks.items()}
+        settings = validate(secrets.with_marks(given, plain))
+        settings._secrets = {
+            place: secret for place, secret in marks.items() if {"options", "params"} & {*place}
+        }
+        return settings
+
+    @model_serializer(mode="wrap")
+    def _mark_secrets(self, serialize: SerializerFunctionWrapHandler) -> Any:
+        return secrets.with_marks(serialize(self), self._secrets)
+
+
 class MediaLimits(Settings):
     """The limits on one row's media."""
 
@@ -40,7 +79,7 @@ class ServingLimits(MediaLimits):
     row_timeout: PositiveFloat = Field(
         300,
         le=1e7,
-        description="Seconds that decoding a row's media, a model call, `clean` or an endpoint "
+        description="Seconds that decoding a row's media, a model call, a step or an endpoint "
         "call may go without progress. In a run, loading the model may take ten times as long.",
     )
     max_body_bytes: PositiveInt = Field(

@@ -1,10 +1,11 @@
 """What passes between the driver and the workers."""
 
+import os
 import sys
 import traceback
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,7 +16,9 @@ from shardwork.connectors.ratelimit.coordinator import Quota, Usage
 from shardwork.connectors.secrets import find, scrub
 from shardwork.connectors.text import storable
 from shardwork.inference.backends.base import Backend
-from shardwork.jobs.config.job import Job, build_backend
+from shardwork.inference.steps.base import StepPins
+from shardwork.inference.steps.chain import Steps
+from shardwork.jobs.config.job import Job, build_backend, build_steps
 from shardwork.jobs.monitoring.timing import Timing
 from shardwork.jobs.output.counts import RowCounts
 from shardwork.jobs.output.state import Output
@@ -30,8 +33,11 @@ class RunContext:
     job: Job
     output: Output
     schema: pa.Schema
+    full_schema: pa.Schema
+    """With the columns that are dropped."""
     pin: str | None
     """The model's hub commit."""
+    step_pins: StepPins
     folder: str
     """The driver's current directory."""
     staging: str
@@ -46,10 +52,16 @@ class RunContext:
     """For a backend that takes record batches: the fields that it reads."""
     cloud_folder: str | None = None
     """For a batch service: where the workers stage its requests."""
+    checkpoint_key: bytes = field(default_factory=partial(os.urandom, 32), repr=False)
+    """It is never stored, so a checkpoint cannot be read once the run has ended."""
 
     @property
     def backend(self) -> Backend[Any]:
         return build_backend(self.job, self.output.stores, self.folder)
+
+    @property
+    def steps(self) -> Steps:
+        return build_steps(self.job, self.output.stores, self.folder, self.step_pins)
 
     @property
     def takes_records(self) -> bool:
@@ -148,6 +160,7 @@ class UnitResult:
     file_bytes: int = 0
     """The size of its media once decoded and, if its rows are files, as stored."""
     spilled: Sequence[str] = ()
+    """The objects in the run's folder that are of no use once it is committed."""
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,13 @@ def load_model(model_dir: str, code_dir: str) -> Service:
         for name, path in job.backend.paths().items()
         if "://" not in path
     }
+    steps = [
+        step.with_model(os.path.join(model_dir, step.model_path)) if step.model_path else step
+        for step in job.steps
+    ]
     os.chdir(code_dir)
-    return load_service(job.model_copy(update={"backend": job.backend.model_copy(update=paths)}))
+    backend = job.backend.model_copy(update=paths)
+    return load_service(job.model_copy(update={"backend": backend, "steps": steps}))
 
 
 def input_fn(body: str | bytearray, content_type: str | None) -> tuple[bytes, str]:

@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from shardwork.connectors import tables
 from shardwork.connectors.errors import RowError
-from shardwork.inference.backends.user_model import MAX_BATCH_BYTES, in_bounded_batches
 from shardwork.inference.columns import answer_array, check_declared, input_batch
+from shardwork.inference.media.plain import MAX_BATCH_BYTES, in_bounded_batches
 from shardwork.inference.media.records import RecordItem
 
 _CALL_SECONDS = 0.5

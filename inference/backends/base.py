@@ -14,23 +14,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
-from pydantic import (
-    Field,
-    ModelWrapValidatorHandler,
-    PrivateAttr,
-    SerializerFunctionWrapHandler,
-    model_serializer,
-    model_validator,
-)
+from pydantic import Field, PrivateAttr
 
-from shardwork.connectors import secrets
 from shardwork.connectors.errors import FatalError, RowError
 from shardwork.connectors.ratelimit.coordinator import Quota, Usage
 from shardwork.connectors.ratelimit.limiter import CoordinatorLink
 from shardwork.connectors.stores.client import Stores
 from shardwork.inference.pinned_files import FilesPin, PinnedFiles
 from shardwork.inference.rows import Answers, Preprocessor
-from shardwork.inference.settings import ServingLimits, Settings
+from shardwork.inference.settings import ServingLimits, SettingsWithSecrets
 from shardwork.inference.unit_size import UnitSize
 
 if TYPE_CHECKING:
@@ -44,7 +36,7 @@ UNRECORDED = "unrecorded"
 """The precision of an output of release 0.1.0, in which it followed from the device alone."""
 
 
-class BackendSettings(Settings):
+class BackendSettings(SettingsWithSecrets):
     """The `backend` section of a job. A subclass gives `type` its one value, and has `build`."""
 
     type: str
@@ -53,27 +45,8 @@ class BackendSettings(Settings):
         description="Free text, by which `status` and `report` count rows. Change it when the "
         "model behind an endpoint changes.",
     )
-    _secrets: dict[secrets.Place, secrets.Secret] = PrivateAttr({})
     _pins: dict[str, FilesPin] = PrivateAttr({})
     _precision: str | None = PrivateAttr(None)
-
-    @model_validator(mode="wrap")
-    @classmethod
-    def _remember_secrets(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
-        """Note which options were given as secrets. The backend gets them as plain text."""
-        marks = secrets.marks_in(given)
-        if not marks:
-            return validate(given)
-        plain = {place: str(secret) for place, secret in marks.items()}
-        settings = validate(secrets.with_marks(given, plain))
-        settings._secrets = {
-            place: secret for place, secret in marks.items() if {"options", "params"} & {*place}
-        }
-        return settings
-
-    @model_serializer(mode="wrap")
-    def _mark_secrets(self, serialize: SerializerFunctionWrapHandler) -> Any:
-        return secrets.with_marks(serialize(self), self._secrets)
 
     @abstractmethod
     def build(self, context: BackendContext) -> Backend[Any]:
@@ -81,6 +54,15 @@ class BackendSettings(Settings):
 
     def with_defaults(self, task: Task) -> Self:
         """The settings with the defaults that depend on the task."""
+        return self
+
+    @property
+    def names_speakers(self) -> bool:
+        """Whether its `segments` have a `speaker`."""
+        return False
+
+    def with_word_times(self) -> Self:
+        """The settings for a job that has speakers, with word times if a setting gives them."""
         return self
 
     def check_task(self, task: Task, media_field: str | None) -> None:
@@ -131,6 +113,8 @@ class BackendContext:
     """The driver's current directory, where the user's modules are."""
     requires_gpu: bool = False
     """Whether the job asks for a GPU, and would not merely take one."""
+    quotes_rows: bool = True
+    """Whether a message may quote a reply, which a step or `drop` may be there to remove."""
 
     @property
     def has_media(self) -> bool:
@@ -155,6 +139,8 @@ class Profile:
     """How many shards one runner is given at once, each from its own thread."""
     takes_records: bool = False
     """An item is the row's record, unchanged."""
+    has_plain_items: bool = False
+    """Its items are those of a user's class, so steps need not read the rows again."""
     stores_input: bool = False
     """Its answers hold the input itself, in place of the task's columns."""
 

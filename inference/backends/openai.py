@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import Field
@@ -53,6 +53,14 @@ class OpenAISettings(HttpSettings):
     @property
     def language_key(self) -> str:
         return "languages[]" if "gpt-transcribe" in self.model else "language"
+
+    def with_word_times(self) -> Self:
+        params = self.request.params
+        if any(name.startswith("timestamp_granularities") for name in params):
+            return self
+        times = {"response_format": "verbose_json", "timestamp_granularities": ["word", "segment"]}
+        request = self.request.model_copy(update={"params": times | params})
+        return self.model_copy(update={"request": request})
 
     def _with_service_defaults(self, task: Task, has_media: bool) -> RequestSettings:
         request = self.request

@@ -87,7 +87,10 @@ class PythonBackend(LocalBackend[PythonSettings]):
     def profile(self) -> Profile:
         module = module_of(self.settings.class_)
         return Profile(
-            may_use_gpu=True, takes_records=not self.context.has_media, modules=(module,)
+            may_use_gpu=True,
+            takes_records=not self.context.has_media,
+            has_plain_items=self.context.has_media,
+            modules=(module,),
         )
 
     def require_packages(self) -> None:

@@ -119,6 +119,7 @@ class RemoteBackend(Backend[R]):
             task.columns,
             task.remote.columns,
             keep_response=settings.keep_response,
+            quotes=self.context.quotes_rows,
         )
         serializer = self._serializer(request)
         return task.remote.encoder()(serializer, reader, self.context.limits, self.audio_formats)

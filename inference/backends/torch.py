@@ -83,6 +83,15 @@ class TorchSettings(ModelSettings, BackendSettings):
                 is_set = getattr(self, name) != TorchSettings.model_fields[name].default
                 if is_set and name not in task.torch.settings:
                     raise ValueError(f"backend.{name} is only for task: {other.name}")
+        if self.channel_names and self.channels != "split":
+            raise ValueError("backend.channel_names needs backend.channels: split")
+
+    @property
+    def names_speakers(self) -> bool:
+        return bool(self.channel_names)
+
+    def with_word_times(self) -> Self:
+        return self.model_copy(update={"timestamps": "words"})
 
     def paths(self) -> dict[str, str]:
         return {"model": self.model} if is_path(self.model) else {}
@@ -103,6 +112,7 @@ class TorchBackend(LocalBackend[TorchSettings]):
             expects_gpu=True,
             max_gpus=1,
             workers_per_preprocessor=4,
+            has_plain_items=self.context.task.media.is_timed and self.settings.channels == "mix",
             packages=_PACKAGES,
         )
 

@@ -1,16 +1,11 @@
 """Calls a user's class with plain dicts and arrays, and checks what it returns."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shardwork.connectors.bisection import halves
-from shardwork.inference.media.audio.recording import Recording
-from shardwork.inference.media.images.picture import ImageItem
-from shardwork.inference.media.records import RecordItem
+from shardwork.inference.media.plain import in_bounded_batches, plain_copy
 from shardwork.inference.rows import Answer
-
-MAX_BATCH_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -25,7 +20,7 @@ class UserModel:
             return self._call_checked(list(items))
         answers: list[Answer] = []
         for batch in in_bounded_batches(items):
-            answers += self._call_checked([_plain_copy(item) for item in batch])
+            answers += self._call_checked([plain_copy(item) for item in batch])
         return answers
 
     def _call_checked(self, items: list[Any]) -> Sequence[Answer]:
@@ -35,28 +30,3 @@ class UserModel:
             got = len(answers) if isinstance(answers, list) else f"a {type(answers).__name__}"
             raise TypeError(f"__call__ must return a list of {count} dicts, and gave {got}")
         return answers
-
-
-def in_bounded_batches(items: Sequence[Any]) -> Iterator[Sequence[Any]]:
-    """A class takes whole arrays, so hours of audio or huge photos do not all come at once."""
-    if len(items) > 1 and sum(map(_decoded_bytes, items)) > MAX_BATCH_BYTES:
-        for half in halves(list(items)):
-            yield from in_bounded_batches(half)
-    else:
-        yield items
-
-
-def _decoded_bytes(item: ImageItem | Recording | RecordItem) -> int:
-    if isinstance(item, ImageItem):
-        return 3 * item.width * item.height
-    return 4 * item.length if isinstance(item, Recording) else item.size
-
-
-def _plain_copy(item: ImageItem | Recording | RecordItem) -> Any:
-    """An item as the class gets it, and may change it. Media that is not held is decoded anew."""
-    if isinstance(item, RecordItem):
-        return item.read()
-    if isinstance(item, ImageItem):
-        (view,) = item.views()
-        return view.pixels.copy() if item.nbytes else view.pixels
-    return item.samples().copy() if item.nbytes else item.samples()

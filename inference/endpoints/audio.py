@@ -31,7 +31,7 @@ class AudioRequestEncoder(RequestEncoder):
     """The encoder for recordings. It sends the original file where it can, or else transcodes."""
 
     def inspect(self, row: RowInput, media: Media) -> RowRequest:
-        span = Slice(row.offset, row.duration)
+        span = Slice.of(row)
         seconds = sum(map(len, decode(media, span, self.limits.max_audio_seconds))) / RATE
         media_type, extension = MEDIA_TYPES.get(container_of(media), ("", ""))
         can_send_original = (
@@ -63,7 +63,7 @@ class AudioRequestEncoder(RequestEncoder):
             )
         if self.settings.max_seconds:
             max_samples = min(max_samples, round(self.settings.max_seconds * RATE))
-        span = Slice(row.offset, row.duration)
+        span = Slice.of(row)
         blocks = decode(request.media, span, self.limits.max_audio_seconds)
         windows = split_into_windows(blocks, max_samples) if duration else [np.zeros(0, np.float32)]
         start = 0

@@ -40,8 +40,7 @@ def exchange(
     """Build the call for a batch of chunks. Its parser raises if no response can be used."""
 
     def bad_response(error: Exception, reply: bytes) -> CallError:
-        message = f"{excerpt(str(error), secrets)} {excerpt(reply, secrets)}"
-        return CallError("bad_response", message)
+        return CallError("bad_response", encoder.reader.complaint(error, reply, secrets))
 
     def read(body: bytes) -> Sequence[Answer | CallError]:
         try:

@@ -12,7 +12,7 @@ from shardwork.connectors.media import Media
 from shardwork.inference.endpoints import detections
 from shardwork.inference.endpoints.requests import Chunk, RequestEncoder, RowRequest, too_large
 from shardwork.inference.endpoints.serialize import Blob
-from shardwork.inference.media.images.decoding import decode, upright_format
+from shardwork.inference.media.images.decoding import decode, decode_with_format
 from shardwork.inference.media.images.formats import MEDIA_TYPES
 from shardwork.inference.rows import Answer, RowInput
 
@@ -28,8 +28,7 @@ class ImageRequestEncoder(RequestEncoder):
 
     def inspect(self, row: RowInput, media: Media) -> RowRequest:
         # A JPEG is read to its end at an eighth of its size too.
-        width, height, _ = decode(media, self.limits.max_image_pixels, min_side=1)
-        format = upright_format(media)
+        (width, height, _), format = decode_with_format(media, self.limits.max_image_pixels, 1)
         fits = max(width, height) <= (self.settings.max_side or math.inf)
         original = None
         if format and format in MEDIA_TYPES and fits and not self.settings.transcode:

@@ -10,6 +10,7 @@ import jmespath
 import pyarrow as pa
 from jmespath.visitor import TreeInterpreter
 
+from shardwork.connectors.endpoints.calls import excerpt
 from shardwork.connectors.errors import Cause, RowError, SetupError
 from shardwork.connectors.text import storable
 from shardwork.inference.columns import UNCONVERTIBLE, as_text, exact_array, type_named
@@ -18,6 +19,10 @@ from shardwork.inference.rows import Answer
 
 RAW = "raw_response"
 UNREADABLE = (ValueError, TypeError, OverflowError, RecursionError)
+UNQUOTED = (
+    "The reply does not have the form that the job expects. It is not quoted, since the job has "
+    "`steps` or `drop`. To see it, try the job without them."
+)
 
 _LIST_KEYS = ("predictions", "outputs", "results", "data")
 
@@ -37,9 +42,12 @@ class ResponseReader:
         fixed_columns: pa.Schema,
         *,
         keep_response: bool,
+        quotes: bool = True,
     ) -> None:
         """Read the task's columns, and the `fixed_columns` that every response adds."""
         self.settings = settings
+        self.quotes = quotes
+        """Whether a message may quote a reply."""
         self._request = request
         self._keep_response = keep_response
         built_in = task_columns.names + fixed_columns.names
@@ -79,6 +87,12 @@ class ResponseReader:
         if len(reply) != count:
             raise ValueError(f"The reply has {len(reply)} answer(s) for {count} row(s).")
         return reply
+
+    def complaint(self, error: Exception, reply: bytes | str, secrets: Sequence[str]) -> str:
+        """The message of a `bad_response`, given what one of the other methods has raised."""
+        if not self.quotes:
+            return UNQUOTED
+        return f"{excerpt(str(error), secrets)} {excerpt(reply, secrets)}"
 
     def value(self, name: str, response: Any) -> Any:
         """Return what the path of the column `name` finds."""

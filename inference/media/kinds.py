@@ -35,6 +35,9 @@ class MediaKind:
     request_settings: tuple[str, ...] = ()
     """The settings under `backend.request` that apply only to this kind."""
     transcodes: tuple[str, ...] = ()
+    shared_extensions: tuple[str, ...] = ()
+    """Those that other kinds of file have too. `is_media` tells from a file's first kilobyte."""
+    is_media: Callable[[bytes], bool] = bool
     is_timed: bool = False
     """Whether a row can be a slice of a file, and has a duration and a language."""
 
@@ -55,6 +58,8 @@ AUDIO = MediaKind(
     mixed_content_type="audio/x-audio",
     request_settings=("max_seconds",),
     transcodes=("wav", "flac"),
+    shared_extensions=audio_formats.SHARED_EXTENSIONS,
+    is_media=audio_formats.is_transport_stream,
     is_timed=True,
 )
 

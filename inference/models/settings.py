@@ -48,6 +48,9 @@ class ModelSettings(Settings):
     channels: Literal["mix", "split"] = Field(
         "mix", description="`split` transcribes each channel separately, and fills `segments`."
     )
+    channel_names: list[Annotated[str, Field(min_length=1)]] = Field(
+        [], description="With `split`: each channel's `speaker`, such as `[agent, customer]`."
+    )
     translate: bool = Field(
         False, description="Whisper writes English. `language` stays the spoken one."
     )

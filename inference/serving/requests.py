@@ -5,7 +5,7 @@ import json
 import re
 from codecs import BOM_UTF8
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from shardwork.connectors.errors import RowError
@@ -62,6 +62,7 @@ class RequestParser:
 
     task: Task
     media_field: str | None
+    audio_track: int | None = None
     """The job's `input.media`."""
 
     def check_content_type(self, content_type: str) -> str:
@@ -108,6 +109,10 @@ class RequestParser:
 
     def parse_row(self, item: Any, request_parameters: Any) -> ParsedRow:
         """Parse one of a request's items. Raises RowError."""
+        row, media = self._parse_row(item, request_parameters)
+        return ParsedRow(replace(row, audio_track=self.audio_track), media)
+
+    def _parse_row(self, item: Any, request_parameters: Any) -> ParsedRow:
         if isinstance(item, ParsedRow):
             return item
         if isinstance(item, bytes):
@@ -124,7 +129,9 @@ class RequestParser:
             return ParsedRow(RowInput(fields, self.media_field), media)
         row_parameters = _require_object(record.get("parameters") or {}, "`parameters`")
         defaults = _require_object(request_parameters or {}, "`parameters`")
-        return ParsedRow(self.task.read_parameters({**defaults, **row_parameters, **record}), media)
+        fields = {**defaults, **row_parameters, **record}
+        del fields[key]
+        return ParsedRow(replace(self.task.read_parameters(fields), record=fields), media)
 
     def _media_key(self, record: dict[str, Any]) -> str:
         keys = [key for key in (self.media_field, *_MEDIA_KEYS) if key]

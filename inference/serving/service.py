@@ -10,12 +10,12 @@ import pyarrow as pa
 from shardwork.connectors.bisection import bisect
 from shardwork.connectors.errors import Cause, RowError, describe
 from shardwork.inference.backends.local import call_model
-from shardwork.inference.cleaning import Cleaner
-from shardwork.inference.columns import as_table
 from shardwork.inference.endpoints.serialize import json_bytes
 from shardwork.inference.models.devices import is_out_of_memory
 from shardwork.inference.rows import Answer, Model, Preprocessor, RowInput
 from shardwork.inference.serving.requests import ParsedRequest, RequestParser
+from shardwork.inference.serving.steps import ServedSteps
+from shardwork.inference.steps.chain import StepRow
 
 ServedResult = bytes | RowError
 """A row's error, or its answer as JSON, which is far smaller than its Python objects."""
@@ -31,6 +31,7 @@ class PreprocessedRow(NamedTuple):
 
     item: Any
     input: RowInput
+    step_item: Any = None
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,7 @@ class Service:
     """Released SageMaker handlers use it by this name."""
     preprocessor: Preprocessor
     model: Model
-    columns: pa.Schema
-    cleaner: Cleaner
+    steps: ServedSteps
     scrub: Callable[[str], str]
 
     def answer(self, parsed: ParsedRequest) -> list[ServedResult]:
@@ -62,8 +62,10 @@ class Service:
             try:
                 row, media = self.dialect.parse_row(raw, parsed.parameters)
                 item, _ = self.preprocessor.encode(row, media, byte_budget)
-                rows.append(PreprocessedRow(item, row))
                 byte_budget = max(byte_budget - item.nbytes, 0)
+                step_item = self.steps.item(row, media, byte_budget)
+                byte_budget = max(byte_budget - (step_item.nbytes if step_item else 0), 0)
+                rows.append(PreprocessedRow(item, row, step_item))
             except Exception as error:
                 rows.append(self._row_error(error, "corrupt"))
         return rows
@@ -77,7 +79,7 @@ class Service:
             if isinstance(answers, RowError):
                 results.append(answers)
             else:
-                results += map(self._serialize, answers, batch)
+                results += self._finish(batch, answers)
         return results
 
     def _call(self, rows: list[PreprocessedRow]) -> list[Answer]:
@@ -92,11 +94,33 @@ class Service:
                 _log.warning("The model failed on a row. %s", self.scrub(describe(error)))
             raise self._row_error(error, "model_error") from None
 
+    def _finish(
+        self, rows: Sequence[PreprocessedRow], answers: Sequence[Answer]
+    ) -> list[ServedResult]:
+        """Apply the steps, and bisect the batch if one raises."""
+        results: dict[int, ServedResult] = {}
+        step_rows: dict[int, StepRow] = {}
+        for place, (row, answer) in enumerate(zip(rows, answers, strict=True)):
+            try:
+                step_rows[place] = self.steps.before(row.input, row.step_item, answer)
+            except Exception as error:
+                results[place] = self._row_error(error, "model_error")
+
+        def call(places: list[int]) -> list[Answer]:
+            return self.steps.chain([step_rows[place] for place in places])
+
+        for places, changed in bisect(call, list(step_rows), Exception):
+            if isinstance(changed, Exception):
+                results[places[0]] = self._row_error(changed, "model_error")
+            else:
+                for place, one in zip(places, changed, strict=True):
+                    results[place] = self._serialize(one, rows[place])
+        return [results[place] for place in range(len(rows))]
+
     def _serialize(self, answer: Answer, row: PreprocessedRow) -> ServedResult:
         """Return the answer as JSON, with the columns and types that a batch job would write."""
         try:
-            (columns,) = as_table([self.cleaner(answer)], self.columns).to_pylist()
-            return json_bytes(self.dialect.task.served_answer(row.input, columns))
+            return json_bytes(self.dialect.task.served_answer(row.input, self.steps.after(answer)))
         except Exception as error:
             return self._row_error(error, "model_error")
 

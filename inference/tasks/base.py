@@ -104,6 +104,9 @@ class Task:
     can_clean: bool = False
     """Whether `clean` applies to its `text`."""
 
+    speaker_columns: pa.Schema | None = None
+    """Its columns in a job that has speakers."""
+
     torch: TorchSupport | None = None
     remote: RemoteSupport | None = None
 

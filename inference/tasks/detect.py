@@ -96,7 +96,7 @@ def _read_parameters(parameters: Mapping[str, Any]) -> RowInput:
 
 def _served_answer(row: RowInput, answer: Answer) -> Answer:
     """Applies a request's threshold, which a user's class is not told of."""
-    if row.threshold is None or not answer["detections"]:
+    if row.threshold is None or not answer.get("detections"):
         return answer
     kept = [
         found

@@ -6,7 +6,6 @@ from typing import Any
 import pyarrow as pa
 
 from shardwork.connectors.errors import RowError
-from shardwork.inference.cleaning import RAW_TEXT, spaces
 from shardwork.inference.endpoints.requests import RequestEncoder
 from shardwork.inference.languages import code_or_name
 from shardwork.inference.media.audio.preprocess import AudioPreprocessor
@@ -15,6 +14,7 @@ from shardwork.inference.media.kinds import AUDIO
 from shardwork.inference.models.source import ModelSource
 from shardwork.inference.rows import Answer, RowInput
 from shardwork.inference.settings import MediaLimits
+from shardwork.inference.steps.clean import RAW_TEXT, spaces
 from shardwork.inference.tasks.base import ModelLoader, RemoteSupport, Task, TorchSupport
 from shardwork.inference.tasks.extra_keys import known_keys_only
 from shardwork.inference.unit_size import UnitSize
@@ -30,10 +30,16 @@ _COLUMNS = pa.schema(
         ("segments", pa.list_(_SEGMENT)),
     ]
 )
+_SPEAKER_COLUMNS = _COLUMNS.set(
+    _COLUMNS.get_field_index("segments"),
+    pa.field("segments", pa.list_(pa.struct([*_SEGMENT, ("speaker", pa.string())]))),
+)
 
 
 def _complete(item: Recording, answer: Answer) -> Answer:
     segments = known_keys_only(answer.get("segments"), _COLUMNS.field("segments"))
+    if names := {track.channel: track.speaker for track in item.tracks if track.speaker}:
+        segments = [{**segment, "speaker": names.get(segment["channel"])} for segment in segments]
     return {"language": item.language, **answer, "segments": segments, "duration": item.seconds}
 
 
@@ -53,7 +59,10 @@ def _loader() -> ModelLoader:
 def _preprocessor(source: ModelSource, limits: MediaLimits) -> AudioPreprocessor:
     settings = source.settings
     return AudioPreprocessor(
-        limits, split_channels=settings.channels == "split", detect_speech=settings.speech_detection
+        limits,
+        split_channels=settings.channels == "split",
+        detect_speech=settings.speech_detection,
+        channel_names=settings.channel_names,
     )
 
 
@@ -73,7 +82,7 @@ def _read_parameters(parameters: Mapping[str, Any]) -> RowInput:
 
 def _served_answer(row: RowInput, answer: Answer) -> Answer:
     """Adds the text before and after cleaning, under the names that many clients read."""
-    text = answer["text"]
+    text = answer.get("text")
     if RAW_TEXT in answer:
         return {**answer, "transcript": answer[RAW_TEXT], "processed_transcript": text}
     return {**answer, "transcript": text, "processed_transcript": text and spaces(text)}
@@ -87,12 +96,14 @@ TASK = Task(
     batch_size=16,
     unit_size=_unit_size,
     can_clean=True,
+    speaker_columns=_SPEAKER_COLUMNS,
     torch=TorchSupport(
         default_model="openai/whisper-small",
         settings=(
             "language",
             "timestamps",
             "channels",
+            "channel_names",
             "translate",
             "prompt",
             "speech_detection",

@@ -120,20 +120,34 @@ def export(
     output: ExistingOutput,
     destination: Annotated[str, typer.Argument(metavar="DEST", help="A file or a folder.")],
     format: Annotated[
-        Literal["parquet", "jsonl", "csv", "srt", "vtt", "coco"] | None,
+        Literal["parquet", "jsonl", "csv", "srt", "vtt", "rttm", "coco"] | None,
         typer.Option(help="The format to write. [default: by the extension of DEST]"),
     ] = None,
     reference: Annotated[
         str | None, typer.Option(metavar="FILE", help="COCO annotations, whose ids to use.")
     ] = None,
+    max_line_chars: Annotated[
+        int | None, typer.Option(min=10, max=500, help="Of a subtitle. [default: 42]")
+    ] = None,
+    max_lines: Annotated[
+        int | None, typer.Option(min=1, max=10, help="Of a subtitle. [default: 2]")
+    ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace what is there.")] = False,
     as_json: Json = False,
 ) -> None:
     """Copy an output's rows into another format."""
-    from shardwork.jobs.commands.export import export, text
+    from shardwork.jobs.commands.export import cues, export, text
 
+    given = {"max_line_chars": max_line_chars, "max_lines": max_lines}
+    limits = {name: limit for name, limit in given.items() if limit}
+    layout = cues.Layout(**limits) if limits else None
     with plain_errors(as_json):
         result = export.export(
-            output, destination, format=format, reference=reference, overwrite=overwrite
+            output,
+            destination,
+            format=format,
+            reference=reference,
+            overwrite=overwrite,
+            layout=layout,
         )
     show_result(result, text.export_lines(result), as_json)

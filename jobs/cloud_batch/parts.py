@@ -22,12 +22,12 @@ from shardwork.jobs.worker.write import PartBuilder
 
 
 class PartStager(ExitStack):
-    """Stages parts. `clean` may hang or crash, so it runs in a worker, as for any backend."""
+    """Stages parts. A step may hang or crash, so steps run in a worker, as for any backend."""
 
     def __init__(self, context: RunContext) -> None:
         super().__init__()
         self._context = context
-        self._worker = self.enter_context(one_worker(context)) if context.job.clean else None
+        self._worker = self.enter_context(one_worker(context)) if context.steps else None
 
     def stage(
         self, work: WorkItem, pending: PendingRows, outcomes: Mapping[int, Answer | RowError | None]

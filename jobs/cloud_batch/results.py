@@ -8,10 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardwork.connectors.cloud_batch.service import CloudResult, UnreadOutput
-from shardwork.connectors.endpoints.calls import excerpt
 from shardwork.connectors.errors import RowError, StoreError
 from shardwork.inference.endpoints.requests import Chunk, RequestEncoder, RowRequest, StagedRow
-from shardwork.inference.endpoints.responses import UNREADABLE, error_in
+from shardwork.inference.endpoints.responses import UNQUOTED, UNREADABLE, error_in
 from shardwork.inference.rows import Answer
 
 
@@ -86,6 +85,8 @@ class BatchResults:
         if key is None or not (request := self._get("requests", key)):
             collected.remark = collected.remark or str(error or "")
             return
+        if error and error.cause == "bad_response" and not self._encoder.reader.quotes:
+            error = RowError(error.cause, UNQUOTED)
         outcome = error or self._read(response, *request)
         if key not in self.missing:
             collected.control_passed |= not isinstance(outcome, RowError)
@@ -103,8 +104,8 @@ class BatchResults:
         try:
             return error_in(response) or self._encoder.read(response, request, chunk)
         except UNREADABLE as problem:
-            quoted = excerpt(json.dumps(response), ())
-            return RowError("bad_response", f"{excerpt(str(problem), ())} {quoted}")
+            message = self._encoder.reader.complaint(problem, json.dumps(response), ())
+            return RowError("bad_response", message)
 
     def _put(self, table: str, key: str, value: object) -> None:
         self._database.execute(f"replace into {table} values (?, ?)", (key, pickle.dumps(value)))

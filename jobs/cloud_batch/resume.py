@@ -1,16 +1,15 @@
 """Takes over the batch that an earlier run left open, so that nothing is paid for twice."""
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 from shardwork.connectors.errors import FatalError, SetupError
-from shardwork.inference.cleaning import Cleaner
+from shardwork.inference.steps.base import StepPins
 from shardwork.jobs.cloud_batch.poll import JobPoller
 from shardwork.jobs.cloud_batch.resubmit import Resubmitter, cloud_backend
 from shardwork.jobs.cloud_batch.state import BatchState
-from shardwork.jobs.config.job import Job, same_backend
+from shardwork.jobs.config.job import Job, build_steps, same_backend
 from shardwork.jobs.config.load import build_job, with_setting
 from shardwork.jobs.messages import Outcomes, RunContext
 from shardwork.jobs.output.format import CloudBatch, StoredJob
@@ -94,8 +93,9 @@ class OpenBatch:
             )
         resolved.check_differences(allow_change=allow_change)
         job = resolved.job
-        Cleaner(job.clean, os.getcwd())
-        columns = cloud_backend(job).preprocessor(None).reader.columns
+        steps = build_steps(job, self.output.stores, pins=StepPins(resolved.step_commits))
+        columns = [*cloud_backend(job).preprocessor(None).reader.columns, *steps.check()]
+        resolved.step_commits = steps.commits()
         schema = output_schema(job, stored_kept_types(earlier, job), columns)
         resolved.check_columns(schema)
         return job, resolved.to_store(schema, None)

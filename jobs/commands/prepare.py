@@ -13,5 +13,11 @@ def preparation(location: str, destination: str, overrides: Sequence[str]) -> Jo
     kept = {key: given[key] for key in ("task", "input", "limits", "storage") if key in given}
     settings = {**expand(kept, location), "resources": {"gpus_per_worker": 0}}
     settings = overridden(settings, overrides, expanded=True)
-    own = {"output": destination, "backend": {"type": "prepare"}, "clean": []}
+    own = {
+        "output": destination,
+        "backend": {"type": "prepare"},
+        "clean": [],
+        "steps": [],
+        "drop": [],
+    }
     return build_job(settings | own, name=uris.redact(location))

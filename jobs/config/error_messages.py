@@ -10,6 +10,7 @@ from shardwork.connectors import uris
 from shardwork.inference.backends.endpoint import Rate
 from shardwork.inference.backends.registry import BACKENDS
 from shardwork.inference.endpoints.config import Column, RequestSettings
+from shardwork.inference.steps.registry import STEPS, step_type
 from shardwork.jobs.config.job import Container, Input, Job, Limits, Resources, backend_class
 from shardwork.jobs.config.storage import Storage
 
@@ -34,6 +35,7 @@ def explain(error: ValidationError, settings: dict[str, Any]) -> list[str]:
             # After `rate` comes the name of the alternative that was tried.
             del path[2:3]
         depth = _DEPTHS.get((path[0], path[1]), 2) if len(path) > 1 else 2
+        depth += path[0:1] == ["steps"]
         if path[0:1] == ["storage"]:
             # A prefix has dots of its own.
             path[:2] = ["storage" + "".join(f'["{uris.redact(step)}"]' for step in path[1:2])]
@@ -41,7 +43,7 @@ def explain(error: ValidationError, settings: dict[str, Any]) -> list[str]:
         if key in lines:
             continue
         if detail["type"] == "extra_forbidden":
-            lines[key] = f"{key} is not a setting. {_suggest(path, settings.get('backend'))}"
+            lines[key] = f"{key} is not a setting. {_suggest(path, settings)}"
         else:
             lines[key] = _describe(detail, key, path)
     return list(lines.values())
@@ -49,7 +51,7 @@ def explain(error: ValidationError, settings: dict[str, Any]) -> list[str]:
 
 def _describe(detail: ErrorDetails, key: str, path: list[str]) -> str:
     kind = detail["type"]
-    if kind == "missing" and len(path) <= 2:
+    if kind == "missing" and len(path) <= 2 + (path[0] == "steps"):
         return f"{key} is missing."
     if kind == "string_pattern_mismatch":
         pattern = detail["ctx"]["pattern"]
@@ -68,14 +70,18 @@ def _describe(detail: ErrorDetails, key: str, path: list[str]) -> str:
     return f"{key}: {reason}." if key else f"{reason}."
 
 
-def _suggest(path: list[str], backend: object) -> str:
+def _suggest(path: list[str], settings: dict[str, Any]) -> str:
     """What the user may have meant by an unknown key."""
     *parents, name = path
     here = ".".join(parents)
     if here.startswith("storage["):
         return _closest(name, parents, _names(Storage))
+    if parents[:1] == ["steps"]:
+        return _closest(
+            name, parents, _names(STEPS[str(step_type(settings["steps"][int(path[1])]))])
+        )
     in_backend = parents[:1] == ["backend"]
-    chosen = backend_class(backend if in_backend else {})
+    chosen = backend_class(settings["backend"] if in_backend else {})
     sections = {**_SECTIONS, "backend": chosen}
     for section, model in _BACKEND_SECTIONS.items():
         if section in chosen.model_fields:

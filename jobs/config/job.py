@@ -7,6 +7,7 @@ from pydantic import (
     BeforeValidator,
     Field,
     NonNegativeFloat,
+    NonNegativeInt,
     PlainValidator,
     PositiveFloat,
     PositiveInt,
@@ -21,10 +22,14 @@ from shardwork.connectors.stores.client import Stores
 from shardwork.inference.backends.base import Backend, BackendContext, BackendSettings
 from shardwork.inference.backends.cloud_batch import CloudBatchSettings
 from shardwork.inference.backends.endpoint import EndpointSettings
+from shardwork.inference.backends.python import PythonSettings
 from shardwork.inference.backends.registry import BACKENDS
 from shardwork.inference.backends.torch import TorchSettings
-from shardwork.inference.cleaning import STEPS
 from shardwork.inference.settings import MayChange, ServingLimits, Settings
+from shardwork.inference.steps.base import Step, StepPins
+from shardwork.inference.steps.chain import Steps
+from shardwork.inference.steps.clean import CLEANERS, CleanStep
+from shardwork.inference.steps.registry import STEPS, parse_step
 from shardwork.inference.tasks.registry import TASKS, load_task, task_names
 from shardwork.inference.user_code import is_reference
 from shardwork.jobs.config.storage import StorageByPrefix, access_by_prefix
@@ -81,6 +86,11 @@ class Input(Settings):
     duration: str | None = Field(None, description="The field with the slice's length, in seconds.")
     language: str | None = Field(
         None, description="The field with each row's language. It overrides the backend's."
+    )
+    audio_track: NonNegativeInt | None = Field(
+        None,
+        description="Which audio track of each file to read, from 0. Default: the one that the "
+        "file marks as its default.",
     )
     keep: Annotated[list[str] | dict[str, str], BeforeValidator(_one_or_many)] = Field(
         [], description="Fields or `key=value` folders to copy to the output as `input_<name>`."
@@ -204,7 +214,22 @@ class Job(Settings):
     resources: Annotated[Resources, MayChange] = Resources()
     limits: Annotated[Limits, MayChange] = Limits()
     clean: Annotated[list[str], BeforeValidator(_one_or_many)] = Field(
-        [], description="Steps applied to a transcript's `text`: built in, or `module:function`."
+        [],
+        description="Functions applied to a transcript's `text`: built in, or `module:function`.",
+    )
+    steps: Annotated[
+        list[
+            SerializeAsAny[
+                Annotated[
+                    Step,
+                    PlainValidator(parse_step, json_schema_input_type=Union[str, *STEPS.values()]),
+                ]
+            ]
+        ],
+        BeforeValidator(_one_or_many),
+    ] = Field([], description="What is done to each row after the backend and `clean`, in order.")
+    drop: Annotated[list[str], BeforeValidator(_one_or_many)] = Field(
+        [], description="Columns that the steps see, and that are never written."
     )
     container: Annotated[Container, MayChange] = Container()
     storage: Annotated[StorageByPrefix, MayChange] = Field(
@@ -222,8 +247,8 @@ class Job(Settings):
     @field_validator("clean")
     @classmethod
     def _known_steps(cls, steps: list[str]) -> list[str]:
-        if unknown := [step for step in steps if step not in STEPS and not is_reference(step)]:
-            raise ValueError(f"{unknown[0]} is not one of {', '.join(STEPS)} or module:function")
+        if unknown := [step for step in steps if step not in CLEANERS and not is_reference(step)]:
+            raise ValueError(f"{unknown[0]} is not one of {', '.join(CLEANERS)} or module:function")
         return steps
 
     @field_validator("input", mode="before")
@@ -238,14 +263,41 @@ class Job(Settings):
             if getattr(self.input, name) and not (task.media.is_timed and self.input.media):
                 tasks = task_names(lambda other: other.media.is_timed)
                 raise ValueError(f"input.{name} needs task: {tasks}, and input.media")
+        if self.input.audio_track is not None and not task.media.is_timed:
+            tasks = task_names(lambda other: other.media.is_timed)
+            raise ValueError(f"input.audio_track needs task: {tasks}")
         if self.input.id and not self.reads_records:
             raise ValueError("input.id names a field of a manifest, so it needs input.media")
         if self.clean and not task.can_clean:
             raise ValueError(f"clean is only for task: {task_names(lambda other: other.can_clean)}")
         self.backend.check_task(task, self.input.media)
+        for number, step in enumerate(self.steps):
+            try:
+                step.check_job(task.columns.names, list(self.input.keep))
+            except ValueError as error:
+                raise ValueError(f"steps.{number}: {error}") from None
+        if self.backend.names_speakers and any(step.adds_speakers for step in self.steps):
+            raise ValueError("backend.channel_names and a speakers step both name the speakers")
+        backend = self.backend.with_defaults(task)
         # The job is frozen for everyone else.
-        vars(self)["backend"] = self.backend.with_defaults(task)
+        vars(self)["backend"] = backend.with_word_times() if self.has_speakers else backend
         return self
+
+    @property
+    def has_speakers(self) -> bool:
+        return self.backend.names_speakers or any(step.adds_speakers for step in self.steps)
+
+    @property
+    def quotes_rows(self) -> bool:
+        """Whether a message may quote an answer. `steps` and `drop` may be there to remove it."""
+        return not (self.steps or self.drop)
+
+    @property
+    def paths(self) -> dict[str, str]:
+        """The settings that name models' files, which workers read."""
+        paths = {f"backend.{name}": path for name, path in self.backend.paths().items()}
+        of_steps = {f"steps.{n}.model": step.model_path for n, step in enumerate(self.steps)}
+        return paths | {name: path for name, path in of_steps.items() if path}
 
     @property
     def managed(self) -> CloudBatchSettings | None:
@@ -284,8 +336,24 @@ def build_backend(
         stores=stores or Stores(storage=access_by_prefix(job.storage)),
         folder=folder or os.getcwd(),
         requires_gpu=bool(job.resources.gpus_per_worker),
+        quotes_rows=job.quotes_rows,
     )
     return job.backend.build(context)
+
+
+def build_steps(
+    job: Job, stores: Stores | None = None, folder: str | None = None, pins: StepPins | None = None
+) -> Steps:
+    """The job's `clean` and `steps`. The arguments are as for `build_backend`."""
+    steps: list[tuple[str, Step]] = [("clean", CleanStep(name=name)) for name in job.clean]
+    steps += [(f"steps.{number}", step) for number, step in enumerate(job.steps)]
+    stores = stores or Stores(storage=access_by_prefix(job.storage))
+    return Steps(steps, stores, folder or os.getcwd(), job.quotes_rows, pins or StepPins())
+
+
+def with_plain_items(job: Job) -> Job:
+    """The job for reading rows as a user's class would get them. Its backend cannot be loaded."""
+    return job.model_copy(update={"backend": PythonSettings.model_construct(class_="")})
 
 
 def same_backend(job: Job, stored: dict[str, Any]) -> bool:
@@ -303,5 +371,9 @@ def with_absolute_paths(job: Job) -> Job:
         "input": job.input.model_copy(update=input),
         "output": uris.absolute(job.output),
         "backend": job.backend.model_copy(update=paths),
+        "steps": [
+            step.with_model(uris.absolute(step.model_path)) if step.model_path else step
+            for step in job.steps
+        ],
     }
     return job.model_copy(update=update)

@@ -16,7 +16,7 @@ from shardwork.jobs.config.storage import StorageByPrefix, access_by_prefix
 
 def stores_for(job: Job, stores: Stores) -> Stores:
     """`stores` with the job's limits and `storage`, and with the secrets in its URLs."""
-    places = [*job.input.uri, job.output, *job.backend.paths().values()]
+    places = [*job.input.uri, job.output, *job.paths.values()]
     return replace(
         stores,
         outage_timeout=job.limits.outage_timeout,

@@ -123,7 +123,9 @@ def _secret_variables(settings: dict[str, Any]) -> set[str]:
     by_setting = variables_in(list(secrets.find(settings)))
     by_value = [name for name in variables_in(settings) if uris.secrets(os.environ.get(name, ""))]
     by_name = filter(is_secret_variable, variables_in(settings))
-    by_likeness = filter(_SECRET_VARIABLE.search, variables_in(settings.get("backend")))
+    by_likeness = filter(
+        _SECRET_VARIABLE.search, variables_in([settings.get("backend"), settings.get("steps")])
+    )
     return {*by_setting, *by_value, *by_name, *by_likeness}
 
 
@@ -141,6 +143,11 @@ def _with_absolute_paths(settings: dict[str, Any], job: Job) -> dict[str, Any]:
     for name in job.backend.paths():
         given = reduce(getitem, name.split("."), settings["backend"])
         settings = with_setting(settings, f"backend.{name}", _map_strings(given, absolute))
+    if any(step.model_path for step in job.steps):
+        settings["steps"] = [
+            {**given, "model": absolute(given["model"])} if step.model_path else given
+            for given, step in zip(settings["steps"], job.steps, strict=True)
+        ]
     return settings
 
 

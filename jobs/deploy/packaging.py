@@ -8,9 +8,8 @@ from pathlib import Path
 
 import shardwork
 from shardwork.connectors.errors import SetupError
-from shardwork.inference.cleaning import STEPS
 from shardwork.inference.user_code import module_of
-from shardwork.jobs.config.job import Job, build_backend
+from shardwork.jobs.config.job import Job, build_backend, build_steps
 
 NOT_CODE = shutil.ignore_patterns("__pycache__", ".*")
 
@@ -35,7 +34,7 @@ def copy(source: Path, target: Path) -> None:
 
 def named_modules(job: Job) -> set[str]:
     """Return the user's modules that the job names."""
-    steps = {module_of(step) for step in job.clean if step not in STEPS}
+    steps = {module_of(step.reference) for step, _ in build_steps(job) if step.reference}
     return steps.union(build_backend(job).profile.modules)
 
 

@@ -7,20 +7,18 @@ import sys
 from functools import partial
 from typing import Any
 
-import pyarrow as pa
-
 from shardwork.connectors import secrets, uris
 from shardwork.connectors.errors import FatalError, SetupError, describe, needs_extra
 from shardwork.connectors.stores.client import Stores
 from shardwork.inference.backends.local import LocalBackend
-from shardwork.inference.cleaning import Cleaner
 from shardwork.inference.serving.requests import RequestParser
 from shardwork.inference.serving.service import Service
-from shardwork.jobs.config.job import Job, build_backend, task_of, with_absolute_paths
+from shardwork.inference.serving.steps import ServedSteps
+from shardwork.jobs.config.job import Job, build_backend, build_steps, task_of, with_absolute_paths
 from shardwork.jobs.config.stores import stores_for
 from shardwork.jobs.deploy.device import choose_device
 from shardwork.jobs.errors import EXPECTED
-from shardwork.jobs.output.schema import answer_schema, output_schema
+from shardwork.jobs.output.schema import answer_schema, output_schema, step_columns, without
 
 # SageMaker kills the process 30 s after it asks it to end.
 _GRACE_SECONDS = 25
@@ -40,24 +38,32 @@ def load_service(job: Job) -> Service:
     backend = local_backend(job)
     scrub = partial(secrets.scrub, secrets=list(secrets.find(job.model_dump())))
     checked = backend.check(None)
-    cleaner = Cleaner(job.clean, os.getcwd())
-    columns: pa.Schema = answer_schema(job, output_schema(job, {}, checked.columns))
+    steps = build_steps(with_absolute_paths(job), backend.context.stores)
+    schema = output_schema(job, {}, [*checked.columns, *steps.check()])
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     threads = max(int(job.resources.cpus_per_worker or cores or 1), 1)
     device = choose_device(job.resources.gpus_per_worker, expects_gpu=backend.profile.expects_gpu)
     print(f"Device: {device.description}.", file=sys.stderr, flush=True)
     try:
         model = backend.load(checked.pin, threads, device.is_gpu)
+        chain = steps.load(threads, device.is_gpu)
     except EXPECTED:
         raise
     except (Exception, SystemExit) as error:
         raise FatalError(scrub(f"The model cannot be loaded. {describe(error)}")) from error
+    task, answer = task_of(job), answer_schema(job, schema)
+    plain = task.media.preprocessor(job.limits)
     return Service(
-        RequestParser(task_of(job), job.input.media),
+        RequestParser(task, job.input.media, job.input.audio_track),
         backend.preprocessor(checked.pin),
         model,
-        columns,
-        cleaner,
+        ServedSteps(
+            chain,
+            step_columns(schema),
+            list(job.input.keep),
+            without(answer, job.drop).names,
+            plain if steps.take_items else None,
+        ),
         scrub,
     )
 

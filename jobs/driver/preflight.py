@@ -14,11 +14,11 @@ from shardwork.connectors.formats.base import Split
 from shardwork.connectors.listing import Listing
 from shardwork.connectors.stores.client import Stores
 from shardwork.connectors.stores.driver import Entry
-from shardwork.inference.cleaning import STEPS, Cleaner
 from shardwork.inference.models.cpu import this_cpu
 from shardwork.inference.pinned_files import FilesPin
-from shardwork.inference.user_code import code_digest, import_reference, module_of
-from shardwork.jobs.config.job import Job, build_backend, with_absolute_paths
+from shardwork.inference.steps.base import StepPins
+from shardwork.inference.user_code import code_digest, module_of
+from shardwork.jobs.config.job import Job, build_backend, build_steps, with_absolute_paths
 from shardwork.jobs.config.stores import stores_for
 from shardwork.jobs.driver.field_checks import field_warnings, sample_fields
 from shardwork.jobs.executors.base import Executor
@@ -124,15 +124,14 @@ class Preflight:
             self._resolved.check_differences(allow_change=self._allow_change)
         pinned = job.backend.with_pins(self._pins or {}).with_precision(self._resolved.precision)
         job = self.job = job.model_copy(update={"backend": pinned})
-        functions = [step for step in job.clean if step not in STEPS]
-        for function in functions:
-            import_reference("clean", function, os.getcwd(), job.limits.row_timeout)
-        Cleaner(job.clean, os.getcwd())
+        steps = build_steps(job, stores, pins=StepPins(self._resolved.step_commits))
+        step_columns = steps.check(job.limits.row_timeout)
+        self._resolved.step_commits = steps.commits()
         backend = build_backend(job, stores).check(self._resolved.pin)
-        modules = {
-            "backend": build_backend(job).profile.modules,
-            "clean": tuple(map(module_of, functions)),
-        }
+        modules = {"backend": list(build_backend(job).profile.modules), "clean": [], "steps": []}
+        for step, context in steps:
+            if step.reference:
+                modules[context.name.partition(".")[0]].append(module_of(step.reference))
         edits = self._resolved.record_code(
             {key: code_digest(names, os.getcwd()) for key, names in modules.items() if names}
         )
@@ -141,7 +140,7 @@ class Preflight:
             kept_types = stored_kept_types(earlier, job)
         else:
             kept_types = discovery.kept_types(stores, job, new_files)
-        schema = output_schema(job, kept_types, backend.columns)
+        schema = output_schema(job, kept_types, [*backend.columns, *step_columns])
         self._resolved.check_columns(schema)
 
         self.warnings = [*edits, *field_warnings(job, backend.input_schema, seen, new_files)]
@@ -181,7 +180,7 @@ class Preflight:
 
     def _pin_files(self, stores: Stores) -> None:
         assert self._resolved
-        if files := build_backend(self.job, stores).files():
+        if files := build_backend(self.job, stores).files() + build_steps(self.job, stores).files():
             self._show("Reading the model's files")
         self._pins = self._resolved.pin_files(files)
 

@@ -202,7 +202,7 @@ class _Run:
         """The job to store. With nothing to do and nothing changed, the backend is not asked."""
         earlier = resolved.earlier
         if earlier and not (source.sample or resolved.differences):
-            stored_job = resolved.to_store(earlier.columns, earlier.commit)
+            stored_job = resolved.to_store(earlier.full_columns, earlier.commit)
         else:
             stored_job = self._preflight.check_job(source.new_files)
         state = self._writer.state
@@ -234,7 +234,9 @@ class _Run:
             job=job,
             output=self._output,
             schema=stored_job.columns,
+            full_schema=stored_job.full_columns,
             pin=stored_job.commit,
+            step_pins=stored_job.step_pins,
             folder=self._folder,
             staging=self._lease.folder,
             claim=self._lease.claim,

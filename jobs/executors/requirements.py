@@ -11,8 +11,7 @@ from shardwork.connectors.errors import SetupError, StoreError
 from shardwork.connectors.formats.base import Split
 from shardwork.connectors.stores.client import Stores, require_driver
 from shardwork.connectors.stores.driver import Entry
-from shardwork.inference.cleaning import Cleaner
-from shardwork.jobs.config.job import Job, build_backend
+from shardwork.jobs.config.job import Job, build_backend, build_steps
 from shardwork.jobs.worker.media_rows import media_uris
 
 
@@ -35,8 +34,8 @@ class NodeRequirements:
             places["input.media"] = [
                 uri for split in sample for uri in media_uris(stores, job, split)
             ]
-        for name, path in job.backend.paths().items():
-            places[f"backend.{name}"] = [_a_file_at(path)]
+        for name, path in job.paths.items():
+            places[name] = [_a_file_at(path)]
         local_files = {}
         for setting, some in places.items():
             found = [_stat(uri) for uri in some if uri.startswith(uris.LOCAL)]
@@ -59,7 +58,7 @@ class NodeRequirements:
         for scheme in self.schemes:
             require_driver(scheme)
         build_backend(self.job, self.stores, self.folder).require_packages()
-        Cleaner(self.job.clean, self.folder)
+        build_steps(self.job, self.stores, self.folder).check()
 
 
 def _a_file_at(path: str) -> str:

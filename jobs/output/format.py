@@ -3,7 +3,7 @@
 What a release has stored must open in every later one, so no name or layout here may change. The
 classes that the rest of the code holds can change freely, since only this module serialises them.
 
-    part-<unit>.parquet   COMMON_COLUMNS, `input_*`, the task's, `raw_text`, then the backend's
+    part-<unit>.parquet   COMMON_COLUMNS, `input_*`, the task's, `raw_text`, then those declared
     _SUCCESS              empty; written last, and removed before any change
     .set-aside/           what `verify --repair` has moved
     _shardwork/           `job.json`, the files named below, and `report.html`
@@ -35,7 +35,9 @@ from shardwork.connectors.endpoints.calls import Call
 from shardwork.connectors.formats.base import Split
 from shardwork.connectors.secrets import HIDDEN
 from shardwork.inference.endpoints.requests import Chunk, RowRequest, StagedRow
+from shardwork.inference.pinned_files import FilesPin
 from shardwork.inference.rows import RowInput
+from shardwork.inference.steps.base import StepPins
 from shardwork.jobs.config.load import with_setting
 from shardwork.jobs.output.counts import RowCounts
 from shardwork.jobs.summary import Summary
@@ -116,9 +118,12 @@ class StoredJob(BaseModel):
     """The settings from which a secret was removed."""
     commit: str | None = None
     """The model's pinned hub commit."""
+    step_commits: dict[str, str] = {}
+    """Those of the steps' models, by name and revision."""
     precision: str | None = None
     """What a local model computes in, on every node. Release 0.1.0 recorded none."""
     arrow_schema: str
+    schema_before_drop: str | None = None
     changes: list[SettingsChange] = []
     files: dict[str, StoredPin] = {}
     """By setting, the model's files. Release 0.1.0 recorded none."""
@@ -127,7 +132,7 @@ class StoredJob(BaseModel):
 
     @property
     def code(self) -> dict[str, str]:
-        """The digests of the user's modules, for `backend` and for `clean`."""
+        """The digests of the user's modules, for `backend`, `clean` and `steps`."""
         return {
             key.removesuffix(CODE): digest
             for key, digest in self.settings.items()
@@ -142,7 +147,17 @@ class StoredJob(BaseModel):
 
     @property
     def columns(self) -> pa.Schema:
-        return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(self.arrow_schema)))
+        return _decode_schema(self.arrow_schema)
+
+    @property
+    def full_columns(self) -> pa.Schema:
+        """With those that are dropped."""
+        return _decode_schema(self.schema_before_drop or self.arrow_schema)
+
+    @property
+    def step_pins(self) -> StepPins:
+        files = {key: FilesPin(pin.stamp, pin.content) for key, pin in self.files.items()}
+        return StepPins(self.step_commits, files)
 
     @property
     def is_prepared(self) -> bool:
@@ -167,8 +182,13 @@ def encode_schema(schema: pa.Schema) -> str:
     return base64.b64encode(schema.serialize()).decode()
 
 
+def _decode_schema(text: str) -> pa.Schema:
+    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(text)))
+
+
 def encode_job(job: StoredJob) -> bytes:
-    unused = {key for key in ("files", "changing_columns", "precision") if not getattr(job, key)}
+    optional = ("files", "changing_columns", "precision", "step_commits", "schema_before_drop")
+    unused = {key for key in optional if not getattr(job, key)}
     return job.model_dump_json(indent=1, exclude=unused).encode()
 
 

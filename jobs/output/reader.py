@@ -12,6 +12,7 @@ from shardwork.connectors.parts import JOB, part_name
 from shardwork.connectors.stores.access import Access, access_to
 from shardwork.connectors.stores.client import Stores
 from shardwork.connectors.threads import thread_map
+from shardwork.inference.rows import kept_column
 from shardwork.inference.tasks.registry import load_task
 from shardwork.jobs.config.job import Job
 from shardwork.jobs.config.load import build_job, expand, read_settings
@@ -19,7 +20,7 @@ from shardwork.jobs.config.storage import access_by_prefix
 from shardwork.jobs.config.stores import OutputSettings
 from shardwork.jobs.output.format import COMMON_COLUMNS
 from shardwork.jobs.output.lease import claims, is_dead
-from shardwork.jobs.output.schema import kept_column
+from shardwork.jobs.output.schema import without
 from shardwork.jobs.output.state import Output
 
 UNIT = "_shardwork_unit"
@@ -88,13 +89,15 @@ class OutputReader:
         if self.is_prepared:
             # `prepare` runs no model, so its output has none of the task's columns.
             self.task_name = "predict"
-        self._task = load_task(self.task_name)
-        self.task_columns: pa.Schema = self._task.columns
+        self.task = load_task(self.task_name)
+        self.task_columns: pa.Schema = without(
+            self.task.columns, self.stored_job.settings.get("drop", ())
+        )
 
     @property
     def task_media(self) -> str | None:
         """What the task decodes from each row: "audio", "image" or nothing."""
-        return None if self._task.media.is_record else self._task.media.name
+        return None if self.task.media.is_record else self.task.media.name
 
     @cached_property
     def job(self) -> Job:
@@ -111,14 +114,17 @@ class OutputReader:
 
     @property
     def kept_fields(self) -> list[str]:
-        return list(self.stored_job.settings["input.keep"])
+        """Those that were not dropped."""
+        kept = self.stored_job.settings["input.keep"]
+        return [name for name in kept if kept_column(name) in self.schema.names]
 
     @property
     def answer_columns(self) -> list[str]:
-        """The columns that the task and the model produced."""
+        """The columns that the task, the model and the steps produced."""
         if self.is_prepared:
             return []
-        return list(self.schema.names[len(COMMON_COLUMNS) + len(self.kept_fields) :])
+        others = {*COMMON_COLUMNS.names, *map(kept_column, self.kept_fields)}
+        return [name for name in self.schema.names if name not in others]
 
     @property
     def warnings(self) -> list[str]:

@@ -19,7 +19,6 @@ from shardwork.jobs.config.job import Job, same_backend, task_of
 from shardwork.jobs.config.load import build_job, with_setting
 from shardwork.jobs.output.format import (
     CODE,
-    COMMON_COLUMNS,
     CONTENT,
     IDENTITY,
     Differences,
@@ -28,9 +27,9 @@ from shardwork.jobs.output.format import (
     StoredPin,
     encode_schema,
 )
-from shardwork.jobs.output.schema import check_same_columns
+from shardwork.jobs.output.schema import check_same_columns, input_columns, without
 
-READING_SETTINGS = {"backend.response", "backend.keep_response", "clean"}
+READING_SETTINGS = {"backend.response", "backend.keep_response", "clean", "steps", "drop"}
 """These say only how answers are read, so they may change until one has been accepted."""
 
 # With another value of any of these, the job names another model.
@@ -44,7 +43,7 @@ _PRECISION_SETTINGS = {
     "backend.model" + CONTENT,
 }
 # The settings that name the code of each digest.
-_CODE_SETTINGS = {"backend": "backend.class", "clean": "clean"}
+_CODE_SETTINGS = {"backend": "backend.class", "clean": "clean", "steps": "steps"}
 
 
 class ResolvedJob:
@@ -74,6 +73,7 @@ class ResolvedJob:
         self._settings = _stored_settings(self.job)
         self._secrets = list(secrets.find(self.job.model_dump()))
         self._files = dict(earlier.files) if earlier else {}
+        self.step_commits = dict(earlier.step_commits) if earlier else {}
         self._code = dict(earlier.code) if earlier else {}
 
         self.differences: Differences = {}
@@ -174,14 +174,14 @@ class ResolvedJob:
         """Raise SetupError for other columns. The answer's may change while no row has one."""
         if not self.earlier:
             return
-        old = self.earlier.columns
-        old_inputs = list(old)[: len(COMMON_COLUMNS) + len(self.earlier.settings["input.keep"])]
-        inputs = list(schema)[: len(COMMON_COLUMNS) + len(self.job.input.keep)]
+        schema = without(schema, self.job.drop)
+        old_inputs = input_columns(self.earlier.settings["input.keep"], self.earlier.columns)
+        inputs = input_columns(self.job.input.keep, schema)
         if self.has_success or inputs != old_inputs:
             check_same_columns(self.earlier, schema)
 
     def to_store(self, schema: pa.Schema, pin: str | None) -> StoredJob:
-        """What job.json is to hold."""
+        """What job.json is to hold. `schema` has the dropped columns too."""
         defaulted = set(self._defaulted)
         identity = {IDENTITY: uuid.uuid4().hex}
         if self.earlier:
@@ -194,7 +194,9 @@ class ResolvedJob:
             with_secrets=keys_with_secrets(self.job),
             commit=pin,
             precision=None if self.precision == UNRECORDED else self.precision,
-            arrow_schema=encode_schema(schema.with_metadata(identity)),
+            step_commits=self.step_commits,
+            arrow_schema=encode_schema(without(schema, self.job.drop).with_metadata(identity)),
+            schema_before_drop=encode_schema(schema) if self.job.drop else None,
             files=self._files,
         )
         if self.earlier:
@@ -315,6 +317,6 @@ def _stored_settings(job: Job, *, exclude_unset: bool = False) -> dict[str, Any]
     try:
         nested = job.model_dump(mode="json", exclude_unset=exclude_unset)
     except PydanticSerializationError as error:
-        raise SetupError(f"backend.options can hold only JSON values. {error}") from None
+        raise SetupError(f"The `options` of a class can hold only JSON values. {error}") from None
     # JSON has lost the marks of secrets.
     return dotted(secrets.redact(secrets.hide_like(nested, secrets.redact(job.model_dump()))))

@@ -1,32 +1,29 @@
 """The declared schema of an output, and values forced into it."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardwork.connectors.errors import SetupError
-from shardwork.inference.cleaning import RAW_TEXT
-from shardwork.inference.columns import as_text, convert_each, is_text, parsed_array, type_named
+from shardwork.inference.columns import type_named
+from shardwork.inference.rows import kept_column
+from shardwork.inference.steps.clean import RAW_TEXT
 from shardwork.jobs.config.job import Job, build_backend, task_of
 from shardwork.jobs.output.format import COMMON_COLUMNS, StoredJob
-
-
-def kept_column(name: str) -> str:
-    return f"input_{name}"
 
 
 def output_schema(
     job: Job, kept_types: Mapping[str, pa.DataType], declared: Iterable[pa.Field]
 ) -> pa.Schema:
-    """An output's columns, given the kept fields' types in the input and the backend's columns."""
+    """An output's columns before `drop`. `declared` are those of the backend and the steps."""
     keep = job.input.keep
     if isinstance(keep, dict):
         kept_types = {name: type_named(f"input.keep.{name}", alias) for name, alias in keep.items()}
-    task_columns = task_of(job).columns
+    task = task_of(job)
+    task_columns = task.speaker_columns if job.has_speakers else task.columns
+    assert task_columns is not None
     columns = list(COMMON_COLUMNS)
     columns += [(kept_column(name), kept_types.get(name, pa.string())) for name in keep]
     if not build_backend(job).profile.stores_input:
@@ -41,9 +38,15 @@ def output_schema(
     name, count = Counter(name.lower() for name in schema.names).most_common(1)[0]
     if count > 1:
         raise SetupError(
-            f"The output would have two columns named {name}. The backend's columns and "
+            f"The output would have two columns named {name}. The backend, the steps and "
             f"input.keep cannot repeat a name, or take one of Shardwork's: "
             f"{', '.join(COMMON_COLUMNS.names + task_columns.names)}."
+        )
+    droppable = [name for name in schema.names if name not in COMMON_COLUMNS.names]
+    if wrong := [name for name in job.drop if name not in droppable]:
+        raise SetupError(
+            f"drop: {wrong[0]} is not a column that can be dropped. Those are "
+            f"{', '.join(droppable)}."
         )
     try:
         trial = pa.BufferOutputStream()
@@ -56,7 +59,7 @@ def output_schema(
 
 def stored_kept_types(earlier: StoredJob, job: Job) -> dict[str, pa.DataType]:
     """The types that the job's kept fields have in an existing output."""
-    stored = {column.name: column.type for column in earlier.columns}
+    stored = {column.name: column.type for column in earlier.full_columns}
     return {name: stored.get(kept_column(name), pa.string()) for name in job.input.keep}
 
 
@@ -73,19 +76,21 @@ def check_same_columns(earlier: StoredJob, schema: pa.Schema) -> None:
     )
 
 
+def without(schema: pa.Schema, names: Collection[str]) -> pa.Schema:
+    return pa.schema([field for field in schema if field.name not in names], schema.metadata)
+
+
 def answer_schema(job: Job, schema: pa.Schema) -> pa.Schema:
-    """The columns that come from the task and the backend."""
-    return pa.schema(list(schema)[len(COMMON_COLUMNS) + len(job.input.keep) :])
+    """The columns that come from the task, the backend and the steps."""
+    return without(step_columns(schema), list(map(kept_column, job.input.keep)))
 
 
-def input_columns(job: Job, schema: pa.Schema) -> pa.Schema:
+def step_columns(schema: pa.Schema) -> pa.Schema:
+    """The columns that the steps see: the kept ones and the answer's."""
+    return without(schema, COMMON_COLUMNS.names).remove_metadata()
+
+
+def input_columns(kept_fields: Iterable[str], schema: pa.Schema) -> pa.Schema:
     """The columns that a row has before the backend: its keys, its error and its kept fields."""
-    leading = list(schema)[: len(COMMON_COLUMNS) + len(job.input.keep)]
-    return pa.schema([field for field in leading if field.name != "processed_at"])
-
-
-def kept_array(values: Sequence[Any], type: pa.DataType) -> tuple[pa.Array, list[int]]:
-    """The values in a kept column's type, and the positions of those that do not fit it."""
-    if is_text(type):
-        return pa.array([as_text(value) for value in values], type), []
-    return convert_each(partial(parsed_array, type=type), values, type)
+    names = {*COMMON_COLUMNS.names, *map(kept_column, kept_fields)} - {"processed_at"}
+    return pa.schema([field for field in schema if field.name in names])

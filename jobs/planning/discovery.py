@@ -13,13 +13,13 @@ from shardwork.connectors.formats.base import InputFormat, Split
 from shardwork.connectors.formats.media_file import MEDIA_FILE
 from shardwork.connectors.formats.parquet import PREPARED
 from shardwork.connectors.formats.registry import FORMATS, detect_format
-from shardwork.connectors.listing import Listing
+from shardwork.connectors.listing import ContentCheck, Listing
 from shardwork.connectors.stores.client import Stores
 from shardwork.connectors.stores.driver import Entry
 from shardwork.connectors.stores.outage import OutageProbe
 from shardwork.connectors.threads import thread_map
+from shardwork.inference.rows import kept_column
 from shardwork.jobs.config.job import Job, build_backend, task_of
-from shardwork.jobs.output.schema import kept_column
 
 
 def list_job(stores: Stores, job: Job) -> Listing:
@@ -37,7 +37,14 @@ def list_job(stores: Stores, job: Job) -> Listing:
         )
     media = task_of(job).media
     kind = f"{media.name} file (a manifest needs input.media)"
-    return Listing(stores, names, partial(_is_media_file, media.extensions), kind, output)
+    return Listing(
+        stores,
+        names,
+        partial(_is_media_file, media.extensions),
+        kind,
+        output,
+        ContentCheck(media.shared_extensions, media.is_media),
+    )
 
 
 def as_splits(job: Job, files: Sequence[Entry]) -> list[Split]:

@@ -44,7 +44,13 @@ def with_prepared_input(stores: Stores, job: Job) -> Job:
         _log.warning("Warning: `prepare` has not finished, so these are only its rows so far.")
     # Ids, slices and languages were fixed by `prepare`, whatever fields this job still names.
     media = (job.input.media or media_field or MEDIA) if has_media else None
-    input = job.input.model_copy(update={"prepared": True, "media": media})
+    # It has also extracted the audio track, if one was named.
+    extracted = found[0].settings.get("input.audio_track")
+    track = job.input.audio_track
+    if extracted is not None and track not in (None, extracted):
+        raise SetupError(f"input.audio_track: the input was prepared with track {extracted} alone.")
+    track = track if extracted is None else None
+    input = job.input.model_copy(update={"prepared": True, "media": media, "audio_track": track})
     return job.model_copy(update={"input": input})
 
 

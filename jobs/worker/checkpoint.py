@@ -1,29 +1,45 @@
 """Keeps a unit's finished rows across restarts, so that it ends even if no worker outlasts it."""
 
+import base64
 from contextlib import suppress
 
-from shardwork.connectors.errors import FatalError, StoreError
-from shardwork.connectors.parts import read_part, write_part
+import pyarrow as pa
+from cryptography.fernet import Fernet, InvalidToken
+
+from shardwork.connectors.errors import StoreError
 from shardwork.jobs.messages import RunContext
 from shardwork.jobs.worker.write import PartBuilder
 
 
 class Checkpoint:
-    """A unit's rows so far, in the run's own folder. Losing it only means running them again."""
+    """A unit's rows so far, in the run's own folder. Losing it only means running them again.
+
+    It is encrypted, since it may hold text that a step is yet to redact.
+    """
 
     def __init__(self, context: RunContext, unit: str, part: PartBuilder) -> None:
+        self.saved: list[str] = []
+        """Its URI, once it has been written."""
         self._stores = context.output.stores
         self._uri = f"{context.staging}/checkpoint-{unit}"
+        self._cipher = Fernet(base64.urlsafe_b64encode(context.checkpoint_key))
         self._part = part
 
     def restore(self) -> None:
-        with suppress(FatalError, StoreError):
-            self._part.restore(read_part(self._stores, self._uri))
+        with suppress(InvalidToken, StoreError):
+            data = self._cipher.decrypt(self._stores.read(self._uri))
+            self._part.restore(pa.ipc.open_stream(data).read_all())
 
     def save(self) -> None:
-        if (table := self._part.settled_rows()) is not None:
-            with suppress(StoreError):
-                write_part(self._stores, self._uri, table)
+        if (table := self._part.progress()) is None:
+            return
+        sink = pa.BufferOutputStream()
+        options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
+        with pa.ipc.new_stream(sink, table.schema, options=options) as writer:
+            writer.write_table(table)
+        with suppress(StoreError):
+            self._stores.write(self._uri, self._cipher.encrypt(sink.getvalue().to_pybytes()))
+            self.saved = [self._uri]
 
 
 class SaveSchedule:

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from shardwork.inference.backends.base import ControlRow
 from shardwork.jobs.errors import EXPECTED
-from shardwork.jobs.messages import RunContext, WorkItem
+from shardwork.jobs.messages import RunContext, Shard, WorkItem
 from shardwork.jobs.output import source_column
 from shardwork.jobs.output.state import OutputState
 from shardwork.jobs.worker.preprocess import preprocess
@@ -19,6 +19,11 @@ _UNTRIED_ROWS = 16
 
 
 def find_controls(context: RunContext, skip: int = 0) -> Iterator[ControlRow]:
+    for shard, is_known_good in control_shards(context, skip):
+        yield ControlRow(shard.items.take([0]), is_known_good)
+
+
+def control_shards(context: RunContext, skip: int) -> Iterator[tuple[Shard, bool]]:
     """Rows that the output holds as successes, and then rows from all over the corpus.
 
     Each is read and preprocessed only when it is asked for. One that cannot be is left out.
@@ -31,7 +36,7 @@ def find_controls(context: RunContext, skip: int = 0) -> Iterator[ControlRow]:
             with suppress(UnreadFile, *EXPECTED):
                 shard = preprocess(context, work, None)
                 if shard.table["error"].null_count:
-                    yield ControlRow(shard.items.take([0]), is_known_good)
+                    yield shard, is_known_good
 
 
 def _successes(context: RunContext, state: OutputState) -> Iterator[WorkItem]:

@@ -11,10 +11,10 @@ from shardwork.connectors.errors import RowError
 from shardwork.connectors.formats.base import Split
 from shardwork.connectors.formats.batches import RowBatch
 from shardwork.connectors.text import storable
-from shardwork.inference.columns import as_text, exact_cast, is_text
+from shardwork.inference.columns import as_text, exact_cast, is_text, kept_array
+from shardwork.inference.rows import kept_column
 from shardwork.jobs.config.job import Input
 from shardwork.jobs.output import source_column
-from shardwork.jobs.output.schema import kept_array, kept_column
 
 KeptTypes = Mapping[str, pa.DataType]
 

@@ -1,6 +1,6 @@
 """Runs code that may raise, crash or hang on some rows, and finds out whether they are the cause.
 
-It gathers the evidence for `connectors/blame.py`: for a local model, for `clean` and for decoders.
+It gathers the evidence for `connectors/blame.py`: for a local model, for steps and for decoders.
 """
 
 import copy
@@ -21,10 +21,9 @@ from shardwork.connectors.blame import (
     needs_control,
     no_success_message,
 )
-from shardwork.connectors.errors import FatalError, RowError, StoreError, describe
+from shardwork.connectors.errors import FatalError, RowError, StoreError, UserCodeError, describe
 from shardwork.connectors.retry import backoff
 from shardwork.inference.backends.base import ControlRow, Items, RunStopping
-from shardwork.inference.cleaning import UserCodeError
 from shardwork.inference.models.devices import gpu_is_broken, is_out_of_memory
 from shardwork.jobs.messages import RunContext
 from shardwork.jobs.worker.poison_rows import Suspect

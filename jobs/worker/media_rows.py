@@ -38,7 +38,7 @@ def wanted_fields(job: Job) -> Fields:
 def split_rows(stores: Stores, job: Job, split: Split, limit: int | None = None) -> list[Row]:
     """The rows of one split, or its first ones."""
     if format_of(split).is_one_row:
-        return [file_row(split)]
+        return [file_row(job.input, split)]
     records = read_records(stores, split, wanted_fields(job), limit)
     return [record_row(job.input, split, record) for record in records]
 
@@ -54,8 +54,10 @@ def media_uris(stores: Stores, job: Job, split: Split, limit: int = 2) -> list[s
     return [row.media for row in rows if isinstance(row.media, str)]
 
 
-def file_row(split: Split) -> Row:
-    return Row(source_column.of_split(split), RowInput({}), split.uri)
+def file_row(given: Input, split: Split) -> Row:
+    return Row(
+        source_column.of_split(split), RowInput({}, audio_track=given.audio_track), split.uri
+    )
 
 
 def record_row(given: Input, split: Split, record: Record) -> Row:
@@ -75,7 +77,8 @@ def record_row(given: Input, split: Split, record: Record) -> Row:
         duration = _seconds(fields, given.duration)
     except RowError as error:
         return Row(source, error)
-    return Row(source, RowInput(fields, given.media, offset, duration, language), media)
+    input = RowInput(fields, given.media, offset, duration, language, audio_track=given.audio_track)
+    return Row(source, input, media)
 
 
 def prepared_record(stored: dict[str, Any]) -> dict[str, Any]:
@@ -87,7 +90,12 @@ def _prepared_row(given: Input, stored: dict[str, Any]) -> Row:
     """A row as `prepare` first found it, or the failure that it met."""
     if stored["error"]:
         return Row(stored["source"], RowError(stored["error"], stored["error_message"]))
-    input = RowInput(prepared_record(stored), given.media, language=stored.get("language"))
+    input = RowInput(
+        prepared_record(stored),
+        given.media,
+        language=stored.get("language"),
+        audio_track=given.audio_track,
+    )
     return Row(stored["source"], input, stored[MEDIA])
 
 

@@ -70,7 +70,7 @@ def preprocess(
     else:
         items = RecordItems(data)
 
-    schema = input_columns(context.job, context.schema)
+    schema = input_columns(context.job.input.keep, context.full_schema)
     read = pa.schema([field for field in schema if field.name not in ("error", "error_message")])
     table = pa.Table.from_batches([rows.columns for rows in found], read)
     for name in ("error", "error_message"):

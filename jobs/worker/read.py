@@ -22,9 +22,9 @@ from shardwork.connectors.stores.outage import OutageProbe
 from shardwork.connectors.text import storable
 from shardwork.connectors.threads import prefetch
 from shardwork.inference.columns import input_batch
+from shardwork.inference.rows import kept_column
 from shardwork.jobs.messages import RunContext, WorkItem
 from shardwork.jobs.output import source_column
-from shardwork.jobs.output.schema import kept_column
 from shardwork.jobs.worker import fields, media_rows
 from shardwork.jobs.worker.media_rows import Row
 
@@ -145,7 +145,9 @@ class _Reader:
         self._context = context
         self._work = work
         self._given = given = context.job.input
-        self._kept = {name: context.schema.field(kept_column(name)).type for name in given.keep}
+        self._kept = {
+            name: context.full_schema.field(kept_column(name)).type for name in given.keep
+        }
         self._takes_records = context.takes_records
         self._fields = media_rows.wanted_fields(context.job)
         if self._takes_records and context.input_schema:
@@ -161,7 +163,7 @@ class _Reader:
             is_local = all(split.uri.startswith(uris.LOCAL) for split in splits)
             by_split = prefetch(self._read_record_file, splits, is_local=is_local)
             return [rows for some in by_split for rows in some]
-        return [self._of_files(splits, list(map(media_rows.file_row, splits)))]
+        return [self._of_files(splits, [media_rows.file_row(self._given, one) for one in splits])]
 
     def _read_record_file(self, split: Split) -> list[Rows]:
         """A split's rows or, if its file is at fault, one failed row in their place."""

@@ -1,4 +1,4 @@
-"""A worker's stages, preprocessing, the backend and `clean`, each under the watchdog.
+"""A worker's stages, preprocessing, the backend and the steps, each under the watchdog.
 
 They return errors as outcomes. An exception that reached Ray would lose its type, and leave the
 actor holding its resources.
@@ -30,11 +30,11 @@ from shardwork.jobs.messages import (
 from shardwork.jobs.monitoring.timing import Stopwatch
 from shardwork.jobs.worker.batching import ShardItems
 from shardwork.jobs.worker.checkpoint import Checkpoint, SaveSchedule
-from shardwork.jobs.worker.clean import CLEANING, CleanStage
 from shardwork.jobs.worker.controls import find_controls
 from shardwork.jobs.worker.isolation import Isolator, NeedsRestart, StageHealth
 from shardwork.jobs.worker.preprocess import preprocess
 from shardwork.jobs.worker.read import UnreadFile
+from shardwork.jobs.worker.steps import IN_STEPS, StepStage
 from shardwork.jobs.worker.watchdog import CrashHistory, Watchdog, attempt
 from shardwork.jobs.worker.write import PartBuilder
 
@@ -51,7 +51,7 @@ _log = logging.getLogger(__name__)
 
 def attempt_keys(unit: str) -> tuple[str, ...]:
     """The keys under which a unit's stages keep their crash history."""
-    return _READING + unit, RUNNING + unit, CLEANING + unit
+    return _READING + unit, RUNNING + unit, IN_STEPS + unit
 
 
 def preprocess_stage(
@@ -92,6 +92,7 @@ class Worker:
         self._stopwatch = Stopwatch()
         self._model_health = StageHealth()
         self._saves = SaveSchedule()
+        self._steps: StepStage | None = None
         is_unasked = gpu and context.job.resources.gpus_per_worker is None
         self._doubts_gpu = is_unasked and not context.backend.profile.expects_gpu
         limits = context.job.limits
@@ -133,7 +134,6 @@ class Worker:
             preprocessing=shard.seconds - seconds_here,
             decoded_bytes=shard.decoded_bytes,
             file_bytes=sum(file.size for file in files),
-            spilled=shard.spilled,
         )
 
     def close(self) -> None:
@@ -160,7 +160,8 @@ class Worker:
                 delay = min(_SLOW_LOAD_SECONDS, timeout / 2)
                 message = f"Waiting up to {watchdog.timeout:g} s for the model to load."
                 with _warning_after(delay, message), watchdog.watch([]):
-                    self._cleaning = CleanStage(context, self._history)
+                    if context.steps and not context.cloud_folder:
+                        self._steps = StepStage(context, self._history, env.threads, env.gpu)
                     return context.backend.open(env)
         except EXPECTED as error:
             return Abort(context.message(error))
@@ -201,13 +202,16 @@ class Worker:
             watchdog.abandon(restart.rows, restart.error)
         except RunStopping as error:
             stop = error
-        if context.job.clean and not context.cloud_folder:
-            if watchdog.crashes:
+        if self._steps:
+            # A crash in a step must not have answers paid for again.
+            if watchdog.crashes or context.backend.profile.quota:
                 checkpoint.save()
-            stop = self._cleaning.run(unit, part, checkpoint) or stop
+            stop = self._steps.run(shard, part, checkpoint, runner) or stop
         if stop:
             return PartialResult(unit, context.message(stop), part.stage_settled(), runner.usage)
-        return replace(part.stage(), usage=runner.usage)
+        return replace(
+            part.stage(), usage=runner.usage, spilled=[*shard.spilled, *checkpoint.saved]
+        )
 
 
 @contextmanager

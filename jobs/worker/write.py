@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
@@ -17,7 +17,7 @@ from shardwork.connectors.errors import FatalError, RowError
 from shardwork.connectors.parts import write_part
 from shardwork.connectors.stores.confirming import confirming
 from shardwork.inference.backends.base import Answered, Failed, RowOutcome
-from shardwork.inference.columns import as_table
+from shardwork.inference.columns import as_table, as_table_unquoted
 from shardwork.inference.endpoints.requests import StagedRow
 from shardwork.inference.rows import Answer
 from shardwork.jobs.messages import RunContext, UnitResult, WorkItem
@@ -26,7 +26,9 @@ from shardwork.jobs.output import source_column
 from shardwork.jobs.output.counts import RowCounts
 from shardwork.jobs.output.format import PendingRows, encode_pending_rows
 from shardwork.jobs.output.lease import LOST
-from shardwork.jobs.output.schema import answer_schema
+from shardwork.jobs.output.schema import answer_schema, step_columns
+
+_IS_FINISHED = "_shardwork_finished"
 
 
 class PartBuilder:
@@ -37,7 +39,11 @@ class PartBuilder:
         self._context = context
         self._work = work
         self._inputs = inputs
-        self._schema = answer_schema(context.job, context.schema)
+        self._schema = answer_schema(context.job, context.full_schema)
+        self._step_schema = step_columns(context.full_schema)
+        self._kept = [name for name in self._step_schema.names if name not in self._schema.names]
+        self._is_finished = np.zeros(len(inputs), bool)
+        """Whether each row has been through the steps."""
         self._answers: list[pa.Table] = []
         self._answered: list[Sequence[int]] = []
         """The rows of each of `_answers`."""
@@ -46,10 +52,12 @@ class PartBuilder:
 
     def add(self, outcome: RowOutcome) -> None:
         if isinstance(outcome, Answered) and isinstance(outcome.answers, pa.RecordBatch):
-            self._answers.append(pa.Table.from_batches([outcome.answers]))
+            self._answers.append(tables.with_schema(pa.table(outcome.answers), self._schema))
             self._answered.append(outcome.rows)
         elif isinstance(outcome, Answered):
-            self._succeed(outcome.rows, outcome.answers)
+            for rows, table in self._as_columns(outcome.rows, outcome.answers, self._schema):
+                self._answers.append(table)
+                self._answered.append(rows)
         elif isinstance(outcome, Failed):
             self.fail(outcome.row, outcome.error)
         else:
@@ -65,31 +73,62 @@ class PartBuilder:
             is_open[rows] = False
         return is_open
 
-    def answers(self) -> dict[int, Answer]:
-        """The answers so far, by row."""
-        answers = [answer for table in self._answers for answer in table.to_pylist()]
-        return dict(zip(self._answered_rows().tolist(), answers, strict=True))
+    def unfinished_rows(self) -> np.ndarray:
+        """Whether each row has an answer that the steps are yet to see."""
+        is_answered = np.zeros(len(self._inputs), bool)
+        is_answered[self._answered_rows()] = True
+        return is_answered & ~self._is_finished
 
-    def replace_answers(self, answers: Mapping[int, Answer]) -> None:
-        """Have only these. A row that is left out and has not failed is open again."""
-        self._answers, self._answered = [], []
-        self._succeed(list(answers), list(answers.values()))
+    def step_columns(self) -> pa.Table:
+        """The kept columns and the answer's, of every row."""
+        return self._table().select(self._step_schema.names)
 
-    def settled_rows(self) -> pa.Table | None:
-        """The rows that have an outcome, as a part holds them. None if the backend gave none."""
+    def finish(self, results: Mapping[int, Answer | RowError]) -> None:
+        """Put what the steps have made of some rows in place of their answers."""
+        if not results:
+            return
+        self.reopen(np.isin(np.arange(len(self._inputs)), list(results)))
+        rows = {row: result for row, result in results.items() if isinstance(result, dict)}
+        self._errors |= {row: one for row, one in results.items() if isinstance(one, RowError)}
+        for some, table in self._as_columns(list(rows), list(rows.values()), self._step_schema):
+            self._answers.append(table.select(self._schema.names))
+            self._answered.append(some)
+            self._set_kept(some, table)
+        self._is_finished[list(results)] = True
+        if not self._context.job.quotes_rows:
+            # The step that has failed may be the one that redacts them.
+            failed = [row for row in results if row in self._errors]
+            self._set_kept(failed, pa.Table.from_pylist([{}] * len(failed), self._step_schema))
+
+    def reopen(self, is_reopened: np.ndarray) -> None:
+        """Forget these rows' answers."""
+        rows = self._answered_rows()
+        stays = ~is_reopened[rows]
+        if not stays.any():
+            self._answers, self._answered = [], []
+        elif not stays.all():
+            self._answers = [tables.where(pa.concat_tables(self._answers), stays)]
+            self._answered = [rows[stays].tolist()]
+
+    def progress(self) -> pa.Table | None:
+        """The rows that have an outcome, for `restore`. None if the backend gave none."""
         if not (self._answered or self._errors):
             return None
-        return tables.where(self._table(), ~self.open_rows())
+        table = self._table().append_column(_IS_FINISHED, pa.array(self._is_finished))
+        return tables.where(table, ~self.open_rows())
 
     def restore(self, settled: pa.Table) -> None:
-        """Take on the outcomes of `settled_rows` from an earlier attempt."""
+        """Take on the outcomes of an earlier attempt's `progress`, or those of a part."""
         places = pc.index_in(self._inputs["source"], settled["source"].combine_chunks())
         rows = np.flatnonzero(places.is_valid().to_numpy() & self.open_rows())
-        found = tables.take(settled.cast(self._context.schema), places.take(rows).to_numpy())
+        schema = self._context.full_schema.append(pa.field(_IS_FINISHED, pa.bool_()))
+        found = tables.take(tables.with_schema(settled, schema), places.take(rows).to_numpy())
         is_answered = found["error"].is_null().to_numpy()
         if is_answered.any():
             self._answers.append(tables.where(found.select(self._schema.names), is_answered))
             self._answered.append(rows[is_answered].tolist())
+        self._set_kept(rows.tolist(), found)
+        self._is_finished[rows] = found[_IS_FINISHED].fill_null(False).to_numpy()
         errors = tables.where(found.select(["error", "error_message"]), ~is_answered).to_pylist()
         for row, error in zip(rows[~is_answered].tolist(), errors, strict=True):
             self.fail(row, RowError(error["error"], error["error_message"]))
@@ -110,24 +149,37 @@ class PartBuilder:
         is_open = self.open_rows()
         if not is_open.any():
             return self.stage()
-        if (settled := self.settled_rows()) is None:
+        if (settled := self.progress()) is None:
             return None
         # A failed row that was not retried is still in the part.
         left = set(self._inputs["source"].filter(is_open).to_pylist())
         work = replace(self._work, is_complete=self._work.is_complete and left <= self._work.redo)
         return _stage_part(self._context, work, settled)
 
-    def _succeed(self, rows: Sequence[int], answers: Sequence[Answer]) -> None:
-        """Keep answers as columns. One that does not fit them fails."""
-        as_columns = partial(as_table, schema=self._schema)
+    def _as_columns(
+        self, rows: Sequence[int], answers: Sequence[Answer], schema: pa.Schema
+    ) -> Iterator[tuple[Sequence[int], pa.Table]]:
+        """Runs of rows with their answers as columns. A row that does not fit them fails."""
+        convert = as_table if self._context.job.quotes_rows else as_table_unquoted
         start = 0
-        for some, result in bisect(as_columns, list(answers), RowError):
+        for some, result in bisect(partial(convert, schema=schema), list(answers), RowError):
             if isinstance(result, RowError):
                 self.fail(rows[start], result)
             elif some:
-                self._answers.append(result)
-                self._answered.append(rows[start : start + len(some)])
+                yield rows[start : start + len(some)], result
             start += len(some)
+
+    def _set_kept(self, rows: Sequence[int], values: pa.Table) -> None:
+        if not (rows and self._kept):
+            return
+        count = len(self._inputs)
+        places = np.arange(count)
+        places[rows] = count + np.arange(len(rows))
+        both = pa.concat_tables([table.select(self._kept) for table in (self._inputs, values)])
+        kept = tables.take(both, places)
+        for field, column in zip(kept.schema, kept.columns, strict=True):
+            place = self._inputs.schema.get_field_index(field.name)
+            self._inputs = self._inputs.set_column(place, field, column)
 
     def _answered_rows(self) -> np.ndarray:
         arrays = [
@@ -146,7 +198,7 @@ class PartBuilder:
             no_answer = pa.Table.from_pylist([{}], self._schema)
             answers = tables.take(pa.concat_tables([answers, no_answer]), places)
         inputs = with_errors(self._context, self._inputs, self._errors)
-        schema = self._context.schema
+        schema = self._context.full_schema
         now = pa.scalar(datetime.now(UTC), schema.field("processed_at").type)
         columns = {
             **dict(zip(inputs.column_names, inputs.columns, strict=True)),
@@ -186,6 +238,7 @@ def with_errors(context: RunContext, table: pa.Table, errors: Mapping[int, RowEr
 def _stage_part(context: RunContext, work: WorkItem, processed: pa.Table) -> UnitResult:
     began = time.monotonic()
     stores = context.output.stores
+    processed = tables.with_schema(processed, context.schema)
     part = _merge_with_old_part(context, work, processed) if work.has_part else processed
     if not (stores.stat(context.claim) or confirming(stores).stat(context.claim)):
         raise FatalError(LOST)

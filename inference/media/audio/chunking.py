@@ -44,6 +44,16 @@ def split_in_half(window: Samples) -> tuple[Samples, Samples]:
     return window[:split_at], window[split_at:]
 
 
+def quietest_point(window: Samples, start: int, end: int) -> int:
+    """Return the middle of the quietest 50 ms in a range."""
+    start = max(start, 0)
+    part = window[start:end]
+    energy = part[: len(part) // _FRAME * _FRAME].reshape(-1, _FRAME).var(axis=1)
+    if len(energy) < 5:
+        return start + len(part) // 2
+    return start + (int(np.convolve(energy, np.ones(5), "valid").argmin()) + 2) * _FRAME
+
+
 def is_silent(window: Samples) -> bool:
     """Return whether the window is digital silence, with or without a DC offset."""
     return bool(np.ptp(window) < _SILENCE_PEAK_TO_PEAK)

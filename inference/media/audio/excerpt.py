@@ -14,7 +14,7 @@ class Excerpt:
     """The spans of a track that are sent to the model, treated as one continuous signal."""
 
     def __init__(self, kept: Spans) -> None:
-        self._kept = kept
+        self.kept = kept
         self._starts = np.concatenate([[0], np.diff(kept).ravel().cumsum()])
 
     @classmethod
@@ -38,7 +38,7 @@ class Excerpt:
         remaining = iter(blocks)
         block = np.empty(0, np.float32)
         block_start = 0
-        for start, end in self._kept.tolist():
+        for start, end in self.kept.tolist():
             while True:
                 block_end = block_start + len(block)
                 if start < block_end:
@@ -51,8 +51,15 @@ class Excerpt:
                 block = next_block
                 block_start = block_end
 
+    def from_track(self, spans: Spans) -> Spans:
+        """Convert spans of the track, which it keeps, to its own samples."""
+        if not len(self.kept):
+            return self.kept
+        own = np.stack([self._starts[:-1], self._starts[1:]], axis=1)
+        return np.asarray(np.interp(spans, self.kept.ravel(), own.ravel()), np.int64)
+
     def to_track_position(self, sample: int) -> int:
         """Convert a sample index in the excerpt to its index in the track."""
-        span = min(int(self._starts.searchsorted(sample, "right")), len(self._kept)) - 1
-        start, end = self._kept[span]
+        span = min(int(self._starts.searchsorted(sample, "right")), len(self.kept)) - 1
+        start, end = self.kept[span]
         return int(min(start + sample - self._starts[span], end))

@@ -3,14 +3,28 @@
 EXTENSIONS = frozenset(
     {"aif", "aifc", "aiff", "au", "caf", "rf64", "sph", "w64", "wav", "wave"}
     | {"ape", "flac", "wv"}
-    | {"aac", "ac3", "amr", "awb", "m4a", "m4b", "mp2", "mp3", "mpga", "wma"}
+    | {"aac", "ac3", "eac3", "amr", "awb", "m4a", "m4b", "mp2", "mp3", "mpga", "wma"}
     | {"mka", "oga", "ogg", "opus", "spx", "weba"}
     | {"3gp", "avi", "mkv", "mov", "mp4", "webm"}
+    | {"3g2", "asf", "f4v", "flv", "m2ts", "m4v", "mpeg", "mpg", "mts", "ogv", "ts", "vob", "wmv"}
 )
 """The extensions that select audio files in a folder. Decoding goes by content alone."""
 
+SHARED_EXTENSIONS = (".ts", ".mts")
+"""TypeScript has these too, so such a file in a folder counts only if `is_transport_stream`."""
+
+
+def is_transport_stream(head: bytes) -> bool:
+    """Whether a file's first kilobyte has the sync byte of MPEG-TS at the start of each packet."""
+    return b"\0" in head and any(
+        head[start::size].count(b"G") == len(head[start::size]) > 2
+        for size in (188, 192, 204)
+        for start in range(size)
+    )
+
+
 FFMPEG_CONTAINERS = (
-    "aac,ac3,aiff,amr,ape,asf,au,avi,caf,eac3,flac,matroska,mov,mp3,mpegts,"
+    "aac,ac3,aiff,amr,ape,asf,au,avi,caf,eac3,flac,flv,matroska,mov,mp3,mpeg,mpegts,"
     "nistsphere,ogg,w64,wav,wv"
 )
 """The containers that FFmpeg may open. A playlist (hls, concat, dash) would open other files."""

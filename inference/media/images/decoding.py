@@ -1,18 +1,27 @@
 """Image decoding: a media file to upright 8-bit RGB pixels."""
 
+import io
 import warnings
 from contextlib import suppress
+from typing import BinaryIO
 
 import numpy as np
 import pillow_heif
-from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, PngImagePlugin, UnidentifiedImageError
 
 from shardwork.connectors.errors import RowError
 from shardwork.connectors.media import Media
 from shardwork.inference.media.images.formats import PILLOW_FORMATS
+from shardwork.inference.media.images.levels import eight_bit, is_faint, to_rgb
 from shardwork.inference.media.images.picture import DecodedImage
+from shardwork.inference.media.images.repair import repaired
 
 MAX_BYTES = 1 << 30
+
+_JPEG_GRAY = 128
+# Pillow keeps only the high byte of 16-bit colour. With fewer levels left, FFmpeg reads it all.
+_MIN_LEVELS_OF_DEEP_COLOUR = 128
+_FFMPEG_CODECS = {"PNG": "png", "TIFF": "tiff", "PPM": "ppm"}
 
 _EXIF_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -34,6 +43,13 @@ def decode(media: Media, max_pixels: int, min_side: int | None = None) -> Decode
 
     With `min_side`, a large JPEG is decoded at a reduced scale, with no side below that length.
     """
+    return decode_with_format(media, max_pixels, min_side)[0]
+
+
+def decode_with_format(
+    media: Media, max_pixels: int, min_side: int | None
+) -> tuple[DecodedImage, str | None]:
+    """As `decode`, with the file's format unless another program might see another picture."""
     too_large = f"The image has more pixels than limits.max_image_pixels ({max_pixels:,})."
     Image.MAX_IMAGE_PIXELS = max_pixels
     with media.open() as file, warnings.catch_warnings(action="ignore"):
@@ -45,21 +61,42 @@ def decode(media: Media, max_pixels: int, min_side: int | None = None) -> Decode
         if not head:
             raise RowError("corrupt", "The file is empty.")
         try:
-            return _load_upright(Image.open(file, formats=PILLOW_FORMATS), min_side)
+            return _load_or_repair(file, min_side)
         except (Image.DecompressionBombWarning, Image.DecompressionBombError) as error:
             raise RowError("too_large", too_large) from error
         except UnidentifiedImageError as error:
             message = f"Not an image that can be decoded. It starts with {head!r}."
             raise RowError("corrupt", message) from error
-        except OSError as error:
+        except (OSError, SyntaxError) as error:
             raise RowError("corrupt", f"The image is damaged or truncated: {error}") from error
 
 
-def upright_format(media: Media) -> str | None:
-    """Return the format of a decodable file, or None if it needs an EXIF rotation or flip."""
-    with media.open() as file, warnings.catch_warnings(action="ignore"):
-        image = Image.open(file, formats=PILLOW_FORMATS)
-        return None if _orientation(image) in _EXIF_TRANSPOSES else image.format
+def _load_or_repair(file: BinaryIO, min_side: int | None) -> tuple[DecodedImage, str | None]:
+    try:
+        decoded, format = _load_upright(file, min_side)
+    except (OSError, SyntaxError):
+        if not (mended := repaired(_contents(file))):
+            raise
+        return _load_upright(io.BytesIO(mended), min_side)[0], None
+    if (
+        format in ("JPEG", "MPO")
+        and _may_be_filled(file, decoded)
+        and not repaired(_contents(file))
+    ):
+        raise OSError("its data ends before its last pixels")
+    return decoded, format
+
+
+def _may_be_filled(file: BinaryIO, jpeg: DecodedImage) -> bool:
+    """A decoder goes on in gray after an early end marker, and takes zeros for data."""
+    corners = jpeg.pixels[[0, 0, -1, -1], [0, -1, 0, -1]]
+    file.seek(-16, 2)
+    return bool((corners == _JPEG_GRAY).all(axis=1).any()) or not any(file.read())
+
+
+def _contents(file: BinaryIO) -> bytes:
+    file.seek(0)
+    return file.read()
 
 
 def _orientation(image: Image.Image) -> int:
@@ -69,42 +106,45 @@ def _orientation(image: Image.Image) -> int:
     return 1
 
 
-def _load_upright(image: Image.Image, min_side: int | None) -> DecodedImage:
-    full_size = image.size
-    drafted = min_side and image.draft(None, (min_side, min_side))
-    image.load()
-    orientation = _orientation(image)
-    width, height = full_size if drafted else image.size
-    image = _to_rgb(image)
+def _load_upright(file: BinaryIO, min_side: int | None) -> tuple[DecodedImage, str | None]:
+    file.seek(0)
+    stored = Image.open(file, formats=PILLOW_FORMATS)
+    full_size, is_deep_colour = stored.size, _is_deep_colour(stored)
+    drafted = min_side and stored.draft(None, (min_side, min_side))
+    stored.load()
+    orientation = _orientation(stored)
+    width, height = full_size if drafted else stored.size
+    image: Image.Image = stored
+    if is_deep_colour and is_faint(stored.convert("RGB"), _MIN_LEVELS_OF_DEEP_COLOUR):
+        image = _at_full_depth(_contents(file), stored) or stored
+    is_plain = image is stored and not stored.mode.startswith(("I", "F"))
+    image = to_rgb(image)
     if orientation in _EXIF_TRANSPOSES:
+        is_plain = False
         image = image.transpose(_EXIF_TRANSPOSES[orientation])
         if orientation > 4:
             width, height = height, width
-    return DecodedImage(width, height, np.array(image))
+    return DecodedImage(width, height, np.array(image)), stored.format if is_plain else None
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
-    """Convert to RGB, compositing any transparency onto white."""
-    if image.mode.startswith(("I", "F")):
-        image = _to_eight_bit(image)
-    if not image.has_transparency_data:
-        return image if image.mode == "RGB" else image.convert("RGB")
-    layer = image.convert("RGBA")
-    white = Image.new("RGB", image.size, "white")
-    white.paste(layer, mask=layer)
-    return white
+def _is_deep_colour(image: ImageFile.ImageFile) -> bool:
+    if image.format not in _FFMPEG_CODECS or image.mode not in ("RGB", "RGBA") or not image.tile:
+        return False
+    arguments = str(image.tile[0].args)
+    return ";16" in arguments or "65535" in arguments
 
 
-def _to_eight_bit(image: Image.Image) -> Image.Image:
-    """Rescale high-bit-depth grayscale, which Pillow would clip to white."""
-    values = np.asarray(image)
-    levels = np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)
-    low = min(float(levels.min()), 0)
-    high = float(levels.max())
-    if image.mode != "F":
-        # Cameras keep 10, 12 or 14 bits in a 16-bit file.
-        high = next((2**bits - 1 for bits in (8, 10, 12, 14, 16) if high < 2**bits), high)
-    gray = ((levels - low) * (255 / (high - low or 1))).round().astype(np.uint8)
-    if "transparency" in image.info:
-        gray[values == image.info["transparency"]] = 255
-    return Image.fromarray(gray)
+def _at_full_depth(data: bytes, image: Image.Image) -> Image.Image | None:
+    """16-bit colour, rescaled by its values. None if FFmpeg cannot read the file."""
+    import av
+
+    with suppress(av.FFmpegError, IndexError):
+        decoder = av.CodecContext.create(_FFMPEG_CODECS[image.format or ""], "r")
+        assert isinstance(decoder, av.VideoCodecContext)
+        frames = [*decoder.decode(av.Packet(data)), *decoder.decode(None)]
+        colour = Image.fromarray(eight_bit(frames[0].to_ndarray(format="rgb48le")))
+        if colour.size == image.size:
+            if image.mode == "RGBA":
+                colour.putalpha(image.getchannel("A"))
+            return colour
+    return None

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from shardwork.inference.media.audio.recording import Samples
+from shardwork.inference.media.audio.recording import Samples, Spans
 
 WRITTEN_WITHOUT_SPACES = frozenset({"bo", "ja", "km", "lo", "my", "th", "yue", "zh"})
 GPU_BATCHES_AT_ONCE = 4
@@ -31,10 +31,10 @@ class LanguageTracker:
     inherits the last confident one.
     """
 
-    def __init__(self, requested: str | None) -> None:
+    def __init__(self, requested: str | None, *, so_far: str | None = None) -> None:
         self.requested = requested
         """The language that the job or the row names. It overrides detection."""
-        self._confident: dict[int, str] = {}
+        self._confident: dict[int, str] = {-1: so_far} if so_far else {}
 
     def choose(self, offset: int, detected: str, *, confident: bool) -> str:
         """Record the detection for the window at `offset`, and return the language to decode in.
@@ -55,6 +55,8 @@ class Window(NamedTuple):
     tracker: LanguageTracker
     offset: int = 0
     """The index of its first sample in the track's excerpt."""
+    speech: Spans | None = None
+    """From its own start. None if no speech detection ran."""
 
 
 class Word(NamedTuple):
@@ -64,6 +66,14 @@ class Word(NamedTuple):
     end: float
     text: str
     """Includes the leading space, if there is one."""
+
+
+class ForeignSpeech(NamedTuple):
+    """A range of a window's samples that seems to be in another language than was decoded."""
+
+    start: int
+    end: int
+    language: str
 
 
 class Hypothesis(NamedTuple):
@@ -77,6 +87,9 @@ class Hypothesis(NamedTuple):
     confidence: float | None = None
     words: Sequence[Word] | None = None
     """Word times from the window's start, if they are requested and the model provides them."""
+    token_times: Sequence[float] | None = None
+    """Roughly where in the window the model heard what it wrote, in seconds, if that is known."""
+    foreign: Sequence[ForeignSpeech] = ()
 
 
 class Recognizer(Protocol):

@@ -14,36 +14,64 @@ _PAUSE_SECONDS = 0.7
 _MAX_SEGMENT_SECONDS = 12
 # Speech is detected a moment after it starts.
 _ONSET = RATE // 16
+# A shorter overlap with a stretch of speech does not place a word in it.
+_MIN_WORD = RATE // 10
+_NEAR = RATE // 8
 _SENTENCE_END = re.compile(r"""[.?!\u3002\uff1f\uff01\u061f\u0964]["'\u201d\u00bb)]*$""")
 _ABBREVIATION = re.compile(r"\s*(Mrs?|Ms|Dr|St|Sra?|Prof|[A-Z](\.[A-Z])*)\.")
 
 
-def to_track_time(word: Word, offset: int, excerpt: Excerpt, speech: Spans | None) -> Word:
-    """Convert a word's times from its window's timeline to the track's.
+def to_track_times(
+    words: Sequence[Word], offset: int, excerpt: Excerpt, speech: Spans | None
+) -> Iterator[Word]:
+    """Convert words' times from their window's timeline to the track's.
 
-    `offset` is the window's first sample in the excerpt. Alignment assigns a pause to the adjacent
-    word, so the word is trimmed to the speech span that it overlaps most.
+    `offset` is the window's first sample in the excerpt. Alignment assigns a pause to an adjacent
+    word, so each is trimmed to one stretch of speech.
     """
-    start, end = (
-        excerpt.to_track_position(offset + round(time * RATE)) for time in (word.start, word.end)
-    )
-    if speech is not None:
-        nearby = speech[speech[:, 1].searchsorted(start) : speech[:, 0].searchsorted(end + _ONSET)]
-        if len(nearby):
-            overlaps = np.clip(nearby - np.array([_ONSET, 0]), start, end)
-            start, end = overlaps[np.diff(overlaps).argmax()].tolist()
-        else:
-            # The word lies in the margins, perhaps on both sides of a removed silence.
-            end = min(end, start + round((word.end - word.start) * RATE))
-    return Word(round(start / RATE, 3), round(end / RATE, 3), word.text)
+    follows_a_sentence = True
+    for word in words:
+        start, end = (
+            excerpt.to_track_position(offset + round(time * RATE))
+            for time in (word.start, word.end)
+        )
+        ends_a_sentence = _ends_sentence(word)
+        if speech is not None:
+            # A pause lies between sentences, if anywhere.
+            side = None if follows_a_sentence == ends_a_sentence else -follows_a_sentence
+            start, end = _in_one_stretch(start, end, speech, excerpt.kept, side)
+        follows_a_sentence = ends_a_sentence
+        yield Word(round(start / RATE, 3), round(end / RATE, 3), word.text)
+
+
+def _in_one_stretch(
+    start: int, end: int, speech: Spans, kept: Spans, side: int | None
+) -> tuple[int, int]:
+    """Its part in one stretch of speech or, failing that, near one, or in one kept span."""
+    for spans, before, after, least in (
+        (speech, _ONSET, 0, min(_MIN_WORD, (end - start) // 2)),
+        (speech, _NEAR, _NEAR, 1),
+        (kept, 0, 0, 1),
+    ):
+        near = spans[
+            spans[:, 1].searchsorted(start - after) : spans[:, 0].searchsorted(end + before)
+        ]
+        parts = (near + np.array([-before, after])).clip(start, end)
+        if len(parts := parts[parts[:, 1] - parts[:, 0] >= least]):
+            first, last = parts[np.diff(parts).argmax() if side is None else side].tolist()
+            return first, last
+    return start, start
+
+
+def _ends_sentence(word: Word) -> bool:
+    return bool(_SENTENCE_END.search(word.text)) and not _ABBREVIATION.fullmatch(word.text)
 
 
 def group_into_segments(words: Sequence[Word]) -> Iterator[Sequence[Word]]:
     """Group words into segments, which end with a sentence or at a pause."""
     first = 0
     for index, (word, following) in enumerate(pairwise(words), 1):
-        ends_sentence = _SENTENCE_END.search(word.text) and not _ABBREVIATION.fullmatch(word.text)
-        if ends_sentence or following.start - word.end >= _PAUSE_SECONDS:
+        if _ends_sentence(word) or following.start - word.end >= _PAUSE_SECONDS:
             yield from _split_long_segment(words[first:index])
             first = index
     if words:

@@ -5,21 +5,22 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from shardwork.connectors.errors import RowError
-from shardwork.inference.media.audio.chunking import is_silent, split_in_half, split_into_windows
+from shardwork.inference.media.audio.chunking import is_silent, split_into_windows
 from shardwork.inference.media.audio.excerpt import Excerpt
-from shardwork.inference.media.audio.recording import RATE, Recording, Track
+from shardwork.inference.media.audio.recording import RATE, Recording, Track, within
 from shardwork.inference.models.devices import AdaptiveBatcher
 from shardwork.inference.models.speech.recognizer import (
     DecodeOptions,
-    Hypothesis,
     LanguageTracker,
     Recognizer,
     Window,
 )
+from shardwork.inference.models.speech.retry import Decoded, Retry
 from shardwork.inference.models.speech.transcript import Passage, Transcript, transcript_columns
 
-# A window on which the model loops is split in half and decoded again, if it is this long.
-_MIN_SAMPLES_TO_SPLIT = 8 * RATE
+_MAX_ROUNDS_FOR_MISSED_SPEECH = 3
+# For less, a short recording in exact mode keeps the answer that transformers gives.
+_MIN_SPEECH_TO_DIFFER = RATE * 3 // 5
 
 
 class _PendingWindow(NamedTuple):
@@ -58,36 +59,47 @@ class Transcriber:
         ]
         pending_windows = (
             pending
-            for row, language in zip(rows, languages, strict=True)
+            for item, row, language in zip(items, rows, languages, strict=True)
             for transcript in row
-            for pending in self._windows(transcript, LanguageTracker(language))
+            for pending in self._windows(transcript, LanguageTracker(language), item.length)
         )
         while batch := list(islice(pending_windows, self.batch_size)):
-            for (window, transcript), hypothesis in self._recognize(batch):
-                if hypothesis.text:
-                    passage = Passage(window.offset, len(window.samples), hypothesis)
-                    transcript.passages.append(passage)
+            results = self._recognize([pending.window for pending in batch])
+            for (_, transcript), decoded in zip(batch, results, strict=True):
+                transcript.passages += [
+                    Passage(window.offset, len(window.samples), hypothesis)
+                    for window, hypothesis in decoded
+                    if hypothesis.text
+                ]
         return [
             transcript_columns(row, language, self._options)
             for row, language in zip(rows, languages, strict=True)
         ]
 
+    def _is_left_as_it_is(self, length: int) -> bool:
+        """Exact mode leaves audio that fits in one window unchanged, to match transformers."""
+        return length <= self._recognizer.window and not self._options.fast
+
     def _excerpt(self, track: Track, length: int) -> Excerpt:
-        # Exact mode leaves audio that fits in one window unchanged, to match transformers.
-        keep_silence = length <= self._recognizer.window and not self._options.fast
-        if track.speech is None or (keep_silence and len(track.speech)):
+        if track.speech is None or (self._is_left_as_it_is(length) and len(track.speech)):
             return Excerpt.whole(length)
         return Excerpt.around_speech(track.speech, length)
 
     def _windows(
-        self, transcript: Transcript, tracker: LanguageTracker
+        self, transcript: Transcript, tracker: LanguageTracker, length: int
     ) -> Iterator[_PendingWindow]:
         offset = 0
+        speech = transcript.track.speech
+        if speech is not None:
+            speech = transcript.excerpt.from_track(speech)
+            if self._is_left_as_it_is(length):
+                speech = speech[speech[:, 1] - speech[:, 0] >= _MIN_SPEECH_TO_DIFFER]
         blocks = transcript.excerpt.extract(transcript.track.blocks())
         for samples in split_into_windows(blocks, self._recognizer.window):
             if not is_silent(samples):
                 self._require_language(tracker.requested)
-                yield _PendingWindow(Window(samples, tracker, offset), transcript)
+                own = None if speech is None else within(speech, offset, len(samples))
+                yield _PendingWindow(Window(samples, tracker, offset, own), transcript)
             offset += len(samples)
 
     def _require_language(self, code: str | None) -> None:
@@ -95,23 +107,13 @@ class Transcriber:
             raise RowError("invalid_record", f"The model does not support the language {code!r}.")
 
     def _recognize(
-        self, batch: Sequence[_PendingWindow]
-    ) -> Iterator[tuple[_PendingWindow, Hypothesis]]:
-        """Decode a batch, and bisect any long window on which the model loops."""
-        hypotheses = self._batcher.map(self._recognizer, [pending.window for pending in batch])
-        for pending, hypothesis in zip(batch, hypotheses, strict=True):
-            if hypothesis.looped and len(pending.window.samples) >= _MIN_SAMPLES_TO_SPLIT:
-                for half, retried in self._recognize(_split_window(pending, hypothesis.language)):
-                    yield half, retried._replace(language_confident=hypothesis.language_confident)
-            else:
-                yield pending, hypothesis
-
-
-def _split_window(pending: _PendingWindow, language: str | None) -> list[_PendingWindow]:
-    samples, _, offset = pending.window
-    first, second = split_in_half(samples)
-    halves = [(first, offset), (second, offset + len(first))]
-    return [
-        _PendingWindow(Window(half, LanguageTracker(language), start), pending.transcript)
-        for half, start in halves
-    ]
+        self, windows: Sequence[Window], rounds: int = _MAX_ROUNDS_FOR_MISSED_SPEECH
+    ) -> list[Decoded]:
+        """Decode windows, and again in pieces where the model has looped or has missed speech."""
+        hypotheses = self._batcher.map(self._recognizer, windows)
+        retries = [
+            Retry(*pair, may_miss=rounds > 0) for pair in zip(windows, hypotheses, strict=True)
+        ]
+        pieces = [piece for retry in retries for piece in retry.pieces]
+        again = iter(self._recognize(pieces, rounds - 1) if pieces else ())
+        return [retry.choose(list(islice(again, len(retry.pieces)))) for retry in retries]

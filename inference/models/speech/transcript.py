@@ -14,7 +14,7 @@ from shardwork.inference.models.speech.recognizer import (
     Hypothesis,
     Word,
 )
-from shardwork.inference.models.speech.segments import group_into_segments, to_track_time
+from shardwork.inference.models.speech.segments import group_into_segments, to_track_times
 
 
 class Passage(NamedTuple):
@@ -37,14 +37,13 @@ class Transcript:
         """Yield the track's entries for the `segments` column."""
         for offset, length, hypothesis in self.passages:
             if hypothesis.words:
-                words = [
-                    to_track_time(word, offset, self.excerpt, self.track.speech)
-                    for word in hypothesis.words
-                ]
+                words = list(
+                    to_track_times(hypothesis.words, offset, self.excerpt, self.track.speech)
+                )
             else:
                 # Without word times, the whole window becomes one segment.
                 whole_window = Word(0, length / RATE, hypothesis.text)
-                words = [to_track_time(whole_window, offset, self.excerpt, None)]
+                words = list(to_track_times([whole_window], offset, self.excerpt, None))
             for group in group_into_segments(words):
                 word_records = [{**word._asdict(), "text": word.text.strip()} for word in group]
                 yield {

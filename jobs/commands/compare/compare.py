@@ -69,7 +69,7 @@ def compare(
 ) -> Comparison:
     """Compare the outputs at two locations, and also write a page if `to` is given."""
     a, b = OutputReader(first), OutputReader(second)
-    if a.task_columns != b.task_columns:
+    if a.task.columns != b.task.columns:
         raise SetupError(
             f"The outputs have different tasks: {a.task_name} in {a.name}, and {b.task_name} in "
             f"{b.name}."
@@ -102,21 +102,26 @@ class _Comparer:
         self._a = a
         self._b = b
         self._raw = raw
-        self.reviewer = reviewer_for(a.task_columns)
+        self.reviewer = reviewer_for(
+            pa.schema([field for field in a.task_columns if field in b.task_columns])
+        )
         self._columns = self.reviewer.compared_columns(a, b)
         if not self._columns:
             raise SetupError(
                 f"The outputs share no answer column: {a.answer_columns} and {b.answer_columns}."
             )
         self._scorer = self.reviewer.pair_scorer(a, b, reference, raw=raw) if reference else None
-        self._aligner = WordAligner(raw) if reference or self.reviewer.compares_words else None
+        self._aligner = (
+            WordAligner.of(raw=raw) if reference or self.reviewer.compares_words else None
+        )
         self._largest = TopRows()
         self._result = Comparison(a=_totals(a), b=_totals(b), warnings=a.warnings + b.warnings)
 
     def inputs(self) -> tuple[Iterator[pa.Table], Iterator[pa.Table]]:
         """The rows of A and of B, with only the columns that are needed."""
         columns = ["id", "source", "error", "error_message", *self._columns]
-        columns += [name for name in self.reviewer.card_columns if name in self._a.answer_columns]
+        shared = set(self._a.answer_columns) & set(self._b.answer_columns)
+        columns += [name for name in self.reviewer.card_columns if name in shared]
         extra_a, extra_b = self._scorer.columns if self._scorer else ([], [])
         return self._a.tables(columns + extra_a), self._b.tables(columns + extra_b)
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -21,11 +21,12 @@ from shardwork.connectors.threads import thread_map
 from shardwork.jobs.commands.database import repeated_keys
 from shardwork.jobs.commands.destination import destination
 from shardwork.jobs.commands.export import formats, subtitles
+from shardwork.jobs.commands.export.cues import Layout
 from shardwork.jobs.commands.review.registry import reviewer_for
 from shardwork.jobs.commands.scoring.coco import CocoAnnotations
 from shardwork.jobs.output.reader import BATCH_ROWS, UNIT, OutputReader
 
-ExportFormat = Literal["parquet", "jsonl", "csv", "srt", "vtt", "coco"]
+ExportFormat = Literal["parquet", "jsonl", "csv", "srt", "vtt", "rttm", "coco"]
 
 _SUBTITLE_FORMATS = ("srt", "vtt")
 _PARQUET_FILE_NAME = re.compile(r"data-\d{5,}\.parquet")
@@ -61,6 +62,7 @@ def export(
     format: ExportFormat | None = None,
     reference: str | None = None,
     overwrite: bool = False,
+    layout: Layout | None = None,
     sizes: ExportSizes = DEFAULT_SIZES,
 ) -> ExportResult:
     """Export an output. With no `format`, the extension of `to` decides."""
@@ -71,15 +73,21 @@ def export(
         raise SetupError(f"Give --format: one of {', '.join(get_args(ExportFormat))}.")
     allowed = reviewer_for(reader.task_columns).export_formats
     if chosen not in allowed:
+        dropped = ", ".join(reader.stored_job.settings.get("drop", ()))
         raise SetupError(
-            f"--format {chosen} does not apply to task: {reader.task_name}. Use one of "
+            f"--format {chosen} does not apply to task: {reader.task_name}"
+            f"{dropped and ' without '}{dropped}. Use one of "
             f"{', '.join(allowed)}."
         )
     if reference and chosen != "coco":
         raise SetupError("--reference gives the ids for --format coco.")
+    if layout and chosen not in _SUBTITLE_FORMATS:
+        raise SetupError("--max-line-chars and --max-lines are for --format srt and vtt.")
     exporter = _Exporter(reader, to, chosen, sizes, overwrite=overwrite)
     if chosen in _SUBTITLE_FORMATS:
-        exporter.write_subtitles()
+        exporter.write_subtitles(layout or Layout())
+    elif chosen == "rttm":
+        exporter.write_rttm()
     elif chosen == "parquet":
         exporter.write_parquet()
     elif chosen == "coco":
@@ -156,37 +164,62 @@ class _Exporter:
         if self._writes_folder:
             self._delete_stale_parquet(written)
 
-    def write_subtitles(self) -> None:
+    def write_rttm(self) -> None:
+        collisions = self._collisions(subtitles.recording_name)
+        unlabelled = lines = 0
+        with self._staged(self._uri) as path, path.open("w", encoding="utf-8") as file:
+            for row in self._transcripts():
+                name = subtitles.unique(subtitles.recording_name(row["id"]), row, collisions)
+                turns = list(subtitles.rttm_lines(row, name))
+                file.writelines(turns)
+                lines += len(turns)
+                unlabelled += bool(row["text"] and not turns)
+            if unlabelled and not lines:
+                raise SetupError(
+                    "No row has speakers. Run the job with backend.channels: split, or with a "
+                    "speakers step."
+                )
+        if unlabelled:
+            self.result.left_out["row without speakers"] = unlabelled
+
+    def write_subtitles(self, layout: Layout) -> None:
         result = self.result
         counts = Counter[str]()
-        collisions = _NameSet(
-            self._repeated_names(lambda id: subtitles.collision_key(subtitles.stem(id)))
-        )
+        collisions = self._collisions(subtitles.stem)
 
         def files() -> Iterator[tuple[str, bytes]]:
-            columns = ["id", "source", "error", "text", "duration", "segments"]
-            tables = self._tables([name for name in columns if name in self._reader.schema.names])
-            for row in formats.iter_rows(tables, batch_rows=256):
-                if row["error"]:
-                    counts["failed"] += 1
-                    continue
+            for row in self._transcripts():
                 if row["text"] and not row["segments"]:
                     counts["untimed"] += 1
-                name = subtitles.file_name(row, collisions, self._format)
-                yield f"{self._uri}/{name}", subtitles.render(row, self._format).encode()
+                name = subtitles.unique(subtitles.stem(row["id"]), row, collisions)
+                text = subtitles.render(row, self._format, layout)
+                yield f"{self._uri}/{name}.{self._format}", text.encode()
 
         result.files = sum(1 for _ in thread_map(lambda file: self._stores.write(*file), files()))
-        if counts["failed"]:
-            result.left_out = {"failed row": counts["failed"]}
         if counts["untimed"]:
             result.warnings.append(
-                f"{counts['untimed']:,} of the rows have no segments, so each is one subtitle. "
-                "For times, run the job with backend.timestamps: true."
+                f"{counts['untimed']:,} of the rows have no segments, so their times are guessed. "
+                "For true ones, run the job with backend.timestamps: true."
             )
         if self._had_files:
             result.warnings.append("Files of an earlier export stay, unless a row replaced them.")
-        if collisions:
-            result.warnings.append("Rows whose files would share a name got a suffix.")
+
+    def _transcripts(self) -> Iterator[dict[str, Any]]:
+        """The rows that have succeeded."""
+        columns = ["id", "source", "error", "text", "duration", "segments"]
+        tables = self._tables([name for name in columns if name in self._reader.schema.names])
+        left_out = self.result.left_out
+        for row in formats.iter_rows(tables, batch_rows=256):
+            if row["error"]:
+                left_out["failed row"] = left_out.get("failed row", 0) + 1
+            else:
+                yield row
+
+    def _collisions(self, name_of: Callable[[str], str]) -> "_NameSet":
+        names = _NameSet(self._repeated_names(lambda id: subtitles.collision_key(name_of(id))))
+        if names:
+            self.result.warnings.append("Rows that would share a name got a suffix.")
+        return names
 
     def _repeated_names(self, name_of: Callable[[str], object]) -> Iterator[str]:
         """Yield the names that `name_of` gives to the ids of more than one row."""

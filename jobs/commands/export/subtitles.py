@@ -1,4 +1,4 @@
-"""Transcripts as SRT or WebVTT, and file names for them that stay inside their folder."""
+"""Transcripts as SRT, WebVTT or RTTM, and file names for them that stay inside their folder."""
 
 import hashlib
 import html
@@ -8,6 +8,7 @@ from collections.abc import Container, Iterator
 from typing import Any
 
 from shardwork.inference.media.audio.formats import EXTENSIONS
+from shardwork.jobs.commands.export.cues import Layout, cues, spoken_segments
 
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f<>:"|?*]|^[. ]|[. ]$')
 _MAX_NAME_BYTES = 120
@@ -30,46 +31,50 @@ def collision_key(stem: str) -> str:
     return unicodedata.normalize("NFD", stem).casefold()
 
 
-def file_name(row: dict[str, Any], collisions: Container[str], format: str) -> str:
-    """A row's file name, with a hash of its source if its key is among the `collisions`."""
-    name = stem(row["id"])
+def recording_name(id: str) -> str:
+    """For RTTM, whose fields are separated by spaces."""
+    return "_".join(stem(id).split())
+
+
+def unique(name: str, row: dict[str, Any], collisions: Container[str]) -> str:
+    """A row's name, with a hash of its source if its key is among the `collisions`."""
     if collision_key(name) in collisions:
         name += "-" + hashlib.sha256(row["source"].encode()).hexdigest()[:16]
-    return f"{name}.{format}"
+    return name
 
 
-def render(row: dict[str, Any], format: str) -> str:
+def render(row: dict[str, Any], format: str, layout: Layout) -> str:
     """The contents of a row's subtitle file."""
+    speakers = {segment["speaker"] for segment in spoken_segments(row)} - {None}
+    has_names = any(segment.get("speaker") for segment in row["segments"] or ())
+    # WebVTT has a tag for the speaker, which takes no room.
+    room = max(layout.max_line_chars // 2 - 3, 1)
+    labels = {name: f"[{name[:room]}] " for name in speakers if format == "srt"}
     blocks = ["WEBVTT\n"] if format == "vtt" else []
-    for number, (start, end, channel, text) in enumerate(_cues(row), 1):
-        times = f"{_timestamp(start, format)} --> {_timestamp(max(end, start + 0.001), format)}"
+    for number, (start, end, speaker, lines) in enumerate(cues(row, layout, labels), 1):
+        times = f"{_timestamp(start, format)} --> {_timestamp(end, format)}"
+        text = labels.get(speaker, "") + "\n".join(lines)
         if format == "vtt":
-            voice = "" if channel is None else f"<v Channel {channel}>"
+            name = speaker if has_names else f"Channel {speaker}"
+            voice = f"<v {html.escape(name or '', quote=False)}>" if speaker else ""
             blocks.append(f"{times}\n{voice}{html.escape(text, quote=False)}\n")
         else:
-            voice = "" if channel is None else f"[{channel}] "
             # SRT has no escapes. An invisible word joiner keeps a player from seeing a tag.
             escaped = re.sub(r"([<{]|--(?=>))", "\\1\u2060", text)
-            blocks.append(f"{number}\n{times}\n{voice}{escaped}\n")
+            blocks.append(f"{number}\n{times}\n{escaped}\n")
     return "\n".join(blocks)
+
+
+def rttm_lines(row: dict[str, Any], name: str) -> Iterator[str]:
+    """One for each segment that has a speaker or a channel."""
+    for segment in sorted(spoken_segments(row), key=lambda segment: segment["start"]):
+        if speaker := "_".join((segment["speaker"] or "").split()):
+            times = f"{segment['start']:.3f} {segment['end'] - segment['start']:.3f}"
+            yield f"SPEAKER {name} 1 {times} <NA> <NA> {speaker} <NA> <NA>\n"
 
 
 def _safe_name(name: str) -> str:
     return _UNSAFE.sub("_", name.encode()[:_MAX_NAME_BYTES].decode(errors="ignore"))
-
-
-def _cues(row: dict[str, Any]) -> Iterator[tuple[float, float, int | None, str]]:
-    """Yield the start, end, channel and text of each segment, or of the whole if it has none."""
-    whole = {"start": 0, "end": None, "text": row["text"]}
-    for segment in row["segments"] or [whole]:
-        text = " ".join((segment["text"] or "").split())
-        if not text:
-            continue
-        start = segment["start"] or 0
-        end = segment["end"]
-        if end is None:
-            end = row.get("duration") or start
-        yield start, end, segment.get("channel"), text
 
 
 def _timestamp(seconds: float, format: str) -> str:

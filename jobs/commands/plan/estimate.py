@@ -25,7 +25,7 @@ from shardwork.jobs.executors.sizing import Pool
 from shardwork.jobs.messages import RunContext, WorkItem
 from shardwork.jobs.monitoring.progress import Progress
 from shardwork.jobs.output.counts import RowCounts
-from shardwork.jobs.output.schema import answer_schema
+from shardwork.jobs.output.schema import answer_schema, without
 from shardwork.jobs.output.state import OutputState
 from shardwork.jobs.planning.pending import SAMPLE_SPLITS
 from shardwork.jobs.planning.units import choose_unit_size
@@ -138,7 +138,9 @@ class _Estimator:
             job=self._trial_job(preflight.job, sum(work.rows for work in sample)),
             output=output,
             schema=stored_job.columns,
+            full_schema=stored_job.full_columns,
             pin=stored_job.commit,
+            step_pins=stored_job.step_pins,
             folder=os.getcwd(),
             staging=uris.parent(claim),
             claim=claim,
@@ -224,7 +226,7 @@ class _Estimator:
         task = task_of(self._job)
         if answer_columns:
             succeeded = tables.where(table, pc.is_null(table["error"]))[:_SHOWN_RESULTS].to_pylist()
-            reviewer = reviewer_for(task.columns)
+            reviewer = reviewer_for(without(task.columns, self._job.drop))
             result.results = [reviewer.preview(row, answer_columns) for row in succeeded]
         if task.media.is_timed and "duration" in table.column_names:
             seconds = pc.sum(table["duration"]).as_py()

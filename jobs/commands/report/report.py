@@ -53,7 +53,7 @@ def report(
     destination = page_destination(to or reader.output.own(REPORT), reader)
     columns = [*COMMON_COLUMNS.names, *reviewer.report_columns(reader)]
     scorer = None
-    if reference:
+    if reference := reference or reviewer.default_reference(reader):
         group_column = reader.kept_column("--by", by) if by else None
         scorer = reviewer.scorer(reader, reference, group_column, raw=raw)
         columns += scorer.columns

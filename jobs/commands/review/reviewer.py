@@ -7,6 +7,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardwork.connectors.errors import SetupError
+from shardwork.inference.columns import is_text
+from shardwork.inference.rows import kept_column
 from shardwork.jobs.commands.review import distances
 from shardwork.jobs.commands.review.cards import Card, clipped, excerpts
 from shardwork.jobs.commands.review.distances import Floats, floats
@@ -17,9 +19,9 @@ from shardwork.jobs.commands.scoring.wer import (
     WerScorer,
     WordAligner,
     reference_column,
+    wer_step,
 )
 from shardwork.jobs.output.reader import OutputReader
-from shardwork.jobs.output.schema import kept_column
 
 _CONFIDENCE_COLUMNS = ("confidence", "score", "probability")
 # These hold an endpoint's whole response, which may include a time or a request id.
@@ -90,9 +92,19 @@ class Reviewer:
                 return floats(rows[name])
         return None
 
+    def default_reference(self, reader: OutputReader) -> str | None:
+        """The kept field that the job's own `wer` step compares with, if the output has it."""
+        field = wer_step(reader).get("reference")
+        if field not in reader.kept_fields or "text" not in reader.answer_columns:
+            return None
+        return field if is_text(reader.schema.field(kept_column(field)).type) else None
+
     def scorer(self, reader: OutputReader, reference: str, by: str | None, *, raw: bool) -> Scorer:
         """The scorer for `report --reference`. `by` is the column to group by."""
-        return WerScorer(reference_column(reader, reference), by, WordAligner(raw))
+        column, step = reference_column(reader, reference), wer_step(reader)
+        is_the_steps = step and kept_column(step["reference"]) == column and not raw
+        aligner = WordAligner(step["normalizer"]) if is_the_steps else WordAligner.of(raw=raw)
+        return WerScorer(column, by, aligner)
 
     def card(self, reader: OutputReader, row: Row) -> Card:
         """A succeeded row as a page shows it."""
@@ -126,7 +138,7 @@ class Reviewer:
             raise SetupError("--reference scores transcripts and detections.")
         is_in_b = reference in b.kept_fields and reference not in a.kept_fields
         column = reference_column(b if is_in_b else a, reference)
-        return WerPairScorer(column, WordAligner(raw), is_in_b=is_in_b)
+        return WerPairScorer(column, WordAligner.of(raw=raw), is_in_b=is_in_b)
 
     def difference(self, old: Row, new: Row, columns: Sequence[str]) -> tuple[str, str]:
         """The parts of two answers that differ, as short texts."""

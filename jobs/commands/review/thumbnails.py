@@ -70,7 +70,7 @@ def _clip_url(media: Media, request: RowInput) -> str:
     from shardwork.inference.media.audio.decoding import Slice, decode
 
     seconds = min(request.duration or _CLIP_SECONDS, _CLIP_SECONDS)
-    blocks = decode(media, Slice(request.offset, seconds), 2 * _CLIP_SECONDS)
+    blocks = decode(media, Slice(request.offset, seconds, request.audio_track), 2 * _CLIP_SECONDS)
     samples = np.concatenate([[0.0], *blocks])
     file = io.BytesIO()
     soundfile.write(file, samples.clip(-1, 1), RATE, format="MP3")

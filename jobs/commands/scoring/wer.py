@@ -1,11 +1,9 @@
 """Word error rate (WER) against a kept field, as jiwer counts it."""
 
-import sys
-import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from typing import Any
 
 import jiwer
 import numpy as np
@@ -14,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardwork.connectors.errors import SetupError
+from shardwork.inference.normalizers import DESCRIPTIONS, Normalizer, normalize
 from shardwork.jobs.commands.scoring.accuracy import (
     Accuracy,
     AccuracyChange,
@@ -35,14 +34,15 @@ _SMOOTHING_WORDS = 5
 class WordAligner:
     """Normalizes texts and aligns them word by word."""
 
-    raw: bool = False
-    """Whether case and punctuation count."""
+    normalizer: Normalizer = "basic"
+
+    @classmethod
+    def of(cls, *, raw: bool) -> "WordAligner":
+        """With `raw`, case and punctuation count."""
+        return cls("none" if raw else "basic")
 
     def normalize(self, text: str | None) -> str:
-        text = unicodedata.normalize("NFC", text or "")
-        if not self.raw:
-            text = text.lower().translate(_punctuation())
-        return " ".join(text.split())
+        return normalize(text, self.normalizer)
 
     def errors(
         self, references: Sequence[str | None], hypotheses: Sequence[str | None]
@@ -202,6 +202,12 @@ def smoothed_rate(errors: Counts, words: Counts) -> npt.NDArray[np.float64]:
     return errors / (words + _SMOOTHING_WORDS)
 
 
+def wer_step(reader: OutputReader) -> dict[str, Any]:
+    """The settings of the job's `wer` step, if it has one."""
+    steps = reader.stored_job.settings.get("steps", ())
+    return next((step for step in steps if step["type"] == "wer"), {})
+
+
 def reference_column(reader: OutputReader, reference: str) -> str:
     """The column that `--reference` names, after checking that WER applies to the output."""
     if "text" not in reader.answer_columns or reader.schema.field("text").type != pa.string():
@@ -215,7 +221,7 @@ def reference_column(reader: OutputReader, reference: str) -> str:
 
 
 def _method(column: str, aligner: WordAligner) -> str:
-    how = "as they are" if aligner.raw else "in lower case and without punctuation"
+    how = DESCRIPTIONS[aligner.normalizer]
     return f"Words are compared with {column} {how}. A failed row counts with all its words missed."
 
 
@@ -230,10 +236,3 @@ def _edit_count(chunks: list[jiwer.AlignmentChunk]) -> int:
         for chunk in chunks
         if chunk.type != "equal"
     )
-
-
-@cache
-def _punctuation() -> dict[int, None]:
-    """A `str.translate` table that deletes all Unicode punctuation."""
-    codes = range(sys.maxunicode + 1)
-    return dict.fromkeys(code for code in codes if unicodedata.category(chr(code))[0] == "P")

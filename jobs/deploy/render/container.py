@@ -1,6 +1,5 @@
 """The `container` target: a Docker build folder, or a model folder for SageMaker's own image."""
 
-import os
 import re
 import shlex
 import shutil
@@ -16,8 +15,7 @@ import yaml
 
 from shardwork.connectors.errors import SetupError
 from shardwork.inference.backends.local import LocalBackend
-from shardwork.inference.cleaning import Cleaner
-from shardwork.jobs.config.job import Job, build_backend
+from shardwork.jobs.config.job import Job, build_backend, build_steps, with_absolute_paths
 from shardwork.jobs.config.load import with_setting
 from shardwork.jobs.deploy import packaging
 from shardwork.jobs.deploy.job_export import secrets_as_variables, variables_in
@@ -45,8 +43,10 @@ def render(job: Job, destination: Path) -> str:
     backend = local_backend(job)
     pin = backend.check(None).pin
     # This imports the user's steps, so that their files are found.
-    Cleaner(job.clean, os.getcwd())
+    build_steps(with_absolute_paths(job)).check()
     model_files, places = _model_files(backend, pin)
+    step_files, job = _step_models(job)
+    model_files |= step_files
     settings = _settings(job, places)
     sources = user_files.files(job)
     requirements = list(_requirements(job, user_files.packages(job, sources.values())))
@@ -101,9 +101,22 @@ def _model_files(
     return copies, places
 
 
+def _step_models(job: Job) -> tuple[dict[Path, Path], Job]:
+    """As `_model_files` for the steps' models, with the job that names the copies."""
+    copies: dict[Path, Path] = {}
+    steps = []
+    for step, context in build_steps(with_absolute_paths(job).model_copy(update={"clean": []})):
+        if folder := step.model_folder(context):
+            target = Path("model", context.name)
+            copies |= {target / file.name: file for file in folder.iterdir() if file.is_file()}
+            step = step.with_model(f"./{target}")
+        steps.append(step)
+    return copies, job.model_copy(update={"steps": steps})
+
+
 def _settings(job: Job, places: dict[str, str | None]) -> dict[str, Any]:
     """Return the job as the container reads it, with variables in place of its secrets."""
-    wanted = {"task", "backend", "clean", "limits"}
+    wanted = {"task", "backend", "clean", "steps", "drop", "limits"}
     settings = job.model_dump(mode="json", include=wanted, exclude_defaults=True)
     settings["backend"] = {"type": job.backend.type, **settings.get("backend", {})}
     for name, value in places.items():
@@ -111,14 +124,16 @@ def _settings(job: Job, places: dict[str, str | None]) -> dict[str, Any]:
     served = {"gpus_per_worker", "cpus_per_worker"}
     if sizes := job.resources.model_dump(include=served, exclude_none=True):
         settings["resources"] = sizes
-    if job.input.media:
-        settings["input"] = {"media": job.input.media}
+    read = {"media", "audio_track", *(["keep"] if job.steps or job.drop else [])}
+    if fields := job.input.model_dump(include=read, exclude_defaults=True):
+        settings["input"] = fields
     return secrets_as_variables(settings)
 
 
 def _requirements(job: Job, imported: set[str]) -> Iterator[str]:
     """Yield the lines of requirements.txt, pinned to the versions that are installed here."""
     names = {*_BASE_PACKAGES, *imported, *build_backend(job).profile.packages}
+    names.update(package for step in job.steps for package in step.packages)
     if job.container.server == "shardwork":
         names.update(_SERVE_PACKAGES)
     else:

@@ -84,7 +84,7 @@ def test_a_plain_wav_reads_as_libsndfile_reads_it(frames, channels, title, damag
         except RowError as error:
             return error.cause
 
-    with mock.patch.object(containers, "_plain_wav", return_value=None):
+    with mock.patch.object(containers, "plain_wav", return_value=None):
         expected = outcome()
     assert outcome() == expected
 

@@ -47,10 +47,10 @@ class LoopingDecoder:
     def __getattr__(self, name):
         return getattr(self.decoder, name)
 
-    def prefill(self, audio, tokens, cache=None):
+    def prefill(self, audio, tokens, cache=None, probe=None):
         if cache is None:
             self.batch_sizes.append(len(tokens))
-        return self.decoder.prefill(audio, tokens, cache)
+        return self.decoder.prefill(audio, tokens, cache, probe)
 
     def logits(self, hidden):
         logits = self.decoder.logits(hidden)

@@ -19,7 +19,7 @@ from shardwork.inference.models.speech.recognizer import (
     Word,
 )
 from shardwork.inference.models.speech.repeats import find_loop_start
-from shardwork.inference.models.speech.segments import group_into_segments, to_track_time
+from shardwork.inference.models.speech.segments import group_into_segments, to_track_times
 from shardwork.inference.models.speech.transcript import Passage, Transcript, transcript_columns
 from shardwork.inference.models.speech.whisper.alignment import dynamic_time_warp, timed_words
 from tests.support.speech import CLIP, samples_of
@@ -144,10 +144,15 @@ def test_segments_end_at_sentences_and_pauses_and_stay_short():
 def test_a_word_on_a_seam_does_not_span_the_silence():
     speech = 16000 * np.array([[0, 2], [600, 602]])
     excerpt = Excerpt.around_speech(speech, 602 * 16000)
-    assert to_track_time(Word(2.3, 2.8, "a"), 0, excerpt, speech)[:2] == (2.3, 2.8)
-    assert to_track_time(Word(1.9, 3.5, "a"), 0, excerpt, speech)[:2] == pytest.approx(
-        (600, 600.5), abs=0.1
-    )
+
+    def times(*words):
+        return [word[:2] for word in to_track_times(words, 0, excerpt, speech)][-1]
+
+    before = Word(0, 1, "one")
+    assert times(before, Word(2.3, 2.8, "a")) == (599.5, 599.8)
+    assert times(before, Word(1.9, 3.5, "a")) == pytest.approx((600, 600.5), abs=0.1)
+    assert times(before, Word(1.8, 3.5, "end.")) == (1.8, 2)
+    assert times(before._replace(text="End."), Word(1, 3.2, "A"))[1] == 600.2
 
 
 def test_a_window_decoded_again_takes_no_later_windows_language():

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 import pytest
 import requests
 
-from shardwork.inference.cleaning import punctuation
+from shardwork.inference.steps.clean import punctuation
 from tests.inference.endpoints.test_requests import photo
 from tests.support import model_servers
 from tests.support.batch_services import Prediction, Transform, at

@@ -97,7 +97,7 @@ def test_subtitles(output, tmp_path):
 
 @given(st.text(st.sampled_from("./\\ a\x00é:"), max_size=12) | st.text(max_size=400))
 def test_no_id_leaves_the_folder(id):
-    name = subtitles.file_name({"id": id, "source": ""}, (), "srt")
+    name = subtitles.stem(id) + ".srt"
     assert posixpath.normpath(f"/dest/{name}") == f"/dest/{name}"
     assert not any(part.startswith(".") or len(part.encode()) > 200 for part in name.split("/"))
 

@@ -161,7 +161,7 @@ def test_a_clean_function_that_hangs_crashes_or_raises_costs_one_row(
 def test_a_clean_function_that_waits_for_ever_just_after_the_model_is_timed_out(tmp_path):
     job = changed(recordings(tmp_path), clean=["tests.support.wearing:sleepy_clean"])
     job = changed(job, limits={"row_timeout": 1, "max_failure_rate": 0.6})
-    assert "while cleaning" in cli("run", job_file(tmp_path, job)).stderr
+    assert "while running the steps" in cli("run", job_file(tmp_path, job)).stderr
     assert errors(tmp_path / "out") == {"2.wav": "timeout"}
 
 

@@ -120,4 +120,9 @@ class ParakeetRecognizer:
             window.tracker.requested,
             confidence=math.exp(fmean(log_probs)) if log_probs else None,
             words=words,
+            token_times=[
+                frame * self._front_end.frame_seconds
+                for token in tokens
+                for frame in (token.start, token.end)
+            ],
         )

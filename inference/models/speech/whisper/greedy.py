@@ -1,6 +1,7 @@
 """Greedy decoding of Whisper: the rules that end a window's tokens, and the decoder's slots."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,7 +11,11 @@ from torch import Tensor
 from shardwork.inference.models.devices import NOT_FINITE
 from shardwork.inference.models.speech.repeats import RepetitionDetector
 from shardwork.inference.models.speech.slots import Slots
-from shardwork.inference.models.speech.whisper.network import EncodedAudio, WhisperDecoder
+from shardwork.inference.models.speech.whisper.network import (
+    AttentionProbe,
+    EncodedAudio,
+    WhisperDecoder,
+)
 
 _MIN_GPU_CACHE_POSITIONS = 64
 _MIN_GPU_AUDIO_POSITIONS = 256
@@ -29,14 +34,19 @@ class TokenSequence:
     def __init__(
         self,
         audio: EncodedAudio,
+        audible: int,
         prefix: list[int],
         end_token: int,
         max_tokens: int,
         max_repeat: float = math.inf,
     ) -> None:
         self.audio = audio
+        self.audible = audible
+        """How many of the audio's positions are not padding."""
         self.prefix = prefix
         self.tokens: list[int] = []
+        self.places: list[int] = []
+        """For each token, the position that the model attended to most."""
         self.finished = False
         self.reached_end = False
         """Whether the model emitted the end token, as opposed to being stopped."""
@@ -62,10 +72,12 @@ class TokenSequence:
             self.reached_end = True
             return
         self.tokens.append(token)
+        self.places.append(int(step[2]))
         self._repetition.add(token)
         loop_start = self._repetition.loop_start
         if loop_start is not None:
             del self.tokens[loop_start:]
+            del self.places[loop_start:]
             del self._log_probs[loop_start:]
             self.finished = True
         elif (
@@ -79,12 +91,22 @@ class WhisperSlots(Slots[TokenSequence]):
     """The slots of Whisper's decoder. The prefixes of all sequences must be equally long."""
 
     def __init__(
-        self, decoder: WhisperDecoder, suppressed: SuppressedTokens, count: int, positions: int
+        self,
+        decoder: WhisperDecoder,
+        suppressed: SuppressedTokens,
+        alignment_heads: Sequence[tuple[int, int]],
+        count: int,
+        positions: int,
     ) -> None:
         """`positions` is the most that the encoder gives for a window."""
         self._states = decoder.new_audio(count, positions).zero_()
         device = self._states.device
-        super().__init__(count, 2, device)
+        super().__init__(count, 3, device)
+        ((best, _),) = Counter(layer for layer, _ in alignment_heads).most_common(1)
+        self._probe = AttentionProbe(best)
+        heads = [head for layer, head in alignment_heads if layer == best]
+        self._probed_heads = torch.tensor(heads, device=device)
+        self._is_audible = self._states.new_zeros(count, positions)
         self._decoder = decoder
         self._suppressed = suppressed
         self._bias = self._states.new_zeros(count, positions)
@@ -98,7 +120,7 @@ class WhisperSlots(Slots[TokenSequence]):
 
     def _tensors(self) -> Sequence[Tensor]:
         cache = self._cache[..., : self._length, :]
-        return self._states, self._bias, cache, self._tokens, self._positions
+        return self._states, self._bias, self._is_audible, cache, self._tokens, self._positions
 
     def _fill(self, slots: slice, windows: Sequence[TokenSequence]) -> None:
         audio = EncodedAudio.concatenate([window.audio for window in windows])
@@ -106,13 +128,15 @@ class WhisperSlots(Slots[TokenSequence]):
         self._states[slots, :span] = audio.states
         self._bias[slots, :span] = 0 if audio.bias is None else audio.bias
         self._bias[slots, span:] = -torch.inf
+        audible = torch.tensor([[window.audible] for window in windows], device=self._bias.device)
+        self._is_audible[slots] = torch.arange(self._bias.shape[1], device=audible.device) < audible
         prefixes = torch.tensor([window.prefix for window in windows], device=self._tokens.device)
         self._use_cache(prefixes.shape[1])
         self._positions[slots] = prefixes.shape[1]
         if not self._is_cpu:
             # An idle slot steps on, and nobody checks that its values stay finite.
             self._cache[slots, ..., : self._cached, :] = 0
-        hidden = self._decoder.prefill(audio, prefixes, self._cache[slots])
+        hidden = self._decoder.prefill(audio, prefixes, self._cache[slots], self._probe)
         self._choose(slots, hidden, torch.cat(self._suppressed))
         for window, first in zip(windows, self._output[slots].tolist(), strict=True):
             window.add(*first)
@@ -129,7 +153,7 @@ class WhisperSlots(Slots[TokenSequence]):
         # A finished or idle slot may be anywhere.
         positions = self._positions[:rows].clamp_(max=length - 1)
         cache = self._cache[:rows, ..., :length, :]
-        hidden = self._decoder.step(audio, self._tokens[:rows], positions, cache)
+        hidden = self._decoder.step(audio, self._tokens[:rows], positions, cache, self._probe)
         self._choose(slice(rows), hidden, self._suppressed.always)
         positions += 1
 
@@ -137,7 +161,9 @@ class WhisperSlots(Slots[TokenSequence]):
         logits = self._decoder.logits(hidden).index_fill_(1, suppressed, -torch.inf)
         log_probs, tokens = logits.log_softmax(-1).max(-1)
         self._tokens[slots] = tokens
-        self._output[slots] = torch.stack([tokens.float(), log_probs], dim=1)
+        attention = self._probe.weights.index_select(1, self._probed_heads).sum(1)
+        places = (attention * self._is_audible[slots, : attention.shape[1]]).argmax(-1)
+        self._output[slots] = torch.stack([tokens.float(), log_probs, places.float()], dim=1)
 
     def _use_cache(self, length: int) -> None:
         """Attention masks what is unwritten, but a NaN would get through the mask."""

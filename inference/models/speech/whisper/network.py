@@ -48,6 +48,16 @@ class EncodedAudio(NamedTuple):
         return EncodedAudio(self.states[part], None if self.bias is None else self.bias[part])
 
 
+class AttentionProbe:
+    """Catches one decoder layer's attention to the audio, for the last token of each row."""
+
+    weights: Tensor
+    """(rows, heads, positions)"""
+
+    def __init__(self, layer: int) -> None:
+        self.layer = layer
+
+
 class _TransformerBlock:
     """The self-attention and feed-forward sublayers of an encoder or decoder layer."""
 
@@ -125,7 +135,8 @@ class _CrossAttention:
     or values are computed or stored, and a row's memory does not grow with the layers.
     """
 
-    def __init__(self, weights: Weights, name: str, heads: int) -> None:
+    def __init__(self, weights: Weights, name: str, layer: int, heads: int) -> None:
+        self._layer = layer
         self._is_cpu = weights.arithmetic.is_cpu
         self._bmm = weights.arithmetic.product(torch.bmm)
         self._attend = weights.arithmetic.product(F.scaled_dot_product_attention)
@@ -137,10 +148,11 @@ class _CrossAttention:
         self._value_bias = weights[f"{name}.v_proj.bias"]
         self._out_proj = weights.linear(f"{name}.out_proj", quantise=False)
 
-    def __call__(self, x: Tensor, audio: EncodedAudio) -> Tensor:
+    def __call__(self, x: Tensor, audio: EncodedAudio, probe: AttentionProbe | None) -> Tensor:
+        is_probed = probe and probe.layer == self._layer
         heads, _, width = self._keys.shape
         queries = self._folded_queries(x).view(len(x), -1, width)
-        if self._is_cpu:
+        if self._is_cpu and not is_probed:
             states = audio.states[:, None]
             mean = self._attend(queries[:, None], states, states, audio.mask, scale=1)
         else:
@@ -148,7 +160,10 @@ class _CrossAttention:
             scores = self._bmm(queries, audio.states.mT)
             if audio.bias is not None:
                 scores += audio.bias[:, None]
-            mean = self._bmm(scores.softmax(-1), audio.states)
+            weights = scores.softmax(-1)
+            mean = self._bmm(weights, audio.states)
+            if probe and is_probed:
+                probe.weights = weights[:, -heads:]
         values = self._bmm(mean.reshape(-1, heads, width).transpose(0, 1), self._values)
         return self._out_proj(values.transpose(0, 1).reshape(x.shape) + self._value_bias).add_(x)
 
@@ -178,7 +193,8 @@ class WhisperDecoder:
             _TransformerBlock(weights, name, self._heads, quantise=False) for name in names
         ]
         self._cross_attention = [
-            _CrossAttention(weights, f"{name}.encoder_attn", self._heads) for name in names
+            _CrossAttention(weights, f"{name}.encoder_attn", layer, self._heads)
+            for layer, name in enumerate(names)
         ]
         self._norm = weights.norm("decoder.layer_norm")
         head = "proj_out" if "proj_out.weight" in weights else "decoder.embed_tokens"
@@ -198,6 +214,7 @@ class WhisperDecoder:
         audio: EncodedAudio,
         tokens: Tensor,
         cache: Tensor | None = None,
+        probe: AttentionProbe | None = None,
         layer_hook: Callable[[int, Tensor], None] | None = None,
     ) -> Tensor:
         """Feed each row its first tokens, and return its last hidden state.
@@ -214,10 +231,17 @@ class WhisperDecoder:
             x = block.add_attention(x, self._attend(*qkv, is_causal=True))
             if layer_hook:
                 layer_hook(layer, x)
-            x = block.feed_forward(self._cross_attention[layer](x, audio))
+            x = block.feed_forward(self._cross_attention[layer](x, audio, probe))
         return x[:, -1]
 
-    def step(self, audio: EncodedAudio, tokens: Tensor, positions: Tensor, cache: Tensor) -> Tensor:
+    def step(
+        self,
+        audio: EncodedAudio,
+        tokens: Tensor,
+        positions: Tensor,
+        cache: Tensor,
+        probe: AttentionProbe | None = None,
+    ) -> Tensor:
         """Feed each row one token, at its own position. No shape depends on the values."""
         x = (self._embeddings[tokens] + self._positions[positions])[:, None]
         is_unwritten = torch.arange(cache.shape[4], device=x.device) > positions[:, None]
@@ -228,7 +252,7 @@ class WhisperDecoder:
             cache[rows, layer, :, :, positions] = qkv[1:, :, :, 0].transpose(0, 1)
             attended = self._attend(qkv[0], cache[:, layer, 0], cache[:, layer, 1], mask)
             x = block.add_attention(x, attended)
-            x = block.feed_forward(self._cross_attention[layer](x, audio))
+            x = block.feed_forward(self._cross_attention[layer](x, audio, probe))
         return x[:, 0]
 
     def attention(

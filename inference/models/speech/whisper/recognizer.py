@@ -1,18 +1,22 @@
 """The Whisper recognizer: language detection, greedy decoding and hallucination guards."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cache, partial
+from itertools import groupby
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from shardwork.inference.media.audio.recording import Samples
+from shardwork.inference.media.audio.recording import RATE, Samples
 from shardwork.inference.models.devices import require_finite
+from shardwork.inference.models.speech.missed_speech import turns
 from shardwork.inference.models.speech.recognizer import (
     WRITTEN_WITHOUT_SPACES,
     DecodeOptions,
+    ForeignSpeech,
     Hypothesis,
     Window,
     Word,
@@ -39,6 +43,10 @@ from shardwork.inference.models.weights import Weights
 _NO_SPEECH_THRESHOLD = 0.6
 _MAX_HALLUCINATED_TOKENS = 5
 _LANGUAGE_THRESHOLD = 0.8
+_MAX_SAMPLES_OF_A_WORD = RATE * 4 // 5
+# A token may hold only some bytes of a character.
+_SPOKEN = re.compile(r"[\w\ufffd]")
+_MIN_SAMPLES_FOR_A_LANGUAGE = 3 * RATE // 2
 
 # Fast mode's guards. A window that fails one is decoded again with all its padding.
 _FAST_MAX_REPEAT = 3
@@ -88,6 +96,7 @@ class WhisperRecognizer:
         self._decoder = decoder
         self._checkpoint = checkpoint
         self._detokenize = checkpoint.detokenizer()
+        self._is_spoken = cache(lambda token: bool(_SPOKEN.search(self._detokenize([token]))))
         self._prompt = checkpoint.prompt_tokens(options.prompt)
         self._languages = checkpoint.languages
         self._tuned_language = checkpoint.tuned_language
@@ -99,7 +108,9 @@ class WhisperRecognizer:
             always=self._tensor(checkpoint.generation.get("suppress_tokens") or []),
             at_start=self._tensor(checkpoint.generation.get("begin_suppress_tokens") or []),
         )
-        build = partial(WhisperSlots, decoder, suppressed, positions=self._positions)
+        build = partial(
+            WhisperSlots, decoder, suppressed, checkpoint.alignment_heads, positions=self._positions
+        )
         self._slots = SlotsInUse(build, options.batch_size)
 
     @classmethod
@@ -146,8 +157,12 @@ class WhisperRecognizer:
                 language_confident=step.language_confident,
                 looped=not sequence.reached_end,
                 confidence=sequence.confidence,
+                token_times=self._token_times(sequence, window) if its_tokens else [],
+                foreign=self._foreign_turns(sequence.audio, window, step.language),
             )
-            for step, sequence, its_tokens in zip(steps, sequences, tokens, strict=True)
+            for window, step, sequence, its_tokens in zip(
+                batch, steps, sequences, tokens, strict=True
+            )
         ]
         if self._options.timestamps:
             spoken = [row for row in order if hypotheses[row].text]
@@ -186,6 +201,34 @@ class WhisperRecognizer:
             for index, *flags in torch.stack([best, confident, no_speech], dim=1).tolist():
                 yield _FirstStep(self._tuned_language or codes[index], *map(bool, flags))
 
+    def _token_times(self, sequence: TokenSequence, window: Window) -> list[float]:
+        """Those of the tokens that are spoken. For punctuation, the model may look anywhere."""
+        pairs = zip(sequence.tokens, sequence.places, strict=True)
+        places = [place * POSITION for token, place in pairs if self._is_spoken(token)]
+        if places and window.speech is not None and len(window.speech):
+            # For its first word, it may look at the window's start.
+            start, end = window.speech[0].tolist()
+            if end - start <= _MAX_SAMPLES_OF_A_WORD:
+                places[0] = max(places[0], start)
+        return [place / RATE for place in places]
+
+    def _foreign_turns(
+        self, audio: EncodedAudio, window: Window, language: str
+    ) -> list[ForeignSpeech]:
+        """Detect the language of each turn, from its own part of the encoder's output."""
+        is_known = window.tracker.requested or self._tuned_language or len(self._languages) < 2
+        if is_known or window.speech is None or len(spans := turns(window.speech).tolist()) < 2:
+            return []
+        spans = [(start, end) for start, end in spans if end - start >= _MIN_SAMPLES_FOR_A_LANGUAGE]
+        parts = [EncodedAudio(audio.states[:, a // POSITION : b // POSITION]) for a, b in spans]
+        found = []
+        detected = zip(spans, self._first_steps(parts), strict=True)
+        for code, run in groupby(detected, lambda turn: turn[1].language):
+            own, steps = zip(*run, strict=True)
+            if code != language and any(step.language_confident for step in steps):
+                found.append(ForeignSpeech(own[0][0], own[-1][1], code))
+        return found
+
     def _choose_language(self, window: Window, step: _FirstStep) -> _FirstStep:
         confident = step.language_confident
         chosen = window.tracker.choose(window.offset, step.language, confident=confident)
@@ -197,7 +240,14 @@ class WhisperRecognizer:
         prefix = self._prompt + self._start_sequence(language)
         max_tokens = self._checkpoint.max_tokens(len(prefix), self._decoder.max_positions)
         max_repeat = _FAST_MAX_REPEAT if subsampled else math.inf
-        return TokenSequence(audio, prefix, self._end_token, max_tokens, max_repeat)
+        return TokenSequence(
+            audio,
+            max(len(window.samples) // POSITION, 1),
+            prefix,
+            self._end_token,
+            max_tokens,
+            max_repeat,
+        )
 
     def _text_tokens(self, sequence: TokenSequence, step: _FirstStep) -> list[int]:
         """Return the sequence without special tokens, or nothing if it is a hallucination."""
