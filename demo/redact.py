@@ -11,10 +11,12 @@ from typing import Any
 MARK = "[redacted]"
 
 _DIGIT = r"(?:\d|\b(?:zero|oh|one|two|three|four|five|six|seven|eight|nine)\b)"
+_TITLE = r"(?:Mrs?|Ms|Miss|Dr)\.?"
+_NAME = r"[^\W\d_a-z][\w'-]+"
 _PATTERNS = re.compile(
     rf"(?i:{_DIGIT}(?:[ ,.-]*{_DIGIT}){{3,}})"
     r"|[\w.+-]+@[\w-]+(?:\.[\w-]+)+"
-    r"|(?:(?i:name is|this is)|Mrs?\.?|Ms\.?|Miss|Dr\.?) (?P<name>[A-Z][\w'-]+(?: [A-Z][\w'-]+)*)"
+    rf"|(?:(?i:name is|this is)(?: {_TITLE})?|{_TITLE}) (?P<name>{_NAME}(?: {_NAME})*)"
 )
 
 Row = dict[str, Any]
@@ -27,39 +29,41 @@ def find(text: str) -> Iterator[tuple[int, int]]:
 
 
 def row(row: Row) -> Row:
-    """Replace each word in a span, so that it keeps its time. The texts are then made of the words.
+    """Replace each word of a span wherever the row has it, so that it keeps its time.
 
-    A span may run over several segments, so the words are searched in order, and again by speaker.
+    That also finds it in a text that `clean` has left without capitals or punctuation.
     """
-    for column in ("text", "raw_text"):
-        if row.get(column):
-            row[column] = " ".join(_redacted(row[column].split()))
     segments = row.get("segments") or []
-    in_order, by_speaker = [], defaultdict(list)
+    words = [word for segment in segments for word in segment["words"] or ()]
+    places = [(row, "text"), (row, "raw_text"), *((part, "text") for part in (*segments, *words))]
+    places = [(part, key) for part, key in places if part.get(key)]
+    # A span may run over several segments, with another speaker's in between.
+    by_speaker = defaultdict(list)
     for segment in segments:
-        in_order += segment["words"] or [segment]
-        by_speaker[segment.get("speaker"), segment["channel"]] += segment["words"] or [segment]
-    for parts in (*by_speaker.values(), in_order):
-        split = [(part["text"] or "").split() for part in parts]
-        words = iter(_redacted([word for some in split for word in some]))
-        for part, some in zip(parts, split, strict=True):
-            part["text"] = " ".join(next(words) for _ in some)
-    for segment in segments:
-        if segment["words"]:
-            segment["text"] = " ".join(word["text"] for word in segment["words"])
-    if segments:
-        row["text"] = " ".join(segment["text"] for segment in segments)
+        by_speaker[segment.get("speaker"), segment["channel"]].append(segment)
+    texts = [row.get("text") or "", row.get("raw_text") or ""]
+    for parts in (segments, words, *by_speaker.values()):
+        texts.append(" ".join((part["text"] or "").strip() for part in parts))
+    hidden = {key for text in texts for key in _found_words(text)}
+
+    def replace(word: re.Match[str]) -> str:
+        ending = word[0][len(word[0].rstrip(".,?!")) :]
+        return MARK + ending if _key(word[0]) in hidden else word[0]
+
+    for part, key in places:
+        part[key] = re.sub(r"\S+", replace, part[key])
     return row
 
 
-def _redacted(words: list[str]) -> list[str]:
-    text = " ".join(words)
+def _found_words(text: str) -> Iterator[str]:
+    """The words that a span touches, whole and in the parts that their punctuation separates."""
     is_hidden = bytearray(len(text))
     for start, end in find(text):
         is_hidden[start:end] = b"\1" * (end - start)
-    return [
-        MARK + word[0][len(word[0].rstrip(".,?!")) :]
-        if any(is_hidden[word.start() : word.end()])
-        else word[0]
-        for word in re.finditer(r"\S+", text)
-    ]
+    for word in re.finditer(r"\S+", text):
+        if any(is_hidden[word.start() : word.end()]):
+            yield from filter(None, [_key(word[0]), *re.findall(r"\w\w+", word[0].casefold())])
+
+
+def _key(word: str) -> str:
+    return re.sub(r"\W", "", word.casefold())

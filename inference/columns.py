@@ -213,10 +213,12 @@ def as_table(answers: Sequence[dict[str, Any]], schema: pa.Schema) -> pa.Table:
 
 def as_table_unquoted(answers: Sequence[dict[str, Any]], schema: pa.Schema) -> pa.Table:
     """As `as_table`, but no error quotes what an answer holds."""
-    keys = set().union(*answers)
-    check_declared(
-        (key if str(key).isidentifier() else "..." for key in keys - {*schema.names}), schema
-    )
+    if set().union(*answers).difference(schema.names):
+        raise RowError(
+            "model_error",
+            f"The row has a key that is not among the columns {schema.names}. Declare it in the "
+            "step's `columns`. It is not named here, since it may quote the row.",
+        )
     try:
         return as_table(answers, schema)
     except UnfitAnswer as error:

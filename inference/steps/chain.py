@@ -80,6 +80,8 @@ class Steps:
 
 
 class _Loaded(NamedTuple):
+    """One step, ready to be called."""
+
     label: str
     takes_items: bool
     call: StepCall

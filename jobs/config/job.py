@@ -246,7 +246,7 @@ class Job(Settings):
 
     @field_validator("clean")
     @classmethod
-    def _known_steps(cls, steps: list[str]) -> list[str]:
+    def _known_cleaners(cls, steps: list[str]) -> list[str]:
         if unknown := [step for step in steps if step not in CLEANERS and not is_reference(step)]:
             raise ValueError(f"{unknown[0]} is not one of {', '.join(CLEANERS)} or module:function")
         return steps

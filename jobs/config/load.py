@@ -18,6 +18,8 @@ from shardwork.jobs.config.error_messages import explain
 from shardwork.jobs.config.job import Job
 
 _MAX_BYTES = 16 << 20
+# The settings under `input` that also hold for a request to a server.
+_ROW_SETTINGS = ("media", "keep", "audio_track")
 SECRET_TAG = "!secret"
 VARIABLE = re.compile(r"\$(\$?)\{(\w+)\}")
 
@@ -47,20 +49,29 @@ def read_job(
     """The job in a job file.
 
     One that is read `for_serving` needs no corpus, and no variable that only that names.
-    In a `portable` one, `backend.options` keep their `${NAME}`, to be read where it runs.
+    In a `portable` one, the `options` of the backend and the steps keep their `${NAME}`, to be read
+    where it runs.
     """
     settings, name = read_settings(location), uris.redact(location)
     if for_serving:
         given = settings.get("input")
-        media = given.get("media") if isinstance(given, dict) else None
-        settings |= {"input": {"uri": "unused", "media": media}, "output": "unused"}
-    backend = overridden(settings, overrides).get("backend") if portable else None
-    if not (isinstance(backend, dict) and "options" in backend):
+        of_a_row = {
+            key: given[key] for key in _ROW_SETTINGS if isinstance(given, dict) and key in given
+        }
+        settings |= {"input": {"uri": "unused", **of_a_row}, "output": "unused"}
+    if not portable:
         return build_job(expand(settings, name), overrides, name)
-    settings = with_setting(overridden(settings, overrides), "backend.options", {})
-    return build_job(
-        with_setting(expand(settings, name), "backend.options", backend["options"]), (), name
-    )
+    settings = overridden(settings, overrides)
+
+    def but_for_options(section: Any) -> Any:
+        if not (isinstance(section, dict) and "options" in section):
+            return expand(section, name)
+        return expand(section | {"options": {}}, name) | {"options": section["options"]}
+
+    for key, value in settings.items():
+        is_list = isinstance(value, list)
+        settings[key] = list(map(but_for_options, value)) if is_list else but_for_options(value)
+    return build_job(settings, (), name)
 
 
 def read_settings(location: str) -> dict[str, Any]:

@@ -93,7 +93,8 @@ class PartBuilder:
         for some, table in self._as_columns(list(rows), list(rows.values()), self._step_schema):
             self._answers.append(table.select(self._schema.names))
             self._answered.append(some)
-            self._set_kept(some, table)
+            if self._context.job.steps:
+                self._set_kept(some, table)
         self._is_finished[list(results)] = True
         if not self._context.job.quotes_rows:
             # The step that has failed may be the one that redacts them.

@@ -11,7 +11,12 @@ import soundfile
 from shardwork.connectors.errors import RowError
 from shardwork.connectors.stores.ranged import open_ranged
 from shardwork.inference.media.audio.ffmpeg import FfmpegAudio, open_container, track_error
-from shardwork.inference.media.audio.headers import end_of_audio, has_stale_header, start_of_audio
+from shardwork.inference.media.audio.headers import (
+    end_of_audio,
+    ends_in_zeros,
+    has_stale_header,
+    start_of_audio,
+)
 from shardwork.inference.media.audio.pcm import open_sndfile, plain_wav, sndfile_audio
 from shardwork.inference.media.audio.source import AudioBlock, SourceAudio
 
@@ -96,4 +101,7 @@ def _whole_flac(source: SourceAudio, file: BinaryIO, head: bytes, offset: float)
         if is_short and rest[0].has_inner_damage:
             raise RowError("corrupt", "The audio is damaged: some of its frames are unreadable.")
 
-    return source._replace(blocks=blocks(), lacks_bytes=lambda: rest[0].ends_in_damage)
+    def lacks_bytes() -> bool:
+        return rest[0].ends_in_damage or not rest[0].packet_bytes or ends_in_zeros(file)
+
+    return source._replace(blocks=blocks(), lacks_bytes=lacks_bytes)

@@ -73,6 +73,8 @@ def find_crosstalk(channels: Sequence[Power]) -> list[Crosstalk]:
 
 def _leak(source: Power, target: Power) -> tuple[float, int] | None:
     """The gain and the delay with which one channel is heard in another, if it is."""
+    if len(source) and np.allclose(source, target, rtol=0.01, atol=0):
+        return 1.0, 0
     if len(source) <= _MIN_LOUD_FRAMES + _MAX_DELAY:
         return None
     is_loud = source > max(np.quantile(source, 0.99) / _LOUD_RANGE, 4 * np.quantile(source, 0.02))

@@ -77,7 +77,7 @@ def _gain(media: Media, track: int | None) -> float:
                 return 1
             is_silence_in_integers = peak <= _HIGH_LEVEL and (sizes == sizes.round()).all()
             level = max(level, peak)
-            if _LOW_LEVEL < level <= _HIGH_LEVEL and not is_silence_in_integers:
+            if _LOW_LEVEL < level <= 1 and not is_silence_in_integers:
                 return 1
     is_unscaled = _LOWEST_LEVEL < level <= _LOW_LEVEL or level > _HIGH_LEVEL
     return 2.0 ** -math.ceil(math.log2(level)) if is_unscaled else 1

@@ -10,7 +10,7 @@ import numpy as np
 
 from shardwork.connectors.errors import RowError
 from shardwork.inference.media.audio.formats import FFMPEG_CONTAINERS
-from shardwork.inference.media.audio.headers import OggEnd, ogg_end, promised_bytes
+from shardwork.inference.media.audio.headers import OggEnd, ends_in_zeros, ogg_end, promised_bytes
 from shardwork.inference.media.audio.recording import Samples
 from shardwork.inference.media.audio.source import AudioBlock, SourceAudio, block_frames
 
@@ -61,7 +61,7 @@ class FfmpegAudio:
         self._lead = lead if has_lead and len(container.streams) > 1 else 0.0
         """The seconds by which the video starts before the audio."""
         self._origin -= self._lead
-        self._packet_bytes = 0
+        self.packet_bytes = 0
         self._has_sought = False
 
     def source(self, offset: float) -> SourceAudio:
@@ -93,9 +93,11 @@ class FfmpegAudio:
 
     def _lacks_bytes(self) -> bool:
         stream, size = self._stream, self._file.seek(0, 2)
+        if not self.packet_bytes or ends_in_zeros(self._file):
+            return True
         if self._kind == "mp3":
             declared_bytes = (self._declared_seconds() or 0) * (stream.bit_rate or 0) / 8
-            return (size if self._has_sought else self._packet_bytes) < 0.995 * declared_bytes
+            return (size if self._has_sought else self.packet_bytes) < 0.995 * declared_bytes
         if self._kind == "mov" and len(stream.index_entries):
             last = stream.index_entries[len(stream.index_entries) - 1]
             return bool(last.pos + last.size > size)
@@ -162,7 +164,7 @@ class FfmpegAudio:
         converters: dict[tuple[str, str, int], av.AudioResampler] = {}
         decoded_count = failed_count = 0
         for packet in self._container.demux(stream):
-            self._packet_bytes += packet.size
+            self.packet_bytes += packet.size
             try:
                 frames = packet.decode()
             except av.FFmpegError:

@@ -5,20 +5,19 @@ import struct
 from functools import reduce
 from typing import BinaryIO, Literal, NamedTuple
 
-_MIN_PLACEHOLDER = 1 << 26
+_MIN_PLACEHOLDER = 50_000_000
+_ROUND_UNITS = (1 << 24, 10**7)
 # A length may leave out the header, or be rounded to whole frames.
 _PLACEHOLDER_SLACK = 128
-_PLACEHOLDERS = [
-    *(1 << power for power in range(26, 31)),
-    *(digit * 10**power for power in (8, 9) for digit in range(1, 10)),
-]
 # Fewer bytes after the audio are taken for padding.
 _TRAILING_BYTES = 2048
 _TAG = re.compile(rb"(?i)id3|LIST|APETAG")
 _CONTAINER = re.compile(rb"RIFF|RF64|FORM|fLaC|OggS|.{4}ftyp", re.DOTALL)
+_MAX_TAGS = 8
 _ID3V1_BYTES, _APE_FRAME_BYTES = 128, 32
-_OGG_PAGE = re.compile(rb"OggS\0.{9}(.{4}).{8}(.)", re.DOTALL)
+_OGG_PAGE = re.compile(rb"OggS\0(.).{8}(.{4}).{8}(.)", re.DOTALL)
 _MAX_OGG_PAGE = 1 << 16
+_END_OF_STREAM = 4
 
 # Each has a length, which is that of the rest of the file or of one chunk.
 _LENGTH_FIELDS: tuple[tuple[bytes, Literal["little", "big"], bool], ...] = (
@@ -38,7 +37,8 @@ def is_placeholder(length: int) -> bool:
         return False
     if any(-_PLACEHOLDER_SLACK <= (1 << bits) - length <= 1 << 24 for bits in (31, 32, 56, 63, 64)):
         return True
-    return any(abs(length - one) <= _PLACEHOLDER_SLACK for one in _PLACEHOLDERS)
+    shifted = length + _PLACEHOLDER_SLACK
+    return any(shifted % unit <= 2 * _PLACEHOLDER_SLACK for unit in _ROUND_UNITS)
 
 
 def promised_bytes(head: bytes) -> int | None:
@@ -56,7 +56,7 @@ def promised_bytes(head: bytes) -> int | None:
 def has_stale_header(file: BinaryIO, head: bytes) -> bool:
     """Return whether a WAV file has audio past the length in its header.
 
-    A recorder that is interrupted leaves such a file. Another chunk or a tag does not count.
+    An interrupted recorder leaves one, and so does joining two. A chunk or a tag is no audio.
     """
     if not re.match(rb"RIFF....WAVE", head, re.DOTALL):
         return False
@@ -74,7 +74,7 @@ def has_stale_header(file: BinaryIO, head: bytes) -> bool:
     file.seek(position - 1)
     trailing = file.read(13)
     is_chunk = any(
-        re.fullmatch(rb"[\w ]{4}", trailing[at : at + 4])
+        re.fullmatch(rb"(?!RIFF)[\w ]{4}", trailing[at : at + 4])
         and position + int.from_bytes(trailing[at + 4 : at + 8], "little") < size
         for at in (0, 1)
     )
@@ -83,11 +83,23 @@ def has_stale_header(file: BinaryIO, head: bytes) -> bool:
 
 def start_of_audio(file: BinaryIO, head: bytes) -> int:
     """Where a container begins that has an ID3v2 tag before it, which only MPEG audio expects."""
-    if not head.startswith(b"ID3"):
-        return 0
-    start = 10 + reduce(lambda size, byte: size << 7 | byte, head[6:10], 0)
-    file.seek(start)
-    return start if _CONTAINER.match(file.read(8)) else 0
+    start = 0
+    for _ in range(_MAX_TAGS):
+        if not head.startswith(b"ID3"):
+            break
+        start += 10 + reduce(lambda size, byte: size << 7 | byte, head[6:10], 0)
+        file.seek(start)
+        padded = file.read(_TRAILING_BYTES)
+        # An MP4 file begins with zeros of its own.
+        head = padded if _CONTAINER.match(padded) else padded.lstrip(b"\0")
+        start += len(padded) - len(head)
+    return start if _CONTAINER.match(head) else 0
+
+
+def ends_in_zeros(file: BinaryIO) -> bool:
+    """As a file does that was given its size first, by a copy that was then interrupted."""
+    file.seek(max(file.seek(0, 2) - _TRAILING_BYTES, 0))
+    return not any(file.read())
 
 
 def end_of_audio(file: BinaryIO) -> int:
@@ -121,7 +133,10 @@ def ogg_end(file: BinaryIO, head: bytes) -> OggEnd:
     pages = list(_OGG_PAGE.finditer(tail))
     if not pages:
         return OggEnd(is_chained=True, is_cut=False)
-    serial, (segments,) = pages[-1].groups()
+    (flags,), serial, (segments,) = pages[-1].groups()
     body = tail[pages[-1].end() :]
-    first_serials = [page[1] for page in _OGG_PAGE.finditer(head)]
-    return OggEnd(serial not in first_serials, len(body) < segments + sum(body[:segments]))
+    first_serials = [page[2] for page in _OGG_PAGE.finditer(head)]
+    extra = len(body) - segments - sum(body[:segments])
+    # A recording of a live stream ends with any page, but with a whole one.
+    is_cut = extra < 0 or (extra > 0 and not flags & _END_OF_STREAM)
+    return OggEnd(serial not in first_serials, is_cut)

@@ -12,16 +12,17 @@ from PIL import ExifTags, Image, ImageFile, PngImagePlugin, UnidentifiedImageErr
 from shardwork.connectors.errors import RowError
 from shardwork.connectors.media import Media
 from shardwork.inference.media.images.formats import PILLOW_FORMATS
-from shardwork.inference.media.images.levels import eight_bit, is_faint, to_rgb
+from shardwork.inference.media.images.levels import eight_bit, is_mostly_faint, to_rgb
 from shardwork.inference.media.images.picture import DecodedImage
 from shardwork.inference.media.images.repair import repaired
 
 MAX_BYTES = 1 << 30
 
-_JPEG_GRAY = 128
+# What a decoder fills with, from YCbCr and from CMYK.
+_JPEG_GRAYS = (128, 63, 64)
 # Pillow keeps only the high byte of 16-bit colour. With fewer levels left, FFmpeg reads it all.
 _MIN_LEVELS_OF_DEEP_COLOUR = 128
-_FFMPEG_CODECS = {"PNG": "png", "TIFF": "tiff", "PPM": "ppm"}
+_FFMPEG_CODECS = {"PNG": "png", "TIFF": "tiff", "PPM": "ppm", "JPEG2000": "jpeg2000"}
 
 _EXIF_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -91,7 +92,7 @@ def _may_be_filled(file: BinaryIO, jpeg: DecodedImage) -> bool:
     """A decoder goes on in gray after an early end marker, and takes zeros for data."""
     corners = jpeg.pixels[[0, 0, -1, -1], [0, -1, 0, -1]]
     file.seek(-16, 2)
-    return bool((corners == _JPEG_GRAY).all(axis=1).any()) or not any(file.read())
+    return bool(np.isin(corners, _JPEG_GRAYS).all(axis=1).any()) or not any(file.read())
 
 
 def _contents(file: BinaryIO) -> bytes:
@@ -115,7 +116,7 @@ def _load_upright(file: BinaryIO, min_side: int | None) -> tuple[DecodedImage, s
     orientation = _orientation(stored)
     width, height = full_size if drafted else stored.size
     image: Image.Image = stored
-    if is_deep_colour and is_faint(stored.convert("RGB"), _MIN_LEVELS_OF_DEEP_COLOUR):
+    if is_deep_colour and is_mostly_faint(stored, _MIN_LEVELS_OF_DEEP_COLOUR):
         image = _at_full_depth(_contents(file), stored) or stored
     is_plain = image is stored and not stored.mode.startswith(("I", "F"))
     image = to_rgb(image)
@@ -131,7 +132,8 @@ def _is_deep_colour(image: ImageFile.ImageFile) -> bool:
     if image.format not in _FFMPEG_CODECS or image.mode not in ("RGB", "RGBA") or not image.tile:
         return False
     arguments = str(image.tile[0].args)
-    return ";16" in arguments or "65535" in arguments
+    # Pillow does not tell the depth of JPEG 2000.
+    return image.format == "JPEG2000" or ";16" in arguments or "65535" in arguments
 
 
 def _at_full_depth(data: bytes, image: Image.Image) -> Image.Image | None:

@@ -12,6 +12,10 @@ _GDAL_NODATA = 42113
 _MIN_SHARE_OF_SCALE = 1 / 8
 _MIN_VISIBLE_LEVELS = 16
 _MAX_SAMPLED_VALUES = 1 << 20
+# The share of the values at either end that may be hot pixels.
+_TAIL = 0.002
+# The largest floats are marks for missing data.
+_MAX_LEVEL = 1e30
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
@@ -31,20 +35,26 @@ def to_rgb(image: Image.Image) -> Image.Image:
     for background in ("white", "black"):
         flat = Image.new("RGB", image.size, background)
         flat.paste(layer, mask=alpha)
-        if faintest == strongest or not is_faint(flat, _MIN_VISIBLE_LEVELS):
+        if faintest == strongest or not _is_faint(flat, _MIN_VISIBLE_LEVELS):
             break
     return flat
 
 
-def is_faint(image: Image.Image, levels: int) -> bool:
+def _is_faint(image: Image.Image, levels: int) -> bool:
     """Whether each channel spans fewer than so many levels."""
     return bool((np.diff(np.array(image.getextrema())) < levels).all())
+
+
+def is_mostly_faint(image: Image.Image, levels: int) -> bool:
+    """Whether each colour spans fewer than so many levels, but for a few hot pixels."""
+    shares = np.reshape(image.histogram(), (-1, 256))[:3].cumsum(1) / (image.width * image.height)
+    return bool((((shares > _TAIL) & (shares < 1 - _TAIL)).sum(1) < levels).all())
 
 
 def eight_bit(values: NDArray[Any], no_data: float | None = None) -> NDArray[np.uint8]:
     """Rescale values of a higher depth, in gray or colour. Those that are no data become black."""
     levels = values.astype(np.float32)
-    is_valid = np.isfinite(levels)
+    is_valid = np.abs(levels) < _MAX_LEVEL
     if no_data is not None:
         is_valid &= levels != np.float32(no_data)
     if not is_valid.any():
@@ -65,7 +75,7 @@ def _scale(values: NDArray[np.float32], *, is_float: bool) -> tuple[float, float
     # The extremes may be a mark for missing data, or hot pixels.
     sample = values[:: len(values) // _MAX_SAMPLED_VALUES + 1]
     inner = sample[(sample > least) & (sample < most)].astype(np.float64)
-    bulk = np.quantile(inner, [0.002, 0.998]).tolist() if len(inner) else [0, 0]
+    bulk = np.quantile(inner, [_TAIL, 1 - _TAIL]).tolist() if len(inner) else [0, 0]
     if bulk[0] == bulk[1]:
         bulk = [least, most]
     is_narrow = 0 < bulk[1] - bulk[0] < _MIN_SHARE_OF_SCALE * (high - low)

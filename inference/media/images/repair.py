@@ -12,7 +12,12 @@ _START_OF_SCAN, _PROGRESSIVE = 0xDA, 0xC2
 # Huffman and quantisation tables, a restart interval, a comment, or another scan.
 _BETWEEN_SCANS = {0xC4, 0xDB, 0xDD, 0xFE, _START_OF_SCAN}
 _MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
-_FILLERS = (b"\0" * 64, b"\x5a\xc3\x96\x7e" * 16)
+_NOISE = b"\x5a\xc3\x96\x7e" * 16
+# Where a restart marker is due, a decoder skips all up to the next one.
+_FILLERS = (
+    b"\0" * 64,
+    _NOISE + b"".join(bytes([0xFF, code]) + _NOISE for code in range(0xD0, 0xD8)),
+)
 _ALL_COEFFICIENTS = 64
 
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"

@@ -16,6 +16,8 @@ _READING_SPEED = 17
 _MAX_READING_SPEED = 25
 # A cue does not stay through a longer pause.
 _MAX_PAUSE_SECONDS = 1.5
+# Cues that are later than this get less time, or they would never catch up with the speech.
+_MAX_DELAY_SECONDS = 3.0
 
 _SENTENCE_END = re.compile(r"""[.?!\u2026\u3002\uff1f\uff01\u061f\u0964]["'\u201d\u00bb)]*$""")
 _CLAUSE_END = re.compile(r"""[,;:\u2014\u3001\uff0c\u060c]["'\u201d\u00bb)]*$""")
@@ -160,6 +162,7 @@ def _in_sequence(found: Sequence[Cue], duration: float) -> list[Cue]:
         limit = math.inf if limit < cue.start else limit
         characters = sum(map(len, cue.lines))
         least = max(MIN_SECONDS, characters / _MAX_READING_SPEED)
+        least /= 1 + max(free_from - cue.start - _MAX_DELAY_SECONDS, 0)
         # It may come a moment early, rather than keep the next one waiting.
         start = round(max(min(cue.start, max(limit - least, cue.start - 0.3)), free_from), 3)
         wanted = max(min(cue.end, start + _MAX_SECONDS), start + characters / _READING_SPEED)

@@ -49,7 +49,7 @@ def render(row: dict[str, Any], format: str, layout: Layout) -> str:
     has_names = any(segment.get("speaker") for segment in row["segments"] or ())
     # WebVTT has a tag for the speaker, which takes no room.
     room = max(layout.max_line_chars // 2 - 3, 1)
-    labels = {name: f"[{name[:room]}] " for name in speakers if format == "srt"}
+    labels = {name: f"[{_shortened(name, room)}] " for name in speakers if format == "srt"}
     blocks = ["WEBVTT\n"] if format == "vtt" else []
     for number, (start, end, speaker, lines) in enumerate(cues(row, layout, labels), 1):
         times = f"{_timestamp(start, format)} --> {_timestamp(end, format)}"
@@ -71,6 +71,14 @@ def rttm_lines(row: dict[str, Any], name: str) -> Iterator[str]:
         if speaker := "_".join((segment["speaker"] or "").split()):
             times = f"{segment['start']:.3f} {segment['end'] - segment['start']:.3f}"
             yield f"SPEAKER {name} 1 {times} <NA> <NA> {speaker} <NA> <NA>\n"
+
+
+def _shortened(name: str, length: int) -> str:
+    """It keeps its end, where names that begin alike differ."""
+    if len(name) <= length:
+        return name
+    kept = (length - 1) // 2
+    return f"{name[: length - 1 - kept]}\u2026{name[len(name) - kept :]}"
 
 
 def _safe_name(name: str) -> str:

@@ -171,7 +171,7 @@ class ClusterSpec:
                 "Warning: the manifest does not install container.requirements. The image must "
                 "hold them."
             )
-        places = [self.job.output, *self.job.input.uri, *self.job.backend.paths().values()]
+        places = [self.job.output, *self.job.input.uri, *self.job.paths.values()]
         for place in places:
             if place.startswith(uris.LOCAL):
                 lines.append(f"Warning: every node must mount {uris.display(place)}.")

@@ -85,3 +85,9 @@ def test_the_recipe_gives_redacted_calls_with_their_speakers(tmp_path):
     assert "[customer] The number is [redacted]" in (tmp_path / "captions/order.srt").read_text()
     assert not re.search("(?i)maria|lopez|seven|47295", row["text"])
     assert "Lopez" not in stored_text(tmp_path)
+
+
+def test_a_moment_of_dual_mono_is_heard_once(voices):
+    first, second = tracks(np.stack([voices[0, 8000:18_000]] * 2))
+    assert len(first.speech)
+    assert not len(second.speech)

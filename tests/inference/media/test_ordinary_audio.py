@@ -75,7 +75,9 @@ def test_the_default_track_is_read_unless_one_is_named(tmp_path, extension, http
     assert rows(tmp_path / "out")[f"two.{extension}"]["text"] == "2"
 
 
-@pytest.mark.parametrize("length", [10**8, 999_999_999, 1 << 30, 2 * 10**9, 0x7FFFF000, 120_000])
+@pytest.mark.parametrize(
+    "length", [10**8, 999_999_999, 3 << 30, 15 * 10**8, 2 * 10**9, 0x7FFFF000, 120_000]
+)
 def test_a_wav_has_the_length_of_its_bytes(length):
     assert seconds(media.with_wav_length(wav(4), length)) == 4
     assert seconds(media.with_wav_length(wav(4), length, riff=False)) == 4
@@ -103,7 +105,12 @@ def test_a_wrong_length_costs_nothing_if_the_stream_is_whole(tmp_path):
 @pytest.mark.parametrize("extension", ["wav", "flac", "mp3", "aac", "ogg"])
 def test_tags_around_a_stream_are_not_audio(extension):
     data = ffmpeg(extension, *sweep(3))
-    for tagged in (media.id3v2() + data, data + media.id3v1(), data + media.ape_tag()):
+    for tagged in (
+        media.id3v2() + data,
+        2 * media.id3v2() + bytes(90) + data,
+        data + media.id3v1(),
+        data + media.ape_tag(),
+    ):
         assert seconds(tagged) == pytest.approx(seconds(data), abs=0.1)
 
 
@@ -114,6 +121,24 @@ def test_a_container_that_is_cut_short_fails(extension):
     assert seconds(data) == pytest.approx(5, abs=0.15)
     with pytest.raises(RowError, match="Was the copy interrupted"):
         decoded(data[: len(data) * 2 // 3])
+
+
+@pytest.mark.parametrize("extension", ["flac", "mp3", "webm", "ogg"])
+def test_so_does_one_whose_end_is_still_zeros(extension):
+    data = ffmpeg(extension, *sweep(8))
+    half = len(data) * 2 // 3
+    with pytest.raises(RowError, match="Was the copy interrupted"):
+        decoded(data[:half] + bytes(len(data) - half))
+
+
+def test_a_flac_file_without_frames_fails():
+    data = ffmpeg("flac", *sweep(3))
+    with pytest.raises(RowError, match="Was the copy interrupted"):
+        decoded(data[: data.index(b"\xff\xf8", 4096)])
+
+
+def test_two_wav_files_that_were_joined_are_both_read():
+    assert seconds(wav(2) + wav(3)) == pytest.approx(5, abs=0.01)
 
 
 def test_a_long_recording_that_lacks_its_last_second_fails():
@@ -157,6 +182,12 @@ def test_samples_at_another_scale_are_brought_to_ours(scale, dtype, subtype, for
     data = saved((samples * scale).astype(dtype), subtype, format)
     assert np.abs(decoded(data) - samples).max() < 1e-4
     assert np.abs(decoded(data, 12, 1)).max() == pytest.approx(0.7 / 16, abs=1e-3)
+
+
+def test_a_quiet_start_does_not_hide_the_scale():
+    hiss = np.random.default_rng(0).normal(0, 0.7, 25 * 16000)
+    samples = np.concatenate([hiss, decoded(wav(2, level=0.7)) * 2**15])
+    assert np.abs(decoded(saved(samples, "FLOAT"))).max() == pytest.approx(0.7, abs=0.01)
 
 
 def test_a_quiet_or_a_clipping_recording_keeps_its_level():

@@ -56,10 +56,12 @@ def test_gray_that_uses_little_of_its_range_is_stretched(values, edge, tags):
     assert is_seen(saved(Image.fromarray(values), "TIFF", tiffinfo=tags), GRAY)
 
 
-@pytest.mark.parametrize("extension", ["png", "tiff", "ppm"])
+@pytest.mark.parametrize("extension", ["png", "tiff", "ppm", "jp2"])
 @pytest.mark.parametrize("bits", [8, 12, 16])
 def test_so_is_colour(tmp_path, extension, bits):
-    raw = put(tmp_path / "raw", (PHOTO.astype("<u2") << bits - 8).tobytes())
+    values = PHOTO.astype("<u2") << bits - 8
+    values[0, 0] = 65_535
+    raw = put(tmp_path / "raw", values.tobytes())
     assert is_seen(
         ffmpeg(extension, "-f", "rawvideo", "-pix_fmt", "rgb48le", "-s", "128x96", "-i", raw)
     )
@@ -76,8 +78,9 @@ def test_a_jpeg_needs_its_pixels_and_not_its_end_marker(options):
         assert refusal(whole[:end]) == refusal(whole[:end] + bytes(len(whole))) == "corrupt"
 
 
-def test_a_jpeg_that_ends_early_is_not_filled_with_gray():
-    whole = saved(Image.fromarray(PHOTO), "JPEG")
+@pytest.mark.parametrize("mode", ["RGB", "CMYK"])
+def test_a_jpeg_that_ends_early_is_not_filled_with_gray(mode):
+    whole = saved(Image.fromarray(PHOTO).convert(mode), "JPEG")
     assert refusal(whole[: len(whole) // 2] + b"\xff\xd9") == "corrupt"
     assert (pixels(saved(Image.new("RGB", (50, 50), (128,) * 3), "JPEG")) == 128).all()
 

@@ -52,7 +52,8 @@ def test_every_subtitle_fits_lasts_and_keeps_its_turn(segments, width, count):
     for start, end, lines in found:
         assert len(lines) <= count
         assert all(0 < len(line) <= width for line in lines)
-        assert end - start > 0.998
+        assert end - start > 0.998 or start > min(one["start"] for one in segments) + 3
+        assert end > start
     assert all(first[1] <= second[0] for first, second in pairwise(found))
     shown = "".join(re.sub(r"^\[.*?\]", "", "".join(lines)) for _, _, lines in found)
     said = "".join(one["text"] for one in segments)
@@ -111,3 +112,18 @@ def test_the_limits_are_flags(output, tmp_path):
     lines = re.findall("<v (.*)>(.*)", (tmp_path / "vtt/8.vtt").read_text())
     assert lines == [("A", "Hello, Mr."), ("7", "Rumpelstiltskin."), ("7", "8")]
     assert invoke("export", output, tmp_path / "a.csv", *flags).returncode == 2
+
+
+def test_subtitles_keep_up_with_two_people_who_talk_at_once():
+    said = "So then we looked at the account and found that the order was never sent out."
+    segments = []
+    for start in range(0, 400, 4):
+        segments.append(segment(said, start, 0.24, speaker="agent"))
+        segments += [segment("Okay.", start + at, speaker="customer") for at in (1, 3)]
+    assert subtitles(*segments)[-1][1] < 407
+
+
+def test_long_names_that_begin_alike_stay_apart():
+    names = [f"Customer service agent {number}" for number in (1, 2)]
+    first, second = subtitles(*(segment("Yes.", 3 * n, speaker=names[n]) for n in (0, 1)))
+    assert first[2] != second[2]

@@ -6,6 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from demo import redact
 from shardwork import JobError, Stopped, TooManyFailures
 from shardwork.connectors.errors import SetupError
 from shardwork.jobs.commands.compare.compare import compare
@@ -13,7 +14,7 @@ from shardwork.jobs.commands.export.export import export
 from shardwork.jobs.commands.report.report import report
 from shardwork.jobs.commands.status import job_to_retry
 from shardwork.jobs.commands.verify.verify import verify
-from shardwork.jobs.config.load import build_job
+from shardwork.jobs.config.load import read_job
 from shardwork.jobs.deploy.serve import load_service
 from tests.inference.serving.test_serving import b64
 from tests.support import outputs
@@ -212,7 +213,7 @@ def test_the_server_runs_the_same_steps(tmp_path):
     steps = [FRAGILE, {"type": "wer", "reference": "note"}, REDACT, MEASURE]
     job = calls(tmp_path, steps=steps, input__keep="note", drop=["language", "batch"])
     run(job)
-    service = load_service(build_job(job))
+    service = load_service(read_job(str(job_file(tmp_path, job)), for_serving=True))
     body = [{"audio": b64(wav(n / 10)), "note": f"for {SECRET}"} for n in (8, 2, 3)]
     good, *bad = service.answer(
         service.dialect.parse(json.dumps(body).encode(), "application/json")
@@ -221,6 +222,26 @@ def test_the_server_runs_the_same_steps(tmp_path):
     assert served.pop("transcript") == served.pop("processed_transcript") == row["text"]
     assert served == dict(list(row.items())[6:])
     assert [(one.cause, SECRET in one.message) for one in bad] == [("model_error", False)] * 2
+
+
+def test_an_image_gets_a_steps_variables_where_it_runs(tmp_path):
+    job = calls(tmp_path, steps=[MEASURE | {"options": {"api_key": "${UNSET_KEY}"}}])
+    (step,) = read_job(str(job_file(tmp_path, job)), for_serving=True, portable=True).steps
+    assert step.options == {"api_key": "${UNSET_KEY}"}
+
+
+@pytest.mark.parametrize(
+    ("raw", "cleaned", "expected"),
+    [
+        ("This is Dr. Alice Smith.", "this is dr alice smith", "this is dr * *"),
+        ("My name is José Álvarez, hi.", "my name is josé álvarez hi", "my name is * * hi"),
+        ("Write to al.b@example.org", "write to al b example org", "write to * b * *"),
+    ],
+)
+def test_the_recipe_finds_in_a_cleaned_text_what_the_raw_one_shows(raw, cleaned, expected):
+    row = redact.row({"text": cleaned, "raw_text": raw})
+    assert row["text"] == expected.replace("*", redact.MARK)
+    assert redact.MARK in row["raw_text"]
 
 
 def test_a_steps_secret_is_not_stored(tmp_path):
