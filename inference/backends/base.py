@@ -12,7 +12,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 
 from pydantic import Field, PrivateAttr
 
@@ -264,6 +264,9 @@ class RunStopping(FatalError):
 
 class Runner(ABC):
     """A backend opened in one worker."""
+
+    answers_any_row: ClassVar[bool] = True
+    """Whether it can be asked about a row from outside its shard."""
 
     @abstractmethod
     def run(self, items: Items, guard: CrashGuard) -> Iterator[RowOutcome]:

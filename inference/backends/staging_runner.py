@@ -99,6 +99,8 @@ class StagingRunner(Runner):
 class CollectedAnswers(Runner):
     """The runner for a shard whose items are what a cloud job has answered."""
 
+    answers_any_row = False
+
     def run(self, items: Items, guard: CrashGuard) -> Iterator[RowOutcome]:
         rows = items.rows()
         outcomes = dict(zip(rows, items.take(rows), strict=True))

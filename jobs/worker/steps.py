@@ -102,13 +102,13 @@ class StepStage:
             yield ControlRow([StepRow(None, plain_text)], is_known_good=False)
             return
         for shard, is_known_good in control_shards(context, skip):
-            if is_known_good or not context.job.managed:
+            if is_known_good or runner.answers_any_row:
                 yield ControlRow(cache(partial(self._answered, runner, shard)), is_known_good)
 
     def _answered(self, runner: Runner, shard: Shard) -> list[StepRow]:
         context = self._context
         part = PartBuilder(context, shard.work, shard.table)
-        if context.job.managed:
+        if not runner.answers_any_row:
             # A cloud job is too slow to ask, so the row is tried as it was written.
             part.restore(context.output.read_part(shard.work.unit))
         else:

@@ -97,6 +97,8 @@ class TestOnARayThatIsRunning:
         assert process_state()["loggers"] == before["loggers"]
         # A raylet's own warnings go to every driver.
         chatter = re.findall(r".*(?:INFO|WARNING|Task .* failed).*", "".join(capfd.readouterr()))
+        # So does Ray's word on a task that was still on its way when the run stopped its worker.
+        chatter = [line for line in chatter if "killed by `ray.kill`" not in line]
         assert not [line for line in chatter if "(raylet)" not in line or "Task" in line]
 
     def test_the_command_joins_it_by_address(self, job, tmp_path, cluster):

@@ -112,13 +112,15 @@ def _load_upright(file: BinaryIO, min_side: int | None) -> tuple[DecodedImage, s
     stored = Image.open(file, formats=PILLOW_FORMATS)
     full_size, is_deep_colour = stored.size, _is_deep_colour(stored)
     drafted = min_side and stored.draft(None, (min_side, min_side))
+    # Pillow turns a TIFF upright as it loads it.
+    was_turned = stored.format == "TIFF" and _orientation(stored) != 1
     stored.load()
     orientation = _orientation(stored)
     width, height = full_size if drafted else stored.size
     image: Image.Image = stored
     if is_deep_colour and is_mostly_faint(stored, _MIN_LEVELS_OF_DEEP_COLOUR):
         image = _at_full_depth(_contents(file), stored) or stored
-    is_plain = image is stored and not stored.mode.startswith(("I", "F"))
+    is_plain = image is stored and not (was_turned or stored.mode.startswith(("I", "F")))
     image = to_rgb(image)
     if orientation in _EXIF_TRANSPOSES:
         is_plain = False

@@ -32,7 +32,7 @@ Decoded = list[tuple[Window, Hypothesis]]
 """A window with its hypothesis, or its pieces with theirs."""
 
 
-class Retry:
+class WindowRetry:
     """The pieces in which a window is decoded again, if any, and the choice between the two."""
 
     def __init__(self, window: Window, hypothesis: Hypothesis, *, may_miss: bool) -> None:

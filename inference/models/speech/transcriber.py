@@ -15,7 +15,7 @@ from shardwork.inference.models.speech.recognizer import (
     Recognizer,
     Window,
 )
-from shardwork.inference.models.speech.retry import Decoded, Retry
+from shardwork.inference.models.speech.retry import Decoded, WindowRetry
 from shardwork.inference.models.speech.transcript import Passage, Transcript, transcript_columns
 
 _MAX_ROUNDS_FOR_MISSED_SPEECH = 3
@@ -112,7 +112,8 @@ class Transcriber:
         """Decode windows, and again in pieces where the model has looped or has missed speech."""
         hypotheses = self._batcher.map(self._recognizer, windows)
         retries = [
-            Retry(*pair, may_miss=rounds > 0) for pair in zip(windows, hypotheses, strict=True)
+            WindowRetry(*pair, may_miss=rounds > 0)
+            for pair in zip(windows, hypotheses, strict=True)
         ]
         pieces = [piece for retry in retries for piece in retry.pieces]
         again = iter(self._recognize(pieces, rounds - 1) if pieces else ())

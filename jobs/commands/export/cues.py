@@ -43,7 +43,9 @@ class Cue(NamedTuple):
     lines: Sequence[str]
 
 
-class _Word(NamedTuple):
+class _CueWord(NamedTuple):
+    """A word, or as much of one as fits a line."""
+
     start: float
     end: float
     text: str
@@ -80,29 +82,29 @@ def _time(seconds: float | None, default: float) -> float:
     return min(max(seconds, 0), 1e9) if seconds is not None and not math.isnan(seconds) else default
 
 
-def _words(segment: dict[str, Any], width: int) -> list[_Word]:
+def _words(segment: dict[str, Any], width: int) -> list[_CueWord]:
     """The segment's own text in parts that fit a line, timed by its words or by their length."""
     timed = segment.get("words") or [segment]
     pieces = text_by_word(" " + segment["text"], [word["text"] or "" for word in timed])
-    words: list[_Word] = []
+    words: list[_CueWord] = []
     for word, piece in zip(timed, pieces, strict=True):
         start = _time(word["start"], segment["start"])
         seconds = max(_time(word["end"], start) - start, 0)
         # Text without spaces is broken after its punctuation, and else anywhere.
         parts = re.findall(rf" ?\S{{1,{width}}}(?!\S)| ?\S[^\w\s]{{0,{min(width - 1, 2)}}}", piece)
         offsets = [start + seconds * at / len(piece) for at in accumulate(map(len, parts))]
-        words += map(_Word, [start, *offsets], offsets, parts, [False] * len(parts))
+        words += map(_CueWord, [start, *offsets], offsets, parts, [False] * len(parts))
     return [*words[:-1], words[-1]._replace(ends_segment=True)]
 
 
-def _break_cost(word: _Word, following: _Word) -> float:
+def _break_cost(word: _CueWord, following: _CueWord) -> float:
     if word.ends_segment or _SENTENCE_END.search(word.text):
         return _AT_SENTENCE
     cost = _AT_CLAUSE if _CLAUSE_END.search(word.text) else _MIDWAY
     return cost * (1 - min(max(following.start - word.end, 0), 0.5) * 1.6)
 
 
-def _group(words: Sequence[_Word], layout: Layout, indent: int) -> list[Sequence[_Word]]:
+def _group(words: Sequence[_CueWord], layout: Layout, indent: int) -> list[Sequence[_CueWord]]:
     """The cheapest way to divide one speaker's words into cues."""
     best = [(0.0, 0), *[(math.inf, 0)] * len(words)]
     for first in range(len(words)):
@@ -133,7 +135,7 @@ def _group(words: Sequence[_Word], layout: Layout, indent: int) -> list[Sequence
     return groups[::-1]
 
 
-def _lines(words: Sequence[_Word], layout: Layout, indent: int) -> list[str]:
+def _lines(words: Sequence[_CueWord], layout: Layout, indent: int) -> list[str]:
     """As few lines as will do, of even length, broken at punctuation where that is near."""
     width = layout.max_line_chars
     best: list[tuple[int, float, list[str]]] = [(0, 0.0, [])]

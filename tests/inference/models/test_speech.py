@@ -195,7 +195,8 @@ def test_a_looping_window_is_decoded_again_in_halves(data):
 
 
 def test_a_loop_in_a_short_window_is_truncated():
-    assert transcribe(CLIP, decoder=LoopingDecoder(), language="en")["text"] == "the"
+    samples = samples_of(CLIP)[:40_000]
+    assert transcribe(samples, decoder=LoopingDecoder(), language="en")["text"] == "the"
 
 
 @pytest.mark.slow
