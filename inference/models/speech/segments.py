@@ -41,7 +41,7 @@ def to_track_times(
             side = None if follows_a_sentence == ends_a_sentence else -follows_a_sentence
             if side == -1 and word.text[-1:].isalnum():
                 # A sentence does not stop for seconds after its first word.
-                before = excerpt.kept[:, 0].searchsorted(end)
+                before = int(excerpt.kept[:, 0].searchsorted(end))
                 start = max(start, int(excerpt.kept[max(before - 1, 0), 0]))
             start, end = _in_one_stretch(start, end, speech, excerpt.kept, side)
         follows_a_sentence = ends_a_sentence

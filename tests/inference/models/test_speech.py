@@ -38,11 +38,11 @@ def encoder():
 
 
 class LoopingDecoder:
-    """The decoder of whisper-tiny, which repeats " the" throughout its first batch."""
+    """The decoder of whisper-tiny, which repeats " the" throughout its first batches."""
 
-    def __init__(self):
+    def __init__(self, batches=1):
         _, _, self.decoder = tiny_whisper()
-        self.batch_sizes = []
+        self.batches, self.batch_sizes = batches, []
 
     def __getattr__(self, name):
         return getattr(self.decoder, name)
@@ -54,7 +54,7 @@ class LoopingDecoder:
 
     def logits(self, hidden):
         logits = self.decoder.logits(hidden)
-        if len(self.batch_sizes) == 1:
+        if len(self.batch_sizes) <= self.batches:
             logits[:, 264] += 100
         return logits
 
@@ -194,9 +194,8 @@ def test_a_looping_window_is_decoded_again_in_halves(data):
     assert decoder.batch_sizes == [1, 2]
 
 
-def test_a_loop_in_a_short_window_is_truncated():
-    samples = samples_of(CLIP)[:40_000]
-    assert transcribe(samples, decoder=LoopingDecoder(), language="en")["text"] == "the"
+def test_a_loop_that_no_retry_ends_is_truncated():
+    assert transcribe(CLIP, decoder=LoopingDecoder(batches=100), language="en")["text"] == "the"
 
 
 @pytest.mark.slow
