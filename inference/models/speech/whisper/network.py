@@ -139,6 +139,7 @@ class _CrossAttention:
         self._layer = layer
         self._is_cpu = weights.arithmetic.is_cpu
         self._bmm = weights.arithmetic.product(torch.bmm)
+        self._mm = weights.arithmetic.product(torch.mm)
         self._attend = weights.arithmetic.product(F.scaled_dot_product_attention)
         self._norm = weights.norm(f"{name}_layer_norm")
         self._query = weights.linear(f"{name}.q_proj", quantise=False)
@@ -152,9 +153,15 @@ class _CrossAttention:
         is_probed = probe and probe.layer == self._layer
         heads, _, width = self._keys.shape
         queries = self._folded_queries(x).view(len(x), -1, width)
-        if self._is_cpu and not is_probed:
+        if self._is_cpu:
             states = audio.states[:, None]
             mean = self._attend(queries[:, None], states, states, audio.mask, scale=1)
+            if probe and is_probed:
+                # oneDNN would build a batched kernel for each new shape, which takes far longer.
+                pairs = zip(audio.states, queries[:, -heads:], strict=True)
+                scores = torch.stack([self._mm(own, query.T) for own, query in pairs]).mT
+                scores = scores if audio.bias is None else scores + audio.bias[:, None]
+                probe.weights = scores.softmax(-1)
         else:
             # A GPU's fused attention has no fast kernel for a head as wide as the model.
             scores = self._bmm(queries, audio.states.mT)
