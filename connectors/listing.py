@@ -2,14 +2,16 @@
 
 import re
 import time
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
-from itertools import compress
+from itertools import compress, repeat
 from typing import NamedTuple
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError, StoreError
+from shardwork.connectors.input_names import expand_braces, is_uri_list, look_up, read_uri_list
 from shardwork.connectors.parts import JOB, STATE_FOLDER, SUCCESS, is_output_file
 from shardwork.connectors.stores.client import Stores
 from shardwork.connectors.stores.driver import Entry, ListingPage
@@ -54,6 +56,8 @@ class _InputPattern(NamedTuple):
     first_page: ListingPage
     names_file: bool = False
     names_extension: bool = False
+    listed: Sequence[str] | None = None
+    """For a list of URIs: the files that it names, in order."""
 
 
 class Listing:
@@ -67,18 +71,25 @@ class Listing:
         kind: str,
         output: str = "",
         content: ContentCheck | None = None,
+        *,
+        fallbacks: Sequence[FileFilter] = (),
+        allow_empty: bool = False,
     ) -> None:
         """List the first batch. Raises SetupError if one of `names` matches no wanted file.
 
         `kind` describes the wanted files, for that error. `output` is the job's own output folder.
+        For a name that has no wanted file, each of the `fallbacks` is tried in turn.
         """
+        names = [one for name in names for one in expand_braces(stores, name)]
         self._names = names
-        self._wanted = wanted
+        self._filters = [wanted, *fallbacks]
+        self._wanted = [wanted] * len(names)
+        self._allow_empty = allow_empty
         self._stores = stores
         self._content = content
         self._kind = kind
         self._batch_files = stores.tuning.listing_batch_files
-        self._patterns = list(thread_map(partial(_resolve, stores), names))
+        self._patterns = list(thread_map(partial(_resolve, stores, allow_empty), names))
         self.folders = [pattern.folder for pattern in self._patterns]
         """For each name given, the deepest folder that holds all it can match."""
         self.skipped = Counter[str]()
@@ -90,13 +101,14 @@ class Listing:
         # The status so far of each file that more than one pattern matches.
         self._overlap_status: dict[str, str] = {}
         self._named_files = {each.prefix for each in self._patterns if each.names_file}
+        self._lists = [each for each in self._patterns if each.listed is not None]
         self._regexes = [each.regex for each in self._patterns if not each.names_file]
         self._is_output = lru_cache(1024)(
             lambda folder: folder == output or bool(stores.stat(f"{folder}/{STATE_FOLDER}/{JOB}"))
         )
         # For each name that has no included file yet, the counts of its skipped files.
         self._unmatched = {index: Counter[str]() for index in range(len(names))}
-        self._pages = walk(stores, [(each.prefix, each.first_page) for each in self._patterns])
+        self._pages = self._all_pages()
         self._exhausted = False
         self._first_batch: list[Entry] | None = self._list_batch()
 
@@ -119,11 +131,44 @@ class Listing:
 
     def includes(self, uri: str) -> bool:
         """Whether the listing would return this file, if it exists."""
-        return any(self._status(pattern, uri) == _INCLUDED for pattern in self._patterns)
+        return any(self._status(index, uri) == _INCLUDED for index in range(len(self._patterns)))
 
     def covers(self, uri: str) -> bool:
         """Whether the listing looks where this file would be."""
-        return uri in self._named_files or any(regex.fullmatch(uri) for regex in self._regexes)
+        return (
+            uri in self._named_files
+            or any(regex.fullmatch(uri) for regex in self._regexes)
+            or any(_is_in(each.listed or (), uri) for each in self._lists)
+        )
+
+    def _all_pages(self) -> Iterator[tuple[int, list[Entry]]]:
+        patterns = self._patterns
+        walked = [index for index, each in enumerate(patterns) if each.listed is None]
+        left = walked
+        for number, wanted in enumerate(self._filters):
+            if number:
+                left = [
+                    index for index in left if self._unmatched.get(index, Counter())["other_kind"]
+                ]
+            for index in left:
+                self._wanted[index] = wanted
+                self.skipped -= self._unmatched[index]
+                self._unmatched[index].clear()
+            first_pages = [(patterns[index].prefix, patterns[index].first_page) for index in left]
+            yield from ((left[at], entries) for at, entries in walk(self._stores, first_pages))
+        for index, each in enumerate(patterns):
+            if each.listed is None:
+                continue
+            # A file that another name has included counts once.
+            files = [
+                uri
+                for uri in each.listed
+                if not any(self._status(i, uri) == _INCLUDED for i in walked)
+            ]
+            if len(files) < len(each.listed):
+                self._unmatched.pop(index, None)
+            yield from zip(repeat(index), look_up(self._stores, files))
+            walked = [*walked, index]
 
     def _list_batch(self) -> list[Entry]:
         """List until a batch is full or due.
@@ -138,7 +183,7 @@ class Listing:
                 continue
             if len(files) >= self._batch_files or time.monotonic() > deadline:
                 return sorted(files)
-        if self._unmatched:
+        if self._unmatched and not self._allow_empty:
             raise self._no_match_error(min(self._unmatched))
         self._exhausted = True
         return sorted(files)
@@ -151,11 +196,10 @@ class Listing:
 
     def _included(self, index: int, entries: Sequence[Entry]) -> Iterator[Entry]:
         """Yield the files to read from one page of a pattern, and count the skipped ones."""
-        pattern = self._patterns[index]
         overlaps = self._overlaps.get(index, ())
-        unwanted = self._of_other_content(pattern, entries)
+        unwanted = self._of_other_content(index, entries)
         for entry in entries:
-            status = "other_kind" if entry.uri in unwanted else self._status(pattern, entry.uri)
+            status = "other_kind" if entry.uri in unwanted else self._status(index, entry.uri)
             if status is None:
                 continue
             if status == _INCLUDED:
@@ -170,10 +214,10 @@ class Listing:
             else:
                 self.skipped[status] += 1
 
-    def _of_other_content(self, pattern: _InputPattern, entries: Sequence[Entry]) -> set[str]:
+    def _of_other_content(self, index: int, entries: Sequence[Entry]) -> set[str]:
         """The files that only their extension would include. One that cannot be read stays."""
         content = self._content
-        if not (content and content.extensions) or pattern.names_file:
+        if not (content and content.extensions) or self._patterns[index].names_file:
             return set()
 
         def is_other(uri: str) -> bool:
@@ -183,7 +227,7 @@ class Listing:
                 return False
 
         named = (entry.uri for entry in entries if entry.uri.lower().endswith(content.extensions))
-        doubtful = [uri for uri in named if self._status(pattern, uri) == _INCLUDED]
+        doubtful = [uri for uri in named if self._status(index, uri) == _INCLUDED]
         return set(compress(doubtful, thread_map(is_other, doubtful))) if doubtful else set()
 
     def _update_overlap(self, uri: str, status: str) -> bool:
@@ -199,8 +243,13 @@ class Listing:
         self._overlap_status[uri] = status
         return True
 
-    def _status(self, pattern: _InputPattern, uri: str) -> str | None:
+    def _status(self, index: int, uri: str) -> str | None:
         """`_INCLUDED`, or the reason to skip a file. None if the pattern does not match it."""
+        pattern = self._patterns[index]
+        if pattern.listed is not None:
+            if not _is_in(pattern.listed, uri):
+                return None
+            return _INCLUDED if self._wanted[index](uri, True) else "other_kind"
         match = pattern.regex.fullmatch(uri)
         if not match:
             return None
@@ -210,13 +259,28 @@ class Listing:
         if not named:
             # The named folder is read even if it is an output, so that one job can feed another.
             if uri.endswith((".parquet", SUCCESS)) and is_output_file(uris.name(uri)):
-                folder = uris.parent(uri)
-                if folder != pattern.folder and self._is_output(folder):
+                around = {uris.parent(uri), *_partition_roots(uri, pattern.folder)} - {
+                    pattern.folder
+                }
+                if any(map(self._is_output, around)):
                     return "output"
             if _HIDDEN.search(uri, len(pattern.folder)):
                 return "hidden"
             named = pattern.names_extension and not match["inside"]
-        return _INCLUDED if self._wanted(uri, named) else "other_kind"
+        return _INCLUDED if self._wanted[index](uri, named) else "other_kind"
+
+
+def _is_in(in_order: Sequence[str], uri: str) -> bool:
+    place = bisect_left(in_order, uri)
+    return place < len(in_order) and in_order[place] == uri
+
+
+def _partition_roots(part: str, listed: str) -> Iterator[str]:
+    """The folders below the listed one that may be the partitioned output of a part."""
+    folder = uris.parent(part)
+    while "=" in uris.name(folder) and len(folder) > len(listed):
+        folder = uris.parent(folder)
+        yield folder
 
 
 def describe_skipped(counts: dict[str, int]) -> str:
@@ -231,7 +295,8 @@ def _find_overlaps(patterns: Sequence[_InputPattern]) -> dict[int, list[re.Patte
     overlaps: dict[int, list[re.Pattern[str]]] = defaultdict(list)
     # A stack of the patterns whose prefix the current one starts with.
     enclosing: list[int] = []
-    for index in sorted(range(len(patterns)), key=lambda index: patterns[index].prefix):
+    walked = (index for index, each in enumerate(patterns) if each.listed is None)
+    for index in sorted(walked, key=lambda index: patterns[index].prefix):
         while enclosing and not patterns[index].prefix.startswith(patterns[enclosing[-1]].prefix):
             enclosing.pop()
         for other in enclosing:
@@ -241,7 +306,7 @@ def _find_overlaps(patterns: Sequence[_InputPattern]) -> dict[int, list[re.Patte
     return overlaps
 
 
-def _resolve(stores: Stores, name: str) -> _InputPattern:
+def _resolve(stores: Stores, allow_empty: bool, name: str) -> _InputPattern:
     """Resolve a name to a folder, a file or a glob. A name that exists is never read as a glob."""
     try:
         file = _stat_if_allowed(stores, name)
@@ -251,12 +316,14 @@ def _resolve(stores: Stores, name: str) -> _InputPattern:
         if error.cause != "missing":
             raise
         raise SetupError(f"input.uri matches nothing. {error}") from error
-    if page.entries or page.token:
+    if page.entries or page.token or (allow_empty and not (file or _WILDCARD.search(name))):
         regex = re.compile(re.escape(name) + "/.*", re.DOTALL)
         return _InputPattern(name, regex, name + "/", page)
     if file:
         regex = re.compile(re.escape(name))
-        return _InputPattern(uris.parent(name), regex, name, ListingPage([file]), names_file=True)
+        listed = read_uri_list(stores, file) if is_uri_list(file) else None
+        page = ListingPage([file])
+        return _InputPattern(uris.parent(name), regex, name, page, names_file=True, listed=listed)
     return _resolve_glob(stores, name)
 
 

@@ -84,6 +84,19 @@ def fetch(
     head_bytes = stores.tuning.media_head_bytes
 
     def fetch_head(limited: Stores) -> StoredMedia:
+        try:
+            return head_at(limited, uri)
+        except StoreError as error:
+            if error.cause != "missing" or "\\" not in uri or listed_size is not None:
+                raise
+        # A manifest from Windows has backslashes between its folders.
+        try:
+            return head_at(limited, uris.resolve(uris.name(uri).replace("\\", "/"), uri))
+        except StoreError as error:
+            advice = "The manifest has it with backslashes, as a path on Windows."
+            raise StoreError(error.cause, f"{str(error).rstrip('.')}. {advice}") from None
+
+    def head_at(limited: Stores, uri: str) -> StoredMedia:
         head = limited.read(uri, 0, head_bytes)
         size = len(head)
         if size >= head_bytes or listed_size not in (None, size):

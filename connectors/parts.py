@@ -1,35 +1,72 @@
 """The files of an output folder, and Parquet parts as bytes."""
 
+import base64
 import re
 from collections.abc import Sequence
+from urllib.parse import quote
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardwork.connectors import tables, uris
-from shardwork.connectors.errors import FatalError
+from shardwork.connectors.errors import FatalError, SetupError
 from shardwork.connectors.stores.client import Stores
 
 STATE_FOLDER = "_shardwork"
 JOB = "job.json"
 SUCCESS = "_SUCCESS"
+FRAMES = ".input"
+"""The folder of an output that holds the frame which it was made from."""
 MEDIA = "media"
 """The column in which a prepared part holds its rows' bytes."""
 
 _GROUP_BYTES = 16 << 20
 _ONE_REQUEST_BYTES = 4 << 20
 
-_PART = re.compile(r"part-(\d{5,}-\d{6,})\.parquet")
+# Hive's name for the partition of rows that have no value.
+_NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
+# A unit's name holds its folder, and is part of some files' names.
+_MAX_FOLDER_BYTES = 135
+
+_PART = re.compile(r"((?:[^/=._][^/=]*=[^/]*/)*)part-(\d{5,}-\d{6,})\.parquet")
+
+
+def partition_folder(uri: str, keys: Sequence[str]) -> str:
+    """The `key=value/` folders below an output in which the rows of an input file go."""
+    if not keys:
+        return ""
+    values = uris.partitions(uri)
+    folder = "".join(
+        f"{key}={quote(values.get(key) or _NO_VALUE, safe='', errors='surrogateescape')}/"
+        for key in keys
+    )
+    if len(folder.encode()) > _MAX_FOLDER_BYTES:
+        raise SetupError(f"output.partition_by: {folder} is over {_MAX_FOLDER_BYTES} bytes long.")
+    return folder
+
+
+def in_folder(unit: str, folder: str) -> str:
+    """The name of a unit whose part lies in a partition's folder."""
+    encoded = base64.urlsafe_b64encode(folder.encode(errors="surrogateescape"))
+    return f"{unit}_{encoded.decode().rstrip('=')}" if folder else unit
 
 
 def part_name(unit: str) -> str:
-    return f"part-{unit}.parquet"
+    """The path of a unit's part below its output."""
+    number, _, encoded = unit.partition("_")
+    folder = base64.urlsafe_b64decode(encoded + "==").decode(errors="surrogateescape")
+    return f"{folder}part-{number}.parquet"
 
 
 def unit_of(name: str) -> str | None:
-    """The unit whose part has this name, if it is a part's name."""
+    """The unit whose part has this path below its output, if it is a part's."""
     match = _PART.fullmatch(name)
-    return match[1] if match else None
+    return in_folder(match[2], match[1]) if match else None
+
+
+def partition_values(unit: str) -> dict[str, str | None]:
+    values = uris.partitions(f"{uris.LOCAL}/{part_name(unit)}")
+    return {key: None if value == _NO_VALUE else value for key, value in values.items()}
 
 
 def is_output_file(name: str) -> bool:

@@ -47,5 +47,11 @@ class Tuning:
     """A larger plain JSONL file is split by bytes, from the line lengths in a sample this long."""
     max_record_bytes: int = 64 << 20
     """A longer JSONL or CSV record fails as `too_large`."""
+    tar_walk_bytes: int = 4 << 20
+    """A larger plain tar file is split by bytes, and not member by member."""
+    max_member_bytes: int = 1 << 30
+    """A larger member of a tar file fails as `too_large`."""
+    compared_rows: int = 65_536
+    """How many records of a changed file are compared with the output at a time."""
     shard_bytes: int = 256 << 20
     """Past this, a shard's items refer to their media, and the model's worker reads it."""

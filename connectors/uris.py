@@ -101,6 +101,14 @@ def partitions(uri: str) -> dict[str, str]:
     return {key: unquote(value) for key, equals, value in pairs if equals}
 
 
+def above_partitions(uri: str) -> str:
+    """The nearest folder around a file that is not a `key=value` one."""
+    folder = parent(uri)
+    while "=" in name(folder) and parent(folder) != folder:
+        folder = parent(folder)
+    return folder
+
+
 def display(uri: str) -> str:
     """The URI as a user would type it."""
     return storable(redact(uri).removeprefix(LOCAL))

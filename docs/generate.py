@@ -59,9 +59,13 @@ def schema() -> str:
         (top, "clean"),
         (top, "steps"),
         (top, "drop"),
+        (top, "partition_by"),
     ):
         allow(place, name, text)
     allow(top, "input", text, {"type": "array", "items": text})
+    kinds["Input"].pop("required")
+    keys = {"uri": text, "partition_by": top["partition_by"]}
+    allow(top, "output", {"properties": keys, "required": ["uri"], "additionalProperties": False})
     choices = [{"$ref": f"#/$defs/{one.__name__}"} for one in BACKENDS]
     top["backend"] = {"anyOf": choices, "description": top["backend"]["description"]}
     del kinds["PrepareSettings"]

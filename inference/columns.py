@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 from shardwork.connectors.bisection import bisect, halves
 from shardwork.connectors.errors import RowError, SetupError, describe
+from shardwork.connectors.field_paths import field_value
 from shardwork.connectors.text import storable
 from shardwork.inference.values import has_struct, is_utc, plain_values, without_extra_keys
 
@@ -172,7 +173,7 @@ def input_batch(
         name, type = field.name, field.type
         column = column_of(name)
         if column is None or (column := exact_cast(column, type)) is None:
-            values = [record.get(name) for record in records()]
+            values = [field_value(record, name) for record in records()]
             column, unfit = convert_each(partial(_input_array, type=type), values, type)
             for index in unfit:
                 problems.setdefault(index, f"{name!r} is not {type}: {values[index]!r:.40}")

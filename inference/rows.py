@@ -1,6 +1,6 @@
 """A row as tasks and backends see it: its input, the item made from that, and its answer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, runtime_checkable
 
@@ -16,9 +16,10 @@ Answers: TypeAlias = "Sequence[Answer] | pa.RecordBatch"
 """A batch's results. A record batch has exactly the backend's columns."""
 
 
-def kept_column(name: str) -> str:
-    """The column that holds a kept field."""
-    return f"input_{name}"
+def kept_column(name: str, columns: Container[str]) -> str:
+    """The column that holds a kept field, among these. Only a key that has a dot keeps it."""
+    column = f"input_{name}"
+    return column if column in columns else column.replace(".", "_")
 
 
 @dataclass(slots=True)

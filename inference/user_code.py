@@ -5,8 +5,9 @@ import hashlib
 import importlib
 import importlib.util
 import os
+import pickle
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -15,10 +16,11 @@ from typing import Any
 
 from shardwork.connectors.errors import FatalError, SetupError, describe
 from shardwork.inference.import_timeout import ImportHangs, import_within
+from shardwork.inference.user_objects import object_digest
 
 _NOT_IN_MAIN = (
     "Workers are other processes, which do not see your script or notebook. "
-    "Put it in a module of its own, such as mine.py."
+    "Put it in a module of its own, such as mine.py, or give the object itself in Python."
 )
 
 
@@ -33,9 +35,13 @@ def module_of(reference: str) -> str:
 
 
 def import_reference(
-    setting: str, reference: str, folder: str, timeout: float | None = None
+    setting: str,
+    reference: str,
+    folder: str,
+    timeout: float | None = None,
+    objects: Mapping[str, bytes] | None = None,
 ) -> Any:
-    """Import `module:name`. `folder` is the driver's current directory.
+    """Import `module:name`, or unpickle it from `objects`. `folder` is the driver's current one.
 
     Raises FatalError if the import makes no progress for `timeout` seconds.
     """
@@ -46,6 +52,8 @@ def import_reference(
     importlib.invalidate_caches()
     load = partial(import_within, timeout=timeout) if timeout else importlib.import_module
     try:
+        if objects and reference in objects:
+            return pickle.loads(objects[reference])
         return getattr(load(module), name)
     except ImportHangs:
         raise FatalError(
@@ -53,21 +61,29 @@ def import_reference(
             "out of the module's top level, or raise limits.row_timeout."
         ) from None
     except (Exception, SystemExit) as error:
-        reason = _NOT_IN_MAIN if module == "__main__" else describe(error)
+        reason = (
+            _NOT_IN_MAIN
+            if module == "__main__" and reference not in (objects or ())
+            else describe(error)
+        )
         raise SetupError(
             f"{setting}: {reference} cannot be imported from {folder}. {reason}"
         ) from error
 
 
-def code_digest(modules: Iterable[str], folder: str) -> str:
+def code_digest(
+    modules: Iterable[str], folder: str, objects: Mapping[str, bytes] | None = None
+) -> str:
     """A digest of these imported modules, and of those below `folder` that they import in turn.
 
-    Comments and layout do not count.
+    Comments and layout do not count. A name among the `objects` is that object, and no module.
     """
     sources: dict[str, str] = {}
     pending = list(modules)
     while pending:
         name = pending.pop()
+        if objects and name in objects:
+            sources[name] = object_digest(pickle.loads(objects[name]))
         module = sys.modules.get(name)
         if name in sources or not module:
             continue

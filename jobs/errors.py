@@ -1,6 +1,8 @@
 """The exceptions that `shardwork.run` raises: one for each exit status."""
 
 import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import ClassVar
 
 from shardwork.connectors.errors import FatalError, SetupError, StoreError, describe
@@ -19,6 +21,11 @@ class ShardworkError(Exception):
     def __init__(self, message: str, summary: Summary | None = None) -> None:
         super().__init__(message)
         self.summary = (summary or Summary()).model_copy(update={"error": message})
+
+    def _render_traceback_(self) -> list[str]:
+        """What Jupyter shows. The frames would be Shardwork's own."""
+        state = [self.summary.headline()] if self.summary.rows or self.summary.pending else []
+        return [f"{type(self).__name__}: {self}", *state]
 
 
 class Stopped(ShardworkError):
@@ -44,6 +51,14 @@ def public_error(error: Exception, summary: Summary | None = None) -> ShardworkE
     if not isinstance(error, EXPECTED):
         return Stopped(f"{describe(error)}. {_advice(error)}", summary)
     return (JobError if isinstance(error, SetupError) else Stopped)(str(error), summary)
+
+
+@contextmanager
+def public_errors() -> Iterator[None]:
+    try:
+        yield
+    except ENDINGS as error:
+        raise public_error(error) from None
 
 
 def _advice(error: Exception) -> str:

@@ -3,7 +3,7 @@
 import os
 import sys
 import traceback
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, Protocol
@@ -21,7 +21,7 @@ from shardwork.inference.steps.chain import Steps
 from shardwork.jobs.config.job import Job, build_backend, build_steps
 from shardwork.jobs.monitoring.timing import Timing
 from shardwork.jobs.output.counts import RowCounts
-from shardwork.jobs.output.state import Output
+from shardwork.jobs.output.state import OutputFolder
 
 _MAX_MESSAGE_LENGTH = 1000
 
@@ -31,7 +31,7 @@ class RunContext:
     """What all the units of one run share."""
 
     job: Job
-    output: Output
+    output: OutputFolder
     schema: pa.Schema
     full_schema: pa.Schema
     """With the columns that are dropped."""
@@ -112,6 +112,8 @@ class WorkItem:
     """Those of its files that the listing lacks. Their rows are `missing`."""
     is_control: bool = False
     """It is read only for a control row, so a file that cannot be read is not waited for."""
+    earlier_sources: Mapping[str, str] = field(default_factory=dict)
+    """For a retry of records that have moved: the source that each has in the part."""
 
 
 class ItemStore(Protocol):

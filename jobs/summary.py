@@ -4,6 +4,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from shardwork.connectors.text import counted
+
 
 class Summary(BaseModel):
     """The state of an output. `summary.rows` and `summary["rows"]` are the same."""
@@ -24,6 +26,9 @@ class Summary(BaseModel):
     complete: bool = False
     running: bool = False
     """For `status`: a run holds the output, or held it when it died on another machine."""
+    rate: float | None = None
+    seconds_left: float | None = None
+    """For `status`, while a run holds the output: rows a second, and the time for those pending."""
     seconds: float = 0.0
     requests: int = 0
     throttled: int = 0
@@ -43,3 +48,21 @@ class Summary(BaseModel):
 
     def __getitem__(self, name: str) -> Any:
         return vars(self)[name]
+
+    def headline(self) -> str:
+        """The state of the output, in one line."""
+        state = "Complete" if self.complete else "Running" if self.running else "Not complete"
+        pending = f", {self.pending:,} pending" if self.pending else ""
+        return (
+            f"{state}: {counted(self.rows, 'row')} in {self.output} "
+            f"({self.succeeded:,} succeeded, {self.failed:,} failed{pending})."
+        )
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """What Jupyter shows."""
+        lines = [self.headline()]
+        if self.seconds:
+            lines.append(f"This call did {counted(self.processed, 'row')} in {self.seconds:g} s.")
+        for cause, count in self.causes.items():
+            lines.append(f"  {count:>7,} {cause}, such as {self.examples[cause]}")
+        printer.text("\n".join(lines))

@@ -7,16 +7,19 @@ import shutil
 import subprocess
 
 import jsonschema
+import pyarrow.parquet as pq
 import pytest
 import typer.main
 import yaml
 
 from docs import generate
+from shardwork import Output
 from shardwork.jobs.cli import app
 from shardwork.jobs.config.fields import changeable_settings, dotted
 from shardwork.jobs.config.load import VARIABLE, build_job
-from tests.support.harness import rows
+from tests.support.harness import put
 from tests.support.loopback import ROOT
+from tests.support.tars import tar
 
 README = ROOT / "README.md"
 PAGES = [README, *sorted(ROOT.glob("docs/*.md"))]
@@ -110,12 +113,27 @@ def test_troubleshooting_quotes_real_messages():
     assert [text for text in quoted if text not in source] == []
 
 
+def add_the_recipes_corpora(folder, data):
+    """Two shards, in which one transcript is wrong, and two days of photos."""
+    clips = list(map(json.loads, (ROOT / "demo/manifest.jsonl").read_text().splitlines()))[:4]
+    clips[1]["text"] = "Something else entirely."
+    for number in (0, 1):
+        members = {}
+        for key, clip in list(enumerate(clips))[number::2]:
+            members[f"{key}.wav"] = (ROOT / "demo" / clip["audio"]).read_bytes()
+            members[f"{key}.txt"] = clip["text"]
+        put(folder / f"shards/speech-{number:03}.tar", tar(members))
+    for day, photo in enumerate(sorted(data.glob("detection/images/*"))[:2], 1):
+        put(folder / f"photos/date=2026-03-0{day}/a.jpg", photo.read_bytes())
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["README.md", "docs/guide.md"])
-def test_the_commands_run(name, tmp_path):
+def test_the_commands_run(name, tmp_path, data):
     """Run all of the guide's commands, and the README's first block."""
     for folder in ("configs", "demo"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
+    add_the_recipes_corpora(tmp_path, data)
     lines = commands(ROOT / name)
     if name == "README.md":
         first = blocks(README, "sh")[0]
@@ -127,4 +145,11 @@ def test_the_commands_run(name, tmp_path):
             assert not any(tmp_path.glob("out/*/_SUCCESS"))
     outputs = [path.parent for path in tmp_path.glob("out/*/_SUCCESS")]
     assert outputs
-    assert all(map(rows, outputs))
+    assert all(Output(output).verify().rows for output in outputs)
+    if name == "docs/guide.md":
+        lines = list(map(json.loads, (tmp_path / "out/train.json").read_text().splitlines()))
+        found = {line["audio_filepath"]: line["shard_id"] for line in lines}
+        assert found == {"0.wav": 0, "2.wav": 0, "3.wav": 1}
+        assert all(line["duration"] > 1 and line["text"] and line["pred_text"] for line in lines)
+        boxes = pq.read_table(tmp_path / "out/boxes.parquet").to_pylist()
+        assert {box["date"] for box in boxes} == {"2026-03-02"}

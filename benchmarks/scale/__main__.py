@@ -12,18 +12,16 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 from unittest import mock
 
 from benchmarks.scale import corpora
-from benchmarks.scale.running import answers, measure, shardwork
+from benchmarks.scale.running import answers, measure, shardwork, slow_store
 from tests.support import servers
 from tests.support.loopback import ROOT, confine
 
 PARTS = ("start", "records", "files", "s3", "growth", "listing", "gpus")
-LATENCY = 0.03
 # Daft needs an older pyarrow than Shardwork's, so it has an environment of its own.
 DAFT = ROOT / ".tools/daft/bin/python"
 # The best of those tried for the Ray Data script: blocks, and read tasks at once, for each core.
@@ -63,7 +61,7 @@ class Bench:
                 keys = [f"in/{file.relative_to(self._files)}" for file in files]
                 list(pool.map(put, keys, map(Path.read_bytes, files)))
             with (
-                _store("relay", url.rpartition(":")[2]) as slow,
+                slow_store("relay", url.rpartition(":")[2]) as slow,
                 mock.patch.dict(os.environ, AWS_ENDPOINT_URL=slow),
             ):
                 yield from self._race("s3", "s3://corpus/in")
@@ -90,7 +88,10 @@ class Bench:
         """The model pauses, to leave the cores to the driver. Then the job is resumed."""
         count, output = round(1e7 * self._scale), self._scratch / "listed"
         command = shardwork("s3://imagined/in", output, "Loudness", unit_rows=64, pause=0.5)
-        with _store("imagined", count) as url, mock.patch.dict(os.environ, AWS_ENDPOINT_URL=url):
+        with (
+            slow_store("imagined", count) as url,
+            mock.patch.dict(os.environ, AWS_ENDPOINT_URL=url),
+        ):
             for name in ("first run", "resumed"):
                 yield f"{count:,} keys, {name}: {_until_listed(command, output)}"
 
@@ -140,12 +141,6 @@ class Bench:
         for one, seconds in times.items():
             each, median = ", ".join(f"{s:.1f}" for s in seconds), statistics.median(seconds)
             yield f"{min(results)[0]:,} {name}, {one}: {median:.2f} s ({each}), same answers"
-
-
-def _store(kind: str, number: object) -> AbstractContextManager[str]:
-    port = servers.free_port()
-    command = [sys.executable, "-m", "benchmarks.scale.stores", kind, port, number, LATENCY]
-    return servers.serving(list(map(str, command)), port, cwd=ROOT)
 
 
 def _heads(output: Path, last: int = 0) -> Iterator[dict]:

@@ -30,6 +30,18 @@ class ArrowWords(Words):
         return {"answer": [words(text) for text in batch["text"].to_pylist()]}
 
 
+class CountedWords(ArrowWords):
+    """Notes the size of each batch in a file."""
+
+    def __init__(self, notes: str) -> None:
+        self._notes = Path(notes)
+
+    def __call__(self, batch: pa.RecordBatch) -> dict[str, list[int]]:
+        with self._notes.open("a") as notes:
+            notes.write(f"{len(batch)}\n")
+        return super().__call__(batch)
+
+
 class Loudness:
     columns = pa.schema([("answer", pa.float64())])
 

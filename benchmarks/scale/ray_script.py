@@ -26,11 +26,12 @@ class Loudness:
     def __call__(self, batch: pa.Table) -> pa.Table:
         import soundfile
 
+        ids, media = ("__key__", "wav") if "wav" in batch.column_names else ("path", "bytes")
         clips = (
             soundfile.read(io.BytesIO(data), dtype="float32")[0]
-            for data in batch["bytes"].to_pylist()
+            for data in batch[media].to_pylist()
         )
-        return pa.table({"id": batch["path"], "answer": [loudness(clip) for clip in clips]})
+        return pa.table({"id": batch[ids], "answer": [loudness(clip) for clip in clips]})
 
 
 def main(kind: str, corpus: str, output: str, blocks: str, readers: str) -> None:
@@ -51,13 +52,17 @@ def main(kind: str, corpus: str, output: str, blocks: str, readers: str) -> None
         store = S3FileSystem(endpoint_override=os.environ["AWS_ENDPOINT_URL"], region="us-east-1")
     if kind == "records":
         rows = ray.data.read_json(corpus, **options)
+    elif kind == "tars":
+        del options["num_cpus"]
+        rows = ray.data.read_webdataset(corpus, filesystem=store, decoder=None, **options)
     else:
         rows = ray.data.read_binary_files(corpus, include_paths=True, filesystem=store, **options)
     rows.map_batches(
         Words if kind == "records" else Loudness,
         batch_size=None,
         batch_format="pyarrow",
-        num_cpus=1,
+        # read_webdataset takes no num_cpus, so its tasks need the cores.
+        num_cpus=0 if kind == "tars" else 1,
         compute=ray.data.ActorPoolStrategy(size=cores),
     ).write_parquet(output, ray_remote_args={"num_cpus": 0}, concurrency=max(cores // 2, 1))
 

@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,8 +16,10 @@ import pyarrow.compute as pc
 import pyarrow.dataset as ds
 import yaml
 
+from tests.support import servers
 from tests.support.loopback import ROOT
 
+LATENCY = 0.03
 _LONGEST_SECONDS = 1800
 
 
@@ -77,3 +79,9 @@ def answers(output: Path) -> tuple[int, float]:
     column = ds.dataset(output).to_table(["answer"])["answer"]
     shutil.rmtree(output)
     return pc.count(column).as_py(), round(pc.sum(column).as_py(), 2)
+
+
+def slow_store(kind: str, number: object) -> AbstractContextManager[str]:
+    port = servers.free_port()
+    command = [sys.executable, "-m", "benchmarks.scale.stores", kind, port, number, LATENCY]
+    return servers.serving(list(map(str, command)), port, cwd=ROOT)

@@ -11,6 +11,7 @@ from shardwork.connectors.errors import RowError
 from shardwork.connectors.formats.batches import RowBatch
 from shardwork.connectors.stores.client import Stores
 from shardwork.connectors.stores.driver import Entry
+from shardwork.connectors.text import storable
 
 MAX_NESTING = 200
 BREAKS_OFF = "The file cannot be read from here on"
@@ -35,11 +36,20 @@ class Split(NamedTuple):
     """About what a file's last split holds, where splitting has shown that. It is not stored."""
     planned_uri: str | None = None
     """Where the file was when it was planned, if the corpus has moved since."""
+    only: str | None = None
+    """The packed positions of the records that it holds, if not all of its range's."""
+    revision: int = 0
+    """Tells the positions in this version of the file from those in earlier ones."""
 
     @property
     def source_uri(self) -> str:
-        """The file's name in the plan and in its rows' `source`."""
+        """The file's name in the plan."""
         return self.planned_uri or self.uri
+
+    @property
+    def source_name(self) -> str:
+        """The file's name in its rows' `source`."""
+        return storable(self.source_uri) + (f"@{self.revision}" if self.revision else "")
 
     @classmethod
     def whole(cls, file: Entry, format: str, rows: int = 1) -> "Split":
@@ -52,6 +62,14 @@ class Split(NamedTuple):
         if self.end is None:
             return None
         return self._replace(rows=1, start=self.end, end=None, first_row=self.first_row + self.rows)
+
+
+class Dialect(NamedTuple):
+    """How a CSV or TSV file is written."""
+
+    delimiter: str | None = None
+    encoding: str | None = None
+    skip_rows: int = 0
 
 
 Fields = frozenset[str] | None
@@ -77,10 +95,16 @@ class InputFormat(ABC):
     """Its rows bring their own `source` and `id`, which do not name this file."""
     has_schema = False
     """The file declares the names and types of its fields."""
+    has_keys = False
+    """Its records have keys, which are their ids unless the job names a field."""
 
     def matches(self, uri: str, named: bool) -> bool:
         """Whether a file has this format. `named` if the user gave its name or its extension."""
         return uri.rpartition(".")[2].lower() in self.extensions
+
+    def with_dialect(self, dialect: Dialect) -> "InputFormat":
+        """The format for text tables that are written in this way. Any other stays as it is."""
+        return self
 
     @abstractmethod
     def read(self, stores: Stores, split: Split, fields: Fields) -> Generator[RowBatch, None, None]:
@@ -114,8 +138,9 @@ def too_large(max_bytes: int) -> RowError:
     return RowError("too_large", f"The record is over the limit of {max_bytes >> 20} MiB.")
 
 
-def not_utf8() -> RowError:
-    return RowError("invalid_record", "The record is not UTF-8 text. Save the file as UTF-8.")
+def not_utf8(advice: str = "") -> RowError:
+    message = f"The record is not UTF-8 text. Save the file as UTF-8{advice}."
+    return RowError("invalid_record", message)
 
 
 def broken_off(reason: object) -> RowError:

@@ -1,7 +1,8 @@
 """What a reader gives: batches of records, by column, in which a bad record is an error."""
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from shardwork.connectors import tables
 from shardwork.connectors.bisection import bisect
 from shardwork.connectors.errors import RowError
+from shardwork.connectors.field_paths import field_value, top_key
 
 Indices = NDArray[np.int64]
 
@@ -28,6 +30,8 @@ class Record(NamedTuple):
     fields: dict[str, Any] | RowError
     size: int = 0
     """Its bytes in the file, where a reader gives them so that `batched` can bound a batch."""
+    key: str | None = None
+    """The name that its format has for it, even if it cannot be read."""
 
 
 class RowBatch(ABC):
@@ -55,6 +59,12 @@ class RowBatch(ABC):
             self._records = self._convert()
         return self._records
 
+    def values(self, path: str, default: Any = None) -> list[Any]:
+        """A field of each record."""
+        if "." not in path:
+            return [record.get(path, default) for record in self.records()]
+        return [field_value(record, path, default) for record in self.records()]
+
     @abstractmethod
     def take(self, indices: Indices) -> Self:
         """A batch of some of the records. It makes its own dicts."""
@@ -62,6 +72,10 @@ class RowBatch(ABC):
     def may_have(self, name: str) -> bool:
         """False if no record has this field."""
         return True
+
+    def keys(self) -> list[str | None]:
+        """Each record's `Record.key`."""
+        return [None] * len(self)
 
     def spelling(self, index: int, name: str) -> str | None:
         """A field as the file spells it, where parsing loses that: 1.10 is not 1.1."""
@@ -98,7 +112,7 @@ class TableRows(RowBatch):
     def column(self, name: str) -> pa.Array | None:
         places = self._table.schema.get_all_field_indices(name)
         if not places:
-            return pa.nulls(len(self))
+            return None if self.may_have(name) else pa.nulls(len(self))
         if len(places) > 1 or self.errors:
             return None
         column = self._table.column(places[0])
@@ -113,7 +127,7 @@ class TableRows(RowBatch):
         return type(self)(self.positions[indices], table, errors_among(self.errors, indices))
 
     def may_have(self, name: str) -> bool:
-        return name in self._table.schema.names
+        return top_key(name, self._table.schema.names) is not None
 
     def _convert(self) -> list[dict[str, Any]]:
         """Bad UTF-8, or a date that Python cannot hold, fails its row."""
@@ -134,7 +148,31 @@ class TableRows(RowBatch):
         return records
 
 
-def batched(records: Iterable[Record]) -> Generator[RowBatch, None, None]:
+class DictRows(RowBatch):
+    """Records whose fields differ from one to the next."""
+
+    def __init__(self, some: Sequence[Record]) -> None:
+        errors = {i: one.fields for i, one in enumerate(some) if isinstance(one.fields, RowError)}
+        super().__init__(np.array([one.position for one in some], np.int64), errors)
+        self._some = some
+
+    def column(self, name: str) -> None:
+        return None
+
+    def keys(self) -> list[str | None]:
+        return [one.key for one in self._some]
+
+    def take(self, indices: Indices) -> Self:
+        return type(self)([self._some[index] for index in indices.tolist()])
+
+    def _convert(self) -> list[dict[str, Any]]:
+        found = (one.fields for one in self._some)
+        return [{} if isinstance(one, RowError) else copy.deepcopy(one) for one in found]
+
+
+def batched(
+    records: Iterable[Record], as_batch: Callable[[list[Record]], RowBatch] = TableRows.of
+) -> Generator[RowBatch, None, None]:
     """For a format that reads one record at a time: its records, in batches."""
     some: list[Record] = []
     rows, size = _FIRST_BATCH_ROWS, 0
@@ -142,10 +180,10 @@ def batched(records: Iterable[Record]) -> Generator[RowBatch, None, None]:
         some.append(record)
         size += record.size
         if len(some) == rows or size >= _MAX_BATCH_BYTES:
-            yield TableRows.of(some)
+            yield as_batch(some)
             some, rows, size = [], _MAX_BATCH_ROWS, 0
     if some:
-        yield TableRows.of(some)
+        yield as_batch(some)
 
 
 def failed_row(position: int, error: RowError) -> RowBatch:

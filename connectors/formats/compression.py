@@ -1,5 +1,6 @@
 """Access to the text of a split, which is gzip or zstd if its extension says so."""
 
+import codecs
 import gzip
 import io
 import sys
@@ -18,10 +19,10 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-_GZIP = (".gz", ".gzip")
+_GZIP = (".gz", ".gzip", ".tgz")
 _ZSTD = (".zst", ".zstd")
-DAMAGE = (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError)
-"""The errors of a corrupt or truncated compressed file."""
+DAMAGE = (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError, UnicodeError)
+"""The errors of a corrupt or truncated compressed file, or of one in another encoding."""
 
 
 def is_compressed(uri: str) -> bool:
@@ -30,27 +31,45 @@ def is_compressed(uri: str) -> bool:
 
 def extension(uri: str) -> str:
     """A file's extension in lower case, before any that says how it is compressed."""
+    if uri.lower().endswith(".tgz"):
+        return "tar"
     name = uri.rpartition(".")[0] if is_compressed(uri) else uri
     return name.rpartition(".")[2].lower()
 
 
 @contextmanager
-def open_text(stores: Stores, split: Split, start: int, keep: bool) -> Iterator[BinaryIO]:
+def open_text(
+    stores: Stores, split: Split, start: int, keep: bool, encoding: str | None = None
+) -> Iterator[BinaryIO]:
     """Open the text from byte `start` to the end of the file, past the split's end too.
 
-    With `keep`, the decompressor stays open for the next split.
+    With `keep`, the decompressor stays open for the next split. Text in an `encoding` is given as
+    UTF-8, and `start` counts those bytes.
     """
-    if not is_compressed(split.uri):
+    if not (is_compressed(split.uri) or encoding):
         # One request fetches the split, and the line that crosses its end.
         buffer = None if split.end is None else split.end - start + (64 << 10)
         with stores.open(split.uri, split.size, buffer) as file:
             file.seek(start)
             yield file
         return
-    key = (stores, split.uri, split.version)
-    with closing(chunks_from(key, start, partial(_decompressed, stores, split), keep)) as chunks:
+
+    def stream() -> Iterator[bytes]:
+        chunks = (_decompressed if is_compressed(split.uri) else _plain)(stores, split)
+        if not encoding:
+            return chunks
+        text = codecs.iterdecode(chunks, encoding, "surrogateescape")
+        return (some.encode(errors="surrogatepass") for some in text)
+
+    key = (stores, split.uri, split.version, encoding)
+    with closing(chunks_from(key, start, stream, keep)) as chunks:
         views = (memoryview(chunk)[max(start - offset, 0) :] for offset, chunk in chunks)
         yield io.BufferedReader(_ChunkReader(views), stores.tuning.decompress_chunk_bytes)
+
+
+def _plain(stores: Stores, split: Split) -> Iterator[bytes]:
+    with stores.open(split.uri, split.size) as file:
+        yield from iter(partial(file.read, stores.tuning.decompress_chunk_bytes), b"")
 
 
 def _decompressed(stores: Stores, split: Split) -> Iterator[bytes]:

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardwork.connectors.errors import RowError
+from shardwork.connectors.field_paths import field_value, is_missing
 from shardwork.connectors.formats import base, compression
 from shardwork.connectors.formats.base import Fields, InputFormat, Split
 from shardwork.connectors.formats.batches import Indices, RowBatch, errors_among, failed_row
@@ -110,7 +111,8 @@ class JsonRows(RowBatch):
 
     def column(self, name: str) -> pa.Array | None:
         """The field, if all its values are text, integers, floats or booleans."""
-        values = list(map(dict.get, self.records(), repeat(name)))
+        is_path = "." in name
+        values = self.values(name) if is_path else list(map(dict.get, self.records(), repeat(name)))
         # Arrow itself refuses any other JSON value as text, but would take true or 1.5 as a number.
         kinds = {str} if type(values[0]) is str else set(map(type, values)) - {type(None)}
         if not kinds:
@@ -127,9 +129,10 @@ class JsonRows(RowBatch):
         return type(self)(self.positions[indices], lines, errors_among(self.errors, indices))
 
     def spelling(self, index: int, name: str) -> str | None:
-        if type(self.records()[index].get(name)) is not float:
+        value = field_value(self.records()[index], name)
+        if type(value) is not float or is_missing(value):
             return None
-        return str(json.loads(_stripped(self._lines[index]), parse_float=str)[name])
+        return str(field_value(json.loads(_stripped(self._lines[index]), parse_float=str), name))
 
     def _convert(self) -> list[dict[str, Any]]:
         records: list[dict[str, Any]] = []
@@ -218,6 +221,17 @@ def parse_line(line: bytes) -> dict[str, Any] | RowError:
     if len(line) > 2 * base.MAX_NESTING and type(fields) is dict and _nests_too_deep(line, fields):
         return _too_deep()
     return fields
+
+
+def parse_json(data: bytes) -> Any:
+    """Any JSON document. Raises ValueError, or RowError if it nests too deep."""
+    try:
+        value = json.loads(data)
+    except RecursionError:
+        raise _too_deep() from None
+    if _nests_too_deep(data, {"": value}):
+        raise _too_deep()
+    return value
 
 
 def _parse_leniently(line: bytes) -> dict[str, Any] | RowError:

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from shardwork.connectors.field_paths import top_key
 from shardwork.connectors.formats import base, compression, parquet_sizes
 from shardwork.connectors.formats.base import Fields, InputFormat, Split
 from shardwork.connectors.formats.batches import RowBatch, TableRows, failed_row
@@ -100,7 +101,14 @@ class PreparedPart(Parquet):
         return None
 
 
+class OutputPart(PreparedPart):
+    """A part of another job's output, whose rows are records."""
+
+    name = "output"
+
+
 PARQUET = Parquet()
+OUTPUT_PART = OutputPart()
 PREPARED = PreparedPart()
 
 
@@ -127,7 +135,8 @@ def _batches(stores: Stores, split: Split, fields: Fields) -> Generator[pa.Recor
     end = metadata.num_rows if split.end is None else split.end
     names = metadata.schema.to_arrow_schema().names
     # A file that lacks a wanted column is read whole, so that the error can say what it has.
-    columns = sorted(fields) if fields and fields <= set(names) else names
+    wanted = {top_key(path, names) or path for path in fields or ()}
+    columns = sorted(wanted) if wanted and wanted <= set(names) else names
     group_end = 0
     for index in range(metadata.num_row_groups):
         group_start = group_end

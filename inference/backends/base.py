@@ -115,10 +115,22 @@ class BackendContext:
     """Whether the job asks for a GPU, and would not merely take one."""
     quotes_rows: bool = True
     """Whether a message may quote a reply, which a step or `drop` may be there to remove."""
+    objects: Mapping[str, bytes] = field(default_factory=dict)
+    """The pickles of the classes that workers cannot import."""
 
     @property
     def has_media(self) -> bool:
         return self.task.has_media(self.media_field)
+
+    @property
+    def plain_preprocessor(self) -> Preprocessor:
+        """Makes the items that a user's class gets."""
+        from shardwork.inference.media.records import DecodingPreprocessor
+
+        preprocessor = self.task.media.preprocessor(self.limits)
+        if self.task.has_given_kind and self.media_field:
+            return DecodingPreprocessor(preprocessor, self.media_field)
+        return preprocessor
 
 
 @dataclass(frozen=True)
@@ -327,7 +339,7 @@ class Backend(ABC, Generic[S]):
 
     def preprocessor(self, pin: str | None) -> Preprocessor:
         """What turns rows into this backend's items."""
-        return self.context.task.media.preprocessor(self.context.limits)
+        return self.context.plain_preprocessor
 
     @abstractmethod
     def open(self, env: WorkerEnv) -> Runner:

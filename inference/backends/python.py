@@ -175,7 +175,8 @@ class PythonBackend(LocalBackend[PythonSettings]):
         return schema
 
     def _import_class(self, timeout: float | None = None) -> Any:
-        return import_reference("backend.class", self.settings.class_, self.context.folder, timeout)
+        context, name = self.context, self.settings.class_
+        return import_reference("backend.class", name, context.folder, timeout, context.objects)
 
 
 def _takes_arrow(task: "Task") -> bool:

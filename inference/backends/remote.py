@@ -122,7 +122,10 @@ class RemoteBackend(Backend[R]):
             quotes=self.context.quotes_rows,
         )
         serializer = self._serializer(request)
-        return task.remote.encoder()(serializer, reader, self.context.limits, self.audio_formats)
+        validate = task.media.pack if task.has_given_kind else None
+        return task.remote.encoder()(
+            serializer, reader, self.context.limits, self.audio_formats, validate
+        )
 
     def _serializer(self, request: RequestSettings) -> BodySerializer:
         media = self.context.task.media

@@ -1,7 +1,7 @@
 """The encoder of a row's requests: one chunk or, where that would be too large, several."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ import filetype
 
 from shardwork.connectors.endpoints.calls import Call
 from shardwork.connectors.errors import FatalError, RowError
+from shardwork.connectors.field_paths import without_field
 from shardwork.connectors.media import Media
 from shardwork.inference.endpoints.config import RequestSettings
 from shardwork.inference.endpoints.responses import ResponseReader
@@ -80,6 +81,8 @@ class RequestEncoder:
     limits: MediaLimits
     audio_formats: frozenset[str] | None = None
     """The extensions of the audio that the service takes, where that is known."""
+    validate: Callable[[RowInput, Media, MediaLimits], object] | None = None
+    """For `input.kind`: raises RowError for media that is not of that kind."""
 
     @property
     def settings(self) -> RequestSettings:
@@ -110,6 +113,8 @@ class RequestEncoder:
 
     def inspect(self, row: RowInput, media: Media) -> RowRequest:
         """Validate and measure the media. The result has no chunks yet."""
+        if self.validate:
+            self.validate(row, media, self.limits)
         with media.open() as file:
             kind = filetype.guess(file.read(8192) or b"\0")
         original = Blob(b"", "application/octet-stream", "bin")
@@ -122,7 +127,7 @@ class RequestEncoder:
             # The same names as for `transcribe`.
             media_type = kind.mime.replace("/x-wav", "/wav").replace("/x-flac", "/flac")
             original = Blob(b"", media_type, kind.extension)
-        record = {key: value for key, value in row.record.items() if key != row.media_field}
+        record = without_field(row.record, row.media_field or "")
         return RowRequest(None, input=replace(row, record=record), media=media, original=original)
 
     def chunks(self, request: RowRequest, max_bytes: int) -> Iterator[Chunk]:

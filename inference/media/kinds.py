@@ -76,6 +76,9 @@ IMAGE = MediaKind(
     transcodes=("jpeg", "png"),
 )
 
+DECODED = {kind.name: kind for kind in (AUDIO, IMAGE)}
+"""The values of `input.kind`."""
+
 RECORD = MediaKind(
     name="record",
     extensions=frozenset(),

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from shardwork.connectors.bisection import halves
+from shardwork.connectors.field_paths import with_field
 from shardwork.inference.media.audio.recording import Recording
 from shardwork.inference.media.images.picture import ImageItem
-from shardwork.inference.media.records import RecordItem
+from shardwork.inference.media.records import DecodedRecord, RecordItem
 
 MAX_BATCH_BYTES = 256 << 20
 
-_Item = ImageItem | Recording | RecordItem | dict[str, Any]
+_Item = ImageItem | Recording | RecordItem | DecodedRecord | dict[str, Any]
 
 
 def in_bounded_batches(items: Sequence[Any]) -> Iterator[Sequence[Any]]:
@@ -26,6 +27,8 @@ def in_bounded_batches(items: Sequence[Any]) -> Iterator[Sequence[Any]]:
 def _decoded_bytes(item: _Item) -> int:
     if isinstance(item, dict):
         return 0
+    if isinstance(item, DecodedRecord):
+        return _decoded_bytes(item.item)
     if isinstance(item, ImageItem):
         return 3 * item.width * item.height
     return 4 * item.length if isinstance(item, Recording) else item.size
@@ -35,6 +38,8 @@ def plain_copy(item: _Item) -> Any:
     """An item as the class gets it, and may change it. Media that is not held is decoded anew."""
     if isinstance(item, dict):
         return copy.deepcopy(item)
+    if isinstance(item, DecodedRecord):
+        return with_field(copy.deepcopy(item.record), item.field, plain_copy(item.item))
     if isinstance(item, RecordItem):
         return item.read()
     if isinstance(item, ImageItem):

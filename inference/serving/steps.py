@@ -7,6 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from shardwork.connectors.errors import RowError
+from shardwork.connectors.field_paths import field_value
 from shardwork.connectors.media import Media
 from shardwork.inference.columns import as_table, as_table_unquoted, kept_array
 from shardwork.inference.rows import Answer, Preprocessor, RowInput, kept_column
@@ -32,8 +33,8 @@ class ServedSteps:
         """Raises RowError if the answer or a kept field does not fit its column."""
         table = self._as_table(answer)
         for name in self.kept_fields if self.chain.steps else ():
-            field = self.columns.field(kept_column(name))
-            values, unfit = kept_array([row.record.get(name)], field.type)
+            field = self.columns.field(kept_column(name, self.columns.names))
+            values, unfit = kept_array([field_value(row.record, name)], field.type)
             if unfit:
                 raise RowError("invalid_record", f"The kept field {name!r} is not {field.type}.")
             table = table.set_column(self.columns.get_field_index(field.name), field, values)

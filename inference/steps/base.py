@@ -51,6 +51,8 @@ class StepContext:
     """The driver's current directory, where the user's modules are."""
     pins: StepPins = field(default_factory=StepPins)
     import_timeout: float | None = None
+    objects: Mapping[str, bytes] = field(default_factory=dict)
+    """The pickles of the steps that workers cannot import."""
 
 
 class Step(SettingsWithSecrets):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -38,13 +38,14 @@ class Steps:
     quotes_rows: bool
     """Whether a message may quote a row's text, which a step or `drop` may be there to remove."""
     pins: StepPins = field(default_factory=StepPins)
+    objects: Mapping[str, bytes] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
         return bool(self.steps)
 
     def __iter__(self) -> Iterator[tuple[Step, StepContext]]:
         for name, step in self.steps:
-            yield step, StepContext(name, self.stores, self.folder, self.pins)
+            yield step, StepContext(name, self.stores, self.folder, self.pins, objects=self.objects)
 
     @property
     def take_items(self) -> bool:

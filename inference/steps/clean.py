@@ -85,7 +85,7 @@ class CleanStep(Step):
 
     def _function(self, context: StepContext) -> Any:
         function = CLEANERS.get(self.name) or import_reference(
-            context.name, self.name, context.folder, context.import_timeout
+            context.name, self.name, context.folder, context.import_timeout, context.objects
         )
         if not callable(function):
             raise SetupError(f"clean: {self.name} must be a function from text to text.")

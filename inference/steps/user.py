@@ -91,7 +91,9 @@ def import_function(context: StepContext, reference: str, argument: str) -> Any:
 
 
 def _import(context: StepContext, reference: str) -> Any:
-    return import_reference(context.name, reference, context.folder, context.import_timeout)
+    return import_reference(
+        context.name, reference, context.folder, context.import_timeout, context.objects
+    )
 
 
 def _takes(function: Any, *arguments: str) -> bool:

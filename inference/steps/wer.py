@@ -51,7 +51,7 @@ class WerStep(Step):
         def score(item: Any, row: Answer) -> Answer:
             if "text" not in row:
                 raise StepError("wer compares the column `text`, which the answer lacks.")
-            reference = row.get(kept_column(self.field))
+            reference = row.get(kept_column(self.field, row))
             if reference is None:
                 return {**row, WER: None}
             expected = normalize(str(reference), self.normalizer)

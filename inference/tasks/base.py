@@ -1,13 +1,13 @@
 """The record that defines a task. The engine and the backends know a task only through it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 import pyarrow as pa
 
 from shardwork.inference.endpoints.requests import RequestEncoder
-from shardwork.inference.media.kinds import MediaKind
+from shardwork.inference.media.kinds import DECODED, MediaKind
 from shardwork.inference.models.cpu import Cpu, Precision
 from shardwork.inference.models.settings import ModelSettings
 from shardwork.inference.models.source import ModelSource
@@ -18,6 +18,8 @@ from shardwork.inference.unit_size import UnitSize
 if TYPE_CHECKING:
     from shardwork.inference.models.arithmetic import Arithmetic
     from shardwork.inference.models.files import ModelFiles
+
+_MEDIA_BATCH_SIZE = 8
 
 
 class ModelLoader(Protocol):
@@ -114,6 +116,15 @@ class Task:
     """For `serve`: the input of a media row, from a request's parameters. Raises RowError."""
     served_answer: Callable[[RowInput, Answer], Answer] = _answer_unchanged
     """For `serve`: what is sent for a row, given its columns."""
+
+    has_given_kind: bool = False
+    """Whether its `media` is the job's `input.kind`, in place of records."""
+
+    def with_kind(self, kind: str | None) -> "Task":
+        """The task as it reads media of a kind. One that has a kind of its own stays as it is."""
+        if not (kind and self.media.is_record):
+            return self
+        return replace(self, media=DECODED[kind], has_given_kind=True, batch_size=_MEDIA_BATCH_SIZE)
 
     def has_media(self, media_field: str | None) -> bool:
         """Whether rows have media, given the job's `input.media`."""

@@ -21,12 +21,26 @@ NoMedia = Annotated[
 ]
 
 
-def status(output: ExistingOutput, as_json: Json = False) -> None:
+def status(
+    output: ExistingOutput,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Follow it until no run is writing it.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
     """Show the progress of an output, also while it is being written."""
     from shardwork.jobs.commands import status as command
+    from shardwork.jobs.commands.watch import while_running
+    from shardwork.jobs.monitoring.summary_text import rate_text
 
     with plain_errors(as_json):
-        show(command.status(output), as_json)
+        for summary in while_running(lambda: command.status(output)):
+            if not (watch and summary.running):
+                show(summary, as_json)
+                return
+            done = f"{summary.rows:,}/{summary.rows + summary.pending:,} rows"
+            line = f"{done}, {summary.failed:,} failed, {rate_text(summary)}"
+            print(line, file=sys.stderr if as_json else sys.stdout, flush=True)
 
 
 def failures(
@@ -120,12 +134,31 @@ def export(
     output: ExistingOutput,
     destination: Annotated[str, typer.Argument(metavar="DEST", help="A file or a folder.")],
     format: Annotated[
-        Literal["parquet", "jsonl", "csv", "srt", "vtt", "rttm", "coco"] | None,
+        Literal["parquet", "jsonl", "csv", "srt", "vtt", "rttm", "coco", "nemo"] | None,
         typer.Option(help="The format to write. [default: by the extension of DEST]"),
     ] = None,
     reference: Annotated[
-        str | None, typer.Option(metavar="FILE", help="COCO annotations, whose ids to use.")
+        str | None,
+        typer.Option(
+            metavar="FILE|FIELD", help="COCO annotations, whose ids to use, or NeMo's kept text."
+        ),
     ] = None,
+    where: Annotated[
+        str | None, typer.Option(metavar="SQL", help="Only the rows for which this is true.")
+    ] = None,
+    columns: Annotated[
+        str, typer.Option(metavar="A,B", help="Only these columns.", show_default=False)
+    ] = "",
+    explode: Annotated[
+        Literal["segments", "words", "detections"] | None,
+        typer.Option(help="Write one row for each of these."),
+    ] = None,
+    partition_by: Annotated[
+        str,
+        typer.Option(
+            metavar="COLUMN", help="Write Parquet in key=value folders.", show_default=False
+        ),
+    ] = "",
     max_line_chars: Annotated[
         int | None, typer.Option(min=10, max=500, help="Of a subtitle. [default: 42]")
     ] = None,
@@ -136,7 +169,7 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Copy an output's rows into another format."""
-    from shardwork.jobs.commands.export import cues, export, text
+    from shardwork.jobs.commands.export import cues, export, selection, text
 
     given = {"max_line_chars": max_line_chars, "max_lines": max_lines}
     limits = {name: limit for name, limit in given.items() if limit}
@@ -149,5 +182,10 @@ def export(
             reference=reference,
             overwrite=overwrite,
             layout=layout,
+            selection=selection.Selection(where, _names(columns), explode, _names(partition_by)),
         )
     show_result(result, text.export_lines(result), as_json)
+
+
+def _names(text: str) -> list[str]:
+    return list(dict.fromkeys(filter(None, map(str.strip, text.split(",")))))

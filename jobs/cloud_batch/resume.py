@@ -15,21 +15,21 @@ from shardwork.jobs.messages import Outcomes, RunContext
 from shardwork.jobs.output.format import CloudBatch, StoredJob
 from shardwork.jobs.output.resume import READING_SETTINGS, ResolvedJob
 from shardwork.jobs.output.schema import output_schema, stored_kept_types
-from shardwork.jobs.output.state import Output, OutputState
+from shardwork.jobs.output.state import OutputFolder, OutputState
 
 
 @dataclass(frozen=True)
 class OpenBatch:
     """A batch with at least one cloud job, whose answers have not all been committed."""
 
-    output: Output
+    output: OutputFolder
     batch_state: BatchState
     batch: CloudBatch
     show: Callable[[str], None]
 
     @classmethod
     def find(
-        cls, output: Output, batch_state: BatchState, show: Callable[[str], None]
+        cls, output: OutputFolder, batch_state: BatchState, show: Callable[[str], None]
     ) -> Self | None:
         """The output's open batch. One that never got as far as a cloud job is cleared away."""
         batch = batch_state.read()

@@ -9,14 +9,14 @@ from shardwork.connectors.errors import FatalError
 from shardwork.connectors.parts import read_part
 from shardwork.jobs.output import deletion, format
 from shardwork.jobs.output.format import BATCH, BATCH_RECORD, CloudBatch, PendingRows, Round
-from shardwork.jobs.output.state import Output
+from shardwork.jobs.output.state import OutputFolder
 from shardwork.jobs.output.writer import Writer
 
 
 class BatchState:
     """Reads and writes an output's `_shardwork/batch/`."""
 
-    def __init__(self, output: Output, writer: Writer) -> None:
+    def __init__(self, output: OutputFolder, writer: Writer) -> None:
         self.stores = writer.stores
         self._writer = writer
         self._output = output

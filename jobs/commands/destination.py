@@ -9,7 +9,7 @@ from shardwork.connectors.errors import SetupError, StoreError
 from shardwork.connectors.parts import JOB
 from shardwork.connectors.stores.client import Stores
 from shardwork.jobs.output.reader import OutputReader, output_at
-from shardwork.jobs.output.state import Output
+from shardwork.jobs.output.state import OutputFolder
 
 REPORT = "report.html"
 """The default name of a report, in the output's state folder."""
@@ -34,7 +34,7 @@ def destination(location: str, *readers: OutputReader) -> Destination:
             raise SetupError(f"{uris.display(uri)} is inside the output. Choose another place.")
     for folder in (uri, uris.parent(uri)):
         with suppress(StoreError):
-            if stores.stat(Output(stores, folder).own(JOB)):
+            if stores.stat(OutputFolder(stores, folder).own(JOB)):
                 raise SetupError(f"{uris.display(folder)} is an output. Choose another place.")
     return Destination(stores, uri)
 

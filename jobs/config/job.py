@@ -1,16 +1,19 @@
 """The job: every setting with its type, default and description."""
 
 import os
+import re
+from functools import cache
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, Union
 
 from pydantic import (
     BeforeValidator,
     Field,
+    ModelWrapValidatorHandler,
     NonNegativeFloat,
-    NonNegativeInt,
     PlainValidator,
     PositiveFloat,
     PositiveInt,
+    PrivateAttr,
     SerializeAsAny,
     field_validator,
     model_validator,
@@ -32,21 +35,13 @@ from shardwork.inference.steps.clean import CLEANERS, CleanStep
 from shardwork.inference.steps.registry import STEPS, parse_step
 from shardwork.inference.tasks.registry import TASKS, load_task, task_names
 from shardwork.inference.user_code import is_reference
+from shardwork.inference.user_objects import Objects
+from shardwork.jobs.config.input import Input, Location, one_or_many, path_as_text
+from shardwork.jobs.config.objects import with_references
 from shardwork.jobs.config.storage import StorageByPrefix, access_by_prefix
 
 if TYPE_CHECKING:
     from shardwork.inference.tasks.base import Task
-
-
-def _path_as_text(value: object) -> object:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _one_or_many(value: object) -> object:
-    return [value] if isinstance(value, str | os.PathLike) else value
-
-
-Location = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
 
 
 def backend_class(given: Any) -> type[BackendSettings]:
@@ -63,44 +58,8 @@ def _backend_settings(given: object) -> BackendSettings:
     if not isinstance(given, dict):
         raise PydanticCustomError("model_type", "Input should be a mapping of settings")
     chosen = backend_class(given)
-    settings = {key: _path_as_text(value) for key, value in given.items()}
+    settings = {key: path_as_text(value) for key, value in given.items()}
     return chosen.model_validate({"type": chosen.model_fields["type"].default, **settings})
-
-
-class Input(Settings):
-    """The `input` section: where the corpus is, and how its rows are read."""
-
-    uri: Annotated[list[Location], BeforeValidator(_one_or_many), MayChange] = Field(
-        min_length=1, description="A folder, a glob, a file, or a list of them."
-    )
-    root: Location | None = Field(
-        None,
-        description="The folder that default ids are relative to. Default: the deepest that holds "
-        "every `uri`.",
-    )
-    media: str | None = Field(
-        None, description="The field with each row's media: a path, a URI or bytes."
-    )
-    id: str | None = Field(None, description="The field with each row's id.")
-    offset: str | None = Field(None, description="The field with the slice's start, in seconds.")
-    duration: str | None = Field(None, description="The field with the slice's length, in seconds.")
-    language: str | None = Field(
-        None, description="The field with each row's language. It overrides the backend's."
-    )
-    audio_track: NonNegativeInt | None = Field(
-        None,
-        description="Which audio track of each file to read, from 0. Default: the one that the "
-        "file marks as its default.",
-    )
-    keep: Annotated[list[str] | dict[str, str], BeforeValidator(_one_or_many)] = Field(
-        [], description="Fields or `key=value` folders to copy to the output as `input_<name>`."
-    )
-    on_change: Annotated[Literal["stop", "replace", "keep"], MayChange] = Field(
-        "stop", description="What to do about a file that changed after its rows were written."
-    )
-    prepared: bool = Field(
-        False, description="Whether `uri` is the output of `prepare`. A run detects this."
-    )
 
 
 class Resources(Settings):
@@ -200,7 +159,14 @@ class Job(Settings):
         description="What to compute for each row.", json_schema_extra={"enum": list(TASKS)}
     )
     input: Input = Field(description="The corpus. A string or list is short for `{uri: ...}`.")
-    output: Annotated[Location, MayChange] = Field(description="The output folder.")
+    output: Annotated[Location, MayChange] = Field(
+        description="The output folder, or `{uri: ..., partition_by: [...]}`."
+    )
+    partition_by: Annotated[list[str], BeforeValidator(one_or_many)] = Field(
+        [],
+        description="Written under `output`: the `key=value` folders of the input that the output "
+        "is to have too.",
+    )
     backend: SerializeAsAny[
         Annotated[
             BackendSettings,
@@ -213,7 +179,7 @@ class Job(Settings):
     )
     resources: Annotated[Resources, MayChange] = Resources()
     limits: Annotated[Limits, MayChange] = Limits()
-    clean: Annotated[list[str], BeforeValidator(_one_or_many)] = Field(
+    clean: Annotated[list[str], BeforeValidator(one_or_many)] = Field(
         [],
         description="Functions applied to a transcript's `text`: built in, or `module:function`.",
     )
@@ -226,15 +192,36 @@ class Job(Settings):
                 ]
             ]
         ],
-        BeforeValidator(_one_or_many),
+        BeforeValidator(one_or_many),
     ] = Field([], description="What is done to each row after the backend and `clean`, in order.")
-    drop: Annotated[list[str], BeforeValidator(_one_or_many)] = Field(
+    drop: Annotated[list[str], BeforeValidator(one_or_many)] = Field(
         [], description="Columns that the steps see, and that are never written."
     )
     container: Annotated[Container, MayChange] = Container()
     storage: Annotated[StorageByPrefix, MayChange] = Field(
         {}, description="How to reach the stores, by URL prefix. The longest prefix applies."
     )
+
+    _objects: Objects = PrivateAttr({})
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _from_long_forms(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        if not isinstance(given, dict):
+            return validate(given)
+        objects: Objects = {}
+        job = validate(with_references(with_flat_output(given), objects))
+        job._objects = objects
+        return job
+
+    @field_validator("partition_by")
+    @classmethod
+    def _folder_keys(cls, keys: list[str]) -> list[str]:
+        if len(set(keys)) < len(keys) or not all(
+            re.fullmatch(r"[^\W_][\w-]*", key) for key in keys
+        ):
+            raise ValueError("name each key once, in letters, digits, _ and -, such as [date]")
+        return keys
 
     @field_validator("task")
     @classmethod
@@ -266,6 +253,8 @@ class Job(Settings):
         if self.input.audio_track is not None and not task.media.is_timed:
             tasks = task_names(lambda other: other.media.is_timed)
             raise ValueError(f"input.audio_track needs task: {tasks}")
+        if self.input.kind not in (None, task.media.name):
+            raise ValueError(f"input.kind: task: {task.name} reads {task.media.name}")
         if self.input.id and not self.reads_records:
             raise ValueError("input.id names a field of a manifest, so it needs input.media")
         if self.clean and not task.can_clean:
@@ -317,11 +306,38 @@ class Job(Settings):
     def reads_records(self) -> bool:
         """Whether a row is a record, and not a whole media file."""
         given = self.input
-        return task_of(self).media.is_record or given.media is not None or given.prepared
+        is_of_a_job = given.prepared or given.output is not None
+        return task_of(self).media.is_record or given.media is not None or is_of_a_job
 
 
 def task_of(job: Job) -> "Task":
-    return load_task(job.task)
+    return _task(job.task, job.input.kind)
+
+
+@cache
+def _task(name: str, kind: str | None) -> "Task":
+    return load_task(name).with_kind(kind)
+
+
+def with_flat_output(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings with `output` as a URI alone, and what else it has beside it."""
+    output = settings.get("output")
+    if not isinstance(output, dict):
+        return settings
+    if "uri" not in output or output.keys() - {"uri", "partition_by"}:
+        raise ValueError("output: write it as a folder, or as {uri: ..., partition_by: [...]}")
+    return settings | {"output" if key == "uri" else key: value for key, value in output.items()}
+
+
+def objects_of(job: Job) -> Objects:
+    return job._objects
+
+
+def with_objects(job: Job, objects: Objects) -> Job:
+    """For a job that was built from the settings of another, which hold only names."""
+    job = job.model_copy()
+    job._objects = objects
+    return job
 
 
 def build_backend(
@@ -337,6 +353,7 @@ def build_backend(
         folder=folder or os.getcwd(),
         requires_gpu=bool(job.resources.gpus_per_worker),
         quotes_rows=job.quotes_rows,
+        objects=job._objects,
     )
     return job.backend.build(context)
 
@@ -348,7 +365,8 @@ def build_steps(
     steps: list[tuple[str, Step]] = [("clean", CleanStep(name=name)) for name in job.clean]
     steps += [(f"steps.{number}", step) for number, step in enumerate(job.steps)]
     stores = stores or Stores(storage=access_by_prefix(job.storage))
-    return Steps(steps, stores, folder or os.getcwd(), job.quotes_rows, pins or StepPins())
+    folder = folder or os.getcwd()
+    return Steps(steps, stores, folder, job.quotes_rows, pins or StepPins(), job._objects)
 
 
 def with_plain_items(job: Job) -> Job:
@@ -364,8 +382,9 @@ def same_backend(job: Job, stored: dict[str, Any]) -> bool:
 def with_absolute_paths(job: Job) -> Job:
     """The job with full URIs, so that it means the same in any directory and on any node."""
     input: dict[str, Any] = {"uri": [uris.absolute(uri) for uri in job.input.uri]}
-    if job.input.root:
-        input["root"] = uris.absolute(job.input.root)
+    for name in ("root", "output", "media_root"):
+        if place := getattr(job.input, name):
+            input[name] = uris.absolute(place)
     paths = {name: uris.absolute(path) for name, path in job.backend.paths().items()}
     update = {
         "input": job.input.model_copy(update=input),

@@ -19,7 +19,7 @@ from shardwork.jobs.config.job import Job
 
 _MAX_BYTES = 16 << 20
 # The settings under `input` that also hold for a request to a server.
-_ROW_SETTINGS = ("media", "keep", "audio_track")
+_ROW_SETTINGS = ("kind", "media", "keep", "audio_track")
 SECRET_TAG = "!secret"
 VARIABLE = re.compile(r"\$(\$?)\{(\w+)\}")
 
@@ -127,7 +127,7 @@ def with_setting(settings: Mapping[str, Any], key: str, value: Any) -> dict[str,
         return {**settings, head: value}
     section = settings.get(head)
     if not isinstance(section, Mapping):
-        section = {"uri": section} if head == "input" and section else {}
+        section = {"uri": section} if head in ("input", "output") and section else {}
     return {**settings, head: with_setting(section, rest, value)}
 
 

@@ -25,6 +25,7 @@ from shardwork.jobs.config.load import (
 )
 
 _PLACEHOLDER = "unset"
+_PLACES = ("uri", "root", "output", "media_root")
 # Wider than the names of secrets, since a needless reference in a manifest costs little.
 _SECRET_VARIABLE = re.compile(r"(?i)key|token|secret|pass|auth|credential|dsn|cookie")
 
@@ -137,8 +138,12 @@ def _with_absolute_paths(settings: dict[str, Any], job: Job) -> dict[str, Any]:
     section = settings["input"]
     if not isinstance(section, dict):
         section = {"uri": section}
-    paths = {key: _map_strings(section[key], absolute) for key in ("uri", "root") if key in section}
-    output = _map_strings(settings["output"], absolute)
+    paths = {key: _map_strings(section[key], absolute) for key in _PLACES if key in section}
+    output = settings["output"]
+    if isinstance(output, dict):
+        output = output | {"uri": _map_strings(output["uri"], absolute)}
+    else:
+        output = _map_strings(output, absolute)
     settings = {**settings, "input": section | paths, "output": output}
     for name in job.backend.paths():
         given = reduce(getitem, name.split("."), settings["backend"])

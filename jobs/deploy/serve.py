@@ -52,7 +52,7 @@ def load_service(job: Job) -> Service:
     except (Exception, SystemExit) as error:
         raise FatalError(scrub(f"The model cannot be loaded. {describe(error)}")) from error
     task, answer = task_of(job), answer_schema(job, schema)
-    plain = task.media.preprocessor(job.limits)
+    plain = backend.context.plain_preprocessor
     return Service(
         RequestParser(task, job.input.media, job.input.audio_track),
         backend.preprocessor(checked.pin),

@@ -18,7 +18,7 @@ def for_changes(
         return None
     choice = "since a changed record file cannot be read on from where it was left"
     if can_keep:
-        choice = "or to `keep` to accept the rows as they are"
+        choice = "to `keep` to accept the rows as they are, or to `by_id` for a manifest's new ids"
     return Stopped(
         f"These files changed after their rows were written: {_names(blocked)}. Run the job with "
         f"input.on_change set to `replace` to redo their rows, {choice}."

@@ -9,11 +9,13 @@ import pyarrow as pa
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError, StoreError
-from shardwork.connectors.formats.base import Split
+from shardwork.connectors.field_paths import nested_paths
+from shardwork.connectors.formats.delimited import Delimited
+from shardwork.connectors.formats.registry import format_of, read_split
 from shardwork.connectors.stores.client import Stores
 from shardwork.connectors.stores.driver import Entry
 from shardwork.jobs.config.job import Job, build_backend, task_of
-from shardwork.jobs.planning.discovery import record_format
+from shardwork.jobs.planning.discovery import as_splits, record_format
 
 _SAMPLE_FILES = 4
 _SAMPLE_RECORDS = 50
@@ -21,27 +23,50 @@ _WIDER_FILES = 16
 _WIDER_RECORDS = 10_000
 
 
-def sample_fields(stores: Stores, job: Job, files: Sequence[Entry], *, first_run: bool) -> set[str]:
-    """The fields of the first records. On a first run, they must include the id and the media."""
+def sample_fields(
+    stores: Stores, job: Job, files: Sequence[Entry], *, first_run: bool
+) -> tuple[set[str], set[str]]:
+    """The paths of the first records' fields, and those that are keys.
+
+    On a first run, they must include the id and the media.
+    """
     given = job.input
-    if not job.reads_records or given.prepared:
-        return set()
-    seen = set(_field_names(stores, files[:_SAMPLE_FILES], _SAMPLE_RECORDS))
-    if first_run and not seen.issuperset(filter(None, (given.media, given.id))):
+    if given.prepared:
+        names = (
+            name for file in files[:1] for name in record_format(file).schema(stores, file).names
+        )
+        return set(), {name.removeprefix("input_") for name in names}
+    if not job.reads_records:
+        return set(), {key for file in files[:_SAMPLE_FILES] for key in uris.partitions(file.uri)}
+    sample = _FieldSample(stores, job)
+    sample.add(files[:_SAMPLE_FILES], _SAMPLE_RECORDS)
+    seen = sample.paths
+    if first_run and not (seen and seen.issuperset(filter(None, (given.media, given.id)))):
         # Before the job is refused: the field may only be rare.
         spread = dict.fromkeys([*files[:: len(files) // _WIDER_FILES + 1], *files[-1:]])
-        seen.update(_field_names(stores, spread, _WIDER_RECORDS))
+        sample.add(spread, _WIDER_RECORDS)
+    if first_run and not seen and sample.table_error:
+        raise SetupError(sample.table_error)
     if seen and given.media and given.media not in seen and first_run:
         raise SetupError(
-            f"input.media: there is no field {given.media!r}. {_they_have(seen)} A table needs its "
-            "header in the first row, with commas in a .csv and tabs in a .tsv."
+            f"input.media: there is no field {given.media!r}. {_they_have(seen)} For a table, see "
+            "input.skip_rows and input.delimiter."
         )
     if seen and given.id and given.id not in seen and first_run:
         raise SetupError(
             f"input.id: there is no field {given.id!r}. {_they_have(seen)} Name one of those, or "
             "leave input.id out, and a row's id is its file and position."
         )
-    return seen
+    return seen, sample.keys
+
+
+def check_partitions(job: Job, files: Sequence[Entry]) -> None:
+    keys = {key for file in files for key in uris.partitions(file.uri)} if job.partition_by else ()
+    if files and (unknown := [key for key in job.partition_by if key not in keys]):
+        raise SetupError(
+            f"output.partition_by: the input's first files lie in no folder {unknown[0]}=..., such "
+            f"as {uris.display(files[0].uri)}. For a column, use `export --partition-by`."
+        )
 
 
 def field_warnings(
@@ -76,16 +101,40 @@ def _they_have(seen: set[str]) -> str:
     return f"The first records have {sorted(seen)[:30]}."
 
 
-def _field_names(stores: Stores, files: Iterable[Entry], count: int) -> Iterator[str]:
-    """The names in each file's first records, of which only one batch is held at a time."""
-    for file in files:
-        format = record_format(file)
-        batches = format.read(stores, Split.whole(file, format.name), None)
-        with suppress(StoreError), closing(batches):
-            _check_not_json_array(stores, file)
-            records = (record for batch in batches for record in batch.records())
-            for record in islice(records, 1 if format.has_schema else count):
-                yield from record
+class _FieldSample:
+    """The names in some files' first records, of which only one batch is held at a time."""
+
+    def __init__(self, stores: Stores, job: Job) -> None:
+        self._stores = stores
+        self._job = job
+        self.keys: set[str] = set()
+        self.paths: set[str] = set()
+        self.table_error: str | None = None
+        """Why the first row of a text table cannot be read."""
+
+    def add(self, files: Iterable[Entry], count: int) -> None:
+        for file in files:
+            (split,) = as_splits(self._job, [file])
+            format = format_of(split)
+            self.keys.update(uris.partitions(file.uri))
+            with suppress(StoreError), closing(read_split(self._stores, split, None)) as batches:
+                _check_not_json_array(self._stores, file)
+                records = (record.fields for batch in batches for record in batch.rows())
+                limit = 1 if format.has_schema else _SAMPLE_RECORDS if format.has_keys else count
+                for fields in islice(records, limit):
+                    if isinstance(fields, dict):
+                        self.keys.update(fields)
+                        self.paths.update(fields, nested_paths(fields))
+                    elif isinstance(format, Delimited):
+                        self.table_error = self.table_error or f"{uris.display(file.uri)}: {fields}"
+                for column in format.schema(self._stores, file):
+                    self.paths.update(_nested_columns(column))
+
+
+def _nested_columns(column: pa.Field) -> Iterator[str]:
+    """A first record may have null in their place."""
+    for inner in column.flatten() if pa.types.is_struct(column.type) else ():
+        yield from (inner.name, *_nested_columns(inner))
 
 
 def _check_not_json_array(stores: Stores, file: Entry) -> None:

@@ -17,10 +17,17 @@ from shardwork.connectors.stores.driver import Entry
 from shardwork.inference.models.cpu import this_cpu
 from shardwork.inference.pinned_files import FilesPin
 from shardwork.inference.steps.base import StepPins
+from shardwork.inference.steps.chain import Steps
 from shardwork.inference.user_code import code_digest, module_of
-from shardwork.jobs.config.job import Job, build_backend, build_steps, with_absolute_paths
+from shardwork.jobs.config.job import (
+    Job,
+    build_backend,
+    build_steps,
+    objects_of,
+    with_absolute_paths,
+)
 from shardwork.jobs.config.stores import stores_for
-from shardwork.jobs.driver.field_checks import field_warnings, sample_fields
+from shardwork.jobs.driver.field_checks import check_partitions, field_warnings, sample_fields
 from shardwork.jobs.executors.base import Executor
 from shardwork.jobs.executors.choice import start_executor
 from shardwork.jobs.executors.cluster import ClusterSetup
@@ -29,9 +36,10 @@ from shardwork.jobs.output.format import StoredJob
 from shardwork.jobs.output.relocation import has_moved_unchanged, refuse_other_moves, relocate
 from shardwork.jobs.output.resume import ResolvedJob
 from shardwork.jobs.output.schema import output_schema, stored_kept_types
-from shardwork.jobs.output.state import Output, OutputState
+from shardwork.jobs.output.state import OutputFolder, OutputState
 from shardwork.jobs.planning import discovery
 from shardwork.jobs.planning.prepared import with_prepared_input
+from shardwork.jobs.planning.upstream import with_upstream
 
 # Where Ray unpacks the working directory of a job.
 _RAY_JOB_FOLDER = "/runtime_resources/working_dir_files/"
@@ -59,7 +67,9 @@ class Preflight:
 
     def __init__(self, job: Job, runtime: Runtime, show: Callable[[str], None]) -> None:
         self.job = with_absolute_paths(job)
-        self.output = Output(stores_for(self.job, runtime.stores), uris.redact(self.job.output))
+        self.output = OutputFolder(
+            stores_for(self.job, runtime.stores), uris.redact(self.job.output)
+        )
         self.listing: Listing | None = None
         self.warnings: list[str] = []
         self.input_schema: pa.Schema | None = None
@@ -69,6 +79,7 @@ class Preflight:
         self._allow_change = False
         self._pins: dict[str, FilesPin] | None = None
         self._worker_memory = 0
+        self._upstream: str | None = None
 
     @property
     def folders(self) -> Sequence[str]:
@@ -79,6 +90,7 @@ class Preflight:
         """Check that the input exists and that the output is ours, and begin the listing."""
         _check_not_temporary(self.output.uri)
         self._show("Listing the input")
+        self.job, self._upstream = with_upstream(self.output.stores, self.job)
         self.job = with_prepared_input(self.output.stores, self.job)
         self.listing = discovery.list_job(self.output.stores, self.job)
         self.output.check_no_foreign_files()
@@ -87,6 +99,7 @@ class Preflight:
     def open_for_retry(self) -> None:
         """Open the input for a retry, which lists nothing. It replaces `open_input`."""
         _check_not_temporary(self.output.uri)
+        self.job, self._upstream = with_upstream(self.output.stores, self.job)
         was_prepared = self.output.require_job_file().settings["input.prepared"]
         if was_prepared and not self.job.input.prepared:
             self.job = with_prepared_input(self.output.stores, self.job)
@@ -96,7 +109,13 @@ class Preflight:
         """Check the job against the output's earlier runs, and take on their defaults."""
         earlier, counts = before.stored_job, before.counts
         has_success = counts.rows > counts.failed
+        if earlier and earlier.upstream != self._upstream:
+            raise SetupError(
+                "input.output: this output was made from another input, or from one that has been "
+                "overwritten since. Use another output, or --overwrite."
+            )
         self._resolved = ResolvedJob(self.job, earlier, self.folders, has_success=has_success)
+        self._resolved.upstream = self._upstream
         self._allow_change = allow_change
         self.job = self._resolved.job
         if earlier and earlier.files:
@@ -107,6 +126,8 @@ class Preflight:
             relocate(self.output.stores, before.plan, earlier, self.job.input.root)
             if has_moved_unchanged(self.output.stores, before.plan, earlier.settings["input.root"]):
                 self._resolved.accept("input.root")
+        if self.listing and self.job.reads_records:
+            discovery.check_same_fallback(self.listing, before.plan.spread(1))
         root = self.job.input.root
         if root and self.listing and self._resolved.reads_elsewhere:
             refuse_other_moves(self.output.stores, before.plan, root, self.listing.first_files)
@@ -118,7 +139,9 @@ class Preflight:
         assert self._resolved
         job, earlier, stores = self.job, self._resolved.earlier, self.output.stores
         self._show("Checking the job")
-        seen = sample_fields(stores.with_attempts(3), job, new_files, first_run=not earlier)
+        seen, keys = sample_fields(stores.with_attempts(3), job, new_files, first_run=not earlier)
+        if not earlier:
+            check_partitions(job, new_files)
         if self._pins is None:
             self._pin_files(stores)
             self._resolved.check_differences(allow_change=self._allow_change)
@@ -128,19 +151,14 @@ class Preflight:
         step_columns = steps.check(job.limits.row_timeout)
         self._resolved.step_commits = steps.commits()
         backend = build_backend(job, stores).check(self._resolved.pin)
-        modules = {"backend": list(build_backend(job).profile.modules), "clean": [], "steps": []}
-        for step, context in steps:
-            if step.reference:
-                modules[context.name.partition(".")[0]].append(module_of(step.reference))
-        edits = self._resolved.record_code(
-            {key: code_digest(names, os.getcwd()) for key, names in modules.items() if names}
-        )
+        edits = self._resolved.record_code(_code_digests(job, steps))
         kept_types: dict[str, pa.DataType]
         if earlier:
             kept_types = stored_kept_types(earlier, job)
+            keys = {name.removeprefix("input_") for name in earlier.full_columns.names}
         else:
             kept_types = discovery.kept_types(stores, job, new_files)
-        schema = output_schema(job, kept_types, [*backend.columns, *step_columns])
+        schema = output_schema(job, kept_types, [*backend.columns, *step_columns], keys)
         self._resolved.check_columns(schema)
 
         self.warnings = [*edits, *field_warnings(job, backend.input_schema, seen, new_files)]
@@ -183,6 +201,19 @@ class Preflight:
         if files := build_backend(self.job, stores).files() + build_steps(self.job, stores).files():
             self._show("Reading the model's files")
         self._pins = self._resolved.pin_files(files)
+
+
+def _code_digests(job: Job, steps: Steps) -> dict[str, str]:
+    """Those of the user's code, by the setting that names it."""
+    objects = objects_of(job)
+    own_class = getattr(job.backend, "class_", None)
+    of_backend = [own_class] if own_class in objects else build_backend(job).profile.modules
+    names = {"backend": list(of_backend), "clean": [], "steps": []}
+    for step, context in steps:
+        if reference := step.reference:
+            name = reference if reference in objects else module_of(reference)
+            names[context.name.partition(".")[0]].append(name)
+    return {key: code_digest(some, os.getcwd(), objects) for key, some in names.items() if some}
 
 
 def _check_not_temporary(output: str) -> None:

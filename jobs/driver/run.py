@@ -11,6 +11,7 @@ from shardwork.connectors.errors import SetupError
 from shardwork.jobs.cloud_batch.executor import CloudBatchExecutor
 from shardwork.jobs.cloud_batch.resume import OpenBatch
 from shardwork.jobs.cloud_batch.state import BatchState
+from shardwork.jobs.config.input import compares_rows
 from shardwork.jobs.config.job import Job, build_backend
 from shardwork.jobs.driver import exit_status
 from shardwork.jobs.driver.committer import Committer
@@ -25,9 +26,10 @@ from shardwork.jobs.monitoring.progress import Progress
 from shardwork.jobs.output.format import StoredJob
 from shardwork.jobs.output.lease import Lease
 from shardwork.jobs.output.resume import ResolvedJob
-from shardwork.jobs.output.state import Output, OutputState
+from shardwork.jobs.output.state import OutputFolder, OutputState
 from shardwork.jobs.output.writer import Writer
 from shardwork.jobs.planning.diff import InputChanges
+from shardwork.jobs.planning.new_rows import NewRows
 from shardwork.jobs.planning.pending import FailedRows, WorkSource
 from shardwork.jobs.planning.planner import Planner
 from shardwork.jobs.summary import Summary
@@ -137,12 +139,13 @@ class _Run:
         if not self._writer_is_current:
             state = OutputState()
             with suppress(*EXPECTED):
-                state = Output(self._output.stores.with_attempts(1), self._output.uri).load()
+                state = OutputFolder(self._output.stores.with_attempts(1), self._output.uri).load()
         committer, changes, listing = self._committer, self._changes, self._preflight.listing
         summary = state.summary(self._output.uri)
         summary.processed = committer.processed.rows
         summary.seconds = round(time.monotonic() - self._began, 2)
-        summary.passed_over = dict(listing.skipped) if listing else {}
+        if listing and not self._preflight.job.input.output:
+            summary.passed_over = dict(listing.skipped)
         summary.changed = list(
             map(uris.display, sorted({*changes.changed, *committer.changed_files}))
         )
@@ -192,11 +195,14 @@ class _Run:
         return batch
 
     def _find_work(self, before: OutputState) -> WorkSource:
-        listing = self._preflight.listing
+        job, listing = self._preflight.job, self._preflight.listing
         if not listing:
-            return FailedRows(self._output, before, self._options.causes)
+            return FailedRows(self._output, before, job, self._options.causes)
         is_full = self._options.rows_allowed(before) == 0
-        return Planner(self._preflight.job, self._output, before, listing, is_full=is_full)
+        if compares_rows(job.input) and before.parts:
+            self._progress.stage("Comparing the input with the output")
+            return NewRows(job, self._output, before, listing)
+        return Planner(job, self._output, before, listing, is_full=is_full)
 
     def _check_job(self, resolved: ResolvedJob, source: WorkSource) -> StoredJob:
         """The job to store. With nothing to do and nothing changed, the backend is not asked."""
@@ -247,7 +253,12 @@ class _Run:
 
     def _finish(self) -> tuple[Summary, ShardworkError | None]:
         job, state, committer = self._preflight.job, self._writer.state, self._committer
-        can_keep = not (self._options.retry or job.input.on_change == "keep" or job.input.prepared)
+        can_keep = not (
+            self._options.retry
+            or job.input.on_change == "keep"
+            or job.input.prepared
+            or job.input.output
+        )
         failure = (
             exit_status.for_changes(
                 committer.changed_files, self._changes.blocked, can_keep=can_keep

@@ -3,8 +3,11 @@
 import logging
 import os
 import sys
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+import pyarrow as pa
 
 from shardwork.connectors.errors import SetupError
 from shardwork.jobs.config.job import Job, build_backend
@@ -59,6 +62,13 @@ def start_executor(job: Job, terminal: Terminal) -> AbstractContextManager[Execu
     from shardwork.jobs.executors.ray.connect import on_running_ray
 
     return on_running_ray(terminal)
+
+
+def ray_dataset(units: Sequence[str], read: Callable[[str], pa.Table], schema: pa.Schema) -> Any:
+    """The Ray Dataset of an output's parts."""
+    from shardwork.jobs.executors.ray.datasets import dataset_of
+
+    return dataset_of(units, read, schema)
 
 
 def _ray_is_running() -> bool:

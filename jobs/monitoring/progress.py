@@ -16,10 +16,12 @@ from rich.text import Text
 from shardwork.connectors.text import counted
 from shardwork.jobs.monitoring.log_messages import showing_messages
 from shardwork.jobs.monitoring.logs import printable
+from shardwork.jobs.monitoring.notebook import NotebookBar, in_notebook
 from shardwork.jobs.monitoring.streams import lossy
 from shardwork.jobs.output.counts import RowCounts
 
 _LINE_SECONDS = 15
+_NOTEBOOK_SECONDS = 0.5
 # A run is waiting once no row has landed for this many of its usual pauses, within these bounds.
 _WAITING_PAUSES = 3
 _WAITING_SECONDS = (20, 600)
@@ -57,7 +59,9 @@ class Progress:
 
     def __enter__(self) -> Self:
         self._undo.enter_context(showing_messages(self._stream, self._print))
-        if self._console.is_interactive:
+        if in_notebook():
+            self._show_in_notebook()
+        elif self._console.is_interactive:
             self._live.start()
         else:
             threading.Thread(target=self._print_lines, daemon=True).start()
@@ -123,6 +127,20 @@ class Progress:
         )
         grid.add_row(bar, Text(self.line()))
         return grid
+
+    def _show_in_notebook(self) -> None:
+        bar = NotebookBar()
+
+        def update() -> None:
+            while not self._ended.wait(_NOTEBOOK_SECONDS):
+                bar.show(self._done, self._total()[0], self.line())
+
+        # The first one is made on the cell's own thread, so that it belongs to this cell.
+        bar.show(0, 0, self.line())
+        thread = threading.Thread(target=update, daemon=True)
+        thread.start()
+        self._undo.callback(bar.clear)
+        self._undo.callback(thread.join)
 
     def _print_lines(self) -> None:
         while not self._ended.wait(_LINE_SECONDS):

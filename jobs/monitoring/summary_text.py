@@ -23,18 +23,19 @@ def summary_text(summary: Summary) -> str:
     return "\n".join(map(printable, _lines(summary)))
 
 
+def rate_text(summary: Summary) -> str:
+    if not summary.rate:
+        return "no rows in this run yet"
+    rate = f"{summary.rate:,.{int(summary.rate < 100)}f} rows/s"
+    if summary.seconds_left is None:
+        return f"{rate}, still listing"
+    return f"{rate}, {timedelta(seconds=round(summary.seconds_left))} left"
+
+
 def _lines(summary: Summary) -> Iterator[str]:
-    if summary.complete:
-        state = "Complete"
-    elif summary.running:
-        state = "Running"
-    else:
-        state = "Not complete"
-    pending = f", {summary.pending:,} pending" if summary.pending else ""
-    yield (
-        f"{state}: {counted(summary.rows, 'row')} in {summary.output} "
-        f"({summary.succeeded:,} succeeded, {summary.failed:,} failed{pending})."
-    )
+    yield summary.headline()
+    if summary.rate:
+        yield f"Rate: {rate_text(summary)}."
     if len(summary.versions) > 1:
         yield "Rows by model version:"
         for version, count in summary.versions.items():

@@ -15,12 +15,12 @@ from shardwork.connectors.stores.driver import Entry
 from shardwork.connectors.threads import thread_map
 from shardwork.jobs.output import format
 from shardwork.jobs.output.counts import RowCounts
-from shardwork.jobs.output.state import Output
+from shardwork.jobs.output.state import OutputFolder
 
 _PARTS_TO_LOOK_UP = 256
 
 
-def everything(output: Output, stores: Stores) -> None:
+def everything(output: OutputFolder, stores: Stores) -> None:
     """For `--overwrite`, once its intent is stored. job.json proves whose files they are."""
     last = [output.own(JOB), output.own(format.INTENT)]
     state_files = [
@@ -28,14 +28,14 @@ def everything(output: Output, stores: Stores) -> None:
         for entry in stores.list(output.own(""))
         if entry.uri not in last and not entry.uri.startswith(output.own(format.RUNS))
     ]
-    parts = stores.list(f"{output.uri}/part-")
+    parts = stores.list(f"{output.uri}/")
     _delete_all(stores, [entry for entry in parts if unit_of(uris.below(output.uri, entry.uri))])
     _delete_all(stores, state_files)
     for uri in last:
         _delete(stores, uri)
 
 
-def unused_state(output: Output, stores: Stores, planned_units: Iterable[str]) -> None:
+def unused_state(output: OutputFolder, stores: Stores, planned_units: Iterable[str]) -> None:
     """The plan and the counts of an output with no part. It deletes no part, and not job.json."""
     some_parts = list(map(output.part, islice(planned_units, _PARTS_TO_LOOK_UP)))
     if part := next(filter(None, thread_map(output.stores.stat, some_parts)), None):
@@ -48,7 +48,13 @@ def unused_state(output: Output, stores: Stores, planned_units: Iterable[str]) -
 
 
 def replace_part(
-    output: Output, stores: Stores, unit: str, staged: str, *, old: RowCounts | None, new: RowCounts
+    output: OutputFolder,
+    stores: Stores,
+    unit: str,
+    staged: str,
+    *,
+    old: RowCounts | None,
+    new: RowCounts,
 ) -> None:
     """Commit a staged part. One that is there gives way only to one that has kept its successes."""
     if old is None:
@@ -62,8 +68,13 @@ def replace_part(
     stores.move(staged, output.part(unit))
 
 
-def rows_of_dropped_files(output: Output, stores: Stores, unit: str, staged: str | None) -> None:
-    """For `input.on_change: replace`. `staged` has the part's other rows, if it has any."""
+def rows_of_dropped_files(
+    output: OutputFolder, stores: Stores, unit: str, staged: str | None
+) -> None:
+    """For `input.on_change: replace`, and for failures that the input no longer has.
+
+    `staged` has the part's other rows, if it has any.
+    """
     if staged:
         stores.move(staged, output.part(unit))
     else:
@@ -71,7 +82,7 @@ def rows_of_dropped_files(output: Output, stores: Stores, unit: str, staged: str
         _delete(stores, output.own(format.OPEN + unit))
 
 
-def set_aside(output: Output, stores: Stores, name: str, target: str) -> None:
+def set_aside(output: OutputFolder, stores: Stores, name: str, target: str) -> None:
     """For `verify --repair`, which keeps the file under another name."""
     uri, unit = f"{output.uri}/{name}", unit_of(name)
     if not unit:
@@ -93,7 +104,7 @@ def marker(stores: Stores, uri: str) -> None:
     _delete(stores, uri)
 
 
-def collected_batch(output: Output, stores: Stores, staging_folder: str) -> None:
+def collected_batch(output: OutputFolder, stores: Stores, staging_folder: str) -> None:
     """A cloud batch's files, once its record says that they are of no more use."""
     record = output.own(format.BATCH_RECORD)
     for prefix in (f"{staging_folder}/", output.own(format.BATCH)):
@@ -107,6 +118,12 @@ def run_folder(stores: Stores, folder: str) -> None:
     stores.delete(f"{folder}/{format.CLAIM}")
     list(thread_map(stores.delete, [entry.uri for entry in stores.list(folder + "/")]))
     empty_folders(stores, [folder])
+
+
+def unused_frame(stores: Stores, folder: str) -> None:
+    """A stored frame that job.json does not name."""
+    _delete_all(stores, stores.list(folder + "/"))
+    empty_folders(stores, [folder, uris.parent(folder)])
 
 
 def spilled(stores: Stores, objects: Iterable[str]) -> None:

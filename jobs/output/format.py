@@ -1,9 +1,11 @@
-"""Format 1: everything that is stored in an output folder, key by key.
+"""Formats 1 and 2: everything that is stored in an output folder, key by key.
 
 What a release has stored must open in every later one, so no name or layout here may change. The
 classes that the rest of the code holds can change freely, since only this module serialises them.
 
     part-<unit>.parquet   COMMON_COLUMNS, `input_*`, the task's, `raw_text`, then those declared
+    key=value/part-...    in format 2, which is only for partitioned outputs
+    .input/               the frame that was given in Python
     _SUCCESS              empty; written last, and removed before any change
     .set-aside/           what `verify --repair` has moved
     _shardwork/           `job.json`, the files named below, and `report.html`
@@ -43,6 +45,7 @@ from shardwork.jobs.output.counts import RowCounts
 from shardwork.jobs.summary import Summary
 
 FORMAT = 1
+PARTITIONED_FORMAT = 2
 
 PLAN = "plan/"
 OPEN = "open/"
@@ -129,6 +132,14 @@ class StoredJob(BaseModel):
     """By setting, the model's files. Release 0.1.0 recorded none."""
     changing_columns: bool = False
     """Some parts, which hold only failed rows, may still have the columns of an earlier job."""
+    upstream: str | None = None
+    """The IDENTITY of `input.output`."""
+    id_is_path: bool = False
+    """Whether an `input.id` with a dot may be a path. In release 0.1.0 it was always a key."""
+
+    @property
+    def partition_by(self) -> list[str]:
+        return list(self.settings.get("partition_by", ()))
 
     @property
     def code(self) -> dict[str, str]:
@@ -187,7 +198,15 @@ def _decode_schema(text: str) -> pa.Schema:
 
 
 def encode_job(job: StoredJob) -> bytes:
-    optional = ("files", "changing_columns", "precision", "step_commits", "schema_before_drop")
+    optional = (
+        "files",
+        "changing_columns",
+        "precision",
+        "step_commits",
+        "schema_before_drop",
+        "upstream",
+        "id_is_path",
+    )
     unused = {key for key in optional if not getattr(job, key)}
     return job.model_dump_json(indent=1, exclude=unused).encode()
 
@@ -206,6 +225,9 @@ def decode_job(data: bytes) -> StoredJob:
 
 Units = dict[str, list[Split]]
 
+UNCOMPARED = "?"
+"""The accepted version of a file whose records are yet to be compared with the output's rows."""
+
 
 @dataclass(frozen=True)
 class SegmentHeader:
@@ -221,6 +243,8 @@ class SegmentHeader:
     """Files that leave all earlier units, along with their rows."""
     accepted: dict[str, str] = field(default_factory=dict)
     """Newer versions of files that no longer count as a change."""
+    closed: list[str] = field(default_factory=list)
+    """Units that are done with the rows that their parts have."""
 
 
 def segment_file(number: int) -> str:
@@ -234,6 +258,7 @@ def encode_segment(header: SegmentHeader, units: Units) -> bytes:
         "uncut": {uri: rest and _encode_split(rest) for uri, rest in header.remainders.items()},
         "dropped": header.dropped,
         "accepted": header.accepted,
+        **({"closed": header.closed} if header.closed else {}),
     }
     second = {unit: list(map(_encode_split, splits)) for unit, splits in units.items()}
     text = f"{json.dumps(first)}\n{json.dumps(second, separators=(',', ':'))}\n"
@@ -248,6 +273,7 @@ def decode_segment_header(file: BinaryIO) -> SegmentHeader:
         remainders={uri: rest and _decode_split(rest) for uri, rest in stored["uncut"].items()},
         dropped=stored["dropped"],
         accepted=stored["accepted"],
+        closed=stored.get("closed", []),
     )
 
 
@@ -257,11 +283,13 @@ def decode_segment_units(data: bytes) -> Units:
 
 
 def _encode_split(s: Split) -> tuple[Any, ...]:
-    return s.source_uri, s.size, s.version, s.format, s.rows, s.start, s.end, s.first_row
+    stored = s.source_uri, s.size, s.version, s.format, s.rows, s.start, s.end, s.first_row
+    return stored if s.only is None else (*stored, s.only, s.revision)
 
 
 def _decode_split(stored: list[Any]) -> Split:
-    uri, size, version, format, rows, start, end, first_row = stored
+    uri, size, version, format, rows, start, end, first_row, *selection = stored
+    only, revision = selection or (None, 0)
     return Split(
         uri=uri,
         size=size,
@@ -271,6 +299,8 @@ def _decode_split(stored: list[Any]) -> Split:
         start=start,
         end=end,
         first_row=first_row,
+        only=only,
+        revision=revision,
     )
 
 

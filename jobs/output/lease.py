@@ -20,7 +20,7 @@ from shardwork.connectors.errors import FatalError, StoreError
 from shardwork.connectors.stores.confirming import confirming
 from shardwork.jobs.output import deletion, format
 from shardwork.jobs.output.format import CLAIM, HEARTBEAT, RUNS, LeaseOwner
-from shardwork.jobs.output.state import Output
+from shardwork.jobs.output.state import OutputFolder
 
 LOST = "Another run has taken over this output."
 
@@ -30,7 +30,7 @@ _log = logging.getLogger(__name__)
 class Lease:
     """One run's exclusive right to change an output. Entering it waits out dead runs."""
 
-    def __init__(self, output: Output) -> None:
+    def __init__(self, output: OutputFolder) -> None:
         self.run_id = uuid.uuid4().hex
         self.folder = output.own(RUNS + self.run_id)
         """Where this run's workers stage their parts. A successor deletes it."""
@@ -157,7 +157,7 @@ class Lease:
                 deletion.run_folder(self._stores, folder)
 
 
-def claims(output: Output) -> list[tuple[str, LeaseOwner]]:
+def claims(output: OutputFolder) -> list[tuple[str, LeaseOwner]]:
     """The id and owner of each run that holds the output or asks for it."""
     found = []
     for entry in output.own_stores.list(output.own(RUNS)):

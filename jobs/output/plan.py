@@ -5,7 +5,8 @@ from functools import cached_property, lru_cache
 
 from shardwork.connectors.errors import FatalError
 from shardwork.connectors.formats.base import Split
-from shardwork.jobs.output.format import SegmentHeader, Units, segment_of, unit_name
+from shardwork.connectors.parts import in_folder, partition_folder
+from shardwork.jobs.output.format import UNCOMPARED, SegmentHeader, Units, segment_of, unit_name
 
 _SEGMENTS_IN_MEMORY = 4
 
@@ -19,6 +20,10 @@ class Plan:
         self._remainders: dict[str, Split] = {}
         self._accepted: dict[str, str] = {}
         self._locate: Callable[[str], str] | None = None
+        self.closed: set[str] = set()
+        """Units that are done with the rows that their parts have."""
+        self.was_compared = False
+        """Whether a file may have records whose rows are of another file, as after `by_id`."""
         self.listed = False
         self.segments = 0
         self._dropped_in: dict[str, int] = {}
@@ -41,6 +46,8 @@ class Plan:
             else:
                 self._remainders.pop(uri, None)
         self._accepted |= header.accepted
+        self.was_compared |= UNCOMPARED in header.accepted.values()
+        self.closed.update(header.closed)
         self.listed = header.listed
         self.segments += 1
         self.relocate(self._locate)
@@ -92,17 +99,22 @@ class Plan:
         return splits[:: len(splits) // count + 1]
 
     def segment_adding(
-        self, units: Sequence[list[Split]], *, listed: bool
+        self, units: Sequence[list[Split]], partition_by: Sequence[str], *, listed: bool
     ) -> tuple[SegmentHeader, Units]:
         """The next segment, with these new units."""
-        named = {unit_name(self.segments, index): unit for index, unit in enumerate(units)}
+        named = {
+            in_folder(
+                unit_name(self.segments, index), partition_folder(unit[0].uri, partition_by)
+            ): unit
+            for index, unit in enumerate(units)
+        }
         rows: dict[str, int | None] = {name: _rows(unit) for name, unit in named.items()}
         remainders = {
             split.source_uri: split.rest
             and split.rest._replace(uri=split.source_uri, planned_uri=None)
             for unit in units
             for split in unit
-            if split.start or split.end is not None
+            if (split.start or split.end is not None) and split.only is None
         }
         return SegmentHeader(listed, rows, remainders), named
 
@@ -119,6 +131,14 @@ class Plan:
             dropped = sorted({split.source_uri for split in splits if split.uri in gone})
             accepted = {s.source_uri: accepted[s.uri] for s in splits if s.uri in accepted}
         return SegmentHeader(self.listed and not dropped, rows, {}, dropped, accepted)
+
+    def segment_closing(
+        self, files: Sequence[str], closed: list[str], removed: list[str]
+    ) -> SegmentHeader:
+        """The next segment, after which no work is left but to compare these files."""
+        remainders = dict.fromkeys(self._remainders)
+        accepted = dict.fromkeys(files, UNCOMPARED)
+        return SegmentHeader(False, dict.fromkeys(removed), remainders, [], accepted, closed)
 
     def _located(self, splits: list[Split]) -> list[Split]:
         if not self._locate:

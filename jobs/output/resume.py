@@ -15,12 +15,15 @@ from shardwork.connectors.errors import SetupError
 from shardwork.inference.backends.base import UNRECORDED
 from shardwork.inference.pinned_files import FilesPin, PinnedFiles
 from shardwork.jobs.config.fields import changeable_settings, dotted
-from shardwork.jobs.config.job import Job, same_backend, task_of
+from shardwork.jobs.config.input import id_is_key, with_id_as_key
+from shardwork.jobs.config.job import Job, objects_of, same_backend, task_of, with_objects
 from shardwork.jobs.config.load import build_job, with_setting
 from shardwork.jobs.output.format import (
     CODE,
     CONTENT,
+    FORMAT,
     IDENTITY,
+    PARTITIONED_FORMAT,
     Differences,
     SettingsChange,
     StoredJob,
@@ -69,7 +72,12 @@ class ResolvedJob:
             inherited = set(earlier.defaulted).intersection(self._defaulted)
             for key in inherited - changeable - {"input.root"}:
                 settings = with_setting(settings, key, earlier.settings[key])
-        self.job = build_job(_with_earlier_secrets(settings, earlier))
+        self.job = with_objects(
+            build_job(_with_earlier_secrets(settings, earlier)), objects_of(job)
+        )
+        self.upstream = earlier.upstream if earlier else None
+        if earlier and not earlier.id_is_path and earlier.settings["input.id"] == job.input.id:
+            self.job = self.job.model_copy(update={"input": with_id_as_key(self.job.input)})
         self._settings = _stored_settings(self.job)
         self._secrets = list(secrets.find(self.job.model_dump()))
         self._files = dict(earlier.files) if earlier else {}
@@ -155,6 +163,11 @@ class ResolvedJob:
                 "An output cannot mix media files, a manifest's rows (input.media) and prepared "
                 "rows. Use another output, or --overwrite."
             )
+        if self.earlier and self.earlier.partition_by != self.job.partition_by:
+            raise SetupError(
+                f"output.partition_by: the output was made with {self.earlier.partition_by}. Use "
+                "another output, or --overwrite."
+            )
         lines = [
             f"  {key.removesuffix(CONTENT)}: its files have changed ({old[:8]} -> {new[:8]})"
             if key.endswith(CONTENT)
@@ -188,7 +201,11 @@ class ResolvedJob:
             # A job rebuilt from job.json gives every setting, though the user did not.
             defaulted |= set(self.earlier.defaulted) - self.differences.keys()
             identity = self.earlier.columns.metadata
+        given = self.job.input
         stored = StoredJob(
+            format=PARTITIONED_FORMAT if self.job.partition_by else FORMAT,
+            upstream=self.upstream,
+            id_is_path="." in (given.id or "") and not id_is_key(given),
             settings=self._settings | {key + CODE: one for key, one in self._code.items()},
             defaulted=[key for key in self._settings if key in defaulted],
             with_secrets=keys_with_secrets(self.job),

@@ -15,9 +15,15 @@ from shardwork.jobs.output.format import COMMON_COLUMNS, StoredJob
 
 
 def output_schema(
-    job: Job, kept_types: Mapping[str, pa.DataType], declared: Iterable[pa.Field]
+    job: Job,
+    kept_types: Mapping[str, pa.DataType],
+    declared: Iterable[pa.Field],
+    keys: Collection[str] = (),
 ) -> pa.Schema:
-    """An output's columns before `drop`. `declared` are those of the backend and the steps."""
+    """An output's columns before `drop`. `declared` are those of the backend and the steps.
+
+    A kept field that is not among the input's `keys` is a path.
+    """
     keep = job.input.keep
     if isinstance(keep, dict):
         kept_types = {name: type_named(f"input.keep.{name}", alias) for name, alias in keep.items()}
@@ -25,7 +31,8 @@ def output_schema(
     task_columns = task.speaker_columns if job.has_speakers else task.columns
     assert task_columns is not None
     columns = list(COMMON_COLUMNS)
-    columns += [(kept_column(name), kept_types.get(name, pa.string())) for name in keep]
+    of_keys = {f"input_{key}" for key in keys}
+    columns += [(kept_column(name, of_keys), kept_types.get(name, pa.string())) for name in keep]
     if not build_backend(job).profile.stores_input:
         columns += task_columns
     if job.clean:
@@ -42,6 +49,11 @@ def output_schema(
             f"input.keep cannot repeat a name, or take one of Shardwork's: "
             f"{', '.join(COMMON_COLUMNS.names + task_columns.names)}."
         )
+    if taken := [key for key in job.partition_by if key.lower() in map(str.lower, schema.names)]:
+        raise SetupError(
+            f"output.partition_by: the output has a column {taken[0]} of its own, which readers "
+            "would confuse with the folder."
+        )
     droppable = [name for name in schema.names if name not in COMMON_COLUMNS.names]
     if wrong := [name for name in job.drop if name not in droppable]:
         raise SetupError(
@@ -57,10 +69,14 @@ def output_schema(
     return schema
 
 
+def kept_columns(fields: Iterable[str], schema: pa.Schema) -> list[str]:
+    return [kept_column(name, schema.names) for name in fields]
+
+
 def stored_kept_types(earlier: StoredJob, job: Job) -> dict[str, pa.DataType]:
     """The types that the job's kept fields have in an existing output."""
     stored = {column.name: column.type for column in earlier.full_columns}
-    return {name: stored.get(kept_column(name), pa.string()) for name in job.input.keep}
+    return {name: stored.get(kept_column(name, stored), pa.string()) for name in job.input.keep}
 
 
 def check_same_columns(earlier: StoredJob, schema: pa.Schema) -> None:
@@ -82,7 +98,7 @@ def without(schema: pa.Schema, names: Collection[str]) -> pa.Schema:
 
 def answer_schema(job: Job, schema: pa.Schema) -> pa.Schema:
     """The columns that come from the task, the backend and the steps."""
-    return without(step_columns(schema), list(map(kept_column, job.input.keep)))
+    return without(step_columns(schema), kept_columns(job.input.keep, schema))
 
 
 def step_columns(schema: pa.Schema) -> pa.Schema:
@@ -92,5 +108,5 @@ def step_columns(schema: pa.Schema) -> pa.Schema:
 
 def input_columns(kept_fields: Iterable[str], schema: pa.Schema) -> pa.Schema:
     """The columns that a row has before the backend: its keys, its error and its kept fields."""
-    names = {*COMMON_COLUMNS.names, *map(kept_column, kept_fields)} - {"processed_at"}
+    names = {*COMMON_COLUMNS.names, *kept_columns(kept_fields, schema)} - {"processed_at"}
     return pa.schema([field for field in schema if field.name in names])

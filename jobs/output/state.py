@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cache
 from typing import TypeVar
 
 import pyarrow as pa
@@ -51,12 +52,13 @@ class OutputState:
     marked_complete: bool = False
 
     def is_done(self, unit: str) -> bool:
-        return unit in self.parts and unit not in self.partial
+        return unit in self.parts and (unit not in self.partial or unit in self.plan.closed)
 
     @property
     def all_done(self) -> bool:
         plan = self.plan
-        is_planned = plan.listed and not plan.remainders and bool(plan.rows)
+        may_be_empty = self.stored_job and self.stored_job.settings.get("input.allow_empty")
+        is_planned = plan.listed and not plan.remainders and bool(plan.rows or may_be_empty)
         return is_planned and all(map(self.is_done, plan.rows))
 
     @property
@@ -98,7 +100,7 @@ class OutputState:
 
 
 @dataclass(frozen=True)
-class Output:
+class OutputFolder:
     """An output folder in its store. It only reads: `Writer` makes every change."""
 
     stores: Stores
@@ -130,10 +132,12 @@ class Output:
 
     def part_versions(self) -> dict[str, str]:
         """The store's version of each unit's part."""
-        versions = {}
-        for entry in self.own_stores.list(f"{self.uri}/part-"):
-            if unit := unit_of(uris.below(self.uri, entry.uri)):
-                versions[unit] = entry.version
+        # An output that has no part at its top may be partitioned.
+        for prefix in ("part-", ""):
+            files = self.own_stores.list(f"{self.uri}/{prefix}")
+            units = ((unit_of(uris.below(self.uri, file.uri)), file.version) for file in files)
+            if versions := {unit: version for unit, version in units if unit}:
+                break
         return versions
 
     def check_no_foreign_files(self) -> None:
@@ -143,11 +147,13 @@ class Output:
             raise SetupError(f"output: {uris.display(self.uri)} is a file, and must be a folder.")
         names = list(self.names())
         has_job = f"{STATE_FOLDER}/{JOB}" in names
+        is_partitioned = cache(lambda: bool(self.require_job_file().partition_by))
         for name in names:
             if name.startswith((".", f"{STATE_FOLDER}/")):
                 continue
             has_job = has_job or self.own_stores.stat(self.own(JOB)) is not None
-            if not (has_job and is_output_file(name)):
+            is_ours = has_job and is_output_file(name)
+            if not (is_ours and ("/" not in name or is_partitioned())):
                 raise SetupError(
                     f"output: {uris.display(self.uri)} holds files that Shardwork did not write, "
                     f"such as {name}. Move them away, or choose an empty folder."
@@ -156,7 +162,7 @@ class Output:
     def read_job_file(self) -> StoredJob | None:
         def decode(data: bytes) -> StoredJob:
             number = format.decode_format(data)
-            if number > format.FORMAT:
+            if number > format.PARTITIONED_FORMAT:
                 name = uris.display(self.uri)
                 raise SetupError(f"{name} has format {number}, from a newer Shardwork. Upgrade.")
             return format.decode_job(data)

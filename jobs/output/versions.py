@@ -16,7 +16,7 @@ from shardwork.connectors.errors import StoreError
 from shardwork.connectors.threads import thread_map
 from shardwork.jobs.output import format
 from shardwork.jobs.output.format import CODE, CONTENT, EarlierRows, StoredJob
-from shardwork.jobs.output.state import Output, OutputState
+from shardwork.jobs.output.state import OutputFolder, OutputState
 
 _NAMING_SETTINGS = tuple(f"backend.{key}" for key in ("model", "class", "endpoint", "url", "type"))
 """The first of these that is set is the model's name."""
@@ -31,7 +31,7 @@ class _Period(NamedTuple):
     """What tells it from other models."""
 
 
-def rows_by_version(output: Output, state: OutputState) -> dict[str, int]:
+def rows_by_version(output: OutputFolder, state: OutputState) -> dict[str, int]:
     """The rows of each model version that has any, oldest first."""
     return labelled(state, earlier_rows(output, state))
 
@@ -53,7 +53,7 @@ def labelled(state: OutputState, earlier: EarlierRows | None) -> dict[str, int]:
     return dict(by_label)
 
 
-def earlier_rows(output: Output, state: OutputState) -> EarlierRows | None:
+def earlier_rows(output: OutputFolder, state: OutputState) -> EarlierRows | None:
     """Each part's rows from before the last change of model. None if there was no such change."""
     starts = _starts(state.stored_job)
     if not starts:
@@ -84,7 +84,9 @@ def earlier_rows(output: Output, state: OutputState) -> EarlierRows | None:
     return EarlierRows(starts[-1], {unit: entry for unit, entry in parts.items() if any(entry[1])})
 
 
-def before_change(output: Output, state: OutputState, new_job: StoredJob) -> EarlierRows | None:
+def before_change(
+    output: OutputFolder, state: OutputState, new_job: StoredJob
+) -> EarlierRows | None:
     """If `new_job` brings another model, the cache in which every row so far is an earlier one."""
     starts, new_starts = _starts(state.stored_job), _starts(new_job)
     if new_starts[:-1] != starts or not new_starts:

@@ -3,12 +3,13 @@
 import threading
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from shardwork.connectors import tables
 from shardwork.connectors.errors import FatalError, StoreError
@@ -29,7 +30,7 @@ from shardwork.jobs.output.format import (
 from shardwork.jobs.output.lease import Lease
 from shardwork.jobs.output.plan import Plan
 from shardwork.jobs.output.resume import with_columns
-from shardwork.jobs.output.state import RESTORE, Output, OutputState
+from shardwork.jobs.output.state import RESTORE, OutputFolder, OutputState
 from shardwork.jobs.summary import Summary
 from shardwork.version import __version__
 
@@ -42,7 +43,7 @@ class Writer:
     A crash between any two steps loses nothing. One thread may extend the plan while others commit.
     """
 
-    def __init__(self, output: Output, lease: Lease) -> None:
+    def __init__(self, output: OutputFolder, lease: Lease) -> None:
         self.stores = replace(output.own_stores, before_change=lease.check)
         """They check the lease before each change."""
         self.state = OutputState(plan=output.empty_plan())
@@ -122,11 +123,40 @@ class Writer:
         name = format.history_file(self._lease.run_id, self._started)
         self._write(name, format.encode_history(__version__, self._started))
 
-    def extend_plan(self, units: Sequence[list[Split]], *, listed: bool) -> list[str]:
+    def extend_plan(
+        self,
+        units: Sequence[list[Split]],
+        *,
+        listed: bool,
+        accepted: Mapping[str, str] | None = None,
+    ) -> list[str]:
         """Store new units, and return their names. `listed` if the listing has ended."""
-        header, named = self.state.plan.segment_adding(units, listed=listed)
-        self._store_segment(header, named)
+        partition_by = self.state.stored_job.partition_by if self.state.stored_job else []
+        header, named = self.state.plan.segment_adding(units, partition_by, listed=listed)
+        self._store_segment(replace(header, accepted=dict(accepted or {})), named)
         return list(named)
+
+    def withdraw(
+        self, files: Sequence[str], unfinished: Sequence[str], rows: Mapping[str, Collection[str]]
+    ) -> None:
+        """Mark files as yet to be compared, give up some units, and take rows out of parts."""
+        parts = self.state.parts
+        closed = sorted({*rows, *(unit for unit in unfinished if unit in parts)})
+        removed = [unit for unit in unfinished if unit not in parts]
+        self._store_segment(self.state.plan.segment_closing(files, closed, removed), {})
+
+        def take_out(unit: str) -> None:
+            part = self._output.read_part(unit)
+            stays = pc.invert(pc.is_in(part["source"], pa.array(rows[unit], pa.string())))
+            part = tables.where(part, stays)
+            with self._fenced():
+                deletion.rows_of_dropped_files(
+                    self._output, self.stores, unit, self._stage_part(part)
+                )
+            parts[unit] = RowCounts.of(part)
+
+        for unit in sorted(rows):
+            take_out(unit)
 
     def amend_plan(self, dropped: list[str], accepted: dict[str, str]) -> None:
         """Drop files and their rows, and accept newer versions of others."""

@@ -5,14 +5,15 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from shardwork.connectors import uris
-from shardwork.connectors.errors import FatalError
+from shardwork.connectors.errors import FatalError, SetupError
 from shardwork.connectors.formats.base import Split
 from shardwork.connectors.formats.registry import format_of
 from shardwork.connectors.stores.driver import Entry
 from shardwork.connectors.threads import thread_map
-from shardwork.jobs.config.job import Input
+from shardwork.jobs.config.input import Input
+from shardwork.jobs.output.format import UNCOMPARED
 from shardwork.jobs.output.relocation import is_left_behind
-from shardwork.jobs.output.state import Output, OutputState
+from shardwork.jobs.output.state import OutputFolder, OutputState
 from shardwork.jobs.planning.fingerprints import Fingerprints, Seen
 
 _CONTROLS = 8
@@ -63,7 +64,7 @@ class _Unconfirmed:
 class ListingDiff:
     """The comparison of one listing with an output's plan, in bounded memory."""
 
-    def __init__(self, output: Output, state: OutputState) -> None:
+    def __init__(self, output: OutputFolder, state: OutputState) -> None:
         self._output = output
         self._state = state
         self._units = list(state.plan.rows)
@@ -107,6 +108,11 @@ class ListingDiff:
         """The changes, once the listing has ended. `covers` tells if it looked where a file was."""
         found = self._unconfirmed(covers if not given.prepared else lambda uri: True)
         self._look_up(found, covers, given)
+        if self._differing and self._state.plan.was_compared:
+            raise SetupError(
+                f"{uris.display(min(self._differing))} has changed, and this output's rows no "
+                "longer go with their files. Keep to input.on_change: by_id, or use --overwrite."
+            )
         changes = InputChanges(removed=list(found.gone), outside=found.outside)
         if changes.outside:
             changes.warnings.append(
@@ -230,6 +236,8 @@ class ListingDiff:
                 if split.uri not in accepted:
                     if not split.start:
                         yield split.uri, split.version
+                elif accepted[split.uri] == UNCOMPARED:
+                    continue
                 elif not format_of(split).is_one_row and not self._state.is_done(unit):
                     # The rest of a record file can be read only from the version that was split.
                     accepted[split.uri] = split.version

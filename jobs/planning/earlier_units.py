@@ -9,8 +9,8 @@ from shardwork.connectors.errors import FatalError, StoreError
 from shardwork.connectors.formats.base import Split
 from shardwork.connectors.listing import Listing
 from shardwork.connectors.threads import thread_map
-from shardwork.jobs.config.job import Input
-from shardwork.jobs.output.state import Output, OutputState
+from shardwork.jobs.config.input import Input
+from shardwork.jobs.output.state import OutputFolder, OutputState
 from shardwork.jobs.planning.diff import InputChanges, ListingDiff
 
 _UNITS_PER_LOOKUP = 4
@@ -24,7 +24,7 @@ class EarlierUnits:
     """
 
     def __init__(
-        self, output: Output, state: OutputState, listing: Listing, diff: ListingDiff
+        self, output: OutputFolder, state: OutputState, listing: Listing, diff: ListingDiff
     ) -> None:
         self._stores = output.stores.with_attempts(3)
         self._plan = state.plan

@@ -10,14 +10,17 @@ from shardwork.connectors.errors import StoreError
 from shardwork.connectors.formats.base import Split
 from shardwork.connectors.formats.registry import format_of
 from shardwork.connectors.stores.driver import Entry
+from shardwork.connectors.text import counted
 from shardwork.connectors.threads import thread_map
+from shardwork.jobs.config.input import compares_rows
 from shardwork.jobs.config.job import Job
 from shardwork.jobs.executors.sizing import Pool
 from shardwork.jobs.messages import RunContext, UnitOutcome, WorkItem
 from shardwork.jobs.output import source_column
-from shardwork.jobs.output.state import Output, OutputState
+from shardwork.jobs.output.state import OutputFolder, OutputState
 from shardwork.jobs.output.writer import Writer
 from shardwork.jobs.planning.diff import InputChanges
+from shardwork.jobs.planning.moved_rows import MovedRows
 from shardwork.jobs.worker.read import UnreadFile, rows_to_run
 
 SAMPLE_SPLITS = 8
@@ -93,11 +96,15 @@ def limit_rows(
 class FailedRows(WorkSource):
     """The work of a retry, which lists nothing and plans no unit."""
 
-    def __init__(self, output: Output, state: OutputState, causes: Collection[str]) -> None:
+    def __init__(
+        self, output: OutputFolder, state: OutputState, job: Job, causes: Collection[str]
+    ) -> None:
+        failed: dict[str, list[dict[str, str]]] = {}
         files_by_source: dict[str, dict[str, str | None]] = {}
         splits_by_unit: dict[str, list[Split]] = {}
         for unit, rows in output.failures(state, causes):
             splits = state.plan.splits(unit)
+            failed[unit] = rows if compares_rows(job.input) else []
             file_of = source_column.file_finder(splits)
             files_by_source[unit] = {row["source"]: file_of(row["source"]) for row in rows}
             files = set(files_by_source[unit].values())
@@ -107,17 +114,42 @@ class FailedRows(WorkSource):
         self.changes = _changes_since(output, state, list(by_file.values()))
         readable = by_file.keys() - {*self.changes.removed, *self.changes.changed}
         self._work_items = []
+        if compares_rows(job.input) and (
+            by_file.keys() - readable or _has_two_versions(splits_by_unit)
+        ):
+            self._find_moved(output, state, job, failed, set(by_file))
+            files_by_source = {}
         for unit, files_of_unit in files_by_source.items():
             redo = frozenset(source for source, file in files_of_unit.items() if file in readable)
             if not redo:
                 continue
             splits = [split for split in splits_by_unit[unit] if split.uri in readable]
-            is_complete = unit not in state.partial
+            is_complete = unit not in state.partial and unit not in state.plan.closed
             self._work_items.append(
                 WorkItem(unit, splits, len(redo), has_part=True, redo=redo, is_complete=is_complete)
             )
         self.rows = sum(work.rows for work in self._work_items)
         self.sample = [work.splits[0] for work in self._work_items[:SAMPLE_SPLITS]]
+
+    def _find_moved(
+        self,
+        output: OutputFolder,
+        state: OutputState,
+        job: Job,
+        failed: dict[str, list[dict[str, str]]],
+        files: set[str],
+    ) -> None:
+        self.changes = InputChanges()
+        all_rows = [row for rows in failed.values() for row in rows]
+        moved = MovedRows(output.own_stores, job, all_rows, files)
+        for unit, rows in failed.items():
+            work = moved.work_item(unit, rows, is_complete=unit not in state.partial)
+            self._work_items += [work] if work.rows else []
+        if lacking := len(all_rows) - sum(work.rows for work in self._work_items):
+            self.changes.warnings.append(
+                f"The input has changed, and has no record or several for the id of "
+                f"{counted(lacking, 'failed row')}."
+            )
 
     def store(self, writer: Writer, *, in_background: bool) -> None:
         writer.amend_plan([], self.changes.accepted)
@@ -126,7 +158,14 @@ class FailedRows(WorkSource):
         return iter(self._work_items)
 
 
-def _changes_since(output: Output, state: OutputState, splits: list[Split]) -> InputChanges:
+def _has_two_versions(splits_by_unit: dict[str, list[Split]]) -> bool:
+    versions = {
+        (split.uri, split.version) for splits in splits_by_unit.values() for split in splits
+    }
+    return len(versions) > len(dict(versions))
+
+
+def _changes_since(output: OutputFolder, state: OutputState, splits: list[Split]) -> InputChanges:
     """What has become of the files of failed rows.
 
     A media file is read as it is now, since fixing it is the usual reason for a retry. A changed
@@ -156,7 +195,7 @@ def _changes_since(output: Output, state: OutputState, splits: list[Split]) -> I
     return changes
 
 
-def _current_version(output: Output, uri: str) -> str | None:
+def _current_version(output: OutputFolder, uri: str) -> str | None:
     """A file's version: None if it is gone, or empty if the store fails and a worker must check."""
     try:
         entry = output.own_stores.with_attempts(3).stat(uri)

@@ -16,7 +16,7 @@ from shardwork.connectors.text import counted
 from shardwork.jobs.config.job import Job
 from shardwork.jobs.executors.sizing import Pool
 from shardwork.jobs.messages import UnitOutcome, WorkItem
-from shardwork.jobs.output.state import Output, OutputState
+from shardwork.jobs.output.state import OutputFolder, OutputState
 from shardwork.jobs.output.writer import Writer
 from shardwork.jobs.planning import discovery
 from shardwork.jobs.planning.diff import InputChanges, ListingDiff
@@ -47,7 +47,13 @@ class Planner(WorkSource):
     """The work of a run: the unfinished units of earlier runs, and units for new files."""
 
     def __init__(
-        self, job: Job, output: Output, before: OutputState, listing: Listing, *, is_full: bool
+        self,
+        job: Job,
+        output: OutputFolder,
+        before: OutputState,
+        listing: Listing,
+        *,
+        is_full: bool,
     ) -> None:
         """List until there is work. `is_full` if `--limit` allows no more."""
         self._job = job

@@ -12,13 +12,15 @@ from shardwork.connectors.threads import thread_map
 from shardwork.inference.tasks.registry import load_task
 from shardwork.jobs.config.job import Job, task_of
 from shardwork.jobs.output.format import StoredJob
-from shardwork.jobs.output.state import Output
+from shardwork.jobs.output.state import OutputFolder
 
 _log = logging.getLogger(__name__)
 
 
 def with_prepared_input(stores: Stores, job: Job) -> Job:
     """The job, marked if its input is the output of `prepare`."""
+    if job.input.output:
+        return job
     folders = list(dict.fromkeys(_folder(uris.redact(uri)) for uri in job.input.uri))
     found = list(filter(None, thread_map(partial(_prepare_job, stores), folders)))
     if not found:
@@ -30,7 +32,9 @@ def with_prepared_input(stores: Stores, job: Job) -> Job:
             "input.uri: the output of `prepare` must be a job's only input, since another could "
             "hold the same rows. Prepare them together, or run them into separate outputs."
         )
-    prepared_for = load_task(found[0].settings["task"])
+    prepared_for = load_task(found[0].settings["task"]).with_kind(
+        found[0].settings.get("input.kind")
+    )
     media_field = found[0].settings["input.media"]
     has_media = prepared_for.has_media(media_field)
     wanted = task_of(job).media
@@ -44,6 +48,8 @@ def with_prepared_input(stores: Stores, job: Job) -> Job:
         _log.warning("Warning: `prepare` has not finished, so these are only its rows so far.")
     # Ids, slices and languages were fixed by `prepare`, whatever fields this job still names.
     media = (job.input.media or media_field or MEDIA) if has_media else None
+    if job.input.kind and not job.input.media:
+        media = None
     # It has also extracted the audio track, if one was named.
     extracted = found[0].settings.get("input.audio_track")
     track = job.input.audio_track
@@ -65,7 +71,7 @@ def _prepare_job(stores: Stores, folder: str) -> StoredJob | None:
         return None
     # The permissions on a corpus need not cover a name that it does not have.
     with suppress(StoreError):
-        stored_job = Output(stores, folder).read_job_file()
+        stored_job = OutputFolder(stores, folder).read_job_file()
         if stored_job and stored_job.is_prepared:
             return stored_job
     return None

@@ -1,9 +1,10 @@
 """Groups new files into units that take seconds each, with several for every worker."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import accumulate, islice
+from itertools import accumulate, chain, islice
 
 from shardwork.connectors import uris
 from shardwork.connectors.blame import needs_control
@@ -11,6 +12,7 @@ from shardwork.connectors.errors import SetupError, StoreError
 from shardwork.connectors.formats.base import Split
 from shardwork.connectors.formats.compression import is_compressed
 from shardwork.connectors.formats.registry import format_of, split_file
+from shardwork.connectors.parts import partition_folder
 from shardwork.connectors.stores.client import Stores
 from shardwork.connectors.stores.outage import OutageProbe
 from shardwork.connectors.threads import thread_map
@@ -45,6 +47,20 @@ def plan_units(
     stores: Stores, job: Job, files: Sequence[Split], size: UnitSize, *, taper: bool
 ) -> Iterator[list[Split]]:
     """The units of some files. The last files `taper`, so that the workers end together."""
+    if not job.partition_by:
+        return _units(stores, job, files, size, taper=taper)
+    partitions = defaultdict(list)
+    for file in files:
+        partitions[partition_folder(file.uri, job.partition_by)].append(file)
+    return chain.from_iterable(
+        _units(stores, job, some, size, taper=taper and number == len(partitions))
+        for number, some in enumerate(partitions.values(), 1)
+    )
+
+
+def _units(
+    stores: Stores, job: Job, files: Sequence[Split], size: UnitSize, *, taper: bool
+) -> Iterator[list[Split]]:
     if not (job.reads_records and files):
         return group_media(files, size, taper=taper)
     probe = OutageProbe(stores, lambda: [file.uri for file in files])

@@ -6,16 +6,18 @@ from typing import Any, NamedTuple
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import RowError, SetupError, StoreError
+from shardwork.connectors.field_paths import field_value, is_missing, top_key
 from shardwork.connectors.formats.base import Fields, Split
 from shardwork.connectors.formats.batches import Record
 from shardwork.connectors.formats.registry import format_of, read_records
 from shardwork.connectors.parts import MEDIA
 from shardwork.connectors.stores.client import Stores
-from shardwork.connectors.text import storable
 from shardwork.inference.languages import iso_code
 from shardwork.inference.rows import RowInput
-from shardwork.jobs.config.job import Input, Job, task_of
+from shardwork.jobs.config.input import Input
+from shardwork.jobs.config.job import Job, task_of
 from shardwork.jobs.output import source_column
+from shardwork.jobs.worker.chained_rows import KEY_FIELDS
 
 
 class Row(NamedTuple):
@@ -29,9 +31,11 @@ class Row(NamedTuple):
 
 def wanted_fields(job: Job) -> Fields:
     given = job.input
-    if task_of(job).media.is_record or given.prepared:
+    task = task_of(job)
+    if task.media.is_record or task.has_given_kind or given.prepared:
         return None
     names = [given.media, given.id, given.offset, given.duration, given.language, *given.keep]
+    names += KEY_FIELDS if given.output else ()
     return frozenset(filter(None, names))
 
 
@@ -45,7 +49,7 @@ def split_rows(stores: Stores, job: Job, split: Split, limit: int | None = None)
 
 def media_uris(stores: Stores, job: Job, split: Split, limit: int = 2) -> list[str]:
     """A few of the objects that a split's rows point at."""
-    if format_of(split).has_own_keys:
+    if job.input.prepared or format_of(split).has_keys:
         return [split.uri]
     try:
         rows = split_rows(stores.with_attempts(3), job, split, limit)
@@ -62,19 +66,28 @@ def file_row(given: Input, split: Split) -> Row:
 
 def record_row(given: Input, split: Split, record: Record) -> Row:
     """A manifest's row, or the error in its media, slice or language."""
-    source = source_column.of_record(storable(split.source_uri), record.position)
+    source = source_column.of_record(split.source_name, record.position)
     fields = record.fields
     if isinstance(fields, RowError):
         return Row(source, fields)
-    if format_of(split).has_own_keys:
+    if given.prepared:
         return _prepared_row(given, fields)
+    manifest = split.uri
+    if given.output:
+        # Its paths are as the earlier job's manifest had them.
+        source = fields["source"]
+        manifest = source.rpartition("#")[0] or source
     if not given.media:
         return Row(source, RowInput(fields))
     try:
-        media = _media(given.media, fields, split.uri)
+        media = _media(
+            given.media, fields, f"{given.media_root}/" if given.media_root else manifest
+        )
         language = _language(fields, given.language)
         offset = _seconds(fields, given.offset) or 0.0
-        duration = _seconds(fields, given.duration)
+        # As NeMo reads them, 0 and -1 are the whole file.
+        is_whole = _value(fields, given.duration) in (-1, "-1", "-1.0")
+        duration = None if is_whole else _seconds(fields, given.duration) or None
     except RowError as error:
         return Row(source, error)
     input = RowInput(fields, given.media, offset, duration, language, audio_track=given.audio_track)
@@ -100,7 +113,7 @@ def _prepared_row(given: Input, stored: dict[str, Any]) -> Row:
 
 
 def _media(name: str, fields: dict[str, Any], manifest: str) -> str | bytes:
-    value = fields.get(name)
+    value = field_value(fields, name)
     # Hugging Face datasets store media as {bytes, path}, with either one set.
     if isinstance(value, dict):
         value = value["bytes"] if isinstance(value.get("bytes"), bytes) else value.get("path")
@@ -111,21 +124,28 @@ def _media(name: str, fields: dict[str, Any], manifest: str) -> str | bytes:
             return uris.resolve(value.strip(), manifest)
         except SetupError as error:
             raise RowError("invalid_record", str(error)) from error
-    problem = "holds no path, URI or bytes" if name in fields else f"is not among {list(fields)}"
+    problem = (
+        "holds no path, URI or bytes" if top_key(name, fields) else f"is not among {list(fields)}"
+    )
     raise RowError("invalid_record", f"The field {name!r} (input.media) {problem}.")
 
 
+def _value(fields: dict[str, Any], name: str | None) -> Any:
+    value = field_value(fields, name) if name else None
+    return None if is_missing(value) or value == "" else value
+
+
 def _language(fields: dict[str, Any], name: str | None) -> str | None:
-    tag = fields.get(name) if name else None
+    tag = _value(fields, name)
     try:
-        return None if tag in (None, "") else iso_code(str(tag))
+        return None if tag is None else iso_code(str(tag))
     except ValueError as error:
         raise RowError("invalid_record", f"The field {name!r}: {error}.") from error
 
 
 def _seconds(fields: dict[str, Any], name: str | None) -> float | None:
-    value = fields.get(name) if name else None
-    if value is None or value == "":
+    value = _value(fields, name)
+    if value is None or value in ("nan", "NaN"):
         return None
     try:
         seconds = math.nan if isinstance(value, bool) else float(value)

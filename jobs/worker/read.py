@@ -1,6 +1,6 @@
 """Reads the rows of a work item, by columns."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
@@ -13,19 +13,19 @@ import pyarrow.compute as pc
 from shardwork.connectors import tables, uris
 from shardwork.connectors.blame import needs_control
 from shardwork.connectors.errors import FatalError, RowError, StoreError
+from shardwork.connectors.field_paths import field_value
 from shardwork.connectors.formats.base import Split
 from shardwork.connectors.formats.batches import Indices, RowBatch, errors_among, failed_row
-from shardwork.connectors.formats.registry import format_of
+from shardwork.connectors.formats.registry import read_split
 from shardwork.connectors.stores.client import Stores
 from shardwork.connectors.stores.driver import Entry
 from shardwork.connectors.stores.outage import OutageProbe
-from shardwork.connectors.text import storable
 from shardwork.connectors.threads import prefetch
 from shardwork.inference.columns import input_batch
 from shardwork.inference.rows import kept_column
 from shardwork.jobs.messages import RunContext, WorkItem
 from shardwork.jobs.output import source_column
-from shardwork.jobs.worker import fields, media_rows
+from shardwork.jobs.worker import chained_rows, fields, media_rows
 from shardwork.jobs.worker.media_rows import Row
 
 T = TypeVar("T")
@@ -52,6 +52,11 @@ class Rows:
     def __len__(self) -> int:
         return len(self.columns)
 
+    def with_sources(self, others: Mapping[str, str]) -> "Rows":
+        sources = [others.get(source, source) for source in self.columns["source"].to_pylist()]
+        place = self.columns.schema.get_field_index("source")
+        return replace(self, columns=self.columns.set_column(place, "source", pa.array(sources)))
+
     def take(self, indices: Indices) -> "Rows":
         if len(indices) == len(self):
             return self
@@ -75,6 +80,8 @@ def rows_to_run(context: RunContext, work: WorkItem) -> list[Rows]:
         stays = pc.is_in(pa.array(map(source_column.of_split, splits), pa.string()), written)
         splits = [split for split, skip in zip(splits, stays.to_pylist(), strict=True) if not skip]
     found = _Reader(context, work).read(splits)
+    if work.earlier_sources:
+        found = [rows.with_sources(work.earlier_sources) for rows in found]
     if len(written):
         found = _where(found, pc.invert(pc.is_in(_sources(found), written)))
     if work.redo and not work.is_complete:
@@ -145,13 +152,13 @@ class _Reader:
         self._context = context
         self._work = work
         self._given = given = context.job.input
-        self._kept = {
-            name: context.full_schema.field(kept_column(name)).type for name in given.keep
-        }
+        schema = context.full_schema
+        self._kept = {name: schema.field(kept_column(name, schema.names)) for name in given.keep}
         self._takes_records = context.takes_records
         self._fields = media_rows.wanted_fields(context.job)
         if self._takes_records and context.input_schema:
             names = [*context.input_schema.names, given.id, *given.keep]
+            names += chained_rows.KEY_FIELDS if given.output else ()
             self._fields = frozenset(filter(None, names))
         others = (*work.splits, *context.probe_splits)
         self._probe = outage_probe(
@@ -171,7 +178,7 @@ class _Reader:
 
         def read(stores: Stores) -> list[Rows]:
             try:
-                with closing(format_of(split).read(stores, split, self._fields)) as batches:
+                with closing(read_split(stores, split, self._fields)) as batches:
                     rows = [self._of_batch(split, batch) for batch in batches]
             except StoreError:
                 _check_version(stores, split, must_exist=False)
@@ -204,9 +211,7 @@ class _Reader:
         if work.redo and source not in work.redo:
             raise FatalError(f"The failed rows cannot be read again. {error}") from error
         # Only a later listing shows that a file is gone. And one that was split has been readable.
-        is_unread = split.size and (
-            error.cause == "missing" or source != storable(split.source_uri)
-        )
+        is_unread = split.size and (error.cause == "missing" or source != split.source_name)
         if is_unread and needs_control(error.cause) and split.uri not in work.gone:
             raise UnreadFile(split.uri, context.message(error))
         no_data = self._of_batch(split, failed_row(0, error)).data
@@ -222,7 +227,8 @@ class _Reader:
         return self._of_rows(rows, ids, folders)
 
     def _of_batch(self, split: Split, batch: RowBatch) -> Rows:
-        if format_of(split).has_own_keys:
+        given = self._given
+        if given.prepared:
             return self._of_prepared(split, batch)
         schema = self._context.input_schema
         data: list[Row] | RowBatch | pa.RecordBatch
@@ -235,11 +241,14 @@ class _Reader:
         else:
             data = batch
             batch.records()
-        columns = {
-            "id": fields.record_ids(self._given, split, batch),
-            "source": source_column.of_records(storable(split.source_uri), batch.positions),
-            **fields.kept_from_batch(self._kept, split, batch, unfit),
-        }
+        if given.output:
+            ids, sources = chained_rows.ids(split, batch), chained_rows.sources(split, batch)
+            unfit |= chained_rows.passed_errors(batch)
+        else:
+            ids = fields.record_ids(given, split, batch, unfit)
+            sources = source_column.of_records(split.source_name, batch.positions)
+        kept = fields.kept_from_batch(self._kept, split, batch, unfit)
+        columns = {"id": ids, "source": sources, **kept}
         return Rows(pa.record_batch(columns), unfit | batch.errors, data)
 
     def _of_prepared(self, split: Split, batch: RowBatch) -> Rows:
@@ -252,7 +261,8 @@ class _Reader:
             if stored and self._kept:
                 values = uris.partitions(row.source) | media_rows.prepared_record(stored)
                 values = {
-                    name: stored.get(kept_column(name), values.get(name)) for name in self._kept
+                    name: stored.get(kept_column(name, stored), field_value(values, name))
+                    for name in self._kept
                 }
             kept.append(values)
         return self._of_rows(rows, ids, kept)
@@ -263,9 +273,9 @@ class _Reader:
             "id": pa.array(ids, pa.string()),
             "source": pa.array([row.source for row in rows], pa.string()),
         }
-        for name, type in self._kept.items():
+        for name, field in self._kept.items():
             values = [one.get(name) for one in kept]
-            columns[kept_column(name)] = fields.kept_from_values(name, type, values, errors)
+            columns[field.name] = fields.kept_from_values(name, field.type, values, errors)
         return Rows(pa.record_batch(columns), errors, rows)
 
 

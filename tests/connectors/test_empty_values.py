@@ -48,7 +48,7 @@ def test_a_file_that_the_release_planned_keeps_its_row_numbers(tmp_path, monkeyp
         yield from (first, first.rest._replace(rows=2))
 
     with monkeypatch.context() as release:
-        release.setattr(FORMATS[f"{kind}2"], "split", splits_of_the_release)
+        release.setattr(FORMATS[f"{kind}3"], "split", splits_of_the_release)
         run(job, limit=1)
     put(tmp_path / f"in/new.{kind}", data)
     run(job)
@@ -62,4 +62,4 @@ def test_no_column_is_lost_under_a_title_row(tmp_path):
     put(tmp_path / "in/index.csv", ",text,\n0,a,\n")
     summary = run(echo_job(tmp_path, input__id=None, limits__max_failure_rate=1))
     assert errors(tmp_path / "out").keys() == {"title.csv#0", "title.csv#1"}
-    assert "header must be the first row" in summary.examples["invalid_record"]
+    assert "input.skip_rows" in summary.examples["invalid_record"]

@@ -82,6 +82,16 @@ class TestOnARayThatIsRunning:
         assert duckdb.sql(f"select count(*) from '{out}/**/*.parquet'").fetchall() == [(40,)]
         assert ray.data.read_parquet(str(out)).count() == 40
 
+    def test_a_dataset_goes_in_and_comes_out(self, job):
+        job = changed(job, input={"id": "id", "on_change": "by_id"})
+        for count, blocks, new in ((20, 3, 20), (20, 2, 0), (25, 4, 5)):
+            dataset = ray.data.range(count, override_num_blocks=blocks)
+            assert shardwork.run(job, input=dataset).processed == new
+        ids = shardwork.Output(job["output"]).to_ray(["id"]).take_all()
+        assert sorted(int(row["id"]) for row in ids) == list(range(25))
+        with pytest.raises(shardwork.JobError, match=r"needs input\.id"):
+            shardwork.run(changed(job, input={}), input=dataset)
+
     def test_each_status_has_its_exception_and_the_cluster_is_freed(self, job, tmp_path, capfd):
         before = process_state()
         with pytest.raises(shardwork.JobError, match="0 fit on the cluster"):

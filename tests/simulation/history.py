@@ -37,6 +37,8 @@ _TUNING = {
     "listing_pause_seconds": 0,
     "jsonl_sample_bytes": 256,
     "range_bytes": 4096,
+    "tar_walk_bytes": 16_000,
+    "compared_rows": 8,
 }
 _FAULTS = {
     "records": models.MODEL_FAULTS,
@@ -45,9 +47,9 @@ _FAULTS = {
 }
 
 
-def check_history(seed, *, print_all=False):
+def check_history(seed, source=None, *, print_all=False):
     """Raises AssertionError if the promise breaks. Returns all that happened, to compare."""
-    history = History(seed)
+    history = (source or History)(seed)
     with (
         history.machine.installed(seed),
         mock.patch.object(HttpBackend, "connect", return_value=models.Client()),
@@ -67,7 +69,7 @@ def check_history(seed, *, print_all=False):
     assert not history.violations, (
         f"Seed {seed} ({history.kind}): {history.violations[0]}\n"
         + "\n".join(history.story)
-        + f"\nTo replay: python -m tests.simulation --seed {seed}"
+        + f"\nTo replay: python -m tests.simulation --seed {seed} --source {history.SOURCE}"
     )
     return history
 
@@ -90,9 +92,12 @@ class ShufflingExecutor(InProcessExecutor):
 
 
 class History:
+    SOURCE = "files"
+    KINDS = ("records", "records", "recordings", "endpoint")
+
     def __init__(self, seed):
         self.chance = random.Random(seed)
-        self.kind = self.chance.choice(["records", "records", "recordings", "endpoint"])
+        self.kind = self.chance.choice(self.KINDS)
         self.machine = Machine()
         self.bucket = Bucket(self._check_change)
         self.story, self.traces, self.violations, self.log = [], [], [], io.StringIO()
@@ -160,14 +165,20 @@ class History:
             if not row["error"]:
                 self._successes[row["id"]] = row
 
+    def _file_of(self, row):
+        return row["source"].rpartition("/")[2].partition("#")[0]
+
     def _check_row(self, row):
-        file = row["source"].rpartition("/")[2].partition("#")[0]
+        file = self._file_of(row)
         if row["error"] == "missing" and file in self.deleted:
             return
         cause = self.files[file].get(row["id"], "unknown")
         self._require(row["error"] == cause, f"{row} should have the error {cause}.")
         if not cause:
-            self._require(row["answer"] == row["id"].removesuffix(".wav"), f"{row} is mixed up.")
+            self._require(
+                row["answer"] == row["id"].rpartition("/")[2].removesuffix(".wav"),
+                f"{row} is mixed up.",
+            )
 
     def _check_complete(self):
         """Each file that has been begun is there whole, or is gone and has a row that says so."""
@@ -192,32 +203,37 @@ class History:
         for some in [[one] for one in actions[:6]] if self.kind == "recordings" else [actions]:
             self._add_file(some)
 
+    def _path(self, name):
+        return name
+
     def _add_file(self, actions):
         faults = _FAULTS[self.kind]
         number = next(self._numbers)
         if self.kind == "recordings":
             (action,) = actions
             name = f"{number}.wav"
-            self.files[name] = {name: "corrupt" if action == "invalid" else faults.get(action)}
+            self.files[name] = {
+                self._path(name): "corrupt" if action == "invalid" else faults.get(action)
+            }
             data = b"noise" if action == "invalid" else _recording(number, action or "good")
         else:
             name, data = f"{number}.jsonl", b""
             causes = self.files[name] = {}
             for row, action in enumerate(actions):
                 if action == "invalid":
-                    causes[f"{name}#{len(data)}"] = "invalid_record"
+                    causes[f"{self._path(name)}#{len(data)}"] = "invalid_record"
                     data += b"{not json\n"
                 else:
                     causes[id := f"{number}-{row}"] = faults.get(action)
                     data += json.dumps({"id": id, "do": action or "good"}).encode() + b"\n"
         self.story.append(f"add {name}: {actions}")
-        self.bucket.put(f"{self._root}/{name}", data)
+        self.bucket.put(f"{self._root}/{self._path(name)}", data)
 
     def _delete_input(self):
         if names := [name for name in self.files if name not in self.deleted]:
             self.deleted.add(name := self.chance.choice(names))
             self.story.append(f"delete {name}")
-            self.bucket.remove(f"{self._root}/{name}")
+            self.bucket.remove(f"{self._root}/{self._path(name)}")
 
     def _move(self):
         old, self._root = self._root, f"s3://bucket/in{next(self._roots)}"
@@ -279,7 +295,7 @@ class History:
         leases = list(self.machine.leases)
         summary = None
         try:
-            summary = execute(self._job(), RunOptions(**options), runtime)
+            summary = execute(build_job(self._settings()), RunOptions(**options), runtime)
             self.story.append(f"  ends with {summary.rows} rows")
         except ShardworkError as error:
             self.story.append(f"  exits {error.exit_status}: {error}")
@@ -344,7 +360,7 @@ class History:
                 machine.leases = beating
                 self.story.append("  goes on")
 
-    def _job(self):
+    def _settings(self):
         chance = self.chance
         job = {
             "task": "predict",
@@ -368,7 +384,7 @@ class History:
                 "input": self._root,
                 "clean": ["tests.simulation.models:clean"],
             }
-        return build_job(job)
+        return job
 
 
 def _recording(number, action):

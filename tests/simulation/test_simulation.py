@@ -13,6 +13,7 @@ from shardwork.jobs.output import state
 from shardwork.jobs.output.writer import Writer
 from shardwork.jobs.worker import isolation, read
 from tests.simulation.history import check_history
+from tests.simulation.sources import SOURCES
 
 SEEDS = 200
 AT_ONCE = 50
@@ -22,6 +23,12 @@ AT_ONCE = 50
 def test_no_history_breaks_the_promise(first):
     for seed in range(first, first + AT_ONCE):
         check_history(seed)
+
+
+@pytest.mark.parametrize("source", list(SOURCES)[1:])
+def test_nor_does_one_of_another_source(source):
+    for seed in range(20):
+        check_history(seed, SOURCES[source])
 
 
 @pytest.mark.parametrize("seed", range(4))

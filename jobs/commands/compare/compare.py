@@ -9,7 +9,6 @@ from pydantic import BaseModel, Field
 
 from shardwork.connectors.errors import SetupError
 from shardwork.jobs.commands.compare.join import IdJoin
-from shardwork.jobs.commands.database import DEFAULT_LIMITS, DatabaseLimits, TempDatabase
 from shardwork.jobs.commands.destination import page_destination
 from shardwork.jobs.commands.review.cards import Card, clipped
 from shardwork.jobs.commands.review.distances import of_json
@@ -19,6 +18,7 @@ from shardwork.jobs.commands.review.thumbnails import add_thumbnail
 from shardwork.jobs.commands.scoring.accuracy import AccuracyChange
 from shardwork.jobs.commands.scoring.top_rows import TopRows
 from shardwork.jobs.commands.scoring.wer import WordAligner
+from shardwork.jobs.output.database import DEFAULT_LIMITS, DatabaseLimits, TempDatabase
 from shardwork.jobs.output.reader import OutputReader
 
 _MAX_EXAMPLES = 5

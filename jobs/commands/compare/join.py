@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardwork.jobs.commands.compare import column_encoding
-from shardwork.jobs.commands.database import RowFile, TempDatabase
+from shardwork.jobs.output.database import RowFile, TempDatabase
 
 # A small join keeps the order of A, so its examples are A's first rows. Sorting a large one would
 # take several times the memory.

@@ -1,9 +1,10 @@
 """Copies an output's rows into another format, in any store."""
 
+import os
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
@@ -18,18 +19,23 @@ from pydantic import BaseModel
 from shardwork.connectors import uris
 from shardwork.connectors.errors import FatalError, SetupError
 from shardwork.connectors.threads import thread_map
-from shardwork.jobs.commands.database import repeated_keys
 from shardwork.jobs.commands.destination import destination
 from shardwork.jobs.commands.export import formats, subtitles
 from shardwork.jobs.commands.export.cues import Layout
+from shardwork.jobs.commands.export.nemo import nemo_lines
+from shardwork.jobs.commands.export.selection import SelectedRows, Selection
 from shardwork.jobs.commands.review.registry import reviewer_for
 from shardwork.jobs.commands.scoring.coco import CocoAnnotations
+from shardwork.jobs.output.database import repeated_keys
 from shardwork.jobs.output.reader import BATCH_ROWS, UNIT, OutputReader
 
-ExportFormat = Literal["parquet", "jsonl", "csv", "srt", "vtt", "rttm", "coco"]
+ExportFormat = Literal["parquet", "jsonl", "csv", "srt", "vtt", "rttm", "coco", "nemo"]
 
 _SUBTITLE_FORMATS = ("srt", "vtt")
-_PARQUET_FILE_NAME = re.compile(r"data-\d{5,}\.parquet")
+_PARQUET_FILE_NAME = re.compile(r"(?:[^/=]+=[^/]*/)*data-\d{5,}\.parquet")
+_TABLE_FORMATS = ("parquet", "jsonl", "csv")
+_MAX_PARTITIONS = 100_000
+_NO_SELECTION = Selection()
 
 
 @dataclass(frozen=True)
@@ -63,12 +69,14 @@ def export(
     reference: str | None = None,
     overwrite: bool = False,
     layout: Layout | None = None,
+    selection: Selection = _NO_SELECTION,
     sizes: ExportSizes = DEFAULT_SIZES,
 ) -> ExportResult:
     """Export an output. With no `format`, the extension of `to` decides."""
     reader = OutputReader(location, sizes.batch_rows)
     extension = _extension(to)
-    chosen = format or ("coco" if extension == "json" else extension)
+    by_extension = "coco" if extension == "json" else extension
+    chosen = format or ("parquet" if selection.partition_by else by_extension)
     if chosen not in get_args(ExportFormat):
         raise SetupError(f"Give --format: one of {', '.join(get_args(ExportFormat))}.")
     allowed = reviewer_for(reader.task_columns).export_formats
@@ -79,31 +87,50 @@ def export(
             f"{dropped and ' without '}{dropped}. Use one of "
             f"{', '.join(allowed)}."
         )
-    if reference and chosen != "coco":
-        raise SetupError("--reference gives the ids for --format coco.")
+    if reference and chosen not in ("coco", "nemo"):
+        raise SetupError("--reference gives the ids for --format coco, or the text for nemo.")
+    if chosen not in _TABLE_FORMATS and (
+        selection.explode or (selection.columns and chosen != "nemo")
+    ):
+        raise SetupError("--explode and --columns are for --format parquet, jsonl and csv.")
+    if selection.partition_by and (chosen != "parquet" or extension == "parquet"):
+        raise SetupError("--partition-by writes a folder, with --format parquet.")
     if layout and chosen not in _SUBTITLE_FORMATS:
         raise SetupError("--max-line-chars and --max-lines are for --format srt and vtt.")
-    exporter = _Exporter(reader, to, chosen, sizes, overwrite=overwrite)
+    exporter = _Exporter(reader, selection, to, chosen, sizes, overwrite=overwrite)
     if chosen in _SUBTITLE_FORMATS:
         exporter.write_subtitles(layout or Layout())
     elif chosen == "rttm":
         exporter.write_rttm()
+    elif chosen == "nemo":
+        exporter.write_nemo(reference and reader.kept_column("--reference", reference))
+    elif selection.partition_by:
+        exporter.write_partitions(selection.partition_by)
     elif chosen == "parquet":
         exporter.write_parquet()
     elif chosen == "coco":
         exporter.write_coco(CocoAnnotations(reference) if reference else None)
     else:
         exporter.write_text()
-    return exporter.result
+    return exporter.finish()
 
 
 class _Exporter:
     """Checks the destination of one export, and writes its files."""
 
     def __init__(
-        self, reader: OutputReader, to: str, format: str, sizes: ExportSizes, *, overwrite: bool
+        self,
+        reader: OutputReader,
+        selection: Selection,
+        to: str,
+        format: str,
+        sizes: ExportSizes,
+        *,
+        overwrite: bool,
     ) -> None:
         self._reader = reader
+        self._selection = selection
+        self._rows = SelectedRows(reader, selection)
         self._format = format
         self._sizes = sizes
         self._stores, self._uri = destination(to, reader)
@@ -114,7 +141,7 @@ class _Exporter:
         self._had_files = next(self._stores.list(self._uri + "/"), None) is not None
         names_folder = to.endswith("/") or self._had_files or self._is_local_folder()
         if names_folder and not self._writes_folder:
-            self._uri += "/results.json" if format == "coco" else f"/results.{format}"
+            self._uri += "/results.json" if format in ("coco", "nemo") else f"/results.{format}"
         is_file = self._stores.stat(self._uri) is not None
         if is_file and self._writes_folder:
             raise SetupError(f"{to} is a file, and --format {format} writes a folder.")
@@ -125,10 +152,55 @@ class _Exporter:
             raise SetupError(f"{name} exists. Choose another, or use --overwrite.")
         self.result = ExportResult(destination=name, format=format, warnings=reader.warnings)
 
+    def finish(self) -> ExportResult:
+        self.result.left_out |= +self._rows.left_out
+        return self.result
+
+    def write_nemo(self, reference: str | None) -> None:
+        tables = self._tables([*self._reader.schema.names, UNIT])
+        lines = nemo_lines(
+            self._reader, tables, reference, self._selection.columns, self._rows.left_out
+        )
+        with self._staged(self._uri) as path, path.open("wb") as file:
+            formats.write_lines(lines, file)
+
+    def write_partitions(self, keys: Sequence[str]) -> None:
+        import pyarrow.dataset as ds
+
+        schema, written = self._rows.schema, set()
+        if nested := [key for key in keys if pa.types.is_nested(schema.field(key).type)]:
+            raise SetupError(f"--partition-by: {nested[0]} has lists, and not single values.")
+        if len(keys) == len(schema):
+            raise SetupError("--partition-by leaves no column for the files. Add one to --columns.")
+        with tempfile.TemporaryDirectory(prefix="shardwork-") as folder:
+            parts = (batch for table in self._tables() for batch in table.to_batches())
+            try:
+                ds.write_dataset(
+                    pa.RecordBatchReader.from_batches(schema, parts),
+                    folder,
+                    format="parquet",
+                    partitioning=list(keys),
+                    partitioning_flavor="hive",
+                    file_options=ds.ParquetFileFormat().make_write_options(compression="zstd"),
+                    max_partitions=_MAX_PARTITIONS,
+                    max_open_files=128,
+                )
+            except (pa.ArrowException, OSError) as error:
+                raise FatalError(
+                    f"--partition-by: the folders cannot be written. {error}"
+                ) from error
+            for place, _, names in os.walk(folder):
+                for number, name in enumerate(sorted(names)):
+                    uri = f"{self._uri}{place.removeprefix(folder)}/data-{number:05}.parquet"
+                    self._stores.upload(Path(place, name), uri)
+                    written.add(uri)
+        self.result.files = len(written)
+        self._delete_stale_parquet(written)
+
     def write_text(self) -> None:
         with self._staged(self._uri) as path, path.open("wb") as file:
             if self._format == "csv":
-                formats.write_csv(self._tables(), self._reader.schema, file)
+                formats.write_csv(self._tables(), self._rows.schema, file)
             else:
                 formats.write_jsonl(self._tables(), file)
 
@@ -143,7 +215,7 @@ class _Exporter:
         self.result.left_out = dict(skipped)
 
     def write_parquet(self) -> None:
-        schema = self._reader.schema.remove_metadata()
+        schema = self._rows.schema
         groups = self._row_groups()
         first_group = next(groups, schema.empty_table())
         written: set[str] = set()
@@ -231,7 +303,7 @@ class _Exporter:
 
     def _delete_stale_parquet(self, written: set[str]) -> None:
         """Delete the extra files of an earlier, larger export, which would duplicate rows."""
-        for file in list(self._stores.list(f"{self._uri}/data-")):
+        for file in list(self._stores.list(f"{self._uri}/")):
             name = uris.below(self._uri, file.uri)
             if file.uri not in written and _PARQUET_FILE_NAME.fullmatch(name):
                 self._stores.delete(file.uri)
@@ -244,16 +316,20 @@ class _Exporter:
         plan = self._reader.state.plan
         inputs = (split.uri for unit in plan.rows for split in plan.splits(unit))
         if self._format == "parquet" and self._writes_folder:
-            replaces_input = any(uri.startswith(f"{self._uri}/data-") for uri in inputs)
+            replaces_input = any(
+                uri.startswith(f"{self._uri}/data-")
+                or _PARQUET_FILE_NAME.fullmatch(uris.below(self._uri, uri))
+                for uri in inputs
+            )
         else:
             replaces_input = self._uri in inputs
         if replaces_input:
             raise SetupError(f"{name} has the job's own input. Choose another place.")
 
     def _tables(self, columns: list[str] | None = None) -> Iterator[pa.Table]:
-        for table in self._reader.tables(columns):
+        for table in self._rows.tables(columns):
             self.result.rows += len(table)
-            yield table.drop_columns(UNIT)
+            yield table
 
     def _row_groups(self) -> Iterator[pa.Table]:
         buffered: list[pa.Table] = []

@@ -37,6 +37,10 @@ def write_jsonl(tables: Iterable[pa.Table], file: BinaryIO) -> None:
             file.write(_JSON.encode_lines(batch.to_pylist()))
 
 
+def write_lines(lines: Iterable[dict[str, Any]], file: BinaryIO) -> None:
+    file.writelines(_JSON.encode(line) + b"\n" for line in lines)
+
+
 def write_csv(tables: Iterable[pa.Table], schema: pa.Schema, file: BinaryIO) -> None:
     """Write CSV, with the byte order mark by which Excel recognizes UTF-8."""
     names = _as_cells(pa.chunked_array([schema.names])).to_pylist()

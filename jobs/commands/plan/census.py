@@ -2,19 +2,23 @@
 
 import random
 from collections import Counter
+from collections.abc import Iterable, Sequence
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import StoreError
 from shardwork.connectors.formats.base import Split
 from shardwork.connectors.formats.compression import is_compressed
 from shardwork.connectors.listing import Listing
+from shardwork.connectors.stores.driver import Entry
 from shardwork.inference.unit_size import UnitSize
+from shardwork.jobs.config.input import compares_rows
 from shardwork.jobs.config.job import Job
 from shardwork.jobs.messages import WorkItem
 from shardwork.jobs.output import source_column
-from shardwork.jobs.output.state import Output, OutputState
+from shardwork.jobs.output.state import OutputFolder, OutputState
 from shardwork.jobs.planning import discovery
-from shardwork.jobs.planning.diff import ListingDiff
+from shardwork.jobs.planning.diff import InputChanges, ListingDiff
+from shardwork.jobs.planning.new_rows import NewRows
 from shardwork.jobs.planning.pending import SAMPLE_SPLITS, pending_work
 from shardwork.jobs.planning.units import plan_units
 from shardwork.jobs.worker.media_rows import split_rows
@@ -26,7 +30,9 @@ _RECORD_UNITS_TO_READ = 16
 class Census:
     """One pass over the listing, which plans units as a run would and stores none."""
 
-    def __init__(self, job: Job, output: Output, before: OutputState, listing: Listing) -> None:
+    def __init__(
+        self, job: Job, output: OutputFolder, before: OutputState, listing: Listing
+    ) -> None:
         """List until there are new files, or to the end."""
         self._job = job
         self._output = output
@@ -46,6 +52,14 @@ class Census:
         self.sampled_units: list[list[Split]] = []
         self.warnings: list[str] = []
 
+        self._new_rows = None
+        if compares_rows(job.input) and before.parts:
+            self._new_rows = NewRows(job, output, before, listing)
+            self.new_files: list[Entry] = []
+            self._count_files(self._new_rows.files)
+            self._note(self._new_rows.changes)
+            self._add_pending_units(self._new_rows.work_items())
+            return
         self._list_more()
         while not (self.new_files or listing.ended):
             self._list_more()
@@ -53,11 +67,15 @@ class Census:
     @property
     def some_splits(self) -> list[Split]:
         """A few splits of the work. Empty if nothing is left."""
+        if self._new_rows:
+            return list(self._new_rows.sample)
         new = discovery.as_splits(self._job, self.new_files[:SAMPLE_SPLITS])
         return new or [unit[0] for unit in self.sampled_units[:SAMPLE_SPLITS]]
 
     def count(self, size: UnitSize) -> None:
         """Go through the rest of the listing."""
+        for splits in self._new_rows.new_units(size) if self._new_rows else ():
+            self._add_unit(splits, sum(split.rows for split in splits))
         while True:
             ended = self._listing.ended
             files = discovery.as_splits(self._job, self.new_files)
@@ -115,33 +133,38 @@ class Census:
 
     def _list_more(self) -> None:
         files = self._listing.batch()
-        self.files += len(files)
-        self.bytes += sum(file.size for file in files)
-        self.formats.update(_extension(file.uri) for file in files)
+        self._count_files(files)
         self.new_files = self._diff.new_files(files)
         if not self._listing.ended:
             return
         changes = self._diff.conclude(self._listing.covers, self._job.input)
         self.new_files += changes.new
+        self._note(changes)
+        before, left_out = self._before, changes.left_out
+        units = (unit for unit in before.plan.rows if not before.is_done(unit))
+        self._add_pending_units(pending_work(before, unit, left_out) for unit in units)
+        if unsplit := [uri for uri in before.plan.remainders if uri not in left_out]:
+            self.warnings.append(f"The rest of {uris.display(unsplit[0])} is not counted.")
+
+    def _count_files(self, files: Sequence[Entry]) -> None:
+        self.files += len(files)
+        self.bytes += sum(file.size for file in files)
+        self.formats.update(_extension(file.uri) for file in files)
+
+    def _note(self, changes: InputChanges) -> None:
         self.warnings += changes.warnings
         if changes.blocked:
             self.warnings.append(
                 f"A run would exit 1, since files changed after their rows were written, such as "
                 f"{uris.display(changes.blocked[0])}. See input.on_change."
             )
-        self._add_pending_units(changes.left_out)
 
-    def _add_pending_units(self, left_out: set[str]) -> None:
+    def _add_pending_units(self, work_items: Iterable[WorkItem | None]) -> None:
         """Count what earlier runs planned, once the listing has shown what is still there."""
-        before = self._before
-        for unit in before.plan.rows:
-            if before.is_done(unit) or not (work := pending_work(before, unit, left_out)):
-                continue
+        for work in filter(None, work_items):
             if work.has_part:
-                self._unit_of_partial |= dict.fromkeys(work.splits, unit)
+                self._unit_of_partial |= dict.fromkeys(work.splits, work.unit)
             self._add_unit(work.splits, work.rows)
-        if unsplit := [uri for uri in before.plan.remainders if uri not in left_out]:
-            self.warnings.append(f"The rest of {uris.display(unsplit[0])} is not counted.")
 
     def _add_unit(self, splits: list[Split], rows: int) -> None:
         self.rows += rows

@@ -54,6 +54,7 @@ class EstimateOptions(NamedTuple):
     price_per_hour: float | None = None
     price_per_request: float | None = None
     allow_change: bool = False
+    overwrite: bool = False
 
 
 class Estimate(BaseModel):
@@ -101,7 +102,7 @@ class _Estimator:
         self._preflight = preflight = Preflight(job, runtime, show)
         self._listing = preflight.open_input()
         state = preflight.output.load()
-        self._before = state if state.parts else OutputState()
+        self._before = state if state.parts and not options.overwrite else OutputState()
         preflight.resolve(self._before, allow_change=options.allow_change)
         self._job = preflight.job
         self._profile = build_backend(self._job).profile

@@ -28,14 +28,14 @@ from shardwork.jobs.messages import (
 )
 from shardwork.jobs.output import deletion
 from shardwork.jobs.output.format import RUNS
-from shardwork.jobs.output.state import Output
+from shardwork.jobs.output.state import OutputFolder
 from shardwork.jobs.worker.preprocess import preprocess
 
 _ENOUGH_SECONDS = 3
 
 
 @contextmanager
-def scratch_object(output: Output) -> Iterator[str]:
+def scratch_object(output: OutputFolder) -> Iterator[str]:
     """An object in a folder where workers can stage. Making it proves the output to be writable."""
     stores = output.stores
     folder = output.own(f"{RUNS}{uuid.uuid4().hex}")
@@ -53,7 +53,7 @@ def scratch_object(output: Output) -> Iterator[str]:
             deletion.empty_folders(stores, folders_made)
 
 
-def _folders_to_make(output: Output) -> list[str]:
+def _folders_to_make(output: OutputFolder) -> list[str]:
     folders = [output.own(RUNS), output.own("")]
     above = output.uri
     while not Path(above.removeprefix(uris.LOCAL) or "/").exists():

@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardwork.jobs.commands.database import TempDatabase
 from shardwork.jobs.commands.review.distances import Floats, floats, is_numeric
 from shardwork.jobs.commands.review.pages import number
 from shardwork.jobs.commands.review.reviewer import Measure
+from shardwork.jobs.output.database import TempDatabase
 
 MAX_VALUES = 5_000_000
 """Beyond this many numbers in all, as with embeddings, histograms are drawn from a sample."""

@@ -9,7 +9,6 @@ import pyarrow.compute as pc
 
 from shardwork.connectors import tables
 from shardwork.connectors.errors import SetupError
-from shardwork.jobs.commands.database import TempDatabase
 from shardwork.jobs.commands.destination import REPORT, page_destination
 from shardwork.jobs.commands.report.charts import Distributions, throughput_chart
 from shardwork.jobs.commands.review.cards import Card, clipped
@@ -19,6 +18,7 @@ from shardwork.jobs.commands.review.reviewer import Reviewer
 from shardwork.jobs.commands.review.thumbnails import add_thumbnail
 from shardwork.jobs.commands.scoring.accuracy import Accuracy, NoMatchingRows, Scorer, WorstRow
 from shardwork.jobs.commands.scoring.top_rows import TopRows
+from shardwork.jobs.output.database import TempDatabase
 from shardwork.jobs.output.format import COMMON_COLUMNS
 from shardwork.jobs.output.reader import OutputReader
 from shardwork.jobs.output.versions import rows_by_version

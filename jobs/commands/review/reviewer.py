@@ -72,7 +72,7 @@ class Reviewer:
 
     def report_columns(self, reader: OutputReader) -> list[str]:
         """The columns that a report reads besides the common ones."""
-        return [*map(kept_column, reader.kept_fields), *reader.answer_columns]
+        return [*reader.kept_columns, *reader.answer_columns]
 
     def measures(self, rows: pa.Table, answer_columns: Sequence[str]) -> list[Measure]:
         """What to chart for a table of succeeded rows."""
@@ -97,19 +97,25 @@ class Reviewer:
         field = wer_step(reader).get("reference")
         if field not in reader.kept_fields or "text" not in reader.answer_columns:
             return None
-        return field if is_text(reader.schema.field(kept_column(field)).type) else None
+        return (
+            field
+            if is_text(reader.schema.field(kept_column(field, reader.schema.names)).type)
+            else None
+        )
 
     def scorer(self, reader: OutputReader, reference: str, by: str | None, *, raw: bool) -> Scorer:
         """The scorer for `report --reference`. `by` is the column to group by."""
         column, step = reference_column(reader, reference), wer_step(reader)
-        is_the_steps = step and kept_column(step["reference"]) == column and not raw
+        is_the_steps = (
+            step and kept_column(step["reference"], reader.schema.names) == column and not raw
+        )
         aligner = WordAligner(step["normalizer"]) if is_the_steps else WordAligner.of(raw=raw)
         return WerScorer(column, by, aligner)
 
     def card(self, reader: OutputReader, row: Row) -> Card:
         """A succeeded row as a page shows it."""
         # Pages get forwarded, so they show only those input fields that the job kept.
-        kept = map(kept_column, reader.kept_fields[:_MAX_KEPT_FIELDS])
+        kept = reader.kept_columns[:_MAX_KEPT_FIELDS]
         names = [*kept, *reader.answer_columns[:_MAX_ANSWER_FIELDS]]
         return Card(row, fields=[(name, clipped(row[name], 300)) for name in names])
 

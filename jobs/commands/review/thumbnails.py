@@ -51,7 +51,12 @@ def _read_input(reader: OutputReader, row: Row) -> tuple[RowInput, Media]:
     current = stores.stat(split.uri)
     if not current or current.version != version:
         raise RowError("missing", "The file has changed since, or is gone.")
-    inputs = split_rows(stores, reader.job, split)
+    inputs = (
+        one
+        for of_file in splits
+        if of_file.uri == file
+        for one in split_rows(stores, reader.job, of_file)
+    )
     parsed = next(parsed for parsed in inputs if parsed.source == row["source"])
     if not isinstance(parsed.input, RowInput):
         raise parsed.input

@@ -31,7 +31,7 @@ class TranscriptReviewer(Reviewer):
     main_columns = ("text",)
     required_columns = ("segments",)
     card_columns = ("duration",)
-    export_formats = (*Reviewer.export_formats, "srt", "vtt", "rttm")
+    export_formats = (*Reviewer.export_formats, "srt", "vtt", "rttm", "nemo")
     compares_words = True
 
     differences_caption = "Struck words are A's, and underlined ones B's."

@@ -11,11 +11,12 @@ import pyarrow.parquet as pq
 from shardwork.connectors.errors import FatalError, SetupError, StoreError
 from shardwork.connectors.formats.base import BREAKS_OFF, Split
 from shardwork.connectors.formats.registry import format_of, read_records
-from shardwork.connectors.text import abbreviated_list, counted, storable
+from shardwork.connectors.formats.selection import unpack_positions
+from shardwork.connectors.text import abbreviated_list, counted
 from shardwork.connectors.threads import thread_map
 from shardwork.jobs.output import source_column
 from shardwork.jobs.output.format import IDENTITY
-from shardwork.jobs.output.state import Output, OutputState
+from shardwork.jobs.output.state import OutputFolder, OutputState
 
 FaultKind = Literal[
     "missing", "unreadable", "schema", "foreign", "rows", "stray", "unfinished", "corpus"
@@ -34,7 +35,9 @@ class InvalidPart(NamedTuple):
 class PartChecker:
     """Reads an output's parts, and compares their rows with the plan."""
 
-    def __init__(self, output: Output, state: OutputState, columns: pa.Schema, *, quick: bool):
+    def __init__(
+        self, output: OutputFolder, state: OutputState, columns: pa.Schema, *, quick: bool
+    ):
         self._output = output
         self._state = state
         self._quick = quick
@@ -84,7 +87,7 @@ class PartChecker:
         if foreign := _outside_splits(written - expected, unchecked):
             return f"has {counted(len(foreign), 'row')} of another unit, such as {min(foreign)}"
         missing = expected - written
-        if missing and unit not in self._state.partial:
+        if missing and unit not in self._state.partial and unit not in self._state.plan.closed:
             return f"lacks {counted(len(missing), 'row')}, such as {min(missing)}"
         return None
 
@@ -120,7 +123,9 @@ class PartChecker:
         if (placeholder := source_column.of_split(split)) in written:
             # It stands for the records that had not been read when the file went.
             return [placeholder, *(written - _outside_splits(written, [split]))]
-        positions = format.exact_positions(split)
+        positions: Iterable[int] | None = format.exact_positions(split)
+        if split.only is not None and not format.has_own_keys:
+            positions = unpack_positions(split.only).tolist()
         if positions is not None:
             sources = _sources(split, positions)
             # A truncated file ends with an error row that says so.
@@ -130,7 +135,7 @@ class PartChecker:
             self.skipped_records = True
             return None
         read = self._read_sources(split)
-        if read is None:
+        if read is None and self._state.plan.version(split) == split.version:
             self.unreadable_inputs.add(split.uri)
         return read
 
@@ -157,7 +162,7 @@ def _outside_splits(sources: set[str], splits: Sequence[Split]) -> set[str]:
     """The sources whose position lies in none of these splits of text files."""
     if any(format_of(split).has_own_keys for split in splits):
         return set()
-    ranges = {storable(split.source_uri): format_of(split).positions(split) for split in splits}
+    ranges = {split.source_name: format_of(split).positions(split) for split in splits}
     outside = set()
     for source in sources:
         file, _, position = source.rpartition("#")
@@ -174,5 +179,5 @@ def _as_stored(schema: pa.Schema) -> pa.Schema:
 
 
 def _sources(split: Split, positions: Iterable[int]) -> list[str]:
-    file = storable(split.source_uri)
+    file = split.source_name
     return [source_column.of_record(file, position) for position in positions]

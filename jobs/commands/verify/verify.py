@@ -11,15 +11,15 @@ from shardwork.connectors.errors import FatalError, SetupError, StoreError
 from shardwork.connectors.parts import STATE_FOLDER, SUCCESS, part_name, unit_of
 from shardwork.connectors.text import abbreviated_list, counted, storable
 from shardwork.connectors.threads import thread_map
-from shardwork.jobs.commands.database import repeated_keys
 from shardwork.jobs.commands.verify.part_check import FaultKind, InvalidPart, PartChecker
 from shardwork.jobs.config.load import build_job
 from shardwork.jobs.output import deletion
 from shardwork.jobs.output.counts import RowCounts
+from shardwork.jobs.output.database import repeated_keys
 from shardwork.jobs.output.format import INTENT
 from shardwork.jobs.output.lease import Lease
 from shardwork.jobs.output.reader import is_running, open_output
-from shardwork.jobs.output.state import Output, OutputState
+from shardwork.jobs.output.state import OutputFolder, OutputState
 from shardwork.jobs.output.writer import Writer
 from shardwork.jobs.planning import discovery
 from shardwork.jobs.planning.diff import ListingDiff
@@ -78,12 +78,12 @@ def verify(location: str, *, repair: bool = False, quick: bool = False) -> Verif
 class _Verifier:
     """Runs all checks on one output, and collects their faults and warnings."""
 
-    def __init__(self, output: Output, *, quick: bool) -> None:
+    def __init__(self, output: OutputFolder, *, quick: bool) -> None:
         self._output = output
         self._stored_job = output.require_job_file()
         self._result = VerifyResult(output=uris.display(output.uri))
         self._has_success_marker = output.own_stores.stat(output.success) is not None
-        # As in `Output.load`, list the parts before reading the plan, which a run writes first.
+        # As `load` does, list the parts before reading the plan, which a run writes first.
         hidden = (".", f"{STATE_FOLDER}/")
         self._names = [name for name in output.names() if not name.startswith(hidden)]
         self._state = OutputState(
@@ -161,7 +161,7 @@ class _Verifier:
             parts = counted(len(missing), "part")
             names = abbreviated_list([part_name(unit) for unit in missing])
             self._add_fault("unfinished", f"{parts} are not written yet: {names}.")
-        for unit in sorted(state.partial & state.parts.keys()):
+        for unit in sorted((state.partial & state.parts.keys()) - plan.closed):
             self._add_fault("unfinished", "has only some of its rows so far.", part_name(unit))
         if self._output.stores.stat(self._output.own(INTENT)):
             self._add_fault("unfinished", "A run stopped in the middle of a change.")
@@ -205,7 +205,7 @@ class _Verifier:
 
 
 def _repair(
-    output: Output, writer: Writer, result: VerifyResult, faults: Sequence[OutputFault]
+    output: OutputFolder, writer: Writer, result: VerifyResult, faults: Sequence[OutputFault]
 ) -> None:
     """Move damaged parts and stray files aside. A stray may be someone's, so none is deleted."""
     folder = f"{output.uri}/{SET_ASIDE_FOLDER}/{uuid.uuid4().hex[:8]}"

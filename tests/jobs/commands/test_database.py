@@ -15,7 +15,7 @@ import pytest
 
 from shardwork.connectors.errors import FatalError
 from shardwork.jobs.commands.compare.join import IdJoin
-from shardwork.jobs.commands.database import DatabaseLimits, TempDatabase, repeated_keys
+from shardwork.jobs.output.database import DatabaseLimits, TempDatabase, repeated_keys
 
 VALUES = [
     (pa.null(), None),

@@ -17,13 +17,13 @@ from selenium.webdriver.common.by import By
 
 from shardwork.connectors.errors import SetupError
 from shardwork.jobs.commands.compare.compare import compare
-from shardwork.jobs.commands.database import DatabaseLimits, TempDatabase
 from shardwork.jobs.commands.export.export import export
 from shardwork.jobs.commands.report.charts import Distributions
 from shardwork.jobs.commands.report.report import report
 from shardwork.jobs.commands.review.registry import reviewer_for
 from shardwork.jobs.commands.review.reviewer import Measure, Reviewer
 from shardwork.jobs.commands.scoring.wer import RatioEstimator
+from shardwork.jobs.output.database import DatabaseLimits, TempDatabase
 from tests.support.harness import changed, cli, echo_job, numbered, put, run, wait_for
 from tests.support.outputs import detections, photo, transcripts
 from tests.support.servers import require

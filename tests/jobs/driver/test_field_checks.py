@@ -8,11 +8,11 @@ from tests.support.harness import echo_job, jsonl, numbered, put, run
 
 @pytest.mark.parametrize(
     ("name", "data"),
-    [("a.jsonl", jsonl([{"ticket": {"id": 1}, "body": "a"}])), ("a.csv", "ticket,body\n1,a\n")],
+    [("a.jsonl", jsonl([{"ticket": {"number": 1}, "body": "a"}])), ("a.csv", "ticket,body\n1,a\n")],
 )
 def test_a_first_run_names_the_fields_that_exist(tmp_path, name, data):
     put(tmp_path / "in" / name, data)
-    with pytest.raises(JobError, match=r"input.id: .* 'ticket.id'.*\['body', 'ticket'\]"):
+    with pytest.raises(JobError, match=r"input.id: .* 'ticket.id'.*\['body', 'ticket'"):
         run(echo_job(tmp_path, input__id="ticket.id"))
     assert not list(tmp_path.glob("out/part-*"))
 

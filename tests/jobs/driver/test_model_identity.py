@@ -16,7 +16,7 @@ from shardwork.jobs.commands.status import job_to_retry, status
 from shardwork.jobs.config.load import build_job
 from shardwork.jobs.deploy.job_export import export_job
 from shardwork.jobs.deploy.serve import load_service
-from shardwork.jobs.output.state import Output
+from shardwork.jobs.output.state import OutputFolder
 from shardwork.jobs.output.versions import rows_by_version
 from tests.support.harness import (
     InProcessExecutor,
@@ -279,8 +279,8 @@ def test_counting_by_version_reads_no_part_even_during_a_run(tmp_path):
 
     def count(work):
         uri = f"file://{tmp_path}/out"
-        state = Output(tuned(), uri).load()
-        seen.append(rows_by_version(Output(tuned(lambda scheme: NoParts()), uri), state))
+        state = OutputFolder(tuned(), uri).load()
+        seen.append(rows_by_version(OutputFolder(tuned(lambda scheme: NoParts()), uri), state))
 
     seen = []
     run(versioned(tmp_path, "v1"), limit=4)

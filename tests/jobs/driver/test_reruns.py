@@ -163,7 +163,7 @@ def test_stored_defaults_outlive_a_change_of_default(job, out):
     put(out / "_shardwork/job.json", json.dumps(state))
     assert run(job).complete
     assert "an earlier default" in (out / "_shardwork/job.json").read_text()
-    put(out / "_shardwork/job.json", json.dumps({**state, "format": 2}))
+    put(out / "_shardwork/job.json", json.dumps({**state, "format": 3}))
     with pytest.raises(JobError, match="newer Shardwork"):
         run(job)
 

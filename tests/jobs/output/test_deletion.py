@@ -17,7 +17,7 @@ from shardwork.jobs.commands.status import status
 from shardwork.jobs.commands.verify.verify import verify
 from shardwork.jobs.output.format import HEARTBEAT
 from shardwork.jobs.output.lease import Lease
-from shardwork.jobs.output.state import Output
+from shardwork.jobs.output.state import OutputFolder
 from tests.support.drivers import Intercept
 from tests.support.gates import Gate, Reply
 from tests.support.harness import changed, echo_job, files, numbered, put, rows, run, tuned
@@ -166,7 +166,7 @@ def test_threads_that_commit_renew_the_lease_one_at_a_time(local):
         return call.proceed()
 
     stores = tuned(Intercept(limit_writes), lease_renew_seconds=0.2)
-    with Lease(Output(stores, f"{local.uri}/out")) as lease, ThreadPoolExecutor(32) as pool:
+    with Lease(OutputFolder(stores, f"{local.uri}/out")) as lease, ThreadPoolExecutor(32) as pool:
         is_down.set()
         time.sleep(0.5)
         checks = [pool.submit(lease.check) for _ in range(32)]

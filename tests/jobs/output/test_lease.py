@@ -9,13 +9,13 @@ import pytest
 from shardwork.connectors.errors import FatalError, StoreError
 from shardwork.jobs.output.format import HEARTBEAT
 from shardwork.jobs.output.lease import Lease
-from shardwork.jobs.output.state import Output
+from shardwork.jobs.output.state import OutputFolder
 from tests.support.drivers import Intercept
 from tests.support.harness import tuned
 
 
 def output_in(store, **tuning):
-    return Output(tuned(lease_renew_seconds=0.2, **tuning), f"{store.uri}/out")
+    return OutputFolder(tuned(lease_renew_seconds=0.2, **tuning), f"{store.uri}/out")
 
 
 def test_of_several_that_start_together_one_holds(store):

@@ -11,6 +11,7 @@ from collections import Counter
 import psutil
 import pytest
 
+from shardwork import Output
 from tests.support.harness import (
     changed,
     cli,
@@ -33,6 +34,7 @@ from tests.support.harness import (
     wait_for,
     wav,
 )
+from tests.support.tars import tar
 
 UNIT = 10
 # Two workers, each with a unit running and one on its way to the driver.
@@ -90,6 +92,40 @@ def test_kill_9_of_workers_coordinators_and_drivers(job, tmp_path, executor):
     assert committed
     assert committed.items() <= rows(out).items()
     assert len(journal(seen)) <= 800 + 4 * UNIT + 2 * IN_FLIGHT
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["tar", "by_id", "chained", "partitioned"])
+def test_kill_9_with_each_kind_of_source(job, tmp_path, source):
+    seen, out, ids = tmp_path / "seen", tmp_path / "out", set(map(str, range(300)))
+    put(tmp_path / "in/day=1/a.jsonl", numbered(300))
+    quick = changed(job, backend__options={})
+    if source == "tar":
+        put(tmp_path / "a.tar", tar({f"{id}.id": id for id in ids}))
+        job = changed(job, input=str(tmp_path / "a.tar"))
+    elif source == "by_id":
+        put(tmp_path / "in/day=1/a.jsonl", numbered(10))
+        run(job := changed(job, input__on_change="by_id"))
+        put(tmp_path / "in/day=1/a.jsonl", b"\n" + numbered(300))
+    elif source == "chained":
+        run(changed(quick, output=str(tmp_path / "first")))
+        job = changed(job, input={"output": str(tmp_path / "first")})
+    else:
+        job = changed(job, output={"uri": str(out), "partition_by": "day"})
+    with started("run", job_file(tmp_path, job)) as driver:
+        os.kill(after_more_rows(seen, 55), signal.SIGKILL)
+        after_more_rows(seen, 75)
+        committed = Output(out).to_arrow().to_pylist()
+        driver.kill()
+        driver.wait()
+    (tmp_path / "pause").unlink()
+    assert run(job).succeeded == 300
+    written = Output(out).to_arrow().to_pylist()
+    assert {row["id"] for row in written} == ids
+    assert committed
+    assert all(row in written for row in committed)
+    assert len(journal(seen)) <= 300 + UNIT + IN_FLIGHT
+    assert Output(out).verify().ok
 
 
 @pytest.mark.parametrize(

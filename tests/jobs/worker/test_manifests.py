@@ -107,9 +107,9 @@ def test_mistakes_in_field_names_are_reported_before_work(tmp_path):
     assert "input.offset is not set" in warnings[1]
 
 
-def test_semicolons_are_named_as_the_cause(tmp_path):
-    put(tmp_path / "in/m.csv", "id;audio\na;a.wav\n")
-    with pytest.raises(JobError, match="with commas"):
+def test_an_unknown_separator_is_named_as_the_cause(tmp_path):
+    put(tmp_path / "in/m.csv", "id:audio\na:a.wav\n")
+    with pytest.raises(JobError, match=r"input\.delimiter"):
         run(manifest_job(tmp_path))
 
 

@@ -12,13 +12,15 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
+import numpy as np
 import pyarrow as pa
 
-from shardwork.connectors.errors import FatalError
+from shardwork.connectors.errors import FatalError, SetupError
 
 if TYPE_CHECKING:
     import duckdb
 
+_POSITION = "_shardwork_position"
 _IPC_OPTIONS = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
 _IPC_READ_OPTIONS = pa.ipc.IpcReadOptions(use_threads=False)
 
@@ -71,6 +73,7 @@ class TempDatabase:
         self._limits = limits
         self._writers: dict[str, pa.RecordBatchStreamWriter] = {}
         self._queries = 0
+        self._connection: duckdb.DuckDBPyConnection | None = None
 
     def __enter__(self) -> Self:
         with _translate_disk_errors():
@@ -81,6 +84,8 @@ class TempDatabase:
         for writer in self._writers.values():
             with suppress(OSError):
                 writer.close()
+        if self._connection:
+            self._connection.close()
         self._folder.cleanup()
 
     def insert(self, name: str, rows: pa.Table) -> None:
@@ -119,6 +124,18 @@ class TempDatabase:
                 for batch in pa.ipc.open_stream(file, options=_IPC_READ_OPTIONS):
                     yield pa.Table.from_batches([batch])
             Path(result).unlink()
+
+    def matching(self, rows: pa.Table, condition: str) -> np.ndarray:
+        """The positions of the rows for which a user's SQL condition is true."""
+        import duckdb
+
+        self._connection = self._connection or self._connect(self._limits.max_memory_bytes)
+        numbered = rows.append_column(_POSITION, pa.array(np.arange(len(rows))))
+        try:
+            found = self._connection.from_arrow(numbered).filter(condition).project(_POSITION)
+            return np.sort(found.to_arrow_table()[_POSITION].to_numpy())
+        except (duckdb.Error, pa.ArrowException) as error:
+            raise SetupError(f"--where: {str(error).strip()[:500]}") from None
 
     def repeated_values(self, table: str, column: str) -> Iterator[tuple[str, int]]:
         """Yield each value that a column holds more than once, with its count, in sorted order."""
