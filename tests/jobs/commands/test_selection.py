@@ -1,6 +1,8 @@
 """Choosing what `export` writes, NeMo manifests, and `status --watch`."""
 
 import json
+import subprocess
+import sys
 
 import pyarrow.dataset as ds
 import pytest
@@ -18,6 +20,8 @@ from tests.support.harness import (
     started,
     wait_for,
 )
+from tests.support.loopback import ROOT
+from tests.support.servers import require
 
 
 @pytest.fixture
@@ -83,6 +87,21 @@ def test_a_nemo_line_says_where_its_audio_is(tmp_path, keep):
     assert (line["offset"], line["duration"]) == (0.3, 0.5)
     put(tmp_path / "in/m.jsonl", b"\n" + jsonl(records))
     assert len(exported(tmp_path / "out", "--format", "nemo")) == bool(keep)
+
+
+def test_nemos_own_reader_loads_the_manifest(out):
+    reader = require(ROOT / ".tools/nemo/nemo/collections/common/parts/preprocessing/manifest.py")
+    lines = exported(out, "--format", "nemo", name="train.json")
+    program = (
+        "import json, runpy, sys; read = runpy.run_path(sys.argv[1])['item_iter']; "
+        "print(json.dumps([[i['audio_file'], i['duration'], i['text']] "
+        "for i in read(sys.argv[2])]))"
+    )
+    command = [sys.executable, "-c", program, reader, out.parent / "train.json"]
+    printed = subprocess.check_output(command, cwd=ROOT / ".tools/nemo")
+    found = json.loads(printed.splitlines()[-1])
+    assert [one[:2] for one in found] == [[f"{out.parent}/in/{n}.wav", n / 10] for n in (1, 8)]
+    assert [one[2] for one in found] == [line["text"] for line in lines]
 
 
 def test_watch_follows_a_run_to_its_end(tmp_path):
