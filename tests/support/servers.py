@@ -26,8 +26,9 @@ _ports_given = set()
 
 
 def require(program):
-    """The path of a program. Without it a test is skipped, or fails in CI."""
-    if not (path := shutil.which(program)):
+    """The path of a program or a file. Without it a test is skipped, or fails in CI."""
+    path = program if isinstance(program, Path) and program.is_file() else shutil.which(program)
+    if not path:
         reason = f"{program} is not installed; run .ci/tools"
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
     return Path(path)
