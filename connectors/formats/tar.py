@@ -2,7 +2,8 @@
 
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
-from itertools import islice
+from functools import lru_cache, partial
+from itertools import chain
 
 from shardwork.connectors.formats import base, compression
 from shardwork.connectors.formats.base import Fields, InputFormat, Split
@@ -10,10 +11,14 @@ from shardwork.connectors.formats.batches import DictRows, RowBatch, batched
 from shardwork.connectors.formats.tar_members import BLOCK, TarCut, TarWalk, header_size
 from shardwork.connectors.formats.tar_records import key_and_extension, tar_records
 from shardwork.connectors.stores.client import Stores
+from shardwork.connectors.stores.driver import Entry
+from shardwork.connectors.threads import thread_map
 
 _NO_FIELDS = frozenset[str]()
-_SAMPLE_RECORDS = 64
-_SEARCH_BYTES = 256 << 10
+_SAMPLE_BYTES = 512 << 10
+_MIN_SAMPLE_RECORDS = 8
+_SEARCH_BYTES = 128 << 10
+_SEARCHES = 8
 
 
 class Tar(InputFormat):
@@ -38,24 +43,38 @@ class Tar(InputFormat):
         self, stores: Stores, rest: Split, max_rows: int, max_bytes: int
     ) -> Generator[Split, None, None]:
         """A large plain file is split by bytes, at the keys that a search finds there."""
-        is_large = rest.size - rest.start > stores.tuning.tar_walk_bytes
-        with closing(tar_records(stores, rest, _NO_FIELDS)) as records:
-            if compression.is_compressed(rest.uri) or not is_large:
+        if compression.is_compressed(rest.uri) or rest.size <= stores.tuning.tar_walk_bytes:
+            with closing(tar_records(stores, rest, _NO_FIELDS)) as records:
                 spans = ((one.position, one.position + one.size) for one in records)
                 yield from base.split_at_rows(rest, spans, max_rows, max_bytes)
-                return
-            sample = list(islice(records, min(max_rows, _SAMPLE_RECORDS) + 1))
-        record_bytes = max((sample[-1].position - rest.start) / max(len(sample) - 1, 1), BLOCK)
-        step = max(min(round((max_rows - 1) * record_bytes), max_bytes), 1)
-        split: Split | None = rest
-        while split:
-            end = _next_key(stores, split, split.start + step) if len(sample) > 1 else None
-            rows = max(round(((end or rest.size) - split.start) / record_bytes), 1)
-            yield (split := split._replace(end=end, rows=rows))
-            split = split.rest
+            return
+        record_bytes = _record_bytes(stores, Entry(rest.uri, rest.size, rest.version))
+        step = max(min(round((max_rows - 1) * record_bytes), max_bytes), round(record_bytes))
+        targets = range(rest.start + step, rest.size - step // 4, step)
+        split = rest
+        with closing(thread_map(partial(_next_key, stores, rest), targets, _SEARCHES)) as ends:
+            for end in chain(ends, [None]):
+                if end is None or end > split.start:
+                    rows = max(round(((end or rest.size) - split.start) / record_bytes), 1)
+                    yield (split := split._replace(end=end, rows=rows))
+                    if not (following := split.rest):
+                        return
+                    split = following
 
 
 TAR = Tar()
+
+
+@lru_cache(maxsize=256)
+def _record_bytes(stores: Stores, file: Entry) -> float:
+    """The mean size of a file's first records."""
+    keys: dict[str, int] = {}
+    with stores.open(file.uri, file.size, _SAMPLE_BYTES) as opened, suppress(TarCut):
+        for offset, key in _keys(TarWalk(opened, 0)):
+            keys.setdefault(key, offset)
+            if offset > _SAMPLE_BYTES * 3 // 4 and len(keys) > _MIN_SAMPLE_RECORDS:
+                break
+    return max(max(keys.values()) / (len(keys) - 1), BLOCK) if len(keys) > 1 else file.size
 
 
 def _next_key(stores: Stores, split: Split, offset: int) -> int | None:

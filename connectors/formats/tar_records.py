@@ -18,6 +18,7 @@ from shardwork.connectors.stores.client import Stores
 from shardwork.connectors.text import storable
 
 _KEY = "__key__"
+_MAX_REQUEST_BYTES = 64 << 20
 _KEY_AND_EXTENSION = re.compile(r"((?:.*/)?[^./]+)\.([^/]*)", re.DOTALL)
 _METADATA = re.compile(r"__[^/]*__(/|$)")
 _TEXT = {"txt", "text", "transcript"}
@@ -51,7 +52,10 @@ class _OpenRecord:
 
 def tar_records(stores: Stores, split: Split, fields: Fields) -> Generator[Record, None, None]:
     """A split's records. A member that is not among the `fields` is null, and is not read."""
-    with compression.open_text(stores, split, split.start, keep=bool(split.end)) as file:
+    # With an end, a file's last split is fetched in one request too.
+    is_planned = split.rows > 1 and split.size - split.start <= _MAX_REQUEST_BYTES
+    fetched = split._replace(end=split.size) if is_planned and not split.end else split
+    with compression.open_text(stores, fetched, split.start, keep=bool(split.end)) as file:
         grouper = _Grouper(TarWalk(file, split.start), fields, stores.tuning.max_member_bytes)
         for record in _with_lost_last_members(grouper.records(split.end)):
             yield record.close()
