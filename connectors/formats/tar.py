@@ -52,14 +52,14 @@ class Tar(InputFormat):
         step = max(min(round((max_rows - 1) * record_bytes), max_bytes), round(record_bytes))
         targets = range(rest.start + step, rest.size - step // 4, step)
         split = rest
-        with closing(thread_map(partial(_next_key, stores, rest), targets, _SEARCHES)) as ends:
-            for end in chain(ends, [None]):
-                if end is None or end > split.start:
-                    rows = max(round(((end or rest.size) - split.start) / record_bytes), 1)
-                    yield (split := split._replace(end=end, rows=rows))
-                    if not (following := split.rest):
-                        return
-                    split = following
+        ends = thread_map(partial(_next_key, stores, rest), targets, _SEARCHES)
+        for end in chain(ends, [None]):
+            if end is None or end > split.start:
+                rows = max(round(((end or rest.size) - split.start) / record_bytes), 1)
+                yield (split := split._replace(end=end, rows=rows))
+                if not (following := split.rest):
+                    return
+                split = following
 
 
 TAR = Tar()

@@ -163,8 +163,15 @@ class FfmpegAudio:
         stream = self._stream
         converters: dict[tuple[str, str, int], av.AudioResampler] = {}
         decoded_count = failed_count = 0
+        is_flac_chain = self._ogg.is_chained and stream.codec_context.name == "flac"
+        rate_codes = set()
         for packet in self._container.demux(stream):
             self.packet_bytes += packet.size
+            if is_flac_chain and (header := bytes(packet)[:3]).startswith(b"\xff"):
+                # FFmpeg would go on at the first stream's rate.
+                rate_codes.add(header[-1] % 16)
+                if len(rate_codes) > 1:
+                    raise RowError("corrupt", "It is a chain of Ogg streams whose rates differ.")
             try:
                 frames = packet.decode()
             except av.FFmpegError:

@@ -131,6 +131,12 @@ def test_so_does_one_whose_end_is_still_zeros(extension):
         decoded(data[:half] + bytes(len(data) - half))
 
 
+def test_a_chain_of_ogg_flac_is_not_read_at_the_wrong_rate():
+    first, second = (ffmpeg("ogg", *sweep(2), "-c:a", "flac", "-ar", r) for r in (16000, 48000))
+    with pytest.raises(RowError, match="rates differ"):
+        decoded(first + second)
+
+
 def test_a_flac_file_without_frames_fails():
     data = ffmpeg("flac", *sweep(3))
     with pytest.raises(RowError, match="Was the copy interrupted"):
