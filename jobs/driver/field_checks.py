@@ -55,7 +55,8 @@ def sample_fields(
     if seen and given.id and given.id not in seen and first_run:
         raise SetupError(
             f"input.id: there is no field {given.id!r}. {_they_have(seen)} Name one of those, or "
-            "leave input.id out, and a row's id is its file and position."
+            "leave input.id out, and a row's id is its file and position. For lines above a "
+            "table's header, set input.skip_rows."
         )
     return seen, sample.keys
 
