@@ -17,6 +17,7 @@ from transformers.models.whisper.english_normalizer import BasicTextNormalizer
 from shardwork.jobs.config.load import read_job
 from tests.support.harness import TINY, changed, cli, job_file, put, rows, run, wav
 from tests.support.loopback import ROOT
+from tests.support.tars import tar
 
 DEMO = ROOT / "demo"
 STORES = ["s3", "seaweedfs", "gcs"]
@@ -86,7 +87,12 @@ def test_every_example_job_runs(config, tmp_path, monkeypatch, request):
         monkeypatch.setitem(EXAMPLE_VALUES, "STAGING", service.backend["staging"])
     for name in re.findall(r"\$\{(\w+)\}", config.read_text()):
         monkeypatch.setenv(name, os.environ[name] if name == "CORPUS" else EXAMPLE_VALUES[name])
-    job = read_job(str(config), [f"output={tmp_path}/out"]).model_dump()
+    job = read_job(str(config), [f"output.uri={tmp_path}/out"]).model_dump()
+    if job["partition_by"]:
+        job["input"]["uri"] = str(shutil.copytree(corpus, tmp_path / "photos/date=1").parent)
+    if job["input"]["uri"][0].endswith(".tar"):
+        members = {"a.wav": min(corpus.glob("*.wav")).read_bytes(), "a.txt": "A note."}
+        job["input"]["uri"] = str(put(tmp_path / "a.tar", tar(members)))
     if cloud:
         job = changed(job, backend__endpoint_url=service.url, backend__request__batch_size=1)
     if (kind := job["backend"]["type"]) in EXAMPLE_REPLIES:
