@@ -91,7 +91,7 @@ def test_every_example_job_runs(config, tmp_path, monkeypatch, request):
     if job["partition_by"]:
         job["input"]["uri"] = str(shutil.copytree(corpus, tmp_path / "photos/date=1").parent)
     if job["input"]["uri"][0].endswith(".tar"):
-        members = {"a.wav": min(corpus.glob("*.wav")).read_bytes(), "a.txt": "A note."}
+        members = {"a.wav": (DEMO / "clips/calls/delivery.wav").read_bytes(), "a.txt": "A note."}
         job["input"]["uri"] = str(put(tmp_path / "a.tar", tar(members)))
     if cloud:
         job = changed(job, backend__endpoint_url=service.url, backend__request__batch_size=1)
