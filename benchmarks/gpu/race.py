@@ -78,7 +78,8 @@ class _FixedLengthWhisper(WhisperRecognizer):
         self, audio: EncodedAudio, window: Window, language: str, *, subsampled: bool
     ) -> TokenSequence:
         prefix = self._start_sequence(language)
-        return _FixedLengthSequence(audio, prefix, self._end_token, _token_count(window.samples))
+        positions, tokens = audio.states.shape[1], _token_count(window.samples)
+        return _FixedLengthSequence(audio, positions, prefix, self._end_token, tokens)
 
     def _is_unreliable(self, hypothesis: Hypothesis) -> bool:
         return False
