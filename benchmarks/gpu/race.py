@@ -68,6 +68,7 @@ class _FixedLengthSequence(TokenSequence):
     def add(self, *step: float) -> None:
         self.tokens.append(int(step[0]))
         self._log_probs.append(step[1])
+        self.places.append(int(step[2]))
         self.finished = self.reached_end = len(self.tokens) >= self._max_tokens
 
 
