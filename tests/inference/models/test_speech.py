@@ -190,7 +190,7 @@ def test_confidence_falls_in_noise():
 def test_a_looping_window_is_decoded_again_in_halves(data):
     clip, decoder = data / "speech/1688-142285-0000.flac", LoopingDecoder()
     truth = references(data / "speech/manifest.jsonl", "audio")[clip.name]["text"]
-    assert wer(truth, transcribe(clip, decoder=decoder)["text"]) < 0.25
+    assert wer(truth, transcribe(clip, decoder=decoder, language="en")["text"]) < 0.25
     assert decoder.batch_sizes == [1, 2]
 
 
