@@ -119,6 +119,11 @@ class Listing:
         self.ended = self._exhausted
         return files
 
+    def remaining(self) -> Iterator[Entry]:
+        """The files of all the batches that are left."""
+        while not self.ended:
+            yield from self.batch()
+
     @property
     def first_files(self) -> Sequence[Entry]:
         """The first batch, until it is taken."""

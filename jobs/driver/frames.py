@@ -49,8 +49,7 @@ def stored_frame(job: Job, frame: Any, *, overwrite: bool) -> Iterator[FrameJob]
         raise SetupError("input.media must name the frame's column of paths or bytes.")
     if job.partition_by:
         raise SetupError("output.partition_by is for folders. Use `export --partition-by`.")
-    absolute = with_absolute_paths(job)
-    output = OutputFolder(stores_for(absolute, Stores()), uris.redact(absolute.output))
+    output = _output_folder(job)
     output.check_no_foreign_files()
     earlier = _folder_in_use(output)
     has_rows = not overwrite and bool(output.part_versions())
@@ -83,11 +82,15 @@ def stored_frame(job: Job, frame: Any, *, overwrite: bool) -> Iterator[FrameJob]
 
 def with_earlier_frame(job: Job) -> Job:
     """The job, reading the frame that its output was made from."""
-    absolute = with_absolute_paths(job)
-    output = OutputFolder(stores_for(absolute, Stores()), uris.redact(absolute.output))
+    output = _output_folder(job)
     if not (folder := _folder_in_use(output)):
         raise SetupError("input.uri is missing, and the output was not made from a frame.")
     return _reading(job, folder)
+
+
+def _output_folder(job: Job) -> OutputFolder:
+    job = with_absolute_paths(job)
+    return OutputFolder(stores_for(job, Stores()), uris.redact(job.output))
 
 
 def _reading(job: Job, folder: str) -> Job:

@@ -10,7 +10,6 @@ import pyarrow.compute as pc
 from shardwork.connectors.formats.base import Split
 from shardwork.connectors.formats.selection import pack_positions
 from shardwork.connectors.stores.client import Stores
-from shardwork.connectors.stores.driver import Entry
 from shardwork.jobs.config.job import Job
 from shardwork.jobs.messages import WorkItem
 from shardwork.jobs.output import source_column
@@ -30,10 +29,8 @@ class MovedRows:
         self._key = "id" if job.input.id else "source"
         self._places: dict[str, list[tuple[Split, int]]] = defaultdict(list)
         wanted = pa.array([row[self._key] for row in rows], pa.string())
-        entries: list[Entry] = []
-        listing = discovery.list_job(stores, job)
-        while not listing.ended:
-            entries += [file for file in listing.batch() if job.input.id or file.uri in files]
+        listed = discovery.list_job(stores, job).remaining()
+        entries = [file for file in listed if job.input.id or file.uri in files]
         for file in discovery.as_splits(job, entries):
             for split, batch, keys in keyed_batches(stores, job.input, file):
                 for index in np.flatnonzero(pc.is_in(keys, wanted)).tolist():
@@ -49,7 +46,7 @@ class MovedRows:
                 for split, position in self._places.get(row[self._key], ())
             }
             # Of several records with one id, it is not known which has failed.
-            if len(places) == 1 and places.keys().isdisjoint(sources):
+            if len(places) == 1 and next(iter(places)) not in sources:
                 ((source, (split, position)),) = places.items()
                 positions[split].append(position)
                 sources[source] = row["source"]

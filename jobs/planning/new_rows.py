@@ -13,7 +13,6 @@ from shardwork.connectors.formats.base import Split
 from shardwork.connectors.formats.selection import pack_positions, unpack_positions
 from shardwork.connectors.listing import Listing
 from shardwork.connectors.parts import FRAMES
-from shardwork.connectors.stores.driver import Entry
 from shardwork.connectors.threads import thread_map
 from shardwork.inference.unit_size import UnitSize
 from shardwork.jobs.config.job import Job
@@ -41,9 +40,7 @@ class NewRows(WorkSource):
         self._output = output
         self._state = state
         self.changes = InputChanges()
-        self.files: list[Entry] = []
-        while not listing.ended:
-            self.files += listing.batch()
+        self.files = list(listing.remaining())
         self._differences = RowDifferences()
         self._versions: dict[str, str] = {}
         """Of the files that are compared, under each name that the plan has for them."""

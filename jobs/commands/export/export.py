@@ -280,10 +280,9 @@ class _Exporter:
         """The rows that have succeeded."""
         columns = ["id", "source", "error", "text", "duration", "segments"]
         tables = self._tables([name for name in columns if name in self._reader.schema.names])
-        left_out = self.result.left_out
         for row in formats.iter_rows(tables, batch_rows=256):
             if row["error"]:
-                left_out["failed row"] = left_out.get("failed row", 0) + 1
+                self._rows.left_out["failed row"] += 1
             else:
                 yield row
 
