@@ -22,6 +22,9 @@ PARTS = (
     "parakeet",
     "parakeet-int8",
     "parakeet-process",
+    "embed",
+    "embed-process",
+    "classify",
 )
 
 
@@ -38,7 +41,7 @@ def main() -> None:
         scratch, data = Path(folder), options.data.resolve()
         confine(scratch)
         os.environ["OMP_NUM_THREADS"] = "1"
-        from benchmarks import model_time, whole_process
+        from benchmarks import encoders, model_time, whole_process
         from benchmarks.parakeet import races
         from benchmarks.race import machine
 
@@ -52,6 +55,9 @@ def main() -> None:
             "parakeet": races.beside_transformers(data),
             "parakeet-int8": races.beside_int8(data, scratch),
             "parakeet-process": races.whole_process(data, scratch, options.rounds),
+            "embed": encoders.embeddings(data),
+            "embed-process": encoders.whole_process(data, scratch),
+            "classify": encoders.labels(data),
         }
         print(machine(), end="\n\n")
         print("| Work | Beside | Shardwork | Peer | Ratio | Accuracy |\n|---|---|---|---|---|---|")

@@ -14,7 +14,10 @@ Place = tuple[str | int, ...]
 """The keys and list positions that lead to a value."""
 
 # The keys of these settings name fields, columns and files.
-_NAMING_SETTINGS = {("input", "keep"), ("backend", "response"), ("backend", "files")}
+_NAMING_SETTINGS = {
+    ("input", "keep"),
+    *(("backend", key) for key in ("response", "files", "schema")),
+}
 _BACKEND_NAMING_SETTINGS = {place[1:] for place in _NAMING_SETTINGS if place[0] == "backend"}
 # Blanking a shorter value would mangle the rest of a message.
 _MIN_SECRET_LENGTH = 4

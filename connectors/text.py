@@ -15,3 +15,7 @@ def abbreviated_list(names: list[str], shown: int = 5) -> str:
     """The first few names, and how many more there are."""
     text = ", ".join(names[:shown])
     return text if len(names) <= shown else f"{text} and {len(names) - shown:,} more"
+
+
+def money(amount: float) -> str:
+    return format(amount, ",.2f" if amount >= 0.1 else ".2g")

@@ -10,7 +10,7 @@ from pydantic.fields import FieldInfo
 
 from shardwork.inference.backends.base import BackendSettings
 from shardwork.inference.backends.cloud_batch import CloudBatchSettings
-from shardwork.inference.backends.endpoint import EndpointSettings, Rate
+from shardwork.inference.backends.endpoint import EndpointSettings, Price, Rate
 from shardwork.inference.backends.registry import BACKENDS as BACKEND_TYPES
 from shardwork.inference.backends.remote import RemoteSettings
 from shardwork.inference.endpoints.config import Column, RequestSettings
@@ -115,6 +115,7 @@ def reference() -> str:
         _table("request", "backend.request.", RequestSettings),
         _table("response", "backend.response.<column>.", Column),
         _table("rate", "backend.rate.", Rate, all_may_change=rate_may_change),
+        _table("price", "backend.price.", Price, all_may_change=True),
     ]
     tables += [_table(f"Step: {name}", "steps.<n>.", step) for name, step in STEPS.items()]
     return "\n\n".join([_OPENING.strip(), *tables]) + "\n"
@@ -142,7 +143,7 @@ def _table(
     properties = model.model_json_schema()["properties"]
     lines = [f"## {title}\n", _HEADER]
     for name, field in model.model_fields.items():
-        if name in skip or not field.description:
+        if (name in skip and name not in model.__annotations__) or not field.description:
             continue
         key = field.alias or name
         mark = MAY_CHANGE if all_may_change or _is_marked(field) else ""

@@ -4,6 +4,7 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, runtime_checkable
 
+from shardwork.connectors.errors import RowError
 from shardwork.connectors.media import Media
 
 if TYPE_CHECKING:
@@ -14,6 +15,14 @@ Answer = dict[str, Any]
 
 Answers: TypeAlias = "Sequence[Answer] | pa.RecordBatch"
 """A batch's results. A record batch has exactly the backend's columns."""
+
+
+class BadAnswer(RowError):
+    """A reply that has been paid for and cannot be used. Its row fails, and keeps the evidence."""
+
+    def __init__(self, message: str, evidence: Answer) -> None:
+        super().__init__("bad_response", message)
+        self.evidence = evidence
 
 
 def kept_column(name: str, columns: Container[str]) -> str:
@@ -34,6 +43,7 @@ class RowInput:
     threshold: float | None = None
     """In place of the model's own. Only a request to `serve` sets it."""
     audio_track: int | None = None
+    text_field: str | None = None
 
 
 class Preprocessor(Protocol):
@@ -43,8 +53,12 @@ class Preprocessor(Protocol):
         """Validate a row, and return its item and a sort key. Rows with close keys share a batch.
 
         An item says in `nbytes` how much media it holds. One that would exceed `byte_budget`
-        refers to its media instead.
+        refers to its media instead. One that holds only the start of its row has `is_truncated`.
         """
+
+
+def is_truncated(item: object) -> bool:
+    return bool(getattr(item, "is_truncated", False))
 
 
 Spill = Callable[[bytes], Callable[[], bytes]]

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardwork.connectors.formats.base import Split
+from shardwork.connectors.ratelimit.budget import Ledger
 from shardwork.connectors.ratelimit.coordinator import Quota, Usage
 from shardwork.connectors.secrets import find, scrub
 from shardwork.connectors.text import storable
@@ -48,6 +49,7 @@ class RunContext:
     """Splits from all over the corpus, to tell one bad object from a failing store."""
     has_success: bool
     """Whether the output held a success when the run began."""
+    ledger: Ledger
     input_schema: pa.Schema | None = None
     """For a backend that takes record batches: the fields that it reads."""
     cloud_folder: str | None = None
@@ -74,7 +76,11 @@ class RunContext:
         quota = self.backend.profile.quota or Quota()
         limits = self.job.limits
         return quota._replace(
-            budget=limits.max_requests, has_success=self.has_success, fail_fast=limits.fail_fast
+            budget=limits.max_requests,
+            has_success=self.has_success,
+            fail_fast=limits.fail_fast,
+            max_cost=limits.max_cost,
+            ledger=self.ledger if quota.is_metered else None,
         )
 
     @cached_property
@@ -140,6 +146,8 @@ class Shard:
     """The size of its media once decoded, where the preprocessor tells."""
     spilled: Sequence[str] = ()
     """The objects that hold what it could not."""
+    truncated: Sequence[int] = ()
+    """The rows whose items hold only their start."""
 
 
 @dataclass(frozen=True)
@@ -163,6 +171,7 @@ class UnitResult:
     """The size of its media once decoded and, if its rows are files, as stored."""
     spilled: Sequence[str] = ()
     """The objects in the run's folder that are of no use once it is committed."""
+    truncated: int = 0
 
 
 @dataclass(frozen=True)

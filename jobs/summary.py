@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from shardwork.connectors.text import counted
+from shardwork.connectors.text import counted, money
 
 
 class Summary(BaseModel):
@@ -33,6 +33,14 @@ class Summary(BaseModel):
     requests: int = 0
     throttled: int = 0
     """Requests that this call sent to an endpoint, and how many of them it throttled."""
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost: float = 0.0
+    """What all runs on the output have used and spent, for rows that were sent again too."""
+    cost_reserved: float = 0.0
+    """What calls in flight, or lost in a crash, may have cost besides. It counts as spent."""
+    truncated: int = 0
+    """Texts of this call that were longer than the model reads."""
     limited_by: str | None = None
     bottleneck: str | None = None
     model_idle: float | None = None
@@ -58,11 +66,25 @@ class Summary(BaseModel):
             f"({self.succeeded:,} succeeded, {self.failed:,} failed{pending})."
         )
 
+    def spending(self) -> str | None:
+        """What all runs have used and spent, as a sentence."""
+        parts = []
+        if self.input_tokens:
+            parts.append(f"{self.input_tokens:,} input and {self.output_tokens:,} output tokens")
+        if self.cost or self.cost_reserved:
+            parts.append(f"a cost of {money(self.cost)}")
+        if self.cost_reserved:
+            parts.append(f"up to {money(self.cost_reserved)} more for calls with no known reply")
+        return f"Spent in all runs: {', '.join(parts)}." if parts else None
+
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         """What Jupyter shows."""
         lines = [self.headline()]
         if self.seconds:
             lines.append(f"This call did {counted(self.processed, 'row')} in {self.seconds:g} s.")
+        if self.truncated:
+            lines.append(f"It truncated {counted(self.truncated, 'text')}.")
+        lines += filter(None, [self.spending()])
         for cause, count in self.causes.items():
             lines.append(f"  {count:>7,} {cause}, such as {self.examples[cause]}")
         printer.text("\n".join(lines))

@@ -15,6 +15,7 @@ from PIL import Image
 from transformers.models.whisper.english_normalizer import BasicTextNormalizer
 
 from shardwork.jobs.config.load import read_job
+from tests.support.chat import triage
 from tests.support.harness import TINY, changed, cli, job_file, put, rows, run, wav
 from tests.support.loopback import ROOT
 from tests.support.tars import tar
@@ -97,7 +98,7 @@ def test_every_example_job_runs(config, tmp_path, monkeypatch, request):
         job = changed(job, backend__endpoint_url=service.url, backend__request__batch_size=1)
     if (kind := job["backend"]["type"]) in EXAMPLE_REPLIES:
         server = request.getfixturevalue("http" if kind == "openai" else kind)
-        server.answer = EXAMPLE_REPLIES[kind]
+        server.answer = triage if job["task"] == "generate" else EXAMPLE_REPLIES[kind]
         job["backend"]["url" if "url" in job["backend"] else "endpoint_url"] = server.url
     if (job["task"], job["backend"]["type"]) == ("transcribe", "torch"):
         job["backend"]["model"] = TINY

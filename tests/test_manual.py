@@ -17,6 +17,7 @@ from shardwork import Output
 from shardwork.jobs.cli import app
 from shardwork.jobs.config.fields import changeable_settings, dotted
 from shardwork.jobs.config.load import VARIABLE, build_job
+from tests.support.chat import triage
 from tests.support.harness import put
 from tests.support.loopback import ROOT
 from tests.support.tars import tar
@@ -129,20 +130,24 @@ def add_the_recipes_corpora(folder, data):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["README.md", "docs/guide.md"])
-def test_the_commands_run(name, tmp_path, data):
+def test_the_commands_run(name, tmp_path, data, http, monkeypatch):
     """Run all of the guide's commands, and the README's first block."""
     for folder in ("configs", "demo"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     add_the_recipes_corpora(tmp_path, data)
+    http.answer = triage
+    for variable, value in {"URL": http.url, "MODEL": "model", "API_KEY": "testing"}.items():
+        monkeypatch.setenv(variable, value)
     lines = commands(ROOT / name)
     if name == "README.md":
         first = blocks(README, "sh")[0]
         lines = ["shardwork run configs/demo.yaml", *(line for line in lines if line in first)]
     for line in lines:
+        before = set(tmp_path.glob("out/*"))
         result = subprocess.run(line, shell=True, cwd=tmp_path, capture_output=True, text=True)
         assert result.returncode == (3 if "# exits 3" in line else 0), line + result.stderr
         if line.startswith("shardwork plan "):
-            assert not any(tmp_path.glob("out/*/_SUCCESS"))
+            assert set(tmp_path.glob("out/*")) == before
     outputs = [path.parent for path in tmp_path.glob("out/*/_SUCCESS")]
     assert outputs
     assert all(Output(output).verify().rows for output in outputs)

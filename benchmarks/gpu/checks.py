@@ -22,6 +22,9 @@ from shardwork.inference.models.arithmetic import Arithmetic
 from shardwork.inference.models.cpu import Precision
 from shardwork.inference.models.detection.network import DetectionNetwork, PixelScaling
 from shardwork.inference.models.devices import AdaptiveBatcher
+from shardwork.inference.models.encoders.heads import PooledTokens, TopLabels
+from shardwork.inference.models.encoders.network import Encoder
+from shardwork.inference.models.encoders.sentence_config import SentenceConfig
 from shardwork.inference.models.graphs import StepGraphs
 from shardwork.inference.models.speech.ctc import CtcNetwork
 from shardwork.inference.models.speech.parakeet.recognizer import ParakeetRecognizer
@@ -181,6 +184,24 @@ def detr(precision: Precision, device: torch.device) -> None:
             torch.testing.assert_close(ours, alone[name][0], atol=tolerance, rtol=tolerance)
 
 
+def encoders(precision: Precision, device: torch.device) -> None:
+    """Padded texts are pooled, and images labelled, as each is alone on the CPU."""
+    sizes: dict[str, Any] = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+    bert = transformers.BertModel(transformers.BertConfig(num_hidden_layers=2, **sizes)).eval()
+    vit = transformers.ViTForImageClassification(
+        transformers.ViTConfig(num_hidden_layers=2, image_size=32, num_labels=5, **sizes)
+    ).eval()
+    rng = np.random.default_rng(0)
+    texts = [{"input_ids": rng.integers(1, 999, length, np.int32)} for length in (3, 40, 9)]
+    images = [{"pixel_values": rng.random((3, 32, 32), np.float32)} for _ in range(3)]
+    pooled = PooledTokens(SentenceConfig(("mean", "cls", "max", "lasttoken")))
+    for model, head, rows in ((bert, pooled, texts), (vit, TopLabels(vit.config, 2), images)):
+        expected = Encoder(model, head, model, 1).vectors(rows)
+        moved = copy.deepcopy(model).to(device, getattr(torch, precision))
+        ours = Encoder(moved, head, moved, 8, pad_id=0).vectors(rows)
+        np.testing.assert_allclose(ours, expected, atol=1e-4 if precision == "float32" else 5e-2)
+
+
 def out_of_memory(device: torch.device) -> None:
     """The batch is halved until it fits, and grows back once there is room."""
     share = int(torch.cuda.mem_get_info()[0] / 2.5)
@@ -215,6 +236,7 @@ CHECKS: dict[str, Callable[[torch.device], None]] = {
     **{f"Parakeet's {h} tokens": partial(parakeet_tokens, h) for h in ("TDT", "RNNT", "CTC")},
     **{f"wav2vec2's family in {one}": partial(wav2vec2_family, one) for one in _HALVES},
     **{f"DETR in {one}": partial(detr, one) for one in _HALVES},
+    **{f"Encoders in {one}": partial(encoders, one) for one in _HALVES},
     "Running out of memory": out_of_memory,
     "A capture that fails": failed_capture,
 }

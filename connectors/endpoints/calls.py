@@ -1,14 +1,16 @@
 """The interface of an endpoint's client: the call that it sends, and the errors that it raises."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
-from typing import Generic, Literal, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 from shardwork.connectors.blame import Fault
+from shardwork.connectors.endpoints.quota_headers import QuotaHeaders
 from shardwork.connectors.errors import Cause
 from shardwork.connectors.secrets import scrub
 
@@ -16,6 +18,16 @@ MAX_WORKER_CONCURRENCY = 256
 """The maximum number of calls that one worker has in flight."""
 
 _EXCERPT_LENGTH = 400
+# These come with a 400, a 422 or a 429.
+_TOO_LONG = re.compile(
+    # OpenAI
+    rb"audio duration [\d.]+ seconds is longer than|context_length_exceeded|Request too large for"
+    # vLLM and SGLang
+    rb"|maximum context length|longer than the (maximum model|model's context) length"
+    # llama.cpp, Text Generation Inference and Gemini
+    rb"|exceed_context_size_error|`inputs` (tokens \+|must have less)|exceeds the maximum number of"
+    rb" tokens"
+)
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -38,6 +50,36 @@ class Call(NamedTuple):
         return f"{text}, {self.form}" if self.form else text
 
 
+class EndpointReply(NamedTuple):
+    """The reply to a call that has succeeded."""
+
+    body: bytes
+    quota: QuotaHeaders = QuotaHeaders()
+
+
+class Demand(NamedTuple):
+    """What is known of a call's tokens before it is sent."""
+
+    size: int = 0
+    """The bytes of its text."""
+    max_output: int | None = 0
+
+
+class Tokens(NamedTuple):
+    """The tokens of one call."""
+
+    input: float = 0
+    output: float = 0
+
+
+class Receipt(NamedTuple):
+    """What a parsed reply says of its call."""
+
+    tokens: Tokens | None = None
+    may_repeat: bool = True
+    """Whether the call may be sent again as a control."""
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Exchange(Generic[T_co]):
     """A call, with the parser of its reply."""
@@ -47,6 +89,9 @@ class Exchange(Generic[T_co]):
     """Parses the reply, or raises CallError."""
     rows: int = 1
     describe: Callable[[Call], str] = str
+    demand: Demand = Demand()  # noqa: RUF009
+    receipt: Callable[[Any], Receipt] = lambda parsed: Receipt()
+    """Is given what `read` returns."""
 
     def __str__(self) -> str:
         return self.describe(self.call)
@@ -66,6 +111,14 @@ class CallError(Exception):
         self.kind: ErrorKind = kind
         self.retry_after = retry_after
         self.overloaded = overloaded
+        self.quota = QuotaHeaders()
+        self.may_be_billed = kind in ("timeout", "bad_response")
+        """Whether the model may have answered, though no usable reply came."""
+
+    def after_sending(self) -> "CallError":
+        """Mark the failure as one that came once the endpoint had the call."""
+        self.may_be_billed = True
+        return self
 
     @property
     def fault(self) -> Fault:
@@ -107,14 +160,21 @@ class AccessError(CallError):
         return "no_access"
 
 
+class NoCredit(AccessError):
+    """A refusal because the account's credit or spending limit is used up."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("The account has no quota left.", message)
+
+
 class EndpointClient(Protocol):
     """The client of one endpoint. It tries once and classifies errors."""
 
     secrets: list[str]
     """The values to remove from messages."""
 
-    async def send(self, call: Call) -> bytes:
-        """Return the reply's body. Raises CallError, or FatalError if no request can succeed."""
+    async def send(self, call: Call) -> EndpointReply:
+        """Return the reply. Raises CallError, or FatalError if no request can succeed."""
 
     async def close(self) -> None: ...
 
@@ -165,3 +225,8 @@ def kind_of_status(status: int) -> ErrorKind | None:
     if status == 429:
         return "throttled"
     return "too_large" if status == 413 else "rejected"
+
+
+def says_too_long(error_reply: bytes) -> bool:
+    """Whether a refusal says that the input is more than the model or the whole quota takes."""
+    return bool(_TOO_LONG.search(error_reply))

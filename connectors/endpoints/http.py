@@ -16,13 +16,17 @@ from shardwork.connectors.endpoints.calls import (
     AccessError,
     Call,
     CallError,
+    EndpointReply,
     ErrorPage,
+    NoCredit,
     excerpt,
     kind_of_status,
     parse_retry_after,
     proxy_refusal,
     reply_too_long,
+    says_too_long,
 )
+from shardwork.connectors.endpoints.quota_headers import QuotaHeaders
 from shardwork.connectors.errors import FatalError, describe
 from shardwork.connectors.uris import redact
 
@@ -31,8 +35,11 @@ _NO_QUOTA_LEFT = re.compile(
     rb'"(code|type)"\s*:\s*"(insufficient_quota|credit_balance_exhausted|billing_not_active'
     rb'|(project|organization)_(spend|usage)_limit_exceeded)"'
 )
-# OpenAI says this with a 400.
-_TOO_LONG = re.compile(rb"audio duration [\d.]+ seconds is longer than")
+_NOT_SENT = (
+    aiohttp.ClientConnectorError,
+    aiohttp.ClientHttpProxyError,
+    aiohttp.ConnectionTimeoutError,
+)
 
 
 class HttpReply(NamedTuple):
@@ -67,7 +74,7 @@ class HttpClient:
             timeout=aiohttp.ClientTimeout(sock_connect=10),
         )
 
-    async def send(self, call: Call) -> bytes:
+    async def send(self, call: Call) -> EndpointReply:
         return self.accept(await self.post(call, {}))
 
     async def close(self) -> None:
@@ -98,33 +105,40 @@ class HttpClient:
                 unknown_host or isinstance(error, aiohttp.ClientSSLError)
             ):
                 raise AccessError(f"{self._name} cannot be reached.", message) from None
-            raise CallError("unavailable", message) from None
+            failure = CallError("unavailable", message)
+            raise (failure if isinstance(error, _NOT_SENT) else failure.after_sending()) from None
 
-    def accept(self, reply: HttpReply) -> bytes:
-        """Return the body of a successful reply, or raise the error that the reply means."""
+    def accept(self, reply: HttpReply) -> EndpointReply:
+        """Return a successful reply, or raise the error that the reply means."""
         status = reply.status
         if 200 <= status < 300:
             if len(reply.body) > self._max_bytes:
                 raise reply_too_long(self._max_bytes)
             if _is_cut_short(reply):
-                raise CallError("unavailable", f"The reply was cut short. {self.quote(reply)}")
-            return reply.body
+                message = f"The reply was cut short. {self.quote(reply)}"
+                raise CallError("unavailable", message).after_sending()
+            return EndpointReply(reply.body, QuotaHeaders.of(reply.headers))
         if 300 <= status < 400 and "location" in reply.headers:
             raise self._redirect_error(reply)
         message = self.quote(reply)
         if _NO_QUOTA_LEFT.search(reply.body):
-            raise AccessError("The account has no quota left.", message)
+            raise NoCredit(message)
         if status == 407:
             raise proxy_refusal(message)
-        kind = "too_large" if _TOO_LONG.search(reply.body) else kind_of_status(status)
+        kind = "too_large" if says_too_long(reply.body) else kind_of_status(status)
         if not kind:
             check = "the credentials and permissions" if status in (401, 403) else "its address"
             raise AccessError(f"{self._name} accepts no request: check {check}.", message)
         if kind == "rejected" and reply.body.lstrip().startswith(b"<"):
             raise ErrorPage(message)
-        if status in (429, 503):
-            raise CallError(kind, message, parse_retry_after(reply.headers), overloaded=True)
-        raise CallError(kind, message)
+        if status in (429, 503) and kind != "too_large":
+            error = CallError(kind, message, parse_retry_after(reply.headers), overloaded=True)
+            error.quota = QuotaHeaders.of(reply.headers)
+            raise error
+        # A gateway that gives up waiting does not stop the model.
+        raise (
+            CallError(kind, message).after_sending() if status == 504 else CallError(kind, message)
+        )
 
     def quote(self, reply: HttpReply) -> str:
         """The status and the start of a reply, for a message."""

@@ -17,17 +17,20 @@ from shardwork.connectors.endpoints.calls import (
     AccessError,
     Call,
     CallError,
+    EndpointReply,
     ErrorKind,
     excerpt,
     kind_of_status,
     parse_retry_after,
     proxy_refusal,
     reply_too_long,
+    says_too_long,
 )
 from shardwork.connectors.errors import FatalError, SetupError, StoreError, describe
 from shardwork.connectors.stores import s3_credentials
 
 TRANSIENT_ERRORS = (*NETWORK_ERRORS, exceptions.CredentialRetrievalError)
+_NOT_SENT = (exceptions.ConnectionError, exceptions.CredentialRetrievalError)
 
 # A real-time endpoint's wording, and a serverless one's.
 _TOO_LARGE = re.compile(r"'body'.*length|oversize body", re.DOTALL)
@@ -102,7 +105,7 @@ class SageMakerClient:
         self._is_renewed = False
         self._threads = ThreadPoolExecutor(MAX_WORKER_CONCURRENCY)
 
-    async def send(self, call: Call) -> bytes:
+    async def send(self, call: Call) -> EndpointReply:
         async with self._connecting:
             if not self._connection:
                 self._connection = await asyncio.to_thread(self._target.connect, self._timeout)
@@ -117,14 +120,15 @@ class SageMakerClient:
         except TRANSIENT_ERRORS as error:
             if refusal := _TUNNEL_REFUSED.search(str(error.__context__)):
                 raise proxy_refusal(refusal[0]) from None
-            raise CallError("unavailable", excerpt(describe(error), self.secrets)) from None
+            failure = CallError("unavailable", excerpt(describe(error), self.secrets))
+            raise (failure if isinstance(error, _NOT_SENT) else failure.after_sending()) from None
         except exceptions.BotoCoreError as error:
             raise configuration_error(error) from None
         if connection is self._connection:
             self._is_renewed = False
         if len(body) > self._max_bytes:
             raise reply_too_long(self._max_bytes)
-        return body
+        return EndpointReply(body)
 
     async def close(self) -> None:
         self._threads.shutdown(wait=False)
@@ -164,7 +168,7 @@ class SageMakerClient:
             return AccessError("Check the AWS credentials and settings.", message)
         # The code comes first: a throttle has status 400, and every error of the container 424.
         if code == "ModelError":
-            kind: ErrorKind | None = _container_error_kind(container_status)
+            kind: ErrorKind | None = _container_error_kind(container_status, text)
         else:
             kind = _service_error_kind(code, text, status)
         if not kind:
@@ -176,8 +180,10 @@ class SageMakerClient:
         return CallError(kind, message)
 
 
-def _container_error_kind(status: int | None) -> ErrorKind:
+def _container_error_kind(status: int | None, text: str) -> ErrorKind:
     """Classify a ModelError by the status with which the model's container replied."""
+    if says_too_long(text.encode(errors="replace")):
+        return "too_large"
     if status in (429, 503):
         return "throttled"
     if status == 0:

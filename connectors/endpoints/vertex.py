@@ -13,7 +13,13 @@ from google.auth.exceptions import DefaultCredentialsError, GoogleAuthError
 from google.auth.transport.requests import AuthorizedSession, Request
 from requests import RequestException
 
-from shardwork.connectors.endpoints.calls import AccessError, Call, CallError, excerpt
+from shardwork.connectors.endpoints.calls import (
+    AccessError,
+    Call,
+    CallError,
+    EndpointReply,
+    excerpt,
+)
 from shardwork.connectors.endpoints.http import HttpClient
 from shardwork.connectors.errors import FatalError, StoreError
 from shardwork.connectors.stores.gcs_credentials import credentials_error
@@ -66,7 +72,7 @@ class VertexClient:
         self._refreshing = asyncio.Lock()
         self._is_token_refused = False
 
-    async def send(self, call: Call) -> bytes:
+    async def send(self, call: Call) -> EndpointReply:
         headers: dict[str, str] = {}
         async with self._refreshing:
             if self._is_token_refused or not (self._credentials and self._credentials.valid):

@@ -5,7 +5,15 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from shardwork.connectors.blame import needs_control
-from shardwork.connectors.endpoints.calls import Call, CallError, EndpointClient, Exchange
+from shardwork.connectors.endpoints.calls import (
+    Call,
+    CallError,
+    EndpointClient,
+    EndpointReply,
+    Exchange,
+    NoCredit,
+    Tokens,
+)
 from shardwork.connectors.errors import FatalError
 from shardwork.connectors.ratelimit.coordinator import StopRequest
 from shardwork.connectors.ratelimit.history import CallHistory, Failure
@@ -53,11 +61,22 @@ class Caller:
         expects_throttle: bool = False,
     ) -> T | Failure:
         """Return the parsed reply, or the failure. Raises FatalError if the run has stopped."""
-        permit = await self.limiter.acquire(measured=measured, urgent=urgent)
+        permit = await self.limiter.acquire(exchange.demand, measured=measured, urgent=urgent)
+        outcome: Tokens | BaseException | None = asyncio.CancelledError()
         try:
             sent()
-            answer = exchange.read(await self._send_with_timeout(exchange.call))
+            reply = await self._send_with_timeout(exchange.call)
+            answer = exchange.read(reply.body)
+        except NoCredit as error:
+            outcome = error
+            message = f"{error.diagnosis} {error}"
+            self.limiter.halt(StopRequest(message, cancel_in_flight=False))
+            raise FatalError(message) from None
         except CallError as error:
+            outcome = error
+            if error.overloaded:
+                wait = self.limiter.follow_headers(error.quota, exchange.demand, was_refused=True)
+                error.retry_after = error.retry_after or wait
             rested = permit.sent_at - self.limiter.last_success
             failure = Failure(error, permit.number, self._clock(), rested)
             is_throttled = error.fault == "throttled"
@@ -67,17 +86,22 @@ class Caller:
             self._obey(error, permit, alone=is_throttled and (expects_throttle or is_discounted))
             return failure
         except FatalError as error:
+            outcome = error
             self.limiter.halt(StopRequest(str(error)))
             raise
         else:
             self.limiter.record_success(permit)
             self.limiter.set_min_interval(0)
-            self.history.record_success(exchange, permit.sent_at)
+            outcome, may_repeat = exchange.receipt(answer)
+            self.history.record_success(exchange if may_repeat else None, permit.sent_at)
+            wait = self.limiter.follow_headers(reply.quota, exchange.demand, was_refused=False)
+            if 0 < wait <= self.outage_timeout:
+                self.limiter.pause(wait)
             return answer
         finally:
-            self.limiter.release()
+            self.limiter.release(permit, outcome)
 
-    async def _send_with_timeout(self, call: Call) -> bytes:
+    async def _send_with_timeout(self, call: Call) -> EndpointReply:
         try:
             async with asyncio.timeout(self._timeout):
                 return await self._client.send(call)

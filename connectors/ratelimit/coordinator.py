@@ -1,4 +1,4 @@
-"""The coordinator that divides one rate limit, concurrency limit and request budget among workers.
+"""The coordinator that divides a run's rate limits, concurrency limit and budgets among workers.
 
 Workers report ten times a second, so no message is sent per call. The cluster's calls go out on
 numbered, evenly spaced ticks, and each worker owns every n-th tick. A share is reassigned only once
@@ -6,11 +6,13 @@ its last owner has reported releasing it, or has timed out.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from shardwork.connectors.endpoints.calls import MAX_WORKER_CONCURRENCY
 from shardwork.connectors.ratelimit.adaptive import AdaptiveConcurrency, AdaptiveRate, Traffic
+from shardwork.connectors.ratelimit.budget import CapRequest, CostBudget, Ledger, Tariff
+from shardwork.connectors.ratelimit.tokens import TokenGrant, TokenQuota, TokenReport
 from shardwork.connectors.text import counted
 
 REPORT_SECONDS = 0.1
@@ -37,6 +39,18 @@ class Quota(NamedTuple):
     """Whether some row is known to have succeeded."""
     fail_fast: bool = True
     """False if the job accepts any failure rate."""
+    counts_tokens: bool = False
+    """Whether replies say how many tokens their calls took."""
+    tokens_per_minute: float = math.inf
+    tariff: Tariff | None = None
+    max_cost: float | None = None
+    """Of all that the ledger has."""
+    ledger: Ledger | None = None
+    """Where the workers record their spending, if it `is_metered`."""
+
+    @property
+    def is_metered(self) -> bool:
+        return self.counts_tokens or self.tariff is not None
 
 
 class StopRequest(NamedTuple):
@@ -78,6 +92,8 @@ class WorkerReport:
     restores_rate: bool = False
     """Whether its throttles have turned out to follow certain rows, and not the rate."""
     stop: StopRequest | None = None
+    tokens: TokenReport = field(default_factory=TokenReport)
+    cap: CapRequest = field(default_factory=CapRequest)
 
 
 class Usage(NamedTuple):
@@ -113,6 +129,9 @@ class Grant(NamedTuple):
     fail_fast: bool = True
     stop: StopRequest | None = None
     usage: Usage = Usage()
+    tokens: TokenGrant = TokenGrant()
+    cap: float = 0
+    """What the worker may have spent in all, under a limit on cost."""
 
 
 @dataclass(slots=True)
@@ -129,12 +148,19 @@ class _WorkerShare:
 
 
 class RateCoordinator:
-    """The one owner of a run's quota. It does no I/O, and is given the time with each report."""
+    """The one owner of a run's quota. It is given the time with each report.
+
+    Its only I/O is to read the ledger as it starts, so a restart forgets no spending.
+    """
 
     def __init__(self, quota: Quota) -> None:
         self._quota = quota
         self._adaptive_rate = AdaptiveRate(quota.rate, quota.search)
         self._adaptive_concurrency = AdaptiveConcurrency()
+        self._tokens = TokenQuota(quota.tokens_per_minute)
+        self._costs = None
+        if quota.max_cost and quota.ledger:
+            self._costs = CostBudget(quota.max_cost, quota.ledger.read())
         self._live: dict[str, _WorkerShare] = {}
         self._timed_out: dict[str, _WorkerShare] = {}
         self._last_report_at: float | None = None
@@ -150,11 +176,13 @@ class RateCoordinator:
 
     def grant(self, report: WorkerReport, now: float) -> Grant:
         """Record a worker's report, and return what it may send until its next one."""
+        self._tokens.observe(report.tokens, report.succeeded, report.throttled, now)
         self._adapt(report, now)
         self._add_to_totals(report, now)
         share = self._register(report, now)
         all_shares = [*self._live.values(), *self._timed_out.values()]
         total_sent = sum(each.sent for each in all_shares)
+        cap = self._costs.cap(report.worker, report.cap) if self._costs else 0
         self._stop = self._stop or report.stop or self._reason_to_stop(report, total_sent)
 
         senders = self._senders()
@@ -184,6 +212,8 @@ class RateCoordinator:
                 self._saturated_reports / max(self._active_reports, 1),
                 self._total_latency / max(self._successes, 1),
             ),
+            tokens=self._tokens.book(report.tokens.wanted, now),
+            cap=cap,
         )
 
     @property
@@ -213,6 +243,8 @@ class RateCoordinator:
         measured = throttled = 0
         if report.decreases == self._adaptive_rate.decreases:
             measured, throttled = report.measured, report.measured_throttled
+        if self._tokens.explains_throttles(now):
+            throttled = 0
         traffic = Traffic(seconds, paused, report.sent, report.succeeded, measured, throttled)
         self._adaptive_rate.observe(traffic, has_retry_after=bool(report.pause and throttled))
         self._adaptive_concurrency.observe(seconds, report.succeeded, report.total_latency)
@@ -283,4 +315,6 @@ class RateCoordinator:
             if spent >= budget:
                 message = f"limits.max_requests is spent ({counted(budget, 'request')})."
                 return StopRequest(message, cancel_in_flight=False)
+        if self._costs and (why := self._costs.why_spent(report.worker, report.cap, self._live)):
+            return StopRequest(why, cancel_in_flight=False)
         return None

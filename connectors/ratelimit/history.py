@@ -53,10 +53,12 @@ class CallHistory:
         """Whether a good row has ever been throttled."""
         return "throttled" in self._hit_a_good_row
 
-    def record_success(self, exchange: Exchange[object], sent_at: float) -> None:
-        if exchange in self.known_good:
-            self.known_good.remove(exchange)
-        self.known_good.appendleft(exchange)
+    def record_success(self, exchange: Exchange[object] | None, sent_at: float) -> None:
+        """`exchange` is None for a call that must not be a control."""
+        if exchange:
+            if exchange in self.known_good:
+                self.known_good.remove(exchange)
+            self.known_good.appendleft(exchange)
         self.successes += 1
         self._success_sent_at = max(self._success_sent_at, sent_at)
         self.failures_in_a_row = 0

@@ -8,15 +8,19 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from shardwork.connectors.endpoints.calls import Demand, Tokens
+from shardwork.connectors.endpoints.quota_headers import QuotaHeaders
 from shardwork.connectors.errors import FatalError, describe
 from shardwork.connectors.ratelimit.coordinator import (
     GRANT_SECONDS,
     REPORT_SECONDS,
     Grant,
+    Quota,
     StopRequest,
     Usage,
     WorkerReport,
 )
+from shardwork.connectors.ratelimit.meter import Meter, Reservation
 
 CoordinatorLink = Callable[[WorkerReport], Awaitable[Grant]]
 """Sends a report to the `RateCoordinator`, and returns its reply."""
@@ -33,6 +37,7 @@ class Permit(NamedTuple):
     """How many calls the worker has sent before it."""
     decreases: int | None
     """The count of rate decreases when the call was sent. None if the call is not measured."""
+    reservation: Reservation | None = None
 
 
 class _QueuedCall(NamedTuple):
@@ -41,6 +46,7 @@ class _QueuedCall(NamedTuple):
     admitted: asyncio.Future[Permit]
     measured: bool
     urgent: bool
+    demand: Demand
 
 
 class RateLimiter:
@@ -49,13 +55,16 @@ class RateLimiter:
     Create and use it on one event loop.
     """
 
-    def __init__(self, link: CoordinatorLink) -> None:
+    def __init__(self, link: CoordinatorLink, quota: Quota | None = None) -> None:
         self.stop: StopRequest | None = None
         self.last_success = -math.inf
         """When a call last succeeded on any worker, as of this worker's latest report."""
         self._link = link
         self._loop = asyncio.get_running_loop()
         self._report = WorkerReport(uuid.uuid4().hex)
+        self._has_stated_rate = bool(quota and math.isfinite(quota.rate))
+        self._meter = Meter(self._report.worker, quota) if quota and quota.ledger else None
+        self._recorder: asyncio.Task[None] | None = None
         self._grant = Grant()
         self._granted_at = -math.inf
         self._allowance = 0.0
@@ -97,7 +106,7 @@ class RateLimiter:
         """Whether a minimum interval is set."""
         return bool(self._min_interval)
 
-    async def acquire(self, *, measured: bool, urgent: bool) -> Permit:
+    async def acquire(self, demand: Demand, *, measured: bool, urgent: bool) -> Permit:
         """Wait until a call may be sent. Call `release` when it has ended.
 
         A `measured` call counts as evidence about the rate, and an `urgent` one goes to the front
@@ -107,9 +116,9 @@ class RateLimiter:
             raise FatalError(self.stop.message)
         admitted: asyncio.Future[Permit] = self._loop.create_future()
         if urgent:
-            self._waiting.appendleft(_QueuedCall(admitted, measured, urgent))
+            self._waiting.appendleft(_QueuedCall(admitted, measured, urgent, demand))
         else:
-            self._waiting.append(_QueuedCall(admitted, measured, urgent))
+            self._waiting.append(_QueuedCall(admitted, measured, urgent, demand))
         if not self._active:
             self._report_due.set()
         if not self._timer:
@@ -118,12 +127,33 @@ class RateLimiter:
         self._sending_tasks.add(asyncio.current_task())
         return permit
 
-    def release(self) -> None:
-        """Record that the current task's call has ended."""
+    def release(self, permit: Permit, outcome: Tokens | BaseException | None) -> None:
+        """Record how the current task's call has ended: with its tokens if known, or its error."""
         self._sending_tasks.discard(asyncio.current_task())
         self._in_flight -= 1
-        if not self._timer:
+        if self._meter and permit.reservation:
+            if isinstance(outcome, BaseException):
+                # A call that is cancelled has been sent.
+                may_be_billed = getattr(
+                    outcome, "may_be_billed", not isinstance(outcome, FatalError)
+                )
+                self._meter.settle_failed(permit.reservation, may_be_billed=may_be_billed)
+            else:
+                self._meter.settle_answered(permit.reservation, outcome, self._loop.time())
+        if self._meter or not self._timer:
             self._admit()
+
+    def follow_headers(self, headers: QuotaHeaders, demand: Demand, *, was_refused: bool) -> float:
+        """Take note of a reply's headers, and return the seconds that they ask to wait.
+
+        A quota that the run is paced to is always nearly used up, so only a refusal waits for that.
+        """
+        tokens = 0.0
+        if meter := self._meter:
+            meter.note_headers(headers)
+            if was_refused or not (meter.is_paced or math.isfinite(headers.tokens_per_minute)):
+                tokens = meter.tokens_at_most(demand)
+        return headers.wait_for(int(was_refused or not self._has_stated_rate), tokens)
 
     async def sleep(self, seconds: float) -> None:
         """Wait. Raises FatalError as soon as the run has stopped."""
@@ -152,6 +182,8 @@ class RateLimiter:
         self._report.throttled += 1
         if permit.decreases == self._grant.decreases:
             self._report.measured_throttled += 1
+        if self._meter and self._meter.is_paced:
+            self._report_due.set()
 
     def restore_rate(self) -> None:
         """Give the cluster the rate that it had before any throttle."""
@@ -202,6 +234,17 @@ class RateLimiter:
                 self._apply(grant)
             return self._grant.usage
 
+    async def record_spending(self) -> None:
+        """Bring the worker's entry in the ledger up to date."""
+        if not self._meter:
+            return
+        try:
+            await self._meter.account.record()
+        except Exception as error:
+            message = f"The run's spending cannot be recorded. {error}"
+            self.halt(StopRequest(message, cancel_in_flight=False))
+        self._admit()
+
     async def _keep_reporting(self) -> None:
         while True:
             await self._report_due.wait()
@@ -229,6 +272,10 @@ class RateLimiter:
         if report.pause:
             report.pause = max(self._paused_until - self._loop.time(), 1e-6)
         report.stop = self.stop
+        if self._meter:
+            demand = self._waiting[0].demand if self._waiting else None
+            calls = min(len(self._waiting), self._grant.concurrency - self._in_flight)
+            self._meter.complete(report, demand, calls, self._grant.stride)
         return report
 
     def _apply(self, grant: Grant) -> None:
@@ -249,6 +296,10 @@ class RateLimiter:
         self._granted_at = now
         self._allowance += grant.allowance
         self._paused_until = max(self._paused_until, now + grant.pause)
+        if self._meter:
+            self._meter.apply(grant, now)
+            if self._meter.account.is_record_due:
+                self._recorder = asyncio.create_task(self.record_spending())
         if grant.stop:
             self.halt(grant.stop)
         self._admit()
@@ -267,17 +318,20 @@ class RateLimiter:
                 return
             tick, tick_at = self._next_own_tick(now)
             due = max(tick_at, self._paused_until, self._interval_ends_at)
+            if self._meter:
+                due = max(due, self._meter.due(self._waiting[0].demand, self._in_flight))
             if due > now + 1e-6:
-                self._timer = self._loop.call_at(due, self._admit)
+                if math.isfinite(due):
+                    self._timer = self._loop.call_at(due, self._admit)
                 return
-            admitted, measured, _ = self._waiting.popleft()
+            admitted, measured, _, demand = self._waiting.popleft()
             if admitted.cancelled():
                 continue
-            if measured and not self._min_interval:
-                admitted.set_result(Permit(now, self._total_sent, grant.decreases))
-                self._report.measured += 1
-            else:
-                admitted.set_result(Permit(now, self._total_sent, None))
+            is_measured = measured and not self._min_interval
+            self._report.measured += is_measured
+            decreases = grant.decreases if is_measured else None
+            reservation = self._meter.reserve(demand) if self._meter else None
+            admitted.set_result(Permit(now, self._total_sent, decreases, reservation))
             self._count_call(now, tick)
 
     def _next_own_tick(self, now: float) -> tuple[int, float]:

@@ -68,6 +68,10 @@ class BackendSettings(SettingsWithSecrets):
     def check_task(self, task: Task, media_field: str | None) -> None:
         """Raise ValueError if these settings cannot run the task."""
 
+    def check_budget(self, task: Task, media_field: str | None) -> None:
+        """Raise ValueError unless a call's cost has a known bound, as `limits.max_cost` needs."""
+        raise ValueError("limits.max_cost is only for an online endpoint with a backend.price")
+
     def paths(self) -> dict[str, str]:
         """The settings that name files which workers read, by their dotted names."""
         return {}
@@ -164,8 +168,8 @@ class Profile:
     staging: str | None = None
     """Where it stages requests, if a cloud job answers them all later."""
 
-    fields: Mapping[str, set[str]] = field(default_factory=dict)
-    """The fields of a record that it reads, by the setting that names them."""
+    fields: Mapping[str, Mapping[str, bool]] = field(default_factory=dict)
+    """By setting, the fields of a record that it reads, and whether each is required."""
     modules: tuple[str, ...] = ()
     """The user's modules that it imports."""
     packages: tuple[str, ...] = ()
@@ -209,8 +213,9 @@ class WorkerEnv:
     """Whether the output held a success when the run began."""
     fail_fast: bool
     """Whether the run stops if its first rows all fail."""
+    quota: Quota
     rate_link: CoordinatorLink
-    """The way to the coordinator that shares out the profile's quota."""
+    """The way to the coordinator that shares out that quota."""
     find_controls: Callable[[], Iterator[ControlRow]]
     """Yields a few rows that have succeeded, and then untried ones from all over the corpus."""
     staging_folder: str | None = None
@@ -267,7 +272,11 @@ class Staged(NamedTuple):
     requests: StagedRow
 
 
-RowOutcome = Answered | Failed | Staged
+class SavePoint:
+    """The outcomes so far have been paid for, so they are to be stored before the shard ends."""
+
+
+RowOutcome = Answered | Failed | Staged | SavePoint
 
 
 class RunStopping(FatalError):

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
+from concurrent.futures import wait
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -20,12 +21,15 @@ from shardwork.inference.backends.base import (
     RowOutcome,
     Runner,
     RunStopping,
+    SavePoint,
     WorkerEnv,
 )
 from shardwork.inference.endpoints.batcher import Outcome, RequestBatcher, exchange
 from shardwork.inference.endpoints.requests import RequestEncoder, RowRequest
 
 T = TypeVar("T")
+
+_SAVE_SECONDS = 1.5
 
 
 class EndpointRunner(Runner):
@@ -47,14 +51,30 @@ class EndpointRunner(Runner):
 
     def run(self, items: Items, guard: CrashGuard) -> Iterator[RowOutcome]:
         rows = items.rows()
-        outcomes, stop = self._wait(self._send(items.take(rows)))
-        answers = {}
-        for row, outcome in zip(rows, outcomes, strict=True):
-            if isinstance(outcome, RowError):
-                yield Failed(row, outcome)
-            elif outcome is not None:
-                answers[row] = outcome
-        yield Answered(list(answers), list(answers.values()))
+        outcomes: list[Outcome] = [None] * len(rows)
+        untold = dict(enumerate(rows))
+
+        def tell() -> Iterator[RowOutcome]:
+            answers = {}
+            for place in list(untold):
+                if isinstance(outcome := outcomes[place], RowError):
+                    yield Failed(untold.pop(place), outcome)
+                elif outcome is not None:
+                    answers[untold.pop(place)] = outcome
+            yield Answered(list(answers), list(answers.values()))
+
+        send = self._send(items.take(rows), outcomes)
+        sending = asyncio.run_coroutine_threadsafe(send, self._loop)
+        try:
+            interval = _SAVE_SECONDS if self._env.quota.is_metered else None
+            while wait([sending], interval).not_done:
+                if any(outcomes[place] is not None for place in untold):
+                    yield from tell()
+                    yield SavePoint()
+            stop = sending.result()
+        finally:
+            sending.cancel()
+        yield from tell()
         if stop:
             raise RunStopping(stop.message)
 
@@ -69,7 +89,7 @@ class EndpointRunner(Runner):
     async def _start(self, connect: Callable[[], EndpointClient], backoff_scale: float) -> None:
         env = self._env
         self._client = connect()
-        self._limiter = RateLimiter(env.rate_link)
+        self._limiter = RateLimiter(env.rate_link, env.quota)
         retrying = RetryingClient(
             self._client,
             self._limiter,
@@ -81,11 +101,14 @@ class EndpointRunner(Runner):
         self._batcher = RequestBatcher(self._encoder, retrying, self._limiter, self._client.secrets)
 
     async def _send(
-        self, requests: Sequence[RowRequest]
-    ) -> tuple[list[Outcome], StopRequest | None]:
-        outcomes = await self._batcher.send_all(requests)
+        self, requests: Sequence[RowRequest], outcomes: list[Outcome]
+    ) -> StopRequest | None:
+        await self._batcher.send_all(requests, outcomes)
         self._usage = await self._limiter.report()
-        return outcomes, self._limiter.stop
+        # The worker may be ended as soon as its last shard has.
+        if self._limiter.stop or not self._limiter.busy:
+            await self._limiter.record_spending()
+        return self._limiter.stop
 
     async def _find_controls(self) -> AsyncIterator[ControlCall]:
         controls = self._control_calls()

@@ -1,7 +1,7 @@
 """The `http` backend: any endpoint that takes a POST."""
 
 import re
-from typing import Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator, model_validator
@@ -12,6 +12,9 @@ from shardwork.inference.backends.endpoint import EndpointBackend, EndpointSetti
 from shardwork.inference.backends.remote import Url
 from shardwork.inference.endpoints.config import HeaderText
 from shardwork.inference.settings import MayChange
+
+if TYPE_CHECKING:
+    from shardwork.inference.tasks.base import Task
 
 
 class HttpSettings(EndpointSettings):
@@ -43,8 +46,7 @@ class HttpSettings(EndpointSettings):
             raise ValueError("the url has a user name, so there can be no other authorization")
         return self
 
-    @property
-    def address(self) -> str:
+    def address(self, task: "Task") -> str:
         return self.url
 
     @property
@@ -63,4 +65,5 @@ class HttpBackend(EndpointBackend[HttpSettings]):
 
         settings = self.settings
         headers = {"accept": settings.request.accept, **settings.all_headers}
-        return HttpClient(settings.address, headers, settings.max_response_bytes, hidden)
+        address = settings.address(self.context.task)
+        return HttpClient(address, headers, settings.max_response_bytes, hidden)

@@ -29,9 +29,9 @@ class LocalBackend(Backend[S]):
     @abstractmethod
     def load(self, pin: str | None, threads: int, gpu: bool) -> Model: ...
 
-    def model_files(self, pin: str | None) -> list[Path]:
-        """The files that a container needs in order to load the model."""
-        return []
+    def model_files(self, pin: str | None) -> dict[str, Path]:
+        """The files that a container needs in order to load the model, by their paths below it."""
+        return {}
 
     def open(self, env: WorkerEnv) -> Runner:
         model = self.load(env.pin, env.threads, env.gpu)

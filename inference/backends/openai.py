@@ -1,4 +1,4 @@
-"""The `openai` backend: a server with OpenAI's transcription API."""
+"""The `openai` backend: a server with OpenAI's API for transcription, chat or embeddings."""
 
 from __future__ import annotations
 
@@ -20,10 +20,12 @@ if TYPE_CHECKING:
 # They refuse over 1,400 s, and may measure a compressed file as a little longer than we do.
 _MODELS_WITH_MAX_SECONDS = re.compile(r"gpt-4o-(mini-)?transcribe")
 _MAX_SECONDS = 1390
+# OpenAI's reasoning models refuse `max_tokens`, and some other servers ignore its successor.
+_OPENAI_HOSTS = re.compile(r"(.+\.)?(api\.openai\.com|(openai|cognitiveservices)\.azure\.com)")
 
 
 class OpenAISettings(HttpSettings):
-    """An OpenAI-style transcription API."""
+    """An OpenAI-style API."""
 
     type: Literal["openai"] = "openai"  # type: ignore[assignment]
     url: Url = Field("https://api.openai.com/v1", description="The API's base, or the full route.")
@@ -34,13 +36,18 @@ class OpenAISettings(HttpSettings):
         description="Sent as a bearer token. Write `${OPENAI_API_KEY}`: it is not read otherwise.",
     )
 
-    @property
-    def address(self) -> str:
+    def address(self, task: Task) -> str:
         parts = urlsplit(self.url)
         path = parts.path.rstrip("/") or "/v1"
-        if not path.endswith(("/transcriptions", "/translations")):
-            path += "/audio/transcriptions"
+        route = task.api.route if task.api else "/audio/transcriptions"
+        if not path.endswith((route, "/transcriptions", "/translations")):
+            path += route
         return parts._replace(path=path).geturl()
+
+    @property
+    def max_tokens_key(self) -> str:
+        is_openai = _OPENAI_HOSTS.fullmatch(urlsplit(self.url).hostname or "")
+        return "max_completion_tokens" if is_openai else "max_tokens"
 
     @property
     def all_headers(self) -> dict[str, str]:
@@ -66,7 +73,8 @@ class OpenAISettings(HttpSettings):
         request = self.request
         if task.media.name != "audio":
             raise ValueError(
-                f"backend.type: openai only transcribes. To {task.name}, use type: http"
+                f"backend.type: openai only transcribes, generates and embeds. To {task.name}, "
+                "use type: http"
             )
         if request.encoding not in (None, "multipart"):
             raise ValueError("backend.request.encoding: openai takes multipart. Use type: http")

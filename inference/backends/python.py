@@ -40,7 +40,7 @@ class PythonSettings(BackendSettings):
     )
     batch_size: Annotated[PositiveInt | None, MayChange] = Field(
         None,
-        description="Rows per call. Default: 16 recordings, 8 images or 64 records. "
+        description="Rows per call. Default: 16 recordings, 8 images or 64 records or texts. "
         "An Arrow class gets up to 8,192 while a call takes under half a second.",
     )
 
@@ -86,10 +86,11 @@ class PythonBackend(LocalBackend[PythonSettings]):
     @property
     def profile(self) -> Profile:
         module = module_of(self.settings.class_)
+        takes_records = self.context.task.reads_whole_records and not self.context.has_media
         return Profile(
             may_use_gpu=True,
-            takes_records=not self.context.has_media,
-            has_plain_items=self.context.has_media,
+            takes_records=takes_records,
+            has_plain_items=not takes_records,
             modules=(module,),
         )
 

@@ -69,7 +69,7 @@ class RemoteSettings(BackendSettings):
             raise ValueError(f"backend.type: {self.type} cannot run task: {task.name}")
         _check_response(self.response, task)
         request = self.resolved_request(task, media_field)
-        _check_media_settings(request, task)
+        check_media_settings(request, task)
         request.check(
             has_media=task.has_media(media_field), example_type=task.media.example_content_type
         )
@@ -101,7 +101,8 @@ class RemoteBackend(Backend[R]):
     def profile(self) -> Profile:
         body = self.settings.request.body
         if body and not self.context.has_media:
-            return Profile(is_remote=True, fields={"backend.request.body": fields_read(body)})
+            read = dict.fromkeys(fields_read(body), False)
+            return Profile(is_remote=True, fields={"backend.request.body": read})
         return Profile(is_remote=True)
 
     def check(self, pin: str | None) -> BackendCheck:
@@ -161,7 +162,7 @@ def _check_response(response: ResponseSettings, task: Task) -> None:
             raise ValueError(f"{key} needs a path")
 
 
-def _check_media_settings(request: RequestSettings, task: Task) -> None:
+def check_media_settings(request: RequestSettings, task: Task) -> None:
     """Refuse the settings that are for another kind of media."""
     for other in all_tasks():
         kind = other.media

@@ -25,13 +25,13 @@ from shardwork.inference.backends.local import LocalBackend
 from shardwork.inference.models.checkpoint import ADAPTER_CONFIG, WEIGHT_FILES, read_json
 from shardwork.inference.models.cpu import Precision, this_cpu
 from shardwork.inference.models.devices import keep_freed_memory, open_gpu, why_torch_has_no_gpu
-from shardwork.inference.models.folder import OTHER_FRAMEWORKS, model_folder
+from shardwork.inference.models.folder import OTHER_FRAMEWORKS, is_in_module, model_folder
 from shardwork.inference.models.other_formats import other_format
 from shardwork.inference.models.settings import ModelSettings
 from shardwork.inference.models.source import BASE_SETTING, ModelSource, is_path
 from shardwork.inference.pinned_files import PinnedFiles
 from shardwork.inference.rows import Model, Preprocessor
-from shardwork.inference.tasks.registry import all_tasks
+from shardwork.inference.tasks.registry import all_tasks, task_names
 from shardwork.inference.unit_size import UnitSize
 
 if TYPE_CHECKING:
@@ -72,9 +72,10 @@ class TorchSettings(ModelSettings, BackendSettings):
 
     def check_task(self, task: Task, media_field: str | None) -> None:
         if not task.torch:
+            example = "openai, url: ..., model: ..." if task.api else "python, class: my_model:Name"
             raise ValueError(
-                f"task: {task.name} needs a backend, such as "
-                "{type: python, class: my_model:Name}. backend.type: torch has no model for it"
+                f"task: {task.name} needs a backend, such as {{type: {example}}}. backend.type: "
+                "torch has no model for it"
             )
         for other in all_tasks():
             if not other.torch:
@@ -82,7 +83,9 @@ class TorchSettings(ModelSettings, BackendSettings):
             for name in other.torch.settings:
                 is_set = getattr(self, name) != TorchSettings.model_fields[name].default
                 if is_set and name not in task.torch.settings:
-                    raise ValueError(f"backend.{name} is only for task: {other.name}")
+                    with_text = ", with input.text" if other.name == task.name else ""
+                    tasks = task_names(lambda one: one.torch and name in one.torch.settings)  # noqa: B023
+                    raise ValueError(f"backend.{name} is only for task: {tasks}{with_text}")
         if self.channel_names and self.channels != "split":
             raise ValueError("backend.channel_names needs backend.channels: split")
 
@@ -184,13 +187,18 @@ class TorchBackend(LocalBackend[TorchSettings]):
         keep_freed_memory()
         return model
 
-    def model_files(self, pin: str | None) -> list[Path]:
+    def model_files(self, pin: str | None) -> dict[str, Path]:
         folder = self._source(pin).files().folder()
-        files = [file for file in folder.iterdir() if file.is_file()]
+        paths = (*folder.glob("*"), *folder.glob("*/*"))
+        files = {str(path.relative_to(folder)): path for path in paths if path.is_file()}
         unwanted = {*OTHER_FRAMEWORKS, ".lock", ".tmp"}
-        if any(file.suffix == ".safetensors" for file in files):
+        if any(name.endswith(".safetensors") and "/" not in name for name in files):
             unwanted.add(".bin")
-        return [file for file in files if file.suffix not in unwanted and file.name[0] != "."]
+        return {
+            name: path
+            for name, path in files.items()
+            if is_in_module(name) or not ("/" in name or path.suffix in unwanted or name[0] == ".")
+        }
 
     @property
     def _support(self) -> TorchSupport:
@@ -211,7 +219,7 @@ class TorchBackend(LocalBackend[TorchSettings]):
         if kept and kept != UNRECORDED:
             return cast(Precision, kept)
         if gpu:
-            return "float16"
+            return "float16" if settings.mode == "fast" else self._support.exact_on_gpu
         if kept or settings.mode != "fast":
             return "float32"
         return self._support.loader().fast_precision(settings, files, config, this_cpu())

@@ -59,7 +59,9 @@ class VertexSettings(EndpointSettings):
         "`http://` server needs no credentials.",
     )
     method: Literal["predict", "rawPredict"] | None = Field(
-        None, description="Default: `predict`, unless `request.encoding` is `raw` or `multipart`."
+        None,
+        description="Default: `predict`, unless `request.encoding` is `raw` or `multipart`, "
+        "or the task is `generate` or `embed`.",
     )
 
     @model_validator(mode="before")
@@ -67,13 +69,18 @@ class VertexSettings(EndpointSettings):
     def _resource_name(cls, given: Any) -> Any:
         return with_resource_name(given, "endpoint")
 
-    @property
-    def verb(self) -> str:
-        is_json = self.request.encoding in (None, "json")
-        return self.method or ("predict" if is_json else "rawPredict")
+    def verb(self, task: Task) -> str:
+        has_instances = self.request.encoding in (None, "json") and not task.api
+        return self.method or ("predict" if has_instances else "rawPredict")
+
+    def check_task(self, task: Task, media_field: str | None) -> None:
+        if task.api and self.method == "predict":
+            raise ValueError(f"backend.method: task: {task.name} needs rawPredict")
+        super().check_task(task, media_field)
 
     def _with_service_defaults(self, task: Task, has_media: bool) -> RequestSettings:
-        return _as_instances(self.request, has_media) if self.verb == "predict" else self.request
+        is_predict = self.verb(task) == "predict"
+        return _as_instances(self.request, has_media) if is_predict else self.request
 
     def build(self, context: BackendContext) -> VertexBackend:
         return VertexBackend(self, context)
@@ -110,7 +117,7 @@ class VertexBackend(EndpointBackend[VertexSettings]):
         from shardwork.connectors.endpoints.vertex import VertexClient
 
         settings = self.settings
-        url = _url(settings, f":{settings.verb}")
+        url = _url(settings, f":{settings.verb(self.context.task)}")
         headers = {"accept": settings.request.accept}
         return VertexClient(url, headers, settings.max_response_bytes, hidden)
 

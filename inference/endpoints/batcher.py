@@ -3,10 +3,18 @@
 import asyncio
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from shardwork.connectors.bisection import halves
-from shardwork.connectors.endpoints.calls import CallError, ErrorKind, Exchange, excerpt
+from shardwork.connectors.endpoints.calls import (
+    CallError,
+    Demand,
+    ErrorKind,
+    Exchange,
+    Receipt,
+    excerpt,
+)
 from shardwork.connectors.errors import Cause, FatalError, RowError, describe
 from shardwork.connectors.ratelimit.coordinator import StopRequest
 from shardwork.connectors.ratelimit.limiter import RateLimiter
@@ -14,7 +22,7 @@ from shardwork.connectors.ratelimit.retrying_client import RetryingClient
 from shardwork.inference.endpoints.requests import Chunk, RequestEncoder, RowRequest
 from shardwork.inference.endpoints.responses import UNREADABLE, error_in
 from shardwork.inference.endpoints.serialize import describe_call, json_bytes
-from shardwork.inference.rows import Answer
+from shardwork.inference.rows import Answer, BadAnswer
 
 Outcome = Answer | RowError | None
 """What became of a row. None leaves it pending, because the run has stopped."""
@@ -34,20 +42,28 @@ class _FailedRequest(NamedTuple):
     body_bytes: int
 
 
+class _ReadReply(NamedTuple):
+    """What a reply holds for each row of its batch, and for the limiter."""
+
+    results: Sequence[Answer | BadAnswer | CallError]
+    receipt: Receipt
+
+
 def exchange(
     encoder: RequestEncoder, batch: Sequence[tuple[RowRequest, Chunk]], secrets: list[str]
-) -> Exchange[Sequence[Answer | CallError]]:
+) -> Exchange[_ReadReply]:
     """Build the call for a batch of chunks. Its parser raises if no response can be used."""
 
     def bad_response(error: Exception, reply: bytes) -> CallError:
         return CallError("bad_response", encoder.reader.complaint(error, reply, secrets))
 
-    def read(body: bytes) -> Sequence[Answer | CallError]:
+    def read(body: bytes) -> _ReadReply:
         try:
-            responses = encoder.reader.split(body, len(batch))
+            parsed = encoder.reader.parse(body)
+            responses = encoder.responses(parsed, len(batch))
         except ValueError as error:
             raise bad_response(error, body) from None
-        results: list[Answer | CallError] = []
+        results: list[Answer | BadAnswer | CallError] = []
         for response, (request, chunk) in zip(responses, batch, strict=True):
             if reported := error_in(response):
                 kind = _ERROR_KINDS.get(reported.cause, "rejected")
@@ -61,10 +77,13 @@ def exchange(
         errors = [result for result in results if isinstance(result, CallError)]
         if len(errors) == len(results):
             raise errors[0]
-        return results
+        may_repeat = not any(isinstance(result, BadAnswer) for result in results)
+        return _ReadReply(results, Receipt(encoder.tokens(parsed), may_repeat))
 
     call = encoder.serializer.call([chunk.payload for _, chunk in batch])
-    return Exchange(call, read, len(batch), describe_call)
+    demands = [request.demand for request, _ in batch if request.demand]
+    demand = Demand(sum(one.size for one in demands), demands[0].max_output if demands else 0)
+    return Exchange(call, read, len(batch), describe_call, demand, attrgetter("receipt"))
 
 
 class RequestBatcher:
@@ -86,12 +105,10 @@ class RequestBatcher:
         self._rows_encoding = asyncio.Semaphore(_MAX_ROWS_ENCODING)
         self._warned_of_size = False
 
-    async def send_all(self, requests: Sequence[RowRequest]) -> list[Outcome]:
-        """Send the rows concurrently, and return their outcomes in the same order."""
-        outcomes: list[Outcome] = [None] * len(requests)
+    async def send_all(self, requests: Sequence[RowRequest], outcomes: list[Outcome]) -> None:
+        """Send the rows concurrently. Each one's outcome is put in its place as it comes."""
         batches = (self._send_batch(requests, rows, outcomes) for rows in self._batches(requests))
         await asyncio.gather(*batches, return_exceptions=True)
-        return outcomes
 
     def _batches(self, requests: Sequence[RowRequest]) -> Iterator[list[int]]:
         """Group the rows within the limits of one request. A row of several chunks goes alone."""
@@ -138,10 +155,12 @@ class RequestBatcher:
                 again.extend(halves(rows))
             else:
                 for row, (request, chunk), reply in zip(rows, batch, results, strict=True):
-                    if not isinstance(reply, CallError):
-                        outcomes[row] = self._encoder.join(request, [chunk], [reply])
-                    else:
+                    if isinstance(reply, CallError):
                         again.append([row])
+                    elif isinstance(reply, BadAnswer):
+                        outcomes[row] = reply
+                    else:
+                        outcomes[row] = self._encoder.join(request, [chunk], [reply])
             retries = (self._send_batch(requests, some, outcomes, queue=False) for some in again)
             await asyncio.gather(*retries, return_exceptions=True)
         except RowError as error:
@@ -253,10 +272,11 @@ class RequestBatcher:
 
     async def _call(
         self, batch: Sequence[tuple[RowRequest, Chunk]], dequeue: Callable[[], None]
-    ) -> Sequence[Answer | CallError]:
+    ) -> Sequence[Answer | BadAnswer | CallError]:
         """Make one call, with its retries. Raises CallError for a batch that must be bisected."""
         try:
-            return await self._client.send(exchange(self._encoder, batch, self._secrets), dequeue)
+            reply = await self._client.send(exchange(self._encoder, batch, self._secrets), dequeue)
+            return reply.results
         finally:
             dequeue()
 
@@ -271,7 +291,7 @@ class RequestBatcher:
             message = f"{error} The request was {describe_call(call)}."
             return _FailedRequest(RowError(error.cause, message), len(call.body))
         assert not isinstance(answer, CallError)
-        return answer
+        return _FailedRequest(answer, 0) if isinstance(answer, BadAnswer) else answer
 
     def _join(
         self,

@@ -14,7 +14,7 @@ from shardwork.inference.endpoints.requests import Chunk, RequestEncoder, RowReq
 from shardwork.inference.endpoints.serialize import Blob
 from shardwork.inference.media.images.decoding import decode, decode_with_format
 from shardwork.inference.media.images.formats import MEDIA_TYPES
-from shardwork.inference.rows import Answer, RowInput
+from shardwork.inference.rows import Answer, BadAnswer, RowInput
 
 _FORMATS = (Blob(b"", "image/jpeg", "jpg"), Blob(b"", "image/png", "png"))
 _MAX_JPEG_SIDE = 65_500
@@ -38,11 +38,12 @@ class ImageRequestEncoder(RequestEncoder):
     def chunks(self, request: RowRequest, max_bytes: int) -> Iterator[Chunk]:
         assert request.media
         size = _full_size(request)
-        if payload := self.original_payload(request, {}, max_bytes):
+        record = request.input.record if request.input else {}
+        if payload := self.original_payload(request, record, max_bytes):
             yield Chunk(payload, size=size, original=True)
             return
         format = self.transcode_format(_FORMATS)
-        byte_budget = self.serializer.byte_budget({}, format, max_bytes)
+        byte_budget = self.serializer.byte_budget(record, format, max_bytes)
         side = min(max(size), self.settings.max_side or _MAX_JPEG_SIDE, _MAX_JPEG_SIDE)
         decoded = Image.fromarray(decode(request.media, self.limits.max_image_pixels, side).pixels)
         while True:
@@ -55,10 +56,10 @@ class ImageRequestEncoder(RequestEncoder):
             side = int(side * 0.97 * math.sqrt(max(byte_budget, 0) / file.tell()))
             if side < _MIN_SHRUNK_SIDE:
                 raise too_large(file.tell(), max_bytes)
-        payload = self.serializer.payload({}, format._replace(data=file.getvalue()))
+        payload = self.serializer.payload(record, format._replace(data=file.getvalue()))
         yield Chunk(payload, size=image.size)
 
-    def read(self, response: Any, request: RowRequest, chunk: Chunk) -> Answer:
+    def read(self, response: Any, request: RowRequest, chunk: Chunk) -> Answer | BadAnswer:
         column = self.reader.settings.get("detections")
         found = detections.read(column, response, chunk.size, _full_size(request))
         return {"detections": found, **self.reader.extra_columns(response)}

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import filetype
 
-from shardwork.connectors.endpoints.calls import Call
+from shardwork.connectors.endpoints.calls import Call, Demand, Tokens
 from shardwork.connectors.errors import FatalError, RowError
 from shardwork.connectors.field_paths import without_field
 from shardwork.connectors.media import Media
 from shardwork.inference.endpoints.config import RequestSettings
 from shardwork.inference.endpoints.responses import ResponseReader
 from shardwork.inference.endpoints.serialize import Blob, BodySerializer
-from shardwork.inference.rows import Answer, RowInput
+from shardwork.inference.rows import Answer, BadAnswer, RowInput
 from shardwork.inference.settings import MediaLimits
 
 _FORMAT_NAMES = {"wav": ("wav",), "flac": ("flac",), "jpg": ("jpeg", "jpg"), "png": ("png",)}
@@ -49,6 +49,8 @@ class RowRequest:
     media: Media | None = None
     original: Blob | None = None
     """The type of the media, with no data, if it may be sent unchanged."""
+    demand: Demand | None = None
+    """For an API that counts tokens."""
 
     @property
     def nbytes(self) -> int:
@@ -140,8 +142,19 @@ class RequestEncoder:
                 raise too_large(file.seek(0, os.SEEK_END), max_bytes)
         yield Chunk(payload, original=True)
 
-    def read(self, response: Any, request: RowRequest, chunk: Chunk) -> Answer:
-        """Return one chunk's columns. Raises ValueError, with what is wrong with the response."""
+    def responses(self, reply: Any, count: int) -> list[Any]:
+        """Return the responses in a parsed reply, in the order of its rows."""
+        return self.reader.responses(reply, count)
+
+    def tokens(self, reply: Any) -> Tokens | None:
+        """Return what a parsed reply says that its call took."""
+        return None
+
+    def read(self, response: Any, request: RowRequest, chunk: Chunk) -> Answer | BadAnswer:
+        """Return one chunk's columns, or the model's own unusable answer, which is not retried.
+
+        Raises ValueError, with what is wrong, for a response that may not be the model's at all.
+        """
         return self.reader.prediction(response) | self.reader.extra_columns(response)
 
     def join(

@@ -64,21 +64,22 @@ class ResponseReader:
             columns.append((RAW, pa.string()))
         self.columns = pa.schema(columns)
 
-    def split(self, body: bytes, count: int) -> list[Any]:
-        """Parse a reply into the responses of its `count` rows."""
+    def parse(self, body: bytes) -> Any:
         is_lines = self._request.mime_type in JSON_LINES
         try:
             reply = json.loads(body)
         except (ValueError, RecursionError):
             if not is_lines:
                 raise ValueError("The reply is not JSON.") from None
-            reply = _parse_lines(body)
-        else:
-            if not self._request.is_list:
-                return [reply]
-            # A single line is one row's response, even if that is a list.
-            if is_lines and not (isinstance(reply, dict) and "predictions" in reply):
-                reply = [reply]
+            return _parse_lines(body)
+        # A single line is one row's response, even if that is a list.
+        is_one_line = is_lines and not (isinstance(reply, dict) and "predictions" in reply)
+        return [reply] if is_one_line else reply
+
+    def responses(self, reply: Any, count: int) -> list[Any]:
+        """The responses of a parsed reply's `count` rows."""
+        if not self._request.is_list:
+            return [reply]
         if isinstance(reply, dict):
             reply = next((reply[key] for key in _LIST_KEYS if key in reply), None)
         if not isinstance(reply, list):

@@ -1,10 +1,10 @@
-"""The kinds of input that a task can read: audio, images and records."""
+"""The kinds of input that a task can read: audio, images, records, and a record's text."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shardwork.connectors.media import Media
-from shardwork.inference.media import records
+from shardwork.inference.media import records, texts
 from shardwork.inference.media.audio import formats as audio_formats
 from shardwork.inference.media.audio import preprocess as audio
 from shardwork.inference.media.images import formats as image_formats
@@ -87,3 +87,5 @@ RECORD = MediaKind(
     packed_columns=("record",),
     content_types=("audio/", "video/", "image/", "application/pdf", "application/octet-stream"),
 )
+
+TEXT = replace(RECORD, name="text", preprocessor=texts.TextPreprocessor)

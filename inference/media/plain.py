@@ -9,10 +9,11 @@ from shardwork.connectors.field_paths import with_field
 from shardwork.inference.media.audio.recording import Recording
 from shardwork.inference.media.images.picture import ImageItem
 from shardwork.inference.media.records import DecodedRecord, RecordItem
+from shardwork.inference.media.texts import TextItem
 
 MAX_BATCH_BYTES = 256 << 20
 
-_Item = ImageItem | Recording | RecordItem | DecodedRecord | dict[str, Any]
+_Item = ImageItem | Recording | RecordItem | DecodedRecord | TextItem | dict[str, Any]
 
 
 def in_bounded_batches(items: Sequence[Any]) -> Iterator[Sequence[Any]]:
@@ -25,7 +26,7 @@ def in_bounded_batches(items: Sequence[Any]) -> Iterator[Sequence[Any]]:
 
 
 def _decoded_bytes(item: _Item) -> int:
-    if isinstance(item, dict):
+    if isinstance(item, dict | TextItem):
         return 0
     if isinstance(item, DecodedRecord):
         return _decoded_bytes(item.item)
@@ -40,6 +41,8 @@ def plain_copy(item: _Item) -> Any:
         return copy.deepcopy(item)
     if isinstance(item, DecodedRecord):
         return with_field(copy.deepcopy(item.record), item.field, plain_copy(item.item))
+    if isinstance(item, TextItem):
+        return item.text
     if isinstance(item, RecordItem):
         return item.read()
     if isinstance(item, ImageItem):

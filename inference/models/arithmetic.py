@@ -42,7 +42,7 @@ class Arithmetic:
             return f"{self.precision} on the GPU"
         if self.precision == "int8":
             return f"int8 on {int8.best_kernel(self.cpu)[0]}"
-        if self._is_emulated:
+        if self.is_emulated:
             return f"{self.precision} on plain torch, which multiplies it as float32"
         if self.precision == "bfloat16":
             return f"bfloat16 on oneDNN with {self.cpu.bfloat16}"
@@ -67,7 +67,7 @@ class Arithmetic:
             return int8.linear(weight, bias, kernel, overwrites=overwrites)
         if not self.is_cpu:
             return partial(F.linear, weight=weight, bias=bias)
-        if self._is_emulated:
+        if self.is_emulated:
             bias = None if bias is None else bias.float()
             return self.product(kernels.linear(weight.float(), bias))
         return kernels.linear(weight, bias)
@@ -78,7 +78,7 @@ class Arithmetic:
         A CPU that lacks the instructions is many times slower at half precision. The instructions
         add in float32 and round the result, so doing that by hand keeps the precision.
         """
-        if not self._is_emulated:
+        if not self.is_emulated:
             return function
 
         def in_float32(*arguments: Any, **options: Any) -> Tensor:
@@ -88,7 +88,7 @@ class Arithmetic:
         return in_float32
 
     @property
-    def _is_emulated(self) -> bool:
+    def is_emulated(self) -> bool:
         is_native = self.dtype == torch.float32 or (
             self.precision == "bfloat16" and self.cpu.bfloat16
         )

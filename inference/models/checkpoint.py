@@ -12,6 +12,11 @@ FileLookup = Callable[[str], Path | None]
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 ADAPTER_CONFIG = "adapter_config.json"
+TOKENIZER_FILES = (
+    *("tokenizer.json", "vocab.txt", "vocab.json", "tokenizer.model"),
+    *("spiece.model", "spm.model", "sentencepiece.bpe.model"),
+)
+"""A tokenizer's vocabulary is in one of these."""
 
 # With these values, or None, a generation setting leaves greedy decoding as it is.
 _NEUTRAL: dict[str, object] = {

@@ -18,13 +18,18 @@ from huggingface_hub import (
 
 from shardwork.connectors.errors import FatalError, SetupError, StoreError, describe
 from shardwork.connectors.stores.client import Stores
-from shardwork.inference.models.checkpoint import ADAPTER_CONFIG
+from shardwork.inference.models.checkpoint import ADAPTER_CONFIG, TOKENIZER_FILES, weight_files
 from shardwork.inference.models.folder import OTHER_FRAMEWORKS, model_folder
 from shardwork.inference.pinned_files import FilesPin
 
 _WEIGHT_SUFFIXES = (".safetensors", ".bin")
 _SAFETENSORS = ("model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors")
 _WEIGHTS = (*_SAFETENSORS, "pytorch_model.bin", "pytorch_model.bin.index.json")
+_USUAL_FILES = (
+    *("config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json"),
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", *TOKENIZER_FILES),
+    "merges.txt",
+)
 
 
 class ModelFiles(Protocol):
@@ -106,8 +111,17 @@ class HubFiles:
             safetensors = any(map(self.file, _SAFETENSORS))
             ignored.remove("*.safetensors" if safetensors else "*.bin")
         with self._translate_errors():
-            path = snapshot_download(self._name, revision=self._revision, ignore_patterns=ignored)
-        return Path(path)
+            try:
+                path = snapshot_download(
+                    self._name, revision=self._revision, ignore_patterns=ignored
+                )
+                return Path(path)
+            except Exception as error:
+                if not (_is_404(error) or _is_404(error.__cause__)):
+                    raise
+        # A mirror of the Hub may serve a model's files, and no list of them.
+        found = [path for path in map(self.file, _USUAL_FILES) if path]
+        return (weight_files(self.file) if weights else found)[0].parent
 
     def check_unchanged(self) -> None:
         """A commit never changes."""

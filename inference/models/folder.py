@@ -1,5 +1,6 @@
 """Which files of a folder or a bucket prefix make up the model in it."""
 
+import re
 from fnmatch import fnmatchcase
 
 from shardwork.connectors.stores.client import Stores
@@ -20,6 +21,11 @@ def model_folder(
     return PinnedFiles(stores, setting, uri, pinned, _is_model_file, "config.json")
 
 
+def is_in_module(name: str) -> bool:
+    """Whether a path is that of a file in a sentence-transformers module's own folder."""
+    return bool(re.fullmatch(r"\d+_(Pooling|Dense|Normalize)/[^/]+", name))
+
+
 def _is_model_file(name: str) -> bool:
     is_left_there = any(fnmatchcase(name, pattern) for pattern in _NOT_LOADED)
-    return "/" not in name and is_visible(name) and not is_left_there
+    return ("/" not in name or is_in_module(name)) and is_visible(name) and not is_left_there

@@ -14,13 +14,14 @@ class ModelSettings(Settings):
     batch_size: Annotated[PositiveInt | None, MayChange] = Field(
         None,
         description="Audio chunks or images per forward pass. Default: 16 chunks or 4 images; on "
-        "CUDA, 128 or 32. On a CPU only Whisper's decoder and Parakeet are batched.",
+        "CUDA, 128 or 32. On a CPU only Whisper's decoder and Parakeet are batched. For "
+        "`embed` and `classify`, 64 texts or 8 images; on CUDA, 512 or 64.",
     )
     model: str = Field(
         "openai/whisper-small",
         min_length=1,
         description="A hub name, folder or bucket prefix, in the transformers layout, or a PEFT "
-        "adapter. For `detect` the default is `facebook/detr-resnet-50`.",
+        "adapter. Each task has [its own default](models.md).",
     )
     revision: str | None = Field(
         None, description="A hub branch, tag or commit, pinned at the first run. Default: `main`."
@@ -32,8 +33,9 @@ class ModelSettings(Settings):
     )
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = Field(
         "auto",
-        description="`auto` is float16 on CUDA and float32 on a CPU, where `fast` speech may "
-        "use int8 or bfloat16. An output keeps its first run's choice.",
+        description="`auto` is float16 on CUDA and float32 on a CPU, where `fast` may use int8 "
+        "or bfloat16. Exact `embed` and `classify` are always float32. An output keeps its first "
+        "run's choice.",
     )
     trust_remote_code: bool = Field(False, description="Run Python code that comes with the model.")
 
@@ -58,7 +60,7 @@ class ModelSettings(Settings):
         None,
         max_length=10_000,
         description="Text given to Whisper before each chunk, up to 223 tokens. It steers "
-        "spelling and style, and guarantees neither.",
+        "spelling and style, and guarantees neither. For `embed`, it is put before each text.",
     )
     speech_detection: bool = Field(
         True, description="Skip non-speech with voice activity detection (VAD)."
@@ -75,6 +77,8 @@ class ModelSettings(Settings):
         ge=64,
         description="Also detect in overlapping tiles of this many pixels a side, from 64 up.",
     )
+
+    top_k: PositiveInt = Field(5, description="How many labels `classify` writes to `labels`.")
 
     @field_validator("language", mode="before")
     @classmethod

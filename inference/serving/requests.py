@@ -63,7 +63,8 @@ class RequestParser:
     task: Task
     media_field: str | None
     audio_track: int | None = None
-    """The job's `input.media`."""
+    text_field: str | None = None
+    """These three are settings of the job's `input`."""
 
     def check_content_type(self, content_type: str) -> str:
         """Return the type without its parameters. Raises Refusal if the task does not take it."""
@@ -110,7 +111,9 @@ class RequestParser:
     def parse_row(self, item: Any, request_parameters: Any) -> ParsedRow:
         """Parse one of a request's items. Raises RowError."""
         row, media = self._parse_row(item, request_parameters)
-        return ParsedRow(replace(row, audio_track=self.audio_track), media)
+        return ParsedRow(
+            replace(row, audio_track=self.audio_track, text_field=self.text_field), media
+        )
 
     def _parse_row(self, item: Any, request_parameters: Any) -> ParsedRow:
         if isinstance(item, ParsedRow):
@@ -119,6 +122,8 @@ class RequestParser:
             item = parse_line(item)
             if isinstance(item, RowError):
                 raise item
+        if self.text_field and isinstance(item, str):
+            item = {self.text_field: item}
         if not self.task.has_media(self.media_field):
             return ParsedRow(RowInput(_require_object(item, "A record")))
         record = {"b64": item} if isinstance(item, str) else _require_object(item, "A row")

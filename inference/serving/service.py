@@ -12,7 +12,7 @@ from shardwork.connectors.errors import Cause, RowError, describe
 from shardwork.inference.backends.local import call_model
 from shardwork.inference.endpoints.serialize import json_bytes
 from shardwork.inference.models.devices import is_out_of_memory
-from shardwork.inference.rows import Answer, Model, Preprocessor, RowInput
+from shardwork.inference.rows import Answer, Model, Preprocessor, RowInput, is_truncated
 from shardwork.inference.serving.requests import ParsedRequest, RequestParser
 from shardwork.inference.serving.steps import ServedSteps
 from shardwork.inference.steps.chain import StepRow
@@ -120,7 +120,8 @@ class Service:
     def _serialize(self, answer: Answer, row: PreprocessedRow) -> ServedResult:
         """Return the answer as JSON, with the columns and types that a batch job would write."""
         try:
-            return json_bytes(self.dialect.task.served_answer(row.input, self.steps.after(answer)))
+            served = self.dialect.task.served_answer(row.input, self.steps.after(answer))
+            return json_bytes(served | {"truncated": True} if is_truncated(row.item) else served)
         except Exception as error:
             return self._row_error(error, "model_error")
 

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import pyarrow as pa
 
+from shardwork.inference.endpoints.api import TaskApi
 from shardwork.inference.endpoints.requests import RequestEncoder
-from shardwork.inference.media.kinds import DECODED, MediaKind
+from shardwork.inference.media.kinds import DECODED, RECORD, MediaKind
 from shardwork.inference.models.cpu import Cpu, Precision
 from shardwork.inference.models.settings import ModelSettings
 from shardwork.inference.models.source import ModelSource
@@ -58,6 +59,8 @@ class TorchSupport:
     loader: Callable[[], ModelLoader]
     """Imports the model code."""
     preprocessor: Callable[[ModelSource, MediaLimits], Preprocessor]
+    exact_on_gpu: Precision = "float16"
+    """What `dtype: auto` means there in exact mode."""
 
 
 @dataclass(frozen=True)
@@ -111,6 +114,13 @@ class Task:
 
     torch: TorchSupport | None = None
     remote: RemoteSupport | None = None
+    api: TaskApi | None = None
+    """In place of `remote`, for a task that only online endpoints run, with a body of its own."""
+
+    of_text: "Task | None" = None
+    """The task as it reads the field `input.text`."""
+    only_kind: str | None = None
+    """For a task that reads records: what their media is, if it cannot be anything."""
 
     read_parameters: Callable[[Mapping[str, Any]], RowInput] = _no_parameters
     """For `serve`: the input of a media row, from a request's parameters. Raises RowError."""
@@ -120,11 +130,19 @@ class Task:
     has_given_kind: bool = False
     """Whether its `media` is the job's `input.kind`, in place of records."""
 
-    def with_kind(self, kind: str | None) -> "Task":
-        """The task as it reads media of a kind. One that has a kind of its own stays as it is."""
+    def for_input(self, kind: str | None, media: str | None, text: str | None) -> "Task":
+        """The task as it reads a job's input, given these settings of that."""
+        if text and self.of_text:
+            return self.of_text
+        if self.only_kind and (kind or media):
+            kind = self.only_kind
         if not (kind and self.media.is_record):
             return self
         return replace(self, media=DECODED[kind], has_given_kind=True, batch_size=_MEDIA_BATCH_SIZE)
+
+    @property
+    def reads_whole_records(self) -> bool:
+        return self.media == RECORD or self.has_given_kind
 
     def has_media(self, media_field: str | None) -> bool:
         """Whether rows have media, given the job's `input.media`."""

@@ -11,6 +11,9 @@ TASKS = {
     "transcribe": "shardwork.inference.tasks.transcribe",
     "detect": "shardwork.inference.tasks.detect",
     "predict": "shardwork.inference.tasks.predict",
+    "generate": "shardwork.inference.tasks.generate",
+    "embed": "shardwork.inference.tasks.embed",
+    "classify": "shardwork.inference.tasks.classify",
 }
 """By each task's name, the module whose `TASK` it is."""
 
@@ -21,9 +24,11 @@ def load_task(name: str) -> "Task":
 
 
 def all_tasks() -> list["Task"]:
-    return list(map(load_task, TASKS))
+    """With their forms for text."""
+    tasks = list(map(load_task, TASKS))
+    return tasks + [task.of_text for task in tasks if task.of_text]
 
 
 def task_names(fits: Callable[["Task"], object]) -> str:
     """For a message: the tasks that fit, such as `transcribe or detect`."""
-    return " or ".join(task.name for task in all_tasks() if fits(task))
+    return " or ".join(dict.fromkeys(task.name for task in all_tasks() if fits(task)))

@@ -30,6 +30,8 @@ _COMMANDS: list[Callable[..., None]] = [
     run.run,
     run.transcribe,
     run.detect,
+    run.embed,
+    run.classify,
     run.retry,
     run.prepare,
     inspect.status,

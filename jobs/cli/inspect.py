@@ -13,7 +13,9 @@ from shardwork.jobs.monitoring.logs import printable
 
 Reference = Annotated[
     str | None,
-    typer.Option(metavar="FIELD|FILE", help="A kept field with the true text, or a COCO file."),
+    typer.Option(
+        metavar="FIELD|FILE", help="A kept field with the true text or label, or a COCO file."
+    ),
 ]
 Raw = Annotated[bool, typer.Option("--raw", help="Count case and punctuation as errors.")]
 NoMedia = Annotated[

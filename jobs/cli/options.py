@@ -34,6 +34,10 @@ Mode = Annotated[
     str | None,
     typer.Option(metavar="exact|fast", help="`fast` changes some answers. [default: exact]"),
 ]
+Text = Annotated[
+    str | None,
+    typer.Option(metavar="FIELD", help="Read this field of each record. [default: read images]"),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Causes = Annotated[
     list[str] | None,

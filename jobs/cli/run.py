@@ -17,6 +17,7 @@ from shardwork.jobs.cli.options import (
     OutputArgument,
     Overwrite,
     Set,
+    Text,
 )
 from shardwork.jobs.cli.output import interrupt, plain_errors, show, show_result
 from shardwork.jobs.config.job import Job
@@ -79,6 +80,47 @@ def detect(
     _execute(lambda: _job("detect", corpus, output, backend, overrides), options, as_json)
 
 
+def embed(
+    corpus: InputArgument,
+    output: OutputArgument,
+    model: Annotated[
+        str | None, typer.Option(help="A transformers model. [default: by the kind of input]")
+    ] = None,
+    text: Text = None,
+    mode: Mode = None,
+    limit: Limit = None,
+    overwrite: Overwrite = False,
+    allow_change: AllowChange = False,
+    overrides: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Embed images or texts, with no job file."""
+    backend = {"model": model, "mode": mode}
+    options = {"limit": limit, "overwrite": overwrite, "allow_change": allow_change}
+    _execute(lambda: _job("embed", corpus, output, backend, overrides, text), options, as_json)
+
+
+def classify(
+    corpus: InputArgument,
+    output: OutputArgument,
+    model: Annotated[
+        str | None, typer.Option(help="A transformers model. [default: by the kind of input]")
+    ] = None,
+    text: Text = None,
+    top_k: Annotated[int | None, typer.Option(help="Labels for each row. [default: 5]")] = None,
+    mode: Mode = None,
+    limit: Limit = None,
+    overwrite: Overwrite = False,
+    allow_change: AllowChange = False,
+    overrides: Set = None,
+    as_json: Json = False,
+) -> None:
+    """Label images or texts, with no job file."""
+    backend = {"model": model, "top_k": top_k, "mode": mode}
+    options = {"limit": limit, "overwrite": overwrite, "allow_change": allow_change}
+    _execute(lambda: _job("classify", corpus, output, backend, overrides, text), options, as_json)
+
+
 def plan(
     job: JobArgument,
     sample: Annotated[int, typer.Option(min=1, max=10_000, help="Rows to try.")] = 32,
@@ -136,10 +178,16 @@ def retry(
 
 
 def _job(
-    task: str, corpus: str, output: str, flags: dict[str, Any], overrides: list[str] | None
+    task: str,
+    corpus: str,
+    output: str,
+    flags: dict[str, Any],
+    overrides: list[str] | None,
+    text: str | None = None,
 ) -> Job:
     backend = {key: value for key, value in flags.items() if value is not None}
-    settings = {"task": task, "input": corpus, "output": output, "backend": backend}
+    input = corpus if text is None else {"uri": corpus, "text": text}
+    settings = {"task": task, "input": input, "output": output, "backend": backend}
     return build_job(settings, overrides or ())
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from shardwork.connectors import uris
 from shardwork.jobs.config.job import Job
-from shardwork.jobs.config.load import build_job, expand, overridden, read_settings
+from shardwork.jobs.config.load import build_job, expand, overridden, read_settings, with_setting
 
 
 def preparation(location: str, destination: str, overrides: Sequence[str]) -> Job:
@@ -12,7 +12,7 @@ def preparation(location: str, destination: str, overrides: Sequence[str]) -> Jo
     given = read_settings(location)
     kept = {key: given[key] for key in ("task", "input", "limits", "storage") if key in given}
     settings = {**expand(kept, location), "resources": {"gpus_per_worker": 0}}
-    settings = overridden(settings, overrides, expanded=True)
+    settings = with_setting(overridden(settings, overrides, expanded=True), "limits.max_cost", None)
     own = {
         "output": destination,
         "backend": {"type": "prepare"},

@@ -19,7 +19,7 @@ def status(location: str) -> Summary:
     output = open_output(location)
     output.require_job_file()
     state = output.load()
-    summary = state.summary(output.uri)
+    summary = output.summary(state)
     summary.versions = rows_by_version(output, state)
     summary.running = is_running(output)
     if summary.running and (rate := recent_rate(output, state)):

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from shardwork.connectors import uris
-from shardwork.inference.backends.endpoint import Rate
+from shardwork.inference.backends.endpoint import Price, Rate
 from shardwork.inference.backends.registry import BACKENDS
 from shardwork.inference.endpoints.config import Column, RequestSettings
 from shardwork.inference.steps.registry import STEPS, step_type
@@ -22,9 +22,18 @@ _SECTIONS: dict[str, type[BaseModel]] = {
     "limits": Limits,
     "container": Container,
 }
-_BACKEND_SECTIONS: dict[str, type[BaseModel]] = {"request": RequestSettings, "rate": Rate}
+_BACKEND_SECTIONS: dict[str, type[BaseModel]] = {
+    "request": RequestSettings,
+    "rate": Rate,
+    "price": Price,
+}
 # How many steps of an error's path name the setting. The rest lead into its value.
-_DEPTHS = {("backend", "request"): 3, ("backend", "rate"): 3, ("backend", "response"): 4}
+_DEPTHS = {
+    ("backend", "request"): 3,
+    ("backend", "rate"): 3,
+    ("backend", "price"): 3,
+    ("backend", "response"): 4,
+}
 
 
 def explain(error: ValidationError, settings: dict[str, Any]) -> list[str]:
@@ -57,7 +66,7 @@ def _describe(detail: ErrorDetails, key: str, path: list[str]) -> str:
     if kind == "string_pattern_mismatch":
         pattern = detail["ctx"]["pattern"]
         return f"{key} is not a name that can be used there: it must match {pattern}"
-    if key == "backend.rate":
+    if key == "backend.rate" and kind != "value_error":
         return f"{key} must be auto, or a mapping such as {{requests_per_second: 100}}."
     if kind == "unknown_backend":
         return f"backend.type must be one of {', '.join(map(repr, BACKENDS))}."

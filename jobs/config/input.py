@@ -24,6 +24,9 @@ def one_or_many(value: object) -> object:
     return [value] if isinstance(value, str | os.PathLike) else value
 
 
+ROW_SETTINGS = ("kind", "media", "text", "keep", "audio_track")
+"""The settings under `input` that also hold for a request to a server."""
+
 Location = Annotated[str, Field(min_length=1), BeforeValidator(path_as_text)]
 
 
@@ -50,6 +53,12 @@ class Input(Settings):
         None,
         description="The field with each row's media: a path, a URI or bytes. For tar, the "
         "member's extension.",
+    )
+    text: str | None = Field(
+        None,
+        min_length=1,
+        description="For `embed` and `classify`: the field with each row's text. Default: they "
+        "read images.",
     )
     media_root: Annotated[Location | None, MayChange] = Field(
         None, description="What a manifest's relative paths start from. Default: its own folder."
@@ -118,6 +127,8 @@ class Input(Settings):
     def _agrees(self) -> Self:
         if self.output and (self.id or self.on_change == "by_id"):
             raise ValueError("the rows of input.output keep their ids, so leave out id and by_id")
+        if self.text and (self.kind or (self.media and not self.prepared)):
+            raise ValueError("a row is a text or an image, so give text without media and kind")
         if self.on_change == "by_id" and not self.id:
             raise ValueError("on_change: by_id needs input.id")
         return self

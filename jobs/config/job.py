@@ -124,6 +124,11 @@ class Limits(ServingLimits):
     max_requests: PositiveInt | None = Field(
         None, description="Maximum requests that one run sends to an endpoint, retries included."
     )
+    max_cost: PositiveFloat | None = Field(
+        None,
+        description="The most that all runs on the output may spend, at `backend.price`. A run "
+        "that reaches it exits 1.",
+    )
 
     @property
     def fail_fast(self) -> bool:
@@ -255,11 +260,20 @@ class Job(Settings):
             raise ValueError(f"input.audio_track needs task: {tasks}")
         if self.input.kind not in (None, task.media.name):
             raise ValueError(f"input.kind: task: {task.name} reads {task.media.name}")
+        if self.input.text and task.media.name != "text":
+            raise ValueError(
+                f"input.text is only for task: {task_names(lambda other: other.of_text)}"
+            )
         if self.input.id and not self.reads_records:
-            raise ValueError("input.id names a field of a manifest, so it needs input.media")
+            raise ValueError(
+                "input.id names a field of a manifest, so it needs input.media"
+                + (" or input.text" if task.of_text else "")
+            )
         if self.clean and not task.can_clean:
             raise ValueError(f"clean is only for task: {task_names(lambda other: other.can_clean)}")
         self.backend.check_task(task, self.input.media)
+        if self.limits.max_cost:
+            self.backend.check_budget(task, self.input.media)
         for number, step in enumerate(self.steps):
             try:
                 step.check_job(task.columns.names, list(self.input.keep))
@@ -311,12 +325,12 @@ class Job(Settings):
 
 
 def task_of(job: Job) -> "Task":
-    return _task(job.task, job.input.kind)
+    return task_reading(job.task, job.input.kind, job.input.media, job.input.text)
 
 
 @cache
-def _task(name: str, kind: str | None) -> "Task":
-    return load_task(name).with_kind(kind)
+def task_reading(name: str, kind: str | None, media: str | None, text: str | None) -> "Task":
+    return load_task(name).for_input(kind, media, text)
 
 
 def with_flat_output(settings: dict[str, Any]) -> dict[str, Any]:

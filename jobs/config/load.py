@@ -15,11 +15,10 @@ from shardwork.connectors.secret_names import reads_as_secret
 from shardwork.connectors.secrets import Secret
 from shardwork.connectors.stores.client import Stores
 from shardwork.jobs.config.error_messages import explain
+from shardwork.jobs.config.input import ROW_SETTINGS
 from shardwork.jobs.config.job import Job
 
 _MAX_BYTES = 16 << 20
-# The settings under `input` that also hold for a request to a server.
-_ROW_SETTINGS = ("kind", "media", "keep", "audio_track")
 SECRET_TAG = "!secret"
 VARIABLE = re.compile(r"\$(\$?)\{(\w+)\}")
 
@@ -56,7 +55,7 @@ def read_job(
     if for_serving:
         given = settings.get("input")
         of_a_row = {
-            key: given[key] for key in _ROW_SETTINGS if isinstance(given, dict) and key in given
+            key: given[key] for key in ROW_SETTINGS if isinstance(given, dict) and key in given
         }
         settings |= {"input": {"uri": "unused", **of_a_row}, "output": "unused"}
     if not portable:

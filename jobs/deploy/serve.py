@@ -54,7 +54,7 @@ def load_service(job: Job) -> Service:
     task, answer = task_of(job), answer_schema(job, schema)
     plain = backend.context.plain_preprocessor
     return Service(
-        RequestParser(task, job.input.media, job.input.audio_track),
+        RequestParser(task, job.input.media, job.input.audio_track, job.input.text),
         backend.preprocessor(checked.pin),
         model,
         ServedSteps(

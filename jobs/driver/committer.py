@@ -9,6 +9,7 @@ from shardwork.connectors import uris
 from shardwork.connectors.errors import FatalError
 from shardwork.connectors.ratelimit.coordinator import Usage
 from shardwork.jobs.driver.commit_pool import CommitPool
+from shardwork.jobs.driver.saved_rows import SavedRows
 from shardwork.jobs.messages import (
     Abort,
     InputChanged,
@@ -38,6 +39,7 @@ class Committer:
         self.timing = Timing()
         self.processed = RowCounts()
         """The rows that have been committed."""
+        self.truncated = 0
         self._writer = writer
         self._progress = progress
         self._is_retry = is_retry
@@ -62,11 +64,14 @@ class Committer:
         max_failure_rate = context.job.limits.max_failure_rate
         # A cloud batch is closed as soon as its last result has been taken, so that must be stored.
         concurrent = streams and uris.scheme(context.output.uri) != "file"
-        with CommitPool(concurrent=concurrent) as pool, closing(outcomes):
+        saved = SavedRows(context, self._writer, expected_rows)
+        with CommitPool(concurrent=concurrent) as pool, saved, closing(outcomes):
             for result in self._results_to_commit(outcomes):
                 if result.unit not in expected_rows:
                     continue
-                pool.submit(partial(self._commit, result, expected_rows.pop(result.unit)))
+                with saved.lock:
+                    rows = expected_rows.pop(result.unit)
+                pool.submit(partial(self._commit, result, rows))
                 if may_stop and self.processed.should_stop(max_failure_rate):
                     return
 
@@ -76,6 +81,7 @@ class Committer:
             self._writer.discard_spilled(result.spilled)
         with self._counting:
             self.processed.add(result.processed)
+            self.truncated += result.truncated
             self._progress.advance(result.processed, expected_rows)
 
     def _results_to_commit(self, outcomes: Iterable[UnitOutcome]) -> Iterator[UnitResult]:

@@ -1,7 +1,7 @@
 """Compares the fields that a job names with those of the input's first records."""
 
 from codecs import BOM_UTF8
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from itertools import islice
 
@@ -21,14 +21,22 @@ _SAMPLE_FILES = 4
 _SAMPLE_RECORDS = 50
 _WIDER_FILES = 16
 _WIDER_RECORDS = 10_000
+_TABLE_ADVICE = "For a table, see input.skip_rows and input.delimiter."
+_ADVICE = {
+    "input.media": _TABLE_ADVICE,
+    "input.text": _TABLE_ADVICE,
+    "input.id": "Name one of those, or leave input.id out, and a row's id is its file and "
+    "position. For lines above a table's header, set input.skip_rows.",
+}
+_TEMPLATE_ADVICE = "If a record may lack it, write {{ name | default('') }}."
 
 
 def sample_fields(
-    stores: Stores, job: Job, files: Sequence[Entry], *, first_run: bool
+    stores: Stores, job: Job, files: Sequence[Entry], changed: Container[str] | None
 ) -> tuple[set[str], set[str]]:
     """The paths of the first records' fields, and those that are keys.
 
-    On a first run, they must include the id and the media.
+    They must include the fields that are required by a first run, or by the `changed` settings.
     """
     given = job.input
     if given.prepared:
@@ -41,23 +49,22 @@ def sample_fields(
     sample = _FieldSample(stores, job)
     sample.add(files[:_SAMPLE_FILES], _SAMPLE_RECORDS)
     seen = sample.paths
-    if first_run and not (seen and seen.issuperset(filter(None, (given.media, given.id)))):
+    first_run = changed is None
+    required = [
+        (setting, name)
+        for setting, name in _required_fields(job)
+        if changed is None or setting in changed
+    ]
+    if (first_run and not seen) or not seen.issuperset(name for _, name in required):
         # Before the job is refused: the field may only be rare.
         spread = dict.fromkeys([*files[:: len(files) // _WIDER_FILES + 1], *files[-1:]])
         sample.add(spread, _WIDER_RECORDS)
     if first_run and not seen and sample.table_error:
         raise SetupError(sample.table_error)
-    if seen and given.media and given.media not in seen and first_run:
-        raise SetupError(
-            f"input.media: there is no field {given.media!r}. {_they_have(seen)} For a table, see "
-            "input.skip_rows and input.delimiter."
-        )
-    if seen and given.id and given.id not in seen and first_run:
-        raise SetupError(
-            f"input.id: there is no field {given.id!r}. {_they_have(seen)} Name one of those, or "
-            "leave input.id out, and a row's id is its file and position. For lines above a "
-            "table's header, set input.skip_rows."
-        )
+    for setting, name in required:
+        if seen and name not in seen:
+            advice = _ADVICE.get(setting, _TEMPLATE_ADVICE)
+            raise SetupError(f"{setting}: there is no field {name!r}. {_they_have(seen)} {advice}")
     return seen, sample.keys
 
 
@@ -79,7 +86,8 @@ def field_warnings(
         return []
     partitions = {name for file in files[:_SAMPLE_FILES] for name in uris.partitions(file.uri)}
     named = [
-        (f"input.{key}", getattr(given, key)) for key in ("id", "offset", "duration", "language")
+        (f"input.{key}", getattr(given, key))
+        for key in ("id", "text", "offset", "duration", "language")
     ]
     named += [("input.keep", name) for name in given.keep if name not in partitions]
     for setting, names in build_backend(job).profile.fields.items():
@@ -96,6 +104,14 @@ def field_warnings(
             "read from its start. For slices, set input.offset and input.duration."
         )
     return warnings
+
+
+def _required_fields(job: Job) -> Iterator[tuple[str, str]]:
+    for key in ("media", "text", "id"):
+        if name := getattr(job.input, key):
+            yield f"input.{key}", name
+    for setting, fields in build_backend(job).profile.fields.items():
+        yield from ((setting, name) for name, is_required in fields.items() if is_required)
 
 
 def _they_have(seen: set[str]) -> str:

@@ -134,12 +134,18 @@ class Preflight:
         self._resolved.check_differences(allow_change=allow_change)
         return self._resolved
 
-    def check_job(self, new_files: Sequence[Entry]) -> StoredJob:
-        """Check the input's fields, the backend and the columns. Returns the job to store."""
+    def check_job(self, new_files: Sequence[Entry], to_run: Sequence[Split]) -> StoredJob:
+        """Check the input's fields, the backend and the columns. Returns the job to store.
+
+        `to_run` is a sample of the work, whose fields a changed setting is checked against.
+        """
         assert self._resolved
         job, earlier, stores = self.job, self._resolved.earlier, self.output.stores
         self._show("Checking the job")
-        seen, keys = sample_fields(stores.with_attempts(3), job, new_files, first_run=not earlier)
+        changed = self._resolved.differences if earlier else None
+        planned = (Entry(split.uri, split.size, split.version) for split in to_run if changed)
+        sampled = new_files or list(dict.fromkeys(planned))
+        seen, keys = sample_fields(stores.with_attempts(3), job, sampled, changed)
         if not earlier:
             check_partitions(job, new_files)
         if self._pins is None:
@@ -161,7 +167,7 @@ class Preflight:
         schema = output_schema(job, kept_types, [*backend.columns, *step_columns], keys)
         self._resolved.check_columns(schema)
 
-        self.warnings = [*edits, *field_warnings(job, backend.input_schema, seen, new_files)]
+        self.warnings = [*edits, *field_warnings(job, backend.input_schema, seen, sampled)]
         self.input_schema = backend.input_schema
         self._worker_memory = backend.memory
         if backend.settings:

@@ -136,12 +136,16 @@ class _Run:
     def summary(self) -> Summary:
         """The output as it is now, and what this run has done."""
         state = self._writer.state
+        output = OutputFolder(self._output.stores.with_attempts(1), self._output.uri)
         if not self._writer_is_current:
             state = OutputState()
             with suppress(*EXPECTED):
-                state = OutputFolder(self._output.stores.with_attempts(1), self._output.uri).load()
+                state = output.load()
         committer, changes, listing = self._committer, self._changes, self._preflight.listing
         summary = state.summary(self._output.uri)
+        with suppress(*EXPECTED):
+            summary = output.summary(state)
+        summary.truncated = committer.truncated
         summary.processed = committer.processed.rows
         summary.seconds = round(time.monotonic() - self._began, 2)
         if listing and not self._preflight.job.input.output:
@@ -210,7 +214,7 @@ class _Run:
         if earlier and not (source.sample or resolved.differences):
             stored_job = resolved.to_store(earlier.full_columns, earlier.commit)
         else:
-            stored_job = self._preflight.check_job(source.new_files)
+            stored_job = self._preflight.check_job(source.new_files, source.sample)
         state = self._writer.state
         has_more = source.held_back or not state.all_done
         if earlier and has_more and self._options.rows_allowed(state) == 0:
@@ -248,6 +252,7 @@ class _Run:
             claim=self._lease.claim,
             probe_splits=state.plan.spread(_PROBE_SPLITS),
             has_success=counts.rows > counts.failed,
+            ledger=self._output.ledger,
             input_schema=self._preflight.input_schema,
         )
 

@@ -52,6 +52,10 @@ def _about_the_run(summary: Summary) -> Iterator[str]:
         yield "There was nothing to do."
     if summary.requests:
         yield f"It sent {counted(summary.requests, 'request')} ({summary.throttled:,} throttled)."
+    if spending := summary.spending():
+        yield spending
+    if summary.truncated:
+        yield f"It truncated {counted(summary.truncated, 'text')} to the model's length."
     if summary.bottleneck and summary.model_idle is not None:
         yield f"Bottleneck: {_BOTTLENECKS[summary.bottleneck].format(idle=summary.model_idle)}."
     if summary.limited_by:

@@ -36,11 +36,11 @@ def everything(output: OutputFolder, stores: Stores) -> None:
 
 
 def unused_state(output: OutputFolder, stores: Stores, planned_units: Iterable[str]) -> None:
-    """The plan and the counts of an output with no part. It deletes no part, and not job.json."""
+    """The plan and the counts of an output with no part. It keeps job.json, and the spending."""
     some_parts = list(map(output.part, islice(planned_units, _PARTS_TO_LOOK_UP)))
     if part := next(filter(None, thread_map(output.stores.stat, some_parts)), None):
         raise FatalError(f"{uris.display(part.uri)} exists, but was not listed. Run again.")
-    kept = (output.own(JOB), output.own(format.RUNS), output.own(format.BATCH))
+    kept = tuple(map(output.own, (JOB, format.RUNS, format.BATCH, format.SPENDING)))
     # From the last segment to the first, so that a crash leaves a valid plan.
     for entry in sorted(stores.list(output.own("")), reverse=True):
         if not entry.uri.startswith(kept):

@@ -27,7 +27,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 import pyarrow as pa
 from pydantic import BaseModel, TypeAdapter
@@ -35,14 +35,19 @@ from pydantic import BaseModel, TypeAdapter
 from shardwork.connectors.cloud_batch.service import CloudJobSpec, CloudJobStatus
 from shardwork.connectors.endpoints.calls import Call
 from shardwork.connectors.formats.base import Split
+from shardwork.connectors.ratelimit.budget import Spending
 from shardwork.connectors.secrets import HIDDEN
 from shardwork.inference.endpoints.requests import Chunk, RowRequest, StagedRow
 from shardwork.inference.pinned_files import FilesPin
 from shardwork.inference.rows import RowInput
 from shardwork.inference.steps.base import StepPins
+from shardwork.jobs.config.job import task_reading
 from shardwork.jobs.config.load import with_setting
 from shardwork.jobs.output.counts import RowCounts
 from shardwork.jobs.summary import Summary
+
+if TYPE_CHECKING:
+    from shardwork.inference.tasks.base import Task
 
 FORMAT = 1
 PARTITIONED_FORMAT = 2
@@ -61,6 +66,9 @@ RUNS = "runs/"
 """A folder for each live run, with its CLAIM, its HEARTBEAT and its staged parts."""
 CLAIM = "claim"
 HEARTBEAT = "beat"
+SAVED = "saved-"
+SPENDING = "spending/"
+"""A file for each worker that has called a priced or token-counting endpoint."""
 BATCH = "batch/"
 BATCH_RECORD = f"{BATCH}batch.json"
 
@@ -136,6 +144,8 @@ class StoredJob(BaseModel):
     """The IDENTITY of `input.output`."""
     id_is_path: bool = False
     """Whether an `input.id` with a dot may be a path. In release 0.1.0 it was always a key."""
+    has_spending: bool = False
+    """Whether any run may have written to SPENDING."""
 
     @property
     def partition_by(self) -> list[str]:
@@ -169,6 +179,11 @@ class StoredJob(BaseModel):
     def step_pins(self) -> StepPins:
         files = {key: FilesPin(pin.stamp, pin.content) for key, pin in self.files.items()}
         return StepPins(self.step_commits, files)
+
+    @property
+    def task(self) -> "Task":
+        keys = ("input.kind", "input.media", "input.text")
+        return task_reading(self.settings["task"], *map(self.settings.get, keys))
 
     @property
     def is_prepared(self) -> bool:
@@ -206,6 +221,7 @@ def encode_job(job: StoredJob) -> bytes:
         "schema_before_drop",
         "upstream",
         "id_is_path",
+        "has_spending",
     )
     unused = {key for key in optional if not getattr(job, key)}
     return job.model_dump_json(indent=1, exclude=unused).encode()
@@ -428,7 +444,39 @@ def encode_history(version: str, started: datetime) -> bytes:
     return json.dumps({"version": version, "started_at": started.isoformat()}).encode()
 
 
-# runs/<run>/claim and runs/<run>/beat
+# spending/<worker>.json
+
+_SPENDING = TypeAdapter(Spending)
+
+
+def encode_spending(spending: Spending) -> bytes:
+    return json.dumps(spending._asdict()).encode()
+
+
+def decode_spending(data: bytes) -> Spending:
+    stored = json.loads(data)
+    keys = ("input_tokens", "output_tokens", "cost", "reserved")
+    return _SPENDING.validate_python([stored[key] for key in keys])
+
+
+# runs/<run>/claim, runs/<run>/beat and runs/<run>/saved-...
+
+
+class SavedPart(NamedTuple):
+    """The name of a part that a worker has staged before its unit's end."""
+
+    unit: str
+    rows: int
+    """Those that have an outcome so far."""
+    is_complete: bool
+
+    def __str__(self) -> str:
+        return f"{SAVED}{self.unit}.{self.rows}.{int(self.is_complete)}"
+
+    @classmethod
+    def named(cls, name: str) -> "SavedPart":
+        unit, rows, is_complete = name.removeprefix(SAVED).split(".")
+        return cls(unit, int(rows), is_complete == "1")
 
 
 class LeaseOwner(NamedTuple):

@@ -109,14 +109,14 @@ class OutputReader:
         """With a column for each key of a partitioned output."""
         for key in self.stored_job.partition_by:
             self.schema = self.schema.append(pa.field(key, pa.string()))
-        self.summary = self.state.summary(self.output.uri)
+        self.summary = self.output.summary(self.state)
         self.summary.running = is_running(self.output)
         self.is_prepared = self.stored_job.is_prepared
         self.task_name = self.stored_job.settings["task"]
         if self.is_prepared:
             # `prepare` runs no model, so its output has none of the task's columns.
             self.task_name = "predict"
-        self.task = load_task(self.task_name)
+        self.task = load_task(self.task_name) if self.is_prepared else self.stored_job.task
         self.task_columns: pa.Schema = without(
             self.task.columns, self.stored_job.settings.get("drop", ())
         )

@@ -16,7 +16,14 @@ from shardwork.inference.backends.base import UNRECORDED
 from shardwork.inference.pinned_files import FilesPin, PinnedFiles
 from shardwork.jobs.config.fields import changeable_settings, dotted
 from shardwork.jobs.config.input import id_is_key, with_id_as_key
-from shardwork.jobs.config.job import Job, objects_of, same_backend, task_of, with_objects
+from shardwork.jobs.config.job import (
+    Job,
+    build_backend,
+    objects_of,
+    same_backend,
+    task_of,
+    with_objects,
+)
 from shardwork.jobs.config.load import build_job, with_setting
 from shardwork.jobs.output.format import (
     CODE,
@@ -160,8 +167,8 @@ class ResolvedJob:
         """Raise SetupError if the output was made with other settings."""
         if self._changes_kind_of_row():
             raise SetupError(
-                "An output cannot mix media files, a manifest's rows (input.media) and prepared "
-                "rows. Use another output, or --overwrite."
+                "An output cannot mix media files, a manifest's rows (input.media), texts and "
+                "prepared rows. Use another output, or --overwrite."
             )
         if self.earlier and self.earlier.partition_by != self.job.partition_by:
             raise SetupError(
@@ -202,10 +209,13 @@ class ResolvedJob:
             defaulted |= set(self.earlier.defaulted) - self.differences.keys()
             identity = self.earlier.columns.metadata
         given = self.job.input
+        quota = build_backend(self.job).profile.quota
         stored = StoredJob(
             format=PARTITIONED_FORMAT if self.job.partition_by else FORMAT,
             upstream=self.upstream,
             id_is_path="." in (given.id or "") and not id_is_key(given),
+            has_spending=bool(quota and quota.is_metered)
+            or bool(self.earlier and self.earlier.has_spending),
             settings=self._settings | {key + CODE: one for key, one in self._code.items()},
             defaulted=[key for key in self._settings if key in defaulted],
             with_secrets=keys_with_secrets(self.job),
@@ -256,6 +266,8 @@ class ResolvedJob:
 
     def _changes_kind_of_row(self) -> bool:
         if "input.prepared" in self.differences:
+            return True
+        if not all(self.differences.get("input.text", ())):
             return True
         if "input.media" not in self.differences or task_of(self.job).media.is_record:
             return False

@@ -29,6 +29,7 @@ from shardwork.connectors.threads import thread_map
 from shardwork.jobs.output import format, source_column
 from shardwork.jobs.output.counts import COUNTED_COLUMNS, RowCounts
 from shardwork.jobs.output.format import RunBaseline, SegmentHeader, StoredJob, Throughput, Units
+from shardwork.jobs.output.ledger import StoredLedger
 from shardwork.jobs.output.plan import Plan
 from shardwork.jobs.output.relocation import relocate
 from shardwork.jobs.summary import Summary
@@ -186,6 +187,19 @@ class OutputFolder:
         parts = self._count_parts(self.part_versions())
         partial = self.partial_units()
         return OutputState(stored_job, self.read_plan(stored_job), parts, partial, marked_complete)
+
+    @property
+    def ledger(self) -> StoredLedger:
+        return StoredLedger(self.own_stores, self.own(format.SPENDING))
+
+    def summary(self, state: OutputState) -> Summary:
+        """The state's summary, with what all runs have spent."""
+        summary = state.summary(self.uri)
+        if state.stored_job and state.stored_job.has_spending:
+            spent = self.ledger.total()
+            summary.input_tokens, summary.output_tokens = spent.input_tokens, spent.output_tokens
+            summary.cost, summary.cost_reserved = round(spent.cost, 9), round(spent.reserved, 9)
+        return summary
 
     def partial_units(self) -> set[str]:
         markers = (uris.name(entry.uri) for entry in self.own_stores.list(self.own(format.OPEN)))

@@ -51,9 +51,10 @@ def list_job(stores: Stores, job: Job) -> Listing:
         refuse_rewritten_tables(stores, listing.folders, (file.uri for file in listing.first_files))
         return listing
     media = task_of(job).media
+    of_text = "; text needs input.text" if task_of(job).of_text else ""
     return listed(
         partial(_is_media_file, media.extensions),
-        f"{media.name} file (a manifest needs input.media, and so does a tar)",
+        f"{media.name} file (a manifest needs input.media, and so does a tar{of_text})",
         content=ContentCheck(media.shared_extensions, media.is_media),
     )
 

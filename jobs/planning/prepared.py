@@ -9,7 +9,6 @@ from shardwork.connectors.errors import SetupError, StoreError
 from shardwork.connectors.parts import MEDIA, SUCCESS, unit_of
 from shardwork.connectors.stores.client import Stores
 from shardwork.connectors.threads import thread_map
-from shardwork.inference.tasks.registry import load_task
 from shardwork.jobs.config.job import Job, task_of
 from shardwork.jobs.output.format import StoredJob
 from shardwork.jobs.output.state import OutputFolder
@@ -32,9 +31,7 @@ def with_prepared_input(stores: Stores, job: Job) -> Job:
             "input.uri: the output of `prepare` must be a job's only input, since another could "
             "hold the same rows. Prepare them together, or run them into separate outputs."
         )
-    prepared_for = load_task(found[0].settings["task"]).with_kind(
-        found[0].settings.get("input.kind")
-    )
+    prepared_for = found[0].task
     media_field = found[0].settings["input.media"]
     has_media = prepared_for.has_media(media_field)
     wanted = task_of(job).media

@@ -31,11 +31,10 @@ class Row(NamedTuple):
 
 def wanted_fields(job: Job) -> Fields:
     given = job.input
-    task = task_of(job)
-    if task.media.is_record or task.has_given_kind or given.prepared:
+    if task_of(job).reads_whole_records or given.prepared:
         return None
     names = [given.media, given.id, given.offset, given.duration, given.language, *given.keep]
-    names += KEY_FIELDS if given.output else ()
+    names += [given.text, *(KEY_FIELDS if given.output else ())]
     return frozenset(filter(None, names))
 
 
@@ -78,7 +77,7 @@ def record_row(given: Input, split: Split, record: Record) -> Row:
         source = fields["source"]
         manifest = source.rpartition("#")[0] or source
     if not given.media:
-        return Row(source, RowInput(fields))
+        return Row(source, RowInput(fields, text_field=given.text))
     try:
         media = _media(
             given.media, fields, f"{given.media_root}/" if given.media_root else manifest
@@ -108,6 +107,7 @@ def _prepared_row(given: Input, stored: dict[str, Any]) -> Row:
         given.media,
         language=stored.get("language"),
         audio_track=given.audio_track,
+        text_field=given.text,
     )
     return Row(stored["source"], input, stored[MEDIA])
 

@@ -14,7 +14,7 @@ from shardwork.connectors.media import EmbeddedMedia, Media, StoredMedia, fetch
 from shardwork.connectors.threads import prefetch
 from shardwork.connectors.uris import LOCAL
 from shardwork.inference.backends.base import ControlRow
-from shardwork.inference.rows import RowInput, Spill, UnitPreprocessor
+from shardwork.inference.rows import RowInput, Spill, UnitPreprocessor, is_truncated
 from shardwork.jobs.messages import ItemStore, RunContext, Shard, WorkItem
 from shardwork.jobs.output.schema import input_columns
 from shardwork.jobs.worker.batching import ShardItems
@@ -55,6 +55,7 @@ def preprocess(
     items: ItemStore
     sort_keys = None
     decoded_bytes = 0
+    truncated = []
     spill = UnitSpill(context, work.unit) if spills else None
     if not context.takes_records:
         all_rows = [row for some in data for row in some]
@@ -65,6 +66,7 @@ def preprocess(
             errors |= _try_suspect(context, encoder, watchdog, find_controls)
         objects, sort_keys = encoder.encode_all(errors, watchdog)
         items, decoded_bytes = ObjectItems(objects), encoder.decoded_bytes
+        truncated = [row for row, item in enumerate(objects) if is_truncated(item)]
     elif context.input_schema:
         items = ArrowItems(pa.Table.from_batches(data, context.input_schema))
     else:
@@ -82,6 +84,7 @@ def preprocess(
         sort_keys,
         decoded_bytes=decoded_bytes,
         spilled=spill.uris if spill else (),
+        truncated=truncated,
     )
 
 

@@ -8,13 +8,13 @@ import logging
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
-from shardwork.connectors.errors import describe
+from shardwork.connectors.errors import StoreError, describe
 from shardwork.connectors.ratelimit.limiter import CoordinatorLink
-from shardwork.inference.backends.base import Runner, RunStopping, WorkerEnv
+from shardwork.inference.backends.base import Runner, RunStopping, SavePoint, WorkerEnv
 from shardwork.inference.models.devices import has_left_gpu_closed
 from shardwork.jobs.errors import EXPECTED
 from shardwork.jobs.messages import (
@@ -104,10 +104,12 @@ class Worker:
             outage_timeout=limits.outage_timeout,
             has_success=context.has_success,
             fail_fast=limits.fail_fast,
+            quota=context.quota,
             rate_link=rate_link,
             find_controls=partial(find_controls, context),
             staging_folder=context.cloud_folder,
         )
+        self._is_metered = env.quota.is_metered
         self._runner = self._open(env, name)
 
     def __call__(self, unit: WorkItem | Preprocessed) -> UnitOutcome:
@@ -186,6 +188,8 @@ class Worker:
         watchdog.fit_plan(len(shard.table))
         if watchdog.crashes:
             self._saves.begin()
+        # A node that is lost leaves no record of a crash.
+        if watchdog.crashes or self._is_metered:
             checkpoint.restore()
         for row, error in watchdog.plan.poison_rows.items():
             part.fail(row, error)
@@ -195,7 +199,9 @@ class Worker:
         try:
             for outcome in runner.run(items, guard):
                 part.add(outcome)
-                if self._saves.is_due():
+                if isinstance(outcome, SavePoint):
+                    self._save_paid_rows(runner, shard, part, checkpoint)
+                elif self._saves.is_due():
                     checkpoint.save()
         except NeedsRestart as restart:
             checkpoint.save()
@@ -207,11 +213,23 @@ class Worker:
             if watchdog.crashes or context.backend.profile.quota:
                 checkpoint.save()
             stop = self._steps.run(shard, part, checkpoint, runner) or stop
+        result = part.stage_settled() if stop else part.stage()
+        if result and shard.truncated:
+            result = replace(result, truncated=int(part.succeeded_rows()[shard.truncated].sum()))
         if stop:
-            return PartialResult(unit, context.message(stop), part.stage_settled(), runner.usage)
-        return replace(
-            part.stage(), usage=runner.usage, spilled=[*shard.spilled, *checkpoint.saved]
-        )
+            return PartialResult(unit, context.message(stop), result, runner.usage)
+        assert result
+        return replace(result, usage=runner.usage, spilled=[*shard.spilled, *checkpoint.saved])
+
+    def _save_paid_rows(
+        self, runner: Runner, shard: Shard, part: PartBuilder, checkpoint: Checkpoint
+    ) -> None:
+        """Keep them for this worker's successor and, once through the steps, for the next run."""
+        checkpoint.save()
+        if self._steps and (stop := self._steps.run(shard, part, checkpoint, runner)):
+            raise stop
+        with suppress(StoreError):
+            part.stage_settled(is_early=True)
 
 
 @contextmanager

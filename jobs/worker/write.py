@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import pyarrow as pa
@@ -16,15 +16,15 @@ from shardwork.connectors.bisection import bisect
 from shardwork.connectors.errors import FatalError, RowError
 from shardwork.connectors.parts import write_part
 from shardwork.connectors.stores.confirming import confirming
-from shardwork.inference.backends.base import Answered, Failed, RowOutcome
+from shardwork.inference.backends.base import Answered, Failed, RowOutcome, Staged
 from shardwork.inference.columns import as_table, as_table_unquoted
 from shardwork.inference.endpoints.requests import StagedRow
-from shardwork.inference.rows import Answer
+from shardwork.inference.rows import Answer, BadAnswer
 from shardwork.jobs.messages import RunContext, UnitResult, WorkItem
 from shardwork.jobs.monitoring.timing import Timing
 from shardwork.jobs.output import source_column
 from shardwork.jobs.output.counts import RowCounts
-from shardwork.jobs.output.format import PendingRows, encode_pending_rows
+from shardwork.jobs.output.format import PendingRows, SavedPart, encode_pending_rows
 from shardwork.jobs.output.lease import LOST
 from shardwork.jobs.output.schema import answer_schema, step_columns
 
@@ -48,6 +48,8 @@ class PartBuilder:
         self._answered: list[Sequence[int]] = []
         """The rows of each of `_answers`."""
         self._errors: dict[int, RowError] = {}
+        self._evidence: list[tuple[Sequence[int], pa.Table]] = []
+        """Failed rows with what they keep of their answers."""
         self._staged: dict[int, StagedRow] = {}
 
     def add(self, outcome: RowOutcome) -> None:
@@ -60,11 +62,19 @@ class PartBuilder:
                 self._answered.append(rows)
         elif isinstance(outcome, Failed):
             self.fail(outcome.row, outcome.error)
-        else:
+        elif isinstance(outcome, Staged):
             self._staged[outcome.row] = outcome.requests
 
     def fail(self, row: int, error: RowError) -> None:
         self._errors[row] = error
+        if isinstance(error, BadAnswer):
+            self._evidence.append(([row], as_table([error.evidence], self._schema)))
+
+    def succeeded_rows(self) -> np.ndarray:
+        """Whether each row has an answer."""
+        is_answered = np.zeros(len(self._inputs), bool)
+        is_answered[self._answered_rows()] = True
+        return is_answered
 
     def open_rows(self) -> np.ndarray:
         """Whether each row has no outcome yet."""
@@ -75,9 +85,8 @@ class PartBuilder:
 
     def unfinished_rows(self) -> np.ndarray:
         """Whether each row has an answer that the steps are yet to see."""
-        is_answered = np.zeros(len(self._inputs), bool)
-        is_answered[self._answered_rows()] = True
-        return is_answered & ~self._is_finished
+        is_unfinished: np.ndarray = self.succeeded_rows() & ~self._is_finished
+        return is_unfinished
 
     def step_columns(self) -> pa.Table:
         """The kept columns and the answer's, of every row."""
@@ -130,6 +139,9 @@ class PartBuilder:
             self._answered.append(rows[is_answered].tolist())
         self._set_kept(rows.tolist(), found)
         self._is_finished[rows] = found[_IS_FINISHED].fill_null(False).to_numpy()
+        if not is_answered.all():
+            evidence = tables.where(found.select(self._schema.names), ~is_answered)
+            self._evidence.append((rows[~is_answered].tolist(), evidence))
         errors = tables.where(found.select(["error", "error_message"]), ~is_answered).to_pylist()
         for row, error in zip(rows[~is_answered].tolist(), errors, strict=True):
             self.fail(row, RowError(error["error"], error["error_message"]))
@@ -140,22 +152,24 @@ class PartBuilder:
             raise FatalError(f"The backend gave no outcome for {count} of a unit's rows.")
         if self._context.cloud_folder:
             return self._stage_pending_rows()
-        return _stage_part(self._context, self._work, self._table())
+        return self._stage_part(self._work, self._table())
 
-    def stage_settled(self) -> UnitResult | None:
+    def stage_settled(self, *, is_early: bool = False) -> UnitResult | None:
         """Stage the rows that have an outcome, and leave the others pending.
 
-        Returns None if the backend has settled no row.
+        Returns None if the backend has settled no row. If it `is_early`, the unit goes on, and
+        the driver finds the part by its name.
         """
         is_open = self.open_rows()
-        if not is_open.any():
+        if not (is_open.any() or is_early):
             return self.stage()
         if (settled := self.progress()) is None:
             return None
         # A failed row that was not retried is still in the part.
         left = set(self._inputs["source"].filter(is_open).to_pylist())
         work = replace(self._work, is_complete=self._work.is_complete and left <= self._work.redo)
-        return _stage_part(self._context, work, settled)
+        name = str(SavedPart(work.unit, len(settled), work.is_complete)) if is_early else None
+        return self._stage_part(work, settled, name)
 
     def _as_columns(
         self, rows: Sequence[int], answers: Sequence[Answer], schema: pa.Schema
@@ -191,8 +205,9 @@ class PartBuilder:
 
     def _table(self) -> pa.Table:
         count = len(self._inputs)
-        answered = self._answered_rows()
-        answers = tables.compact(pa.concat_tables([self._schema.empty_table(), *self._answers]))
+        answered = np.concatenate([self._answered_rows(), *(rows for rows, _ in self._evidence)])
+        some = [*self._answers, *(table for _, table in self._evidence)]
+        answers = tables.compact(pa.concat_tables([self._schema.empty_table(), *some]))
         if self._schema and not np.array_equal(answered, np.arange(count)):
             places = np.full(count, len(answered))
             places[answered] = np.arange(len(answered))
@@ -207,6 +222,37 @@ class PartBuilder:
             "processed_at": pa.repeat(now, count),
         }
         return pa.table([columns[name] for name in schema.names], schema=schema)
+
+    def _stage_part(
+        self, work: WorkItem, processed: pa.Table, name: str | None = None
+    ) -> UnitResult:
+        began = time.monotonic()
+        context, stores = self._context, self._context.output.stores
+        processed = tables.with_schema(processed, context.schema)
+        part = self._merged_with_old_part(processed) if work.has_part else processed
+        if not (stores.stat(context.claim) or confirming(stores).stat(context.claim)):
+            raise FatalError(LOST)
+        staged = f"{context.staging}/{name or uuid.uuid4().hex}"
+        write_part(stores, staged, part)
+        new_counts = RowCounts.of(processed)
+        counts = RowCounts.of(part) if work.has_part else new_counts
+        timing = Timing(writing=time.monotonic() - began)
+        return UnitResult(work.unit, staged, work.is_complete, counts, new_counts, timing=timing)
+
+    @cached_property
+    def _old_part(self) -> pa.Table:
+        """Read once, since the driver replaces it with each part that is staged early."""
+        return self._context.output.read_part(self._work.unit).cast(self._context.schema)
+
+    def _merged_with_old_part(self, processed: pa.Table) -> pa.Table:
+        """The new rows, and those of the unit's part that they do not replace."""
+        work, old = self._work, self._old_part
+        # A row that stood for a whole split gives way to the split's records.
+        record_splits = work.splits if self._context.job.reads_records else ()
+        placeholders = work.redo.intersection(map(source_column.of_split, record_splits))
+        sources = [*processed["source"].chunks, pa.array(placeholders, pa.string())]
+        is_replaced = pc.is_in(old["source"], pa.concat_arrays(sources))
+        return pa.concat_tables([tables.where(old, pc.invert(is_replaced)), processed])
 
     def _stage_pending_rows(self) -> UnitResult:
         """For a batch service, the file that the part is built from when the answers come."""
@@ -234,29 +280,3 @@ def with_errors(context: RunContext, table: pa.Table, errors: Mapping[int, RowEr
         column = pc.replace_with_mask(old, mask, pa.array(values, pa.string()))
         table = table.set_column(table.schema.get_field_index(name), name, column)
     return table
-
-
-def _stage_part(context: RunContext, work: WorkItem, processed: pa.Table) -> UnitResult:
-    began = time.monotonic()
-    stores = context.output.stores
-    processed = tables.with_schema(processed, context.schema)
-    part = _merge_with_old_part(context, work, processed) if work.has_part else processed
-    if not (stores.stat(context.claim) or confirming(stores).stat(context.claim)):
-        raise FatalError(LOST)
-    staged = f"{context.staging}/{uuid.uuid4().hex}"
-    write_part(stores, staged, part)
-    new_counts = RowCounts.of(processed)
-    part_counts = RowCounts.of(part) if work.has_part else new_counts
-    timing = Timing(writing=time.monotonic() - began)
-    return UnitResult(work.unit, staged, work.is_complete, part_counts, new_counts, timing=timing)
-
-
-def _merge_with_old_part(context: RunContext, work: WorkItem, processed: pa.Table) -> pa.Table:
-    """The new rows, and those of the unit's part that they do not replace."""
-    old = context.output.read_part(work.unit).cast(context.schema)
-    # A row that stood for a whole split gives way to the split's records.
-    record_splits = work.splits if context.job.reads_records else ()
-    placeholders = work.redo.intersection(map(source_column.of_split, record_splits))
-    replaced = pa.concat_arrays([*processed["source"].chunks, pa.array(placeholders, pa.string())])
-    staying = tables.where(old, pc.invert(pc.is_in(old["source"], replaced)))
-    return pa.concat_tables([staying, processed])

@@ -6,8 +6,16 @@ import selectors
 from collections import Counter
 from dataclasses import dataclass, field
 
-from shardwork.connectors.endpoints.calls import Call, CallError, Exchange
+from shardwork.connectors.endpoints.calls import (
+    Call,
+    CallError,
+    Demand,
+    EndpointReply,
+    Exchange,
+    Receipt,
+)
 from shardwork.connectors.errors import FatalError
+from shardwork.connectors.ratelimit.budget import Spending
 from shardwork.connectors.ratelimit.controls import ControlCall
 from shardwork.connectors.ratelimit.coordinator import Quota, RateCoordinator
 from shardwork.connectors.ratelimit.limiter import RateLimiter
@@ -32,6 +40,13 @@ def simulate(work, seed=0):
     selector = _VirtualClock()
     loop = asyncio.SelectorEventLoop(selector)
     loop.time = lambda: selector.now
+
+    async def write_slowly(executor, write):
+        """In place of a thread. A write that is cancelled has not happened."""
+        await asyncio.sleep(0.03)
+        return write()
+
+    loop.run_in_executor = write_slowly
     with asyncio.Runner(loop_factory=lambda: loop) as runner:
         return runner.run(work)
 
@@ -69,6 +84,20 @@ def windows(count, seconds, wait=False):
     return judge
 
 
+class MemoryLedger:
+    def __init__(self):
+        self.entries = {}
+
+    def read(self):
+        return dict(self.entries)
+
+    def write(self, worker, spending):
+        self.entries[worker] = spending
+
+    def total(self):
+        return Spending.total(self.entries.values())
+
+
 @dataclass
 class Server:
     """A model server. `judge(now, row, server)` returns a CallError, or None to answer."""
@@ -78,6 +107,9 @@ class Server:
     request_bytes: object = lambda row: 8
     cost: object = lambda row: 1
     """What a call takes from a `bucket`."""
+    demand: object = lambda row: Demand()
+    tokens: object = lambda row: None
+    """The `usage` of a row's reply."""
     calls: list = field(default_factory=list)
     """Each one's time, row and whether it was answered."""
     in_flight: int = 0
@@ -97,7 +129,7 @@ class Server:
             await asyncio.sleep(self.latency(self))
         finally:
             self.in_flight -= 1
-        return call.body
+        return EndpointReply(call.body)
 
     def goodput(self, start=0, end=None):
         end = end or self.calls[-1][0]
@@ -118,11 +150,19 @@ class Server:
 
 
 def backfill(
-    server, rows, quota=None, workers=3, dies_at=None, outage_timeout=600, timeout=300, seed=0
+    server,
+    rows,
+    quota=None,
+    workers=3,
+    dies_at=None,
+    dying=1,
+    outage_timeout=600,
+    timeout=300,
+    seed=0,
 ):
     """Run a job. Returns each row's cause (None for a success), and any message of a stop.
 
-    The first worker dies at `dies_at`, and the rows that it held are left out.
+    So many workers are `dying` at `dies_at`, and the rows that they held are left out.
     """
 
     async def run():
@@ -137,7 +177,12 @@ def backfill(
             return grant
 
         def exchange(row):
-            return Exchange(Call(b"%*d" % (server.request_bytes(row), row), "text/plain"), int)
+            return Exchange(
+                Call(b"%*d" % (server.request_bytes(row), row), "text/plain"),
+                int,
+                demand=server.demand(row),
+                receipt=lambda row: Receipt(server.tokens(row)),
+            )
 
         async def rows_from_all_over():
             for row in range(rows)[:: -(rows // 16 + 1)]:
@@ -146,7 +191,7 @@ def backfill(
         async def worker(number):
             await asyncio.sleep(0.37 * number)
             before = asyncio.all_tasks()
-            limiter = RateLimiter(link)
+            limiter = RateLimiter(link, quota)
             (reporter,) = asyncio.all_tasks() - before
             client = RetryingClient(server, limiter, timeout, outage_timeout, rows_from_all_over)
             unsent = asyncio.Semaphore(32)
@@ -178,14 +223,19 @@ def backfill(
                         group.create_task(ask(row))
             except asyncio.CancelledError:
                 reporter.cancel()
+                if limiter._recorder:
+                    limiter._recorder.cancel()
                 return
             await limiter.report()
+            await limiter.record_spending()
             stops.add(limiter.stop and limiter.stop.message)
 
         tasks = [asyncio.create_task(worker(number)) for number in range(workers)]
-        if dies_at:
-            loop.call_later(dies_at, tasks[0].cancel)
-        await asyncio.gather(*tasks)
+        for task in tasks[:dying] if dies_at else ():
+            loop.call_later(dies_at, task.cancel)
+        await asyncio.wait(tasks)
+        for task in tasks:
+            task.cancelled() or task.result()
         return outcomes, max(filter(None, stops), default=None)
 
     return simulate(run(), seed)

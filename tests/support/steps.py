@@ -92,3 +92,7 @@ def halves(samples):
 
 def no_turns(samples):
     return [SECRET]
+
+
+def without_secrets(row):
+    return row | {"text": row["text"].replace("secret", "")}

@@ -44,6 +44,8 @@ class Comparison(BaseModel, serialize_by_alias=True):
     both_succeeded: int = 0
     agreeing: int = 0
     agreement: float | None = None
+    mean_cosine: float | None = None
+    """For embeddings."""
     fixed: int = Field(default=0, serialization_alias="mended")
     """Rows that failed only in A."""
     newly_failed: int = 0
@@ -115,6 +117,7 @@ class _Comparer:
             WordAligner.of(raw=raw) if reference or self.reviewer.compares_words else None
         )
         self._largest = TopRows()
+        self._cosines: list[float] = []
         self._result = Comparison(a=_totals(a), b=_totals(b), warnings=a.warnings + b.warnings)
 
     def inputs(self) -> tuple[Iterator[pa.Table], Iterator[pa.Table]]:
@@ -156,6 +159,8 @@ class _Comparer:
             )
         if result.both_succeeded:
             result.agreement = result.agreeing / result.both_succeeded
+        if self._cosines:
+            result.mean_cosine = sum(self._cosines) / result.both_succeeded
         if result.a.rows_per_second and result.b.rows_per_second:
             result.speedup = result.b.rows_per_second / result.a.rows_per_second
         for pair in self._largest.rows:
@@ -182,6 +187,8 @@ class _Comparer:
                 distances += of_json(old, new)
             else:
                 distances += self.reviewer.distances(name, old, new, self._aligner)
+        if (cosines := self.reviewer.similarities(a, b)) is not None:
+            self._cosines.append(float(cosines.sum()))
         self._result.both_succeeded += len(a)
         self._result.agreeing += int((distances == 0).sum())
         pairs = pa.table({"a": a.to_struct_array(), "b": b.to_struct_array()})

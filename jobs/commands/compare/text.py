@@ -14,6 +14,8 @@ def comparison_lines(result: Comparison) -> Iterator[str]:
     rows = counted(result.both_succeeded, "row")
     share = percent(result.agreement)
     yield f"They agree on {result.agreeing:,} of the {rows} that both answered ({share})."
+    if result.mean_cosine is not None:
+        yield f"Their mean cosine is {result.mean_cosine:.4f}."
     if result.speedup:
         yield f"B ran at {result.speedup:.2f} times the speed of A."
     yield f"B fixed {counted(result.fixed, 'row')}, and {result.newly_failed:,} newly failed."

@@ -13,7 +13,8 @@ import pyarrow.compute as pc
 from pydantic import BaseModel
 
 from shardwork.connectors import tables, uris
-from shardwork.connectors.text import counted
+from shardwork.connectors.ratelimit.budget import Spending
+from shardwork.connectors.text import counted, money
 from shardwork.jobs.commands.plan import forecast
 from shardwork.jobs.commands.plan.census import Census
 from shardwork.jobs.commands.plan.forecast import Range
@@ -25,6 +26,7 @@ from shardwork.jobs.executors.sizing import Pool
 from shardwork.jobs.messages import RunContext, WorkItem
 from shardwork.jobs.monitoring.progress import Progress
 from shardwork.jobs.output.counts import RowCounts
+from shardwork.jobs.output.ledger import StoredLedger
 from shardwork.jobs.output.schema import answer_schema, without
 from shardwork.jobs.output.state import OutputState
 from shardwork.jobs.planning.pending import SAMPLE_SPLITS
@@ -79,6 +81,8 @@ class Estimate(BaseModel):
     limited_by: str | None = None
     seconds: Range | None = None
     requests: Range | None = None
+    input_tokens: Range | None = None
+    output_tokens: Range | None = None
     cost: Range | None = None
     warnings: list[str] = []
 
@@ -115,7 +119,7 @@ class _Estimator:
         if not (splits := census.some_splits):
             return self._count_only()
         claim = stack.enter_context(scratch_object(output))
-        stored_job = preflight.check_job(census.new_files)
+        stored_job = preflight.check_job(census.new_files, splits)
         # A batch service is sent nothing, so it needs no workers.
         cluster = None if self._profile.staging else preflight.start_cluster(stack, claim, splits)
         if cluster:
@@ -135,6 +139,7 @@ class _Estimator:
             return result
 
         self._skew = self._size_skew(sample)
+        ledger = StoredLedger(output.stores, f"{uris.parent(claim)}/spent-")
         context = RunContext(
             job=self._trial_job(preflight.job, sum(work.rows for work in sample)),
             output=output,
@@ -147,6 +152,7 @@ class _Estimator:
             claim=claim,
             probe_splits=[unit[0] for unit in census.sampled_units[:SAMPLE_SPLITS]] + splits,
             has_success=True,
+            ledger=ledger,
             input_schema=preflight.input_schema,
         )
         trial = Trial(context)
@@ -155,11 +161,13 @@ class _Estimator:
             more_units = [] if self._profile.is_remote else census.sampled_units
             trial.run(cluster.executor, pool, sample, more_units)
             self._add_rows(result, trial, answer_schema(self._job, stored_job.columns).names)
-            self._add_time(result, trial, pool)
+            spent = ledger.total() if context.quota.is_metered else Spending()
+            self._add_time(result, trial, pool, spent)
+            self._add_spending(result, trial, spent)
         else:
             requests = trial.validate(sample)
             self._add_rows(result, trial, [])
-            result.requests = forecast.requests(requests, result.sampled, result.rows)
+            result.requests = forecast.total(requests, result.sampled, result.rows)
             result.warnings.append(
                 "No cloud job was started, so the model's failures and the time are not known."
             )
@@ -224,6 +232,11 @@ class _Estimator:
                 f"{counts.failure_rate:.0%} of the sample failed, which is above "
                 f"limits.max_failure_rate ({max_failure_rate:g})."
             )
+        if trial.truncated:
+            share = trial.truncated / counts.rows
+            result.warnings.append(
+                f"{share:.0%} of the sample was truncated to the model's length."
+            )
         task = task_of(self._job)
         if answer_columns:
             succeeded = tables.where(table, pc.is_null(table["error"]))[:_SHOWN_RESULTS].to_pylist()
@@ -234,12 +247,13 @@ class _Estimator:
             if seconds:
                 result.audio_hours = seconds / counts.rows * result.rows * self._skew / 3600
 
-    def _add_time(self, result: Estimate, trial: Trial, pool: Pool) -> None:
+    def _add_time(self, result: Estimate, trial: Trial, pool: Pool, spent: Spending) -> None:
         if quota := self._profile.quota:
-            speed = forecast.endpoint_speed(trial.timed, trial.usage, quota, pool)
+            tokens = spent.input_tokens + spent.output_tokens
+            speed = forecast.endpoint_speed(trial.timed, trial.usage, quota, pool, tokens)
             result.sample_requests = trial.usage.requests
             answered = trial.usage.requests - trial.usage.throttled
-            result.requests = forecast.requests(answered, result.sampled, result.rows)
+            result.requests = forecast.total(answered, result.sampled, result.rows)
             result.warnings.append(_UNKNOWN_QUOTA if speed.is_lower_bound else _UNMET_QUOTA)
         else:
             speed = forecast.local_speed(trial.timed, pool)
@@ -257,10 +271,32 @@ class _Estimator:
         result.workers = pool.initial_workers
         result.limited_by = speed.limit
 
+    def _add_spending(self, result: Estimate, trial: Trial, spent: Spending) -> None:
+        table = pa.concat_tables(trial.tables)
+
+        def total(seen: float, *columns: str) -> Range:
+            known = [table[name].drop_null() for name in columns if name in table.column_names]
+            of_rows = list(map(sum, zip(*(one.to_pylist() for one in known), strict=False)))
+            return forecast.token_total(seen, of_rows, result.sampled, result.rows)
+
+        if spent.input_tokens:
+            result.input_tokens = total(spent.input_tokens, "input_tokens")
+            result.output_tokens = total(spent.output_tokens, "output_tokens")
+        if not spent.at_most:
+            return
+        result.cost = total(spent.at_most, "input_tokens", "output_tokens")
+        if max_cost := self._job.limits.max_cost:
+            left = max(max_cost - self._preflight.output.ledger.total().at_most, 0)
+            if result.cost.high > left:
+                result.warnings.append(
+                    f"Only {money(left)} of limits.max_cost is left, so the run may stop early."
+                )
+
     def _add_cost(self, result: Estimate) -> None:
         per_hour, per_request = self._options.price_per_hour, self._options.price_per_request
         if per_hour is not None and result.seconds:
-            result.cost = result.seconds.times(per_hour / 3600)
+            cost = result.seconds.times(per_hour / 3600)
+            result.cost = cost.plus(result.cost) if result.cost else cost
         if per_request is None:
             return
         if result.requests:

@@ -1,6 +1,7 @@
 """Extrapolates a sample's timings and failures to ranges for the whole job."""
 
 import math
+import statistics
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
@@ -68,11 +69,25 @@ def failures(seen: int, sampled: int, rows: int) -> Range:
     )
 
 
-def requests(seen: int, sampled: int, rows: int) -> Range:
-    """The requests for all rows. It is uncertain where rows fail early, or vary in length."""
+def total(seen: float, sampled: int, rows: int) -> Range:
+    """An amount for all rows. It is uncertain where rows fail early, or vary in length."""
     expected = seen / sampled * rows
     factor = 1 + 1 / math.sqrt(sampled) / 2 if sampled < rows else 1
     return Range(low=expected / factor, expected=expected, high=expected * factor)
+
+
+def token_total(seen: float, of_rows: Sequence[int], sampled: int, rows: int) -> Range:
+    """An amount that follows the rows' tokens. Their spread, if known, widens its range."""
+    found = total(seen, sampled, rows)
+    if len(of_rows) < 2 or sampled >= rows or not (mean := statistics.fmean(of_rows)):
+        return found
+    factor = 1 + _Z * statistics.stdev(of_rows) / mean / math.sqrt(len(of_rows))
+    expected = found.expected
+    return Range(
+        low=min(found.low, expected / factor),
+        expected=expected,
+        high=max(found.high, expected * factor),
+    )
 
 
 def local_speed(results: Sequence[UnitResult], pool: Pool) -> Speed:
@@ -84,7 +99,10 @@ def local_speed(results: Sequence[UnitResult], pool: Pool) -> Speed:
     return Speed(rows / max(in_workers, preprocessing, 1e-9), limit)
 
 
-def endpoint_speed(results: Sequence[UnitResult], usage: Usage, quota: Quota, pool: Pool) -> Speed:
+def endpoint_speed(
+    results: Sequence[UnitResult], usage: Usage, quota: Quota, pool: Pool, tokens: int = 0
+) -> Speed:
+    """`tokens` are those that the sample took."""
     rows = sum(result.processed.rows for result in results)
     answered = max(usage.requests - usage.throttled, 1)
     concurrency = min(quota.concurrency, MAX_WORKER_CONCURRENCY * pool.initial_workers)
@@ -92,6 +110,8 @@ def endpoint_speed(results: Sequence[UnitResult], usage: Usage, quota: Quota, po
         (quota.rate, "backend.rate"),
         (concurrency / max(usage.latency, 1e-6), "the calls in flight"),
     ]
+    if tokens:
+        limits.append((quota.tokens_per_minute / 60 * answered / tokens, "the token quota"))
     # With no stated limit, or below it, only what was measured can be promised.
     if quota.search or usage.throttled:
         seconds = max(sum(result.timing.answering for result in results), 1e-6)

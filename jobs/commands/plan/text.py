@@ -6,7 +6,7 @@ from datetime import timedelta
 from rich.filesize import decimal
 
 from shardwork.connectors.listing import describe_skipped
-from shardwork.connectors.text import counted
+from shardwork.connectors.text import counted, money
 from shardwork.jobs.commands.plan.estimate import Estimate
 from shardwork.jobs.commands.plan.forecast import Range
 
@@ -17,14 +17,16 @@ def estimate_lines(found: Estimate) -> Iterator[str]:
         yield from _sample(found, found.failed)
     if found.requests:
         yield f"Requests:  {_range(found.requests)}"
+    if found.input_tokens and found.output_tokens:
+        yield f"Tokens:    {_range(found.input_tokens)} in, {_range(found.output_tokens)} out"
     if found.seconds and found.workers:
         workers = counted(found.workers, "worker")
         time = _range(found.seconds, _duration)
         yield f"Time:      {time} on {workers}, limited by {found.limited_by}"
     if found.cost:
-        yield f"Cost:      {_range(found.cost, _money)}"
+        yield f"Cost:      {_range(found.cost, money)}"
     elif found.seconds:
-        yield "Cost:      give --price-per-hour or --price-per-request"
+        yield "Cost:      give backend.price, --price-per-hour or --price-per-request"
     yield from (f"Warning: {warning}" for warning in found.warnings)
 
 
@@ -60,7 +62,3 @@ def _range(span: Range, as_text: Callable[[float], str] = "{:,.0f}".format) -> s
 
 def _duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
-
-
-def _money(amount: float) -> str:
-    return format(amount, ",.2f" if amount >= 0.1 else ".2g")

@@ -13,6 +13,7 @@ from shardwork.connectors import uris
 from shardwork.connectors.errors import FatalError, StoreError
 from shardwork.connectors.formats.base import Split
 from shardwork.connectors.parts import read_part
+from shardwork.connectors.ratelimit.budget import SPENT
 from shardwork.connectors.ratelimit.coordinator import Usage
 from shardwork.jobs.executors.base import Executor
 from shardwork.jobs.executors.sizing import Pool
@@ -71,6 +72,7 @@ class Trial:
         self.timed: list[UnitResult] = []
         """The results that tell the speed best."""
         self.usage = Usage()
+        self.truncated = 0
         self.warnings: list[str] = []
         self.began = 0.0
         """When the first worker took its first row."""
@@ -115,6 +117,7 @@ class Trial:
             finally:
                 sample_is_done.set()
         self.timed = results[len(sample) :] or results
+        self.truncated = sum(result.truncated for result in results[: len(sample)])
         stores = self._context.output.stores
         self.tables = [read_part(stores, result.staged) for result in results[: len(sample)]]
 
@@ -140,7 +143,8 @@ class Trial:
             changed = f"{uris.display(outcome.uri)} changed while it was read."
             raise FatalError(outcome.reason or changed)
         budget = self._context.job.limits.max_requests
-        if not (has_rows and budget and self.usage.requests >= budget):
+        is_spent = (budget and self.usage.requests >= budget) or outcome.message.startswith(SPENT)
+        if not (has_rows and is_spent):
             raise FatalError(outcome.message)
         self.warnings.append(
             "The sample was cut short, since it had made the calls it was allowed."

@@ -35,6 +35,10 @@ _SUMMARY_KEYS = {
     "pending",
     "complete",
     "running",
+    "input_tokens",
+    "output_tokens",
+    "cost",
+    "cost_reserved",
 }
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from shardwork.connectors.text import counted
 from shardwork.jobs.commands.review.pages import percent
+from shardwork.jobs.summary import Summary
 
 
 def report_lines(result: dict[str, Any]) -> Iterator[str]:
@@ -13,6 +14,8 @@ def report_lines(result: dict[str, Any]) -> Iterator[str]:
     if len(result["versions"]) > 1:
         for version, count in result["versions"].items():
             yield f"  {count:>7,} by {version}"
+    if spending := Summary.model_validate(result).spending():
+        yield spending
     if accuracy := result["accuracy"]:
         value = percent(accuracy["value"], ".2f")
         rows = counted(accuracy["rows"], "row")

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import jinja2
 
 from shardwork.connectors import uris
-from shardwork.connectors.text import counted, storable
+from shardwork.connectors.text import counted, money, storable
 from shardwork.jobs.commands.destination import Destination
 
 
@@ -18,7 +18,12 @@ def write_page(template: str, destination: Destination, **values: object) -> str
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"percent": percent, "counted": counted, "number": number}
+    environment.filters |= {
+        "percent": percent,
+        "counted": counted,
+        "number": number,
+        "money": money,
+    }
     page = environment.get_template(template).render(now=datetime.now(UTC), **values)
     destination.stores.write(destination.uri, storable(page).encode())
     return uris.display(destination.uri)

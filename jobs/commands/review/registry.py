@@ -3,10 +3,18 @@
 import pyarrow as pa
 
 from shardwork.jobs.commands.review.detections import DetectionReviewer
+from shardwork.jobs.commands.review.embeddings import EmbeddingReviewer
+from shardwork.jobs.commands.review.labels import LabelReviewer, ReplyReviewer
 from shardwork.jobs.commands.review.reviewer import Reviewer
 from shardwork.jobs.commands.review.transcripts import TranscriptReviewer
 
-_SPECIALIZED = (DetectionReviewer(), TranscriptReviewer())
+_SPECIALIZED = (
+    DetectionReviewer(),
+    TranscriptReviewer(),
+    LabelReviewer(),
+    EmbeddingReviewer(),
+    ReplyReviewer(),
+)
 
 
 def reviewer_for(task_columns: pa.Schema) -> Reviewer:

@@ -136,12 +136,16 @@ class Reviewer:
             return distances.of_json(old, new)
         return distances.of_values(old, new)
 
+    def similarities(self, a: pa.Table, b: pa.Table) -> Floats | None:
+        """For answers that are vectors: the cosine of each pair."""
+        return None
+
     def pair_scorer(
         self, a: OutputReader, b: OutputReader, reference: str, *, raw: bool
     ) -> PairScorer:
         """The scorer for `compare --reference`."""
         if "text" not in self.compared_columns(a, b):
-            raise SetupError("--reference scores transcripts and detections.")
+            raise SetupError("--reference scores text, labels and detections.")
         is_in_b = reference in b.kept_fields and reference not in a.kept_fields
         column = reference_column(b if is_in_b else a, reference)
         return WerPairScorer(column, WordAligner.of(raw=raw), is_in_b=is_in_b)

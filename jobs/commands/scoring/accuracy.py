@@ -4,12 +4,17 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
+import numpy.typing as npt
 import pyarrow as pa
 from pydantic import BaseModel
 
 from shardwork.connectors.errors import SetupError
 from shardwork.jobs.commands.scoring.top_rows import Row
 
+Counts = npt.NDArray[np.int64]
+
+_Z_95 = 1.96
 _MAX_GROUPS = 50
 _OTHER_GROUPS = "(others)"
 
@@ -60,6 +65,36 @@ class WorstRow:
     note: str = ""
     word_diff: Sequence[tuple[str, str]] = ()
     true_boxes: Sequence[dict[str, Any]] = ()
+
+
+class RatioEstimator:
+    """A ratio of two sums, such as errors over words, with rows as the independent samples."""
+
+    def __init__(self) -> None:
+        self.rows = 0
+        self._sums = np.zeros(2)
+        self._products = np.zeros((2, 2))
+
+    def add(self, numerators: Counts, denominators: Counts) -> None:
+        both = np.stack([numerators, denominators]).astype(np.float64)
+        self.rows += len(numerators)
+        self._sums += both.sum(axis=1)
+        self._products += both @ both.T
+
+    @property
+    def value(self) -> float | None:
+        return float(self._sums[0] / self._sums[1]) if self._sums[1] else None
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        """The 95% confidence interval, by the delta method."""
+        value = self.value
+        if value is None or self.rows < 2:
+            return None
+        weights = np.array([1, -value])
+        squares = max(weights @ self._products @ weights, 0) * self.rows / (self.rows - 1)
+        margin = float(_Z_95 * np.sqrt(squares) / self._sums[1])
+        return value - margin, value + margin
 
 
 class NoMatchingRows(SetupError):

@@ -16,7 +16,9 @@ from shardwork.inference.normalizers import DESCRIPTIONS, Normalizer, normalize
 from shardwork.jobs.commands.scoring.accuracy import (
     Accuracy,
     AccuracyChange,
+    Counts,
     GroupAccuracy,
+    RatioEstimator,
     WorstRow,
     group_name,
     value_label,
@@ -24,9 +26,6 @@ from shardwork.jobs.commands.scoring.accuracy import (
 from shardwork.jobs.commands.scoring.top_rows import TopRows
 from shardwork.jobs.output.reader import OutputReader
 
-Counts = npt.NDArray[np.int64]
-
-_Z_95 = 1.96
 _SMOOTHING_WORDS = 5
 
 
@@ -71,36 +70,6 @@ class WordAligner:
         return [(kind, words) for kind, words in runs if words]
 
 
-class RatioEstimator:
-    """A ratio of two sums, such as errors over words, with rows as the independent samples."""
-
-    def __init__(self) -> None:
-        self.rows = 0
-        self._sums = np.zeros(2)
-        self._products = np.zeros((2, 2))
-
-    def add(self, numerators: Counts, denominators: Counts) -> None:
-        both = np.stack([numerators, denominators]).astype(np.float64)
-        self.rows += len(numerators)
-        self._sums += both.sum(axis=1)
-        self._products += both @ both.T
-
-    @property
-    def value(self) -> float | None:
-        return float(self._sums[0] / self._sums[1]) if self._sums[1] else None
-
-    @property
-    def interval(self) -> tuple[float, float] | None:
-        """The 95% confidence interval, by the delta method."""
-        value = self.value
-        if value is None or self.rows < 2:
-            return None
-        weights = np.array([1, -value])
-        squares = max(weights @ self._products @ weights, 0) * self.rows / (self.rows - 1)
-        margin = float(_Z_95 * np.sqrt(squares) / self._sums[1])
-        return value - margin, value + margin
-
-
 class WerScorer:
     """The WER of an output's `text` column: overall, by group, and its worst rows."""
 
@@ -121,7 +90,7 @@ class WerScorer:
         if not table:
             return
         references = table[self._reference].to_pylist()
-        errors, words = self._aligner.errors(references, table["text"].to_pylist())
+        errors, words = self._aligner.errors(references, _hypotheses(table))
         succeeded = table["error"].is_null().to_numpy()
         self._all.add(errors, words)
         self._succeeded.add(errors[succeeded], words[succeeded])
@@ -176,8 +145,8 @@ class WerPairScorer:
         column = (b if self._is_in_b else a)[self._reference]
         references = column.drop_null().to_pylist()
         a, b = a.filter(column.is_valid()), b.filter(column.is_valid())
-        errors_a, words = self._aligner.errors(references, a["text"].to_pylist())
-        errors_b, _ = self._aligner.errors(references, b["text"].to_pylist())
+        errors_a, words = self._aligner.errors(references, _hypotheses(a))
+        errors_b, _ = self._aligner.errors(references, _hypotheses(b))
         self._a.add(errors_a, words)
         self._b.add(errors_b, words)
         self._change.add(errors_b - errors_a, words)
@@ -212,12 +181,18 @@ def reference_column(reader: OutputReader, reference: str) -> str:
     """The column that `--reference` names, after checking that WER applies to the output."""
     if "text" not in reader.answer_columns or reader.schema.field("text").type != pa.string():
         raise SetupError(
-            "--reference scores transcripts and detections, and this output has neither."
+            "--reference scores text, labels and detections, and this output has none."
         )
     column = reader.kept_column("--reference", reference)
     if reader.schema.field(column).type not in (pa.string(), pa.large_string()):
         raise SetupError(f"--reference: the kept field {reference!r} is not text.")
     return column
+
+
+def _hypotheses(rows: pa.Table) -> list[str | None]:
+    """A failed row may have kept the text of its bad reply."""
+    texts: list[str | None] = pc.if_else(rows["error"].is_null(), rows["text"], None).to_pylist()
+    return texts
 
 
 def _method(column: str, aligner: WordAligner) -> str:

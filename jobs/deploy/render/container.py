@@ -15,6 +15,7 @@ import yaml
 
 from shardwork.connectors.errors import SetupError
 from shardwork.inference.backends.local import LocalBackend
+from shardwork.jobs.config.input import ROW_SETTINGS
 from shardwork.jobs.config.job import Job, build_backend, build_steps, with_absolute_paths
 from shardwork.jobs.config.load import with_setting
 from shardwork.jobs.deploy import packaging
@@ -88,7 +89,7 @@ def _model_files(
 ) -> tuple[dict[Path, Path], dict[str, str | None]]:
     """Map each model file in the container to its path here, with the settings that name them."""
     if of_model := backend.model_files(pin):
-        copies = {Path("model", file.name): file for file in of_model}
+        copies = {Path("model", name): file for name, file in of_model.items()}
         return copies, {"model": "./model", "revision": None}
     copies = {}
     places: dict[str, str | None] = {}
@@ -124,7 +125,7 @@ def _settings(job: Job, places: dict[str, str | None]) -> dict[str, Any]:
     served = {"gpus_per_worker", "cpus_per_worker"}
     if sizes := job.resources.model_dump(include=served, exclude_none=True):
         settings["resources"] = sizes
-    read = {"media", "audio_track", *(["keep"] if job.steps or job.drop else [])}
+    read = set(ROW_SETTINGS) - (set() if job.steps or job.drop else {"keep"})
     if fields := job.input.model_dump(include=read, exclude_defaults=True):
         settings["input"] = fields
     return secrets_as_variables(settings)

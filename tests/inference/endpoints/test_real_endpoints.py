@@ -24,6 +24,7 @@ from tests.support.harness import (
     ended,
     errors,
     job_file,
+    jsonl,
     numbered,
     put,
     rows,
@@ -33,6 +34,8 @@ from tests.support.harness import (
 )
 from tests.support.loopback import ROOT
 from tests.support.speech import references, wer
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def test_nginx_refuses_nothing_from_three_workers_and_a_spent_budget_loses_nothing(
@@ -136,3 +139,30 @@ def test_transformers_serve_transcribes_all_of_a_long_recording(tmp_path, http):
         run(http.job(tmp_path, "transcribe", backend=backend))
     text = rows(tmp_path / "out")["long.flac"]["text"]
     assert wer(" ".join(row["text"] for row in expected.values()), text) < 0.15
+
+
+def test_transformers_serve_answers_prompts_and_its_unfit_replies_are_kept(tmp_path):
+    """That server ignores `response_format`, so its model answers in prose."""
+    bodies = {"short": "Say only the word yes.", "long": "Write a very long story about a whale."}
+    put(tmp_path / "in/a.jsonl", jsonl({"id": id, "body": body} for id, body in bodies.items()))
+    with model_servers.transformers_serve() as url:
+        backend = {"type": "openai", "url": url, "model": SMOLLM, "prompt": "{{ body }}"}
+        backend |= {"max_tokens": 24, "request": {"params": {"temperature": 0}}}
+        given = {"uri": f"{tmp_path}/in", "id": "id"}
+        job = {"task": "generate", "input": given, "output": f"{tmp_path}/out", "backend": backend}
+        job = changed(job, limits__max_failure_rate=1, backend__rate={"max_concurrency": 1})
+        summary = run(job)
+        short, long = map(rows(tmp_path / "out").get, bodies)
+        assert (short["error"], short["finish_reason"]) == (None, "stop")
+        assert "yes" in short["text"].lower()
+        assert (long["error"], long["finish_reason"]) == ("bad_response", "length")
+        assert (long["output_tokens"], len(long["text"]) > 40) == (24, True)
+        assert summary.input_tokens == short["input_tokens"] + long["input_tokens"] > 40
+
+        run(changed(job, backend__schema={"answer": ["yes", "no"]}), overwrite=True, limit=1)
+        unfit = rows(tmp_path / "out")["short"]
+        assert (unfit["error"], unfit["text"], unfit["answer"]) == (
+            "bad_response",
+            short["text"],
+            None,
+        )

@@ -1,0 +1,1 @@
+"""Token quotas, budgets and CPU time with a chat endpoint."""

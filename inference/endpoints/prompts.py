@@ -1,0 +1,136 @@
+"""Prompt templates. Only the job's own text is ever compiled: a record's is just a value."""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+from jinja2 import ChainableUndefined, StrictUndefined, TemplateError, Undefined, meta, nodes
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from shardwork.connectors.errors import RowError, describe
+from shardwork.connectors.field_paths import is_missing
+from shardwork.inference.columns import as_text
+
+_WHOLE_RECORD = "record"
+
+
+class _Missing(ChainableUndefined, StrictUndefined):
+    """A field that is absent or null. A template may test it or give a default, but not use it."""
+
+    __bool__ = Undefined.__bool__  # type: ignore[assignment]
+    __eq__ = Undefined.__eq__  # type: ignore[assignment]
+    __ne__ = Undefined.__ne__  # type: ignore[assignment]
+    __hash__ = Undefined.__hash__  # type: ignore[assignment]
+
+
+class _RecordSandbox(ImmutableSandboxedEnvironment):
+    """In it, a field named `items` or `values` is that field, and not a method of its record."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if isinstance(obj, dict) and attribute in obj:
+            return self.getitem(obj, attribute)
+        return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        value = super().getitem(obj, argument)
+        return self.undefined(name=str(argument)) if is_missing(value) else value
+
+
+def _printed(value: Any) -> Any:
+    if isinstance(value, Undefined):
+        return value
+    if is_missing(value) or callable(value) or isinstance(value, bytes):
+        raise TemplateError(f"it prints a {type(value).__name__}, which is not text")
+    return as_text(value) if isinstance(value, dict | list) else value
+
+
+_sandbox = _RecordSandbox(undefined=_Missing, finalize=_printed, keep_trailing_newline=True)
+# A missing field named `range` or `namespace` would otherwise be Jinja's.
+_sandbox.globals.clear()
+_sandbox.tests["none"] = lambda value: value is None or isinstance(value, Undefined)
+
+
+class PromptTemplate:
+    """A compiled template. Making one raises ValueError."""
+
+    def __init__(self, setting: str, source: str) -> None:
+        self._setting = setting
+        try:
+            tree = _sandbox.parse(source)
+            self._names = meta.find_undeclared_variables(tree)
+            _refuse_escapes(tree)
+            self._template = _sandbox.from_string(source)
+        except (TemplateError, RecursionError) as error:
+            line = f", line {error.lineno}" if hasattr(error, "lineno") else ""
+            raise ValueError(f"{setting}{line}: {str(error).rstrip('.')}") from None
+        self.fields: dict[str, bool] = {}
+        """The paths that it reads, and whether a record must have each."""
+        for path, is_required in _fields_in(tree, self._names, is_required=True):
+            self.fields[path] = is_required or self.fields.get(path, False)
+
+    def render(self, record: dict[str, Any]) -> str:
+        """Raises RowError."""
+        fields = {_WHOLE_RECORD: record, **_nested(record)}
+        values = {name: fields[name] for name in self._names if not is_missing(fields.get(name))}
+        try:
+            return self._template.render(values)
+        except Exception as error:
+            reason = error if isinstance(error, TemplateError) else describe(error)
+            message = f"{self._setting} cannot be filled in from this record: {reason}."
+            raise RowError("invalid_record", message) from None
+
+
+@cache
+def prompt_template(setting: str, source: str) -> PromptTemplate:
+    return PromptTemplate(setting, source)
+
+
+def _nested(record: dict[str, Any]) -> dict[str, Any]:
+    """The record with each key that has a dot also as a path, as a table's columns may."""
+    for key, value in list(record.items()):
+        head, dot, rest = key.partition(".")
+        if dot and isinstance(inner := record.get(head, {}), dict):
+            record = {**record, head: _nested({**inner, rest: value})}
+    return record
+
+
+def _refuse_escapes(tree: nodes.Template) -> None:
+    if any(tree.find_all((nodes.Include, nodes.Extends, nodes.Import, nodes.FromImport))):
+        raise TemplateError("a template cannot read other files")
+    for node in tree.find_all(nodes.Getattr):
+        if node.attr.startswith("__") and node.attr.endswith("__"):
+            raise TemplateError(f"a template cannot reach Python's {node.attr}")
+
+
+def _fields_in(
+    node: nodes.Node, names: set[str], *, is_required: bool
+) -> Iterator[tuple[str, bool]]:
+    """A field is not required where the template may do without it."""
+    if path := _path_of(node):
+        if path[0] in names and (path := path[path[0] == _WHOLE_RECORD :]):
+            yield ".".join(path), is_required
+        return
+    children = list(node.iter_child_nodes())
+    if isinstance(node, nodes.Call) and isinstance(node.node, nodes.Getattr):
+        # The last name is a method's.
+        children[0] = node.node.node
+    has_default = isinstance(node, nodes.Filter) and node.name in ("default", "d")
+    if has_default or isinstance(
+        node, nodes.If | nodes.CondExpr | nodes.Or | nodes.And | nodes.Test
+    ):
+        is_required = False
+    for child in children:
+        yield from _fields_in(child, names, is_required=is_required)
+
+
+def _path_of(node: nodes.Node) -> list[str] | None:
+    if isinstance(node, nodes.Name):
+        return [node.name] if node.ctx == "load" else None
+    if isinstance(node, nodes.Getattr):
+        key = node.attr
+    elif isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Const):
+        key = node.arg.value
+    else:
+        return None
+    above = _path_of(node.node)
+    return [*above, key] if above and isinstance(key, str) else None
