@@ -3,7 +3,7 @@
 import re
 import time
 from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
 from itertools import compress, repeat
@@ -11,18 +11,17 @@ from typing import NamedTuple
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import SetupError, StoreError
-from shardwork.connectors.input_names import expand_braces, is_uri_list, look_up, read_uri_list
+from shardwork.connectors.input_names import expand_braces, look_up
+from shardwork.connectors.input_patterns import find_overlaps, resolve_pattern
 from shardwork.connectors.parts import JOB, STATE_FOLDER, SUCCESS, is_output_file
 from shardwork.connectors.stores.client import Stores
-from shardwork.connectors.stores.driver import Entry, ListingPage
+from shardwork.connectors.stores.driver import Entry
 from shardwork.connectors.stores.walk import walk
 from shardwork.connectors.text import counted
 from shardwork.connectors.threads import thread_map
 
 _BATCH_SECONDS = 5
 
-_WILDCARD = re.compile(r"\*\*/|\*\*|\*|\?|\[!?\]?[^\]/]*\]")
-_WILDCARD_REGEXES = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
 # Spark and Delta leave copies of rows in these. Other names with an underscore are ordinary.
 _HIDDEN = re.compile(r"/(\.|_temporary/|_delta_log/)")
 
@@ -43,21 +42,6 @@ class ContentCheck(NamedTuple):
 
     extensions: tuple[str, ...]
     is_wanted: Callable[[bytes], bool]
-
-
-class _InputPattern(NamedTuple):
-    """One entry of `input.uri`, resolved to a file, a folder or a glob."""
-
-    folder: str
-    """The deepest folder that holds all it can match."""
-    regex: re.Pattern[str]
-    prefix: str
-    """What to list in the store."""
-    first_page: ListingPage
-    names_file: bool = False
-    names_extension: bool = False
-    listed: Sequence[str] | None = None
-    """For a list of URIs: the files that it names, in order."""
 
 
 class Listing:
@@ -89,7 +73,7 @@ class Listing:
         self._content = content
         self._kind = kind
         self._batch_files = stores.tuning.listing_batch_files
-        self._patterns = list(thread_map(partial(_resolve, stores, allow_empty), names))
+        self._patterns = list(thread_map(partial(resolve_pattern, stores, allow_empty), names))
         self.folders = [pattern.folder for pattern in self._patterns]
         """For each name given, the deepest folder that holds all it can match."""
         self.skipped = Counter[str]()
@@ -97,7 +81,7 @@ class Listing:
         self.ended = False
         """Whether the last batch has been taken."""
 
-        self._overlaps = _find_overlaps(self._patterns)
+        self._overlaps = find_overlaps(self._patterns)
         # The status so far of each file that more than one pattern matches.
         self._overlap_status: dict[str, str] = {}
         self._named_files = {each.prefix for each in self._patterns if each.names_file}
@@ -293,95 +277,3 @@ def describe_skipped(counts: dict[str, int]) -> str:
     return ", ".join(
         f"{counted(count, 'file')} {_SKIP_REASONS[reason]}" for reason, count in counts.items()
     )
-
-
-def _find_overlaps(patterns: Sequence[_InputPattern]) -> dict[int, list[re.Pattern[str]]]:
-    """For each pattern's index, the regexes of the others that may match the same files."""
-    overlaps: dict[int, list[re.Pattern[str]]] = defaultdict(list)
-    # A stack of the patterns whose prefix the current one starts with.
-    enclosing: list[int] = []
-    walked = (index for index, each in enumerate(patterns) if each.listed is None)
-    for index in sorted(walked, key=lambda index: patterns[index].prefix):
-        while enclosing and not patterns[index].prefix.startswith(patterns[enclosing[-1]].prefix):
-            enclosing.pop()
-        for other in enclosing:
-            overlaps[index].append(patterns[other].regex)
-            overlaps[other].append(patterns[index].regex)
-        enclosing.append(index)
-    return overlaps
-
-
-def _resolve(stores: Stores, allow_empty: bool, name: str) -> _InputPattern:
-    """Resolve a name to a folder, a file or a glob. A name that exists is never read as a glob."""
-    try:
-        file = _stat_if_allowed(stores, name)
-        # Some tools mark a folder with an empty object of the folder's own name.
-        page = ListingPage([]) if file and file.size else stores.page(name + "/")
-    except StoreError as error:
-        if error.cause != "missing":
-            raise
-        raise SetupError(f"input.uri matches nothing. {error}") from error
-    if page.entries or page.token or (allow_empty and not (file or _WILDCARD.search(name))):
-        regex = re.compile(re.escape(name) + "/.*", re.DOTALL)
-        return _InputPattern(name, regex, name + "/", page)
-    if file:
-        regex = re.compile(re.escape(name))
-        listed = read_uri_list(stores, file) if is_uri_list(file) else None
-        page = ListingPage([file])
-        return _InputPattern(uris.parent(name), regex, name, page, names_file=True, listed=listed)
-    return _resolve_glob(stores, name)
-
-
-def _resolve_glob(stores: Stores, glob: str) -> _InputPattern:
-    for wildcard in _WILDCARD.finditer(glob):
-        prefix = glob[: wildcard.start()]
-        # A folder in the path that exists, such as `calls [2026]`, is taken literally.
-        folder, slash, _ = glob[wildcard.start() :].partition("/")
-        if slash and "*" not in folder and stores.has_any(f"{prefix}{folder}/"):
-            continue
-        return _InputPattern(
-            folder=uris.parent(prefix),
-            regex=_compile_glob(glob, len(prefix)),
-            prefix=prefix,
-            first_page=stores.page(prefix),
-            names_extension=re.search(r"\.\w+$", glob) is not None,
-        )
-    raise SetupError(f"input.uri: {uris.display(glob)} does not exist, or is an empty folder.")
-
-
-def _stat_if_allowed(stores: Stores, name: str) -> Entry | None:
-    """`stat`, but None where it fails for a name that is a folder or a glob.
-
-    Permission to read `calls/*` does not cover `calls` itself.
-    """
-    try:
-        return stores.stat(name)
-    except StoreError:
-        if stores.has_any(name + "/") or _WILDCARD.search(name):
-            return None
-        raise
-
-
-def _compile_glob(glob: str, start: int) -> re.Pattern[str]:
-    """A regex for the files that a glob matches, and for all inside the folders that it matches.
-
-    The text before `start` is literal.
-    """
-    regex = ""
-    position = 0
-    for wildcard in _WILDCARD.finditer(glob, start):
-        regex += re.escape(glob[position : wildcard.start()]) + _wildcard_regex(wildcard[0])
-        position = wildcard.end()
-    try:
-        return re.compile(regex + re.escape(glob[position:]) + "(?P<inside>/.*)?", re.DOTALL)
-    except re.error as error:
-        raise SetupError(
-            f"input.uri: {uris.display(glob)} is neither a file nor a valid glob: {error}"
-        ) from None
-
-
-def _wildcard_regex(wildcard: str) -> str:
-    if wildcard in _WILDCARD_REGEXES:
-        return _WILDCARD_REGEXES[wildcard]
-    members = re.escape(wildcard[1:-1].removeprefix("!")).replace(r"\-", "-")
-    return f"[^{members}]" if wildcard.startswith("[!") else f"[{members}]"

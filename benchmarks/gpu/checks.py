@@ -23,7 +23,7 @@ from shardwork.inference.models.cpu import Precision
 from shardwork.inference.models.detection.network import DetectionNetwork, PixelScaling
 from shardwork.inference.models.devices import AdaptiveBatcher
 from shardwork.inference.models.encoders.heads import PooledTokens, TopLabels
-from shardwork.inference.models.encoders.network import Encoder
+from shardwork.inference.models.encoders.network import EncoderNetwork
 from shardwork.inference.models.encoders.sentence_config import SentenceConfig
 from shardwork.inference.models.graphs import StepGraphs
 from shardwork.inference.models.speech.ctc import CtcNetwork
@@ -196,9 +196,9 @@ def encoders(precision: Precision, device: torch.device) -> None:
     images = [{"pixel_values": rng.random((3, 32, 32), np.float32)} for _ in range(3)]
     pooled = PooledTokens(SentenceConfig(("mean", "cls", "max", "lasttoken")))
     for model, head, rows in ((bert, pooled, texts), (vit, TopLabels(vit.config, 2), images)):
-        expected = Encoder(model, head, model, 1).vectors(rows)
+        expected = EncoderNetwork(model, head, model, 1).vectors(rows)
         moved = copy.deepcopy(model).to(device, getattr(torch, precision))
-        ours = Encoder(moved, head, moved, 8, pad_id=0).vectors(rows)
+        ours = EncoderNetwork(moved, head, moved, 8, pad_id=0).vectors(rows)
         np.testing.assert_allclose(ours, expected, atol=1e-4 if precision == "float32" else 5e-2)
 
 

@@ -12,7 +12,8 @@ from shardwork.inference.backends.registry import BACKENDS
 from shardwork.inference.endpoints.config import Column, RequestSettings
 from shardwork.inference.steps.registry import STEPS, step_type
 from shardwork.jobs.config.input import Input
-from shardwork.jobs.config.job import Container, Job, Limits, Resources, backend_class
+from shardwork.jobs.config.job import Job, backend_class
+from shardwork.jobs.config.sections import Container, Limits, Resources
 from shardwork.jobs.config.storage import Storage
 
 _SECTIONS: dict[str, type[BaseModel]] = {

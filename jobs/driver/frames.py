@@ -76,7 +76,9 @@ def stored_frame(job: Job, frame: Any, *, overwrite: bool) -> Iterator[FrameJob]
         yield FrameJob(_reading(job, folder), is_changed and job.input.on_change == "replace")
     finally:
         with suppress(*ENDINGS):
-            for unused in {new, earlier} - {None, _folder_in_use(output)}:
+            in_use = _folder_in_use(output)
+            # Only a job.json that names another frame proves the earlier one unused.
+            for unused in {new, in_use and earlier} - {None, in_use}:
                 deletion.unused_frame(output.stores, str(unused))
 
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 
 from shardwork.connectors.formats.base import Split
 from shardwork.connectors.stores.client import Stores
-from shardwork.jobs.config.job import Job, Resources, build_backend
+from shardwork.jobs.config.job import Job, build_backend
+from shardwork.jobs.config.sections import Resources
 from shardwork.jobs.executors.base import Executor
 from shardwork.jobs.executors.idle import idle_warnings
 from shardwork.jobs.executors.machine import why_no_gpu

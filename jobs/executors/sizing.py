@@ -9,7 +9,7 @@ from shardwork.connectors.endpoints.calls import MAX_WORKER_CONCURRENCY
 from shardwork.connectors.errors import SetupError
 from shardwork.connectors.text import counted
 from shardwork.inference.backends.base import Profile
-from shardwork.jobs.config.job import Resources
+from shardwork.jobs.config.sections import Resources
 
 _CALLS_PER_REMOTE_WORKER = 32
 _MAX_REMOTE_WORKERS = 8

@@ -20,7 +20,7 @@ from shardwork.inference.settings import MediaLimits
 
 if TYPE_CHECKING:
     from shardwork.inference.models.encoders.heads import Head
-    from shardwork.inference.models.encoders.network import Encoder
+    from shardwork.inference.models.encoders.network import EncoderNetwork
     from shardwork.inference.models.files import ModelFiles
 
 
@@ -48,15 +48,17 @@ class _ImageLoader(EncoderLoader):
         config: dict[str, Any],
         model: Any,
         batch_size: int,
-    ) -> tuple["Encoder", EncoderInput]:
-        from shardwork.inference.models.encoders.network import Encoder
+    ) -> tuple["EncoderNetwork", EncoderInput]:
+        from shardwork.inference.models.encoders.network import EncoderNetwork
 
         try:
             grey = processed(_image_processor(settings, files), np.full((48, 64, 3), 128, np.uint8))
         except RowError as error:
             raise SetupError(f"backend.model: its image processor does not work. {error}") from None
         forward = getattr(model, "get_image_features", model)
-        return Encoder(forward, self._head(settings, model), model, batch_size), EncoderInput(grey)
+        return EncoderNetwork(
+            forward, self._head(settings, model), model, batch_size
+        ), EncoderInput(grey)
 
     @abstractmethod
     def _head(self, settings: ModelSettings, model: Any) -> "Head": ...

@@ -19,7 +19,7 @@ from shardwork.inference.unit_size import UnitSize
 
 if TYPE_CHECKING:
     from shardwork.inference.models.arithmetic import Arithmetic
-    from shardwork.inference.models.encoders.network import Encoder
+    from shardwork.inference.models.encoders.network import EncoderNetwork
     from shardwork.inference.models.files import ModelFiles
 
 T = TypeVar("T")
@@ -73,7 +73,7 @@ class EncoderLoader(ABC):
         files: "ModelFiles",
         config: dict[str, Any],
         arithmetic: "Arithmetic",
-    ) -> "Encoder":
+    ) -> "EncoderNetwork":
         """With `dtype: auto`, a model that fails at a lower precision is loaded in float32."""
         from shardwork.inference.models.encoders.network import model_dtype, use_kernels
         from shardwork.inference.models.pretrained import load_pretrained
@@ -121,7 +121,7 @@ class EncoderLoader(ABC):
         config: dict[str, Any],
         model: Any,
         batch_size: int,
-    ) -> tuple["Encoder", EncoderInput]:
+    ) -> tuple["EncoderNetwork", EncoderInput]:
         """With an input to try it on."""
 
 

@@ -27,7 +27,7 @@ _CPU_IMAGES = 2
 _MAX_PADDING = 1.15
 
 
-class Encoder:
+class EncoderNetwork:
     """A loaded model with its head. Rows of about one length share a pass."""
 
     def __init__(

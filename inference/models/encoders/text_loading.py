@@ -22,7 +22,7 @@ from shardwork.inference.rows import Preprocessor
 from shardwork.inference.settings import MediaLimits
 
 if TYPE_CHECKING:
-    from shardwork.inference.models.encoders.network import Encoder
+    from shardwork.inference.models.encoders.network import EncoderNetwork
     from shardwork.inference.models.files import ModelFiles
 
 # Their positions start after the padding token's id.
@@ -90,19 +90,23 @@ class TextEmbedding(_TextLoader):
         config: dict[str, Any],
         model: Any,
         batch_size: int,
-    ) -> tuple["Encoder", EncoderInput]:
+    ) -> tuple["EncoderNetwork", EncoderInput]:
         from shardwork.inference.models.encoders.heads import PooledOutput, PooledTokens
-        from shardwork.inference.models.encoders.network import Encoder
+        from shardwork.inference.models.encoders.network import EncoderNetwork
 
         texts = self._tokenizer(settings, files)
         sample = texts.tokenize("A text.")
         if hasattr(model, "get_text_features"):
             # Such a model finds its last token by its id, which may be the padding's too.
-            return Encoder(model.get_text_features, PooledOutput(), model, batch_size), sample
+            return EncoderNetwork(
+                model.get_text_features, PooledOutput(), model, batch_size
+            ), sample
         sentence = self._sentence_config(files, config)
         layers = [_layer(files, module, model.device) for module in sentence.after_pooling]
         head = PooledTokens(sentence, layers, 0 if sentence.pools_prompt else texts.prompt_tokens)
-        return Encoder(model, head, model, batch_size, pad_id=texts.tokenizer.pad_token_id), sample
+        return EncoderNetwork(
+            model, head, model, batch_size, pad_id=texts.tokenizer.pad_token_id
+        ), sample
 
 
 class TextLabelling(_TextLoader):
@@ -122,14 +126,14 @@ class TextLabelling(_TextLoader):
         config: dict[str, Any],
         model: Any,
         batch_size: int,
-    ) -> tuple["Encoder", EncoderInput]:
+    ) -> tuple["EncoderNetwork", EncoderInput]:
         from shardwork.inference.models.encoders.heads import TopLabels
-        from shardwork.inference.models.encoders.network import Encoder
+        from shardwork.inference.models.encoders.network import EncoderNetwork
 
         texts = self._tokenizer(settings, files)
         # A decoder finds its last token by the padding's id, and takes no batch without one.
         pad_id = getattr(model.config, "pad_token_id", None)
-        encoder = Encoder(
+        encoder = EncoderNetwork(
             model,
             TopLabels(model.config, settings.top_k),
             model,

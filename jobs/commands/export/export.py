@@ -18,6 +18,7 @@ from pydantic import BaseModel
 
 from shardwork.connectors import uris
 from shardwork.connectors.errors import FatalError, SetupError
+from shardwork.connectors.text import counted
 from shardwork.connectors.threads import thread_map
 from shardwork.jobs.commands.destination import destination
 from shardwork.jobs.commands.export import formats, subtitles
@@ -195,7 +196,7 @@ class _Exporter:
                     self._stores.upload(Path(place, name), uri)
                     written.add(uri)
         self.result.files = len(written)
-        self._delete_stale_parquet(written)
+        self._delete_stale_parquet(written, keys)
 
     def write_text(self) -> None:
         with self._staged(self._uri) as path, path.open("wb") as file:
@@ -300,12 +301,24 @@ class _Exporter:
 
         return (name for name, _ in repeated_keys(map(names, self._reader.tables(["id"]))))
 
-    def _delete_stale_parquet(self, written: set[str]) -> None:
-        """Delete the extra files of an earlier, larger export, which would duplicate rows."""
+    def _delete_stale_parquet(self, written: set[str], keys: Sequence[str] = ()) -> None:
+        """Delete the extra files of an earlier, larger export, which would duplicate rows.
+
+        Those in folders of other `keys` may be an export of their own.
+        """
+        others = 0
         for file in list(self._stores.list(f"{self._uri}/")):
             name = uris.below(self._uri, file.uri)
-            if file.uri not in written and _PARQUET_FILE_NAME.fullmatch(name):
+            if file.uri in written or not _PARQUET_FILE_NAME.fullmatch(name):
+                continue
+            if [folder.partition("=")[0] for folder in name.split("/")[:-1]] in ([], list(keys)):
                 self._stores.delete(file.uri)
+            else:
+                others += 1
+        if others:
+            self.result.warnings.append(
+                f"{counted(others, 'file')} of another export, in key=value folders, stayed there."
+            )
 
     def _check_safe_to_overwrite(self) -> None:
         """Refuse, even with --overwrite, to replace an input or to write around the output."""

@@ -67,6 +67,9 @@ def test_parquet_is_compacted_and_leaves_no_older_file(output, tmp_path):
     assert export(output, tmp_path / "few", "parquet", sizes=tiny).files == 3
     assert pq.read_table(tmp_path / "few").to_pylist() == pq.read_table(output).to_pylist()
     assert export(output, tmp_path / "few", "parquet", overwrite=True).files == 1
+    export(output, tmp_path / "days/day=1", "parquet")
+    assert "stayed" in export(output, tmp_path / "days", "parquet", overwrite=True).warnings[-1]
+    assert (tmp_path / "days/day=1/data-00000.parquet").exists()
     export(output, tmp_path / "one.parquet")
     assert (
         pq.read_table(tmp_path / "few")

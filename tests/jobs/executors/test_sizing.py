@@ -3,8 +3,9 @@
 import pytest
 
 from shardwork.connectors.errors import SetupError
-from shardwork.jobs.config.job import Resources, build_backend
+from shardwork.jobs.config.job import build_backend
 from shardwork.jobs.config.load import build_job
+from shardwork.jobs.config.sections import Resources
 from shardwork.jobs.executors.idle import idle_warnings
 from shardwork.jobs.executors.sizing import (
     Node,
