@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 
 from shardwork.connectors import uris
@@ -43,6 +44,7 @@ class Committer:
         self._writer = writer
         self._progress = progress
         self._is_retry = is_retry
+        self._shown_early: dict[str, int] = {}
         self._counting = threading.Lock()
 
     def commit_all(
@@ -64,7 +66,7 @@ class Committer:
         max_failure_rate = context.job.limits.max_failure_rate
         # A cloud batch is closed as soon as its last result has been taken, so that must be stored.
         concurrent = streams and uris.scheme(context.output.uri) != "file"
-        saved = SavedRows(context, self._writer, expected_rows)
+        saved = SavedRows(context, self._writer, expected_rows, self._show_saved)
         with CommitPool(concurrent=concurrent) as pool, saved, closing(outcomes):
             for result in self._results_to_commit(outcomes):
                 if result.unit not in expected_rows:
@@ -82,7 +84,15 @@ class Committer:
         with self._counting:
             self.processed.add(result.processed)
             self.truncated += result.truncated
-            self._progress.advance(result.processed, expected_rows)
+            shown = self._shown_early.pop(result.unit, 0)
+            rest = replace(result.processed, rows=result.processed.rows - shown)
+            self._progress.advance(rest, expected_rows - shown)
+
+    def _show_saved(self, unit: str, rows: int) -> None:
+        with self._counting:
+            more = rows - self._shown_early.get(unit, 0)
+            self._shown_early[unit] = rows
+            self._progress.advance(RowCounts(more), more)
 
     def _results_to_commit(self, outcomes: Iterable[UnitOutcome]) -> Iterator[UnitResult]:
         """The staged parts among the outcomes."""

@@ -1,7 +1,7 @@
 """Commits the paid rows that workers save before their units end, so a crash loses few."""
 
 import threading
-from collections.abc import Container
+from collections.abc import Callable, Container
 from contextlib import suppress
 from typing import Self
 
@@ -19,12 +19,20 @@ _POLL_SECONDS = 1
 class SavedRows:
     """A thread that looks in the run's folder, which works alike on every executor."""
 
-    def __init__(self, context: RunContext, writer: Writer, open_units: Container[str]) -> None:
+    def __init__(
+        self,
+        context: RunContext,
+        writer: Writer,
+        open_units: Container[str],
+        committed: Callable[[str, int], None],
+    ) -> None:
+        """`committed` is told a unit, and how many of its rows have an outcome by now."""
         self.lock = threading.Lock()
         """Hold it to take a unit out of `open_units`. Its part is then left alone."""
         self._context = context
         self._writer = writer
         self._open_units = open_units
+        self._committed = committed
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._poll, daemon=True)
 
@@ -61,4 +69,5 @@ class SavedRows:
                 if unit in self._open_units and adds:
                     self._writer.commit(unit, uri, counts, is_complete=saved[uri].is_complete)
                     files.remove(uri)
+                    self._committed(unit, saved[uri].rows)
         self._writer.discard_spilled(files)
