@@ -63,6 +63,8 @@ class Demand(NamedTuple):
     size: int = 0
     """The bytes of its text."""
     max_output: int | None = 0
+    pixels: int = 0
+    """Of its image."""
 
 
 class Tokens(NamedTuple):

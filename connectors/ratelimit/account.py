@@ -70,7 +70,8 @@ class Account:
         now = self._clock()
         self._recent_cost *= math.exp((self._requested_at - now) / _SLACK_SECONDS)
         self._requested_at = now
-        needed = wanted = committed = self._committed
+        wanted = committed = self._committed
+        needed = 0.0
         if self._max_cost and next_call is not None:
             needed = committed + next_call
             slack = min(self._recent_cost, _SLACK_SHARE * self._max_cost)

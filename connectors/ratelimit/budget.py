@@ -15,6 +15,9 @@ SPENT = "limits.max_cost is spent"
 
 # So that a hundred calls at 0.01 fit a limit of 1.
 _ROUNDING = 1 + 1e-9
+# With more than this share left, cheaper calls get some seconds to turn up before a run stops.
+_MUCH_LEFT = 0.1
+_SECONDS_FOR_CHEAPER_CALLS = 3
 
 
 class Tariff(NamedTuple):
@@ -78,6 +81,7 @@ class CostBudget:
         self._max_cost = max_cost
         self._caps = {worker: spending.at_most for worker, spending in recorded.items()}
         self._unsettled: set[str] = set()
+        self._unsettled_at = -math.inf
 
     def cap(self, worker: str, request: CapRequest) -> float:
         """A worker's new cap. It grows only if that lets a call go."""
@@ -90,16 +94,24 @@ class CostBudget:
             self._unsettled.add(worker)
         return self._caps[worker]
 
-    def why_spent(self, worker: str, request: CapRequest, live: Collection[str]) -> str | None:
+    def why_spent(
+        self, worker: str, request: CapRequest, live: Collection[str], now: float
+    ) -> str | None:
         """The message to stop with, if this worker's next call will never fit."""
+        if math.isinf(self._unsettled_at) or not self._unsettled.isdisjoint(live):
+            self._unsettled_at = now
+            return None
         if request.needed <= max(self._available(worker), request.held):
             return None
-        if not self._unsettled.isdisjoint(live):
-            return None
         left = max(self._max_cost - math.fsum(self._caps.values()), 0)
+        advice = "To go on, raise it."
+        if left > _MUCH_LEFT * self._max_cost:
+            if now - self._unsettled_at < _SECONDS_FOR_CHEAPER_CALLS:
+                return None
+            advice += " To have very long rows fail, lower backend.request.max_bytes."
         return (
-            f"{SPENT}: {left:.3g} of {self._max_cost:g} is left, and the next call "
-            f"may cost {request.needed - request.held:.3g}. To go on, raise it."
+            f"{SPENT}: {left:.3g} of {self._max_cost:g} is left, and the next call may cost "
+            f"{request.needed - request.held:.3g}. {advice}"
         )
 
     def _available(self, worker: str) -> float:

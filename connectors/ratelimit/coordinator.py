@@ -183,7 +183,7 @@ class RateCoordinator:
         all_shares = [*self._live.values(), *self._timed_out.values()]
         total_sent = sum(each.sent for each in all_shares)
         cap = self._costs.cap(report.worker, report.cap) if self._costs else 0
-        self._stop = self._stop or report.stop or self._reason_to_stop(report, total_sent)
+        self._stop = self._stop or report.stop or self._reason_to_stop(report, total_sent, now)
 
         senders = self._senders()
         offset = next((index for index, sender in enumerate(senders) if sender is share), None)
@@ -307,7 +307,9 @@ class RateCoordinator:
         wanted = max(2 * report.sent, _MIN_ALLOWANCE) - report.allowance
         return max(min(wanted, math.ceil(remaining / senders)), 0)
 
-    def _reason_to_stop(self, report: WorkerReport, total_sent: int) -> StopRequest | None:
+    def _reason_to_stop(
+        self, report: WorkerReport, total_sent: int, now: float
+    ) -> StopRequest | None:
         budget = self._quota.budget
         if budget and report.waiting:
             # A dead worker may have spent its whole allowance.
@@ -315,6 +317,8 @@ class RateCoordinator:
             if spent >= budget:
                 message = f"limits.max_requests is spent ({counted(budget, 'request')})."
                 return StopRequest(message, cancel_in_flight=False)
-        if self._costs and (why := self._costs.why_spent(report.worker, report.cap, self._live)):
+        if self._costs and (
+            why := self._costs.why_spent(report.worker, report.cap, self._live, now)
+        ):
             return StopRequest(why, cancel_in_flight=False)
         return None

@@ -27,7 +27,9 @@ class TokenEstimator:
     def at_most(self, demand: Demand) -> Tokens:
         """A token is at least a byte. A server's own prompt, or an image, may add to that."""
         output = self.expected(demand).output if demand.max_output is None else demand.max_output
-        return Tokens(demand.size + self._added_by_server, output)
+        # An image's tokens follow its shape too.
+        added = self._added_by_server * (2 if demand.pixels else 1)
+        return Tokens(demand.size + added, output)
 
     def learn(self, demand: Demand, used: Tokens) -> None:
         self._replies = _WEIGHT_OF_THE_PAST * self._replies + 1

@@ -226,11 +226,14 @@ class RateLimiter:
     async def report(self) -> Usage:
         """Report to the coordinator, apply its grant, and return the cluster's usage."""
         async with self._reporting:
+            report = self._finish_report()
             try:
-                grant = await self._link(self._finish_report())
+                grant = await self._link(report)
             except Exception as error:
                 self.halt(StopRequest(f"The run's driver cannot be reached. {describe(error)}"))
             else:
+                if self._meter and grant.cap < report.cap.needed:
+                    self._put_cheapest_first(self._meter)
                 self._apply(grant)
             return self._grant.usage
 
@@ -277,6 +280,12 @@ class RateLimiter:
             calls = min(len(self._waiting), self._grant.concurrency - self._in_flight)
             self._meter.complete(report, demand, calls, self._grant.stride)
         return report
+
+    def _put_cheapest_first(self, meter: Meter) -> None:
+        """So that a call for which the budget has no room holds up no other."""
+        self._waiting = deque(
+            sorted(self._waiting, key=lambda call: meter.cost_at_most(call.demand))
+        )
 
     def _apply(self, grant: Grant) -> None:
         now = self._loop.time()

@@ -38,7 +38,9 @@ class Meter:
         self._estimator = TokenEstimator()
         self._pacer = TokenPacer()
         self._report = TokenReport()
-        self._awaits_first_reply = bool(quota.max_cost) and self._tariff.is_by_tokens
+        self._has_token_budget = bool(quota.max_cost) and self._tariff.is_by_tokens
+        self._most_pixels = -1
+        """Of the calls that have been answered."""
         self._has_warned = False
 
     @property
@@ -52,10 +54,10 @@ class Meter:
 
     def due(self, demand: Demand, in_flight: int) -> float:
         """When the call may go. It is infinite until more is granted, recorded or settled."""
-        # Only a reply shows how many tokens the server adds.
-        if self._awaits_first_reply and in_flight:
+        # Only a reply shows how many tokens the server adds, and what a larger image takes.
+        if self._has_token_budget and in_flight and demand.pixels > self._most_pixels:
             return math.inf
-        if not self.account.allows(self._cost_at_most(demand)):
+        if not self.account.allows(self.cost_at_most(demand)):
             return math.inf
         return self._pacer.due(self._tokens(demand))
 
@@ -65,17 +67,17 @@ class Meter:
             self._tokens(demand),
             self._pacer.grant.counts_max_tokens,
             not (self._estimator.has_learned and self._pacer.is_on),
-            self.tokens_at_most(demand),
-            self._cost_at_most(demand),
+            self._pacer.bookable(self.tokens_at_most(demand)),
+            self.cost_at_most(demand),
         )
         self._pacer.take(reservation.tokens)
         self.account.reserve(reservation.cost)
         self._report.with_max_tokens += reservation.with_max_tokens
-        self._report.largest = max(self._report.largest, reservation.with_max_tokens)
         return reservation
 
     def settle_answered(self, reservation: Reservation, used: Tokens | None, now: float) -> None:
-        self._awaits_first_reply = False
+        self._most_pixels = max(self._most_pixels, reservation.demand.pixels)
+        self._report.largest = max(self._report.largest, reservation.with_max_tokens)
         if used is None:
             self._settle_without_usage(reservation)
             return
@@ -106,7 +108,7 @@ class Meter:
         """Add its part to a report. `demand` is the next call's, and `calls` could go at once."""
         report.tokens, self._report = self._report, TokenReport()
         report.tokens.wanted = self._pacer.wanted(demand and self._tokens(demand), senders)
-        report.cap = self.account.request(demand and self._cost_at_most(demand), calls)
+        report.cap = self.account.request(demand and self.cost_at_most(demand), calls)
 
     def apply(self, grant: Grant, now: float) -> None:
         self._pacer.apply(grant.tokens, now)
@@ -124,8 +126,8 @@ class Meter:
 
     def _tokens(self, demand: Demand) -> float:
         if self._pacer.grant.counts_max_tokens:
-            return self.tokens_at_most(demand)
-        return sum(self._estimator.expected(demand))
+            return self._pacer.bookable(self.tokens_at_most(demand))
+        return self._pacer.bookable(sum(self._estimator.expected(demand)))
 
-    def _cost_at_most(self, demand: Demand) -> float:
+    def cost_at_most(self, demand: Demand) -> float:
         return self._tariff.cost(self._estimator.at_most(demand))

@@ -32,7 +32,7 @@ class TokenReport:
     with_max_tokens: float = 0
     """What its new calls that were not refused take from a quota in which `max_tokens` counts."""
     largest: float = 0
-    """The most that one of them takes from such a quota."""
+    """The most that one answered call has taken from such a quota."""
     advertised: float = math.inf
     """The tokens a minute that a reply's headers gave."""
 
@@ -174,6 +174,10 @@ class TokenPacer:
     @property
     def is_on(self) -> bool:
         return math.isfinite(self.grant.rate)
+
+    def bookable(self, tokens: float) -> float:
+        """A call that is over a minute's quota is likely to be refused, so no call waits for it."""
+        return tokens if tokens <= _MINUTE * self.grant.rate else self.grant.rate
 
     def due(self, tokens: float) -> float:
         """When a call of this size may go. It is infinite until enough is booked."""

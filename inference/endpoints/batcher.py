@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import NamedTuple
@@ -81,8 +82,10 @@ def exchange(
         return _ReadReply(results, Receipt(encoder.tokens(parsed), may_repeat))
 
     call = encoder.serializer.call([chunk.payload for _, chunk in batch])
-    demands = [request.demand for request, _ in batch if request.demand]
-    demand = Demand(sum(one.size for one in demands), demands[0].max_output if demands else 0)
+    demand = Demand()
+    if demands := [request.demand for request, _ in batch if request.demand]:
+        pixels = sum(math.prod(chunk.size) for request, chunk in batch if request.measured)
+        demand = Demand(sum(one.size for one in demands), demands[0].max_output, pixels)
     return Exchange(call, read, len(batch), describe_call, demand, attrgetter("receipt"))
 
 

@@ -1,5 +1,6 @@
 """Prompt templates. Only the job's own text is ever compiled: a record's is just a value."""
 
+import json
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
@@ -23,17 +24,33 @@ class _Missing(ChainableUndefined, StrictUndefined):
     __hash__ = Undefined.__hash__  # type: ignore[assignment]
 
 
+class _MissingOrMethod(_Missing):
+    """An absent field such as `items`, which is the record's method only where it is called."""
+
+    def __call__(self, *arguments: Any) -> Any:
+        return getattr(self._undefined_obj, str(self._undefined_name))(*arguments)
+
+
 class _RecordSandbox(ImmutableSandboxedEnvironment):
-    """In it, a field named `items` or `values` is that field, and not a method of its record."""
+    """In it, all that a record has are its fields."""
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        if isinstance(obj, dict) and attribute in obj:
-            return self.getitem(obj, attribute)
-        return super().getattr(obj, attribute)
+        is_record = isinstance(obj, dict)
+        return self.getitem(obj, attribute) if is_record else super().getattr(obj, attribute)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
-        value = super().getitem(obj, argument)
+        if not isinstance(obj, dict):
+            value = super().getitem(obj, argument)
+        elif argument not in obj and argument in ("get", "items", "keys", "values"):
+            return _MissingOrMethod(obj=obj, name=argument)
+        else:
+            value = obj.get(argument)
         return self.undefined(name=str(argument)) if is_missing(value) else value
+
+
+def _as_json(value: Any, indent: int | None = None) -> str:
+    """Jinja's own filter escapes for HTML, which costs tokens."""
+    return json.dumps(value, ensure_ascii=False, indent=indent, default=str)
 
 
 def _printed(value: Any) -> Any:
@@ -47,6 +64,7 @@ def _printed(value: Any) -> Any:
 _sandbox = _RecordSandbox(undefined=_Missing, finalize=_printed, keep_trailing_newline=True)
 # A missing field named `range` or `namespace` would otherwise be Jinja's.
 _sandbox.globals.clear()
+_sandbox.filters["tojson"] = _as_json
 _sandbox.tests["none"] = lambda value: value is None or isinstance(value, Undefined)
 
 

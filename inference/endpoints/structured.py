@@ -25,7 +25,11 @@ class StructuredReply:
         for number, (name, kind) in enumerate(schema.items()):
             if isinstance(kind, list):
                 type, choices = pa.string(), tuple(dict.fromkeys(kind))
-                checked: Any = Literal[choices]
+                # Unless its server holds it to the schema, a model writes the choice 3 as a number.
+                numbers = (
+                    int(one) for one in choices if re.fullmatch(r"0|[1-9]\d{0,9}", one, re.ASCII)
+                )
+                checked: Any = Literal[(*choices, *numbers)]
                 properties[name] = {"type": "string", "enum": list(choices)}
             else:
                 try:
@@ -40,6 +44,7 @@ class StructuredReply:
             fields.append((f"f{number}", checked, msgspec.field(name=name)))
         self.columns = pa.schema(columns)
         self._names = list(schema)
+        self._choices = [name for name, kind in schema.items() if isinstance(kind, list)]
         self._decoder: msgspec.json.Decoder[Any] = msgspec.json.Decoder(
             msgspec.defstruct("Reply", fields, forbid_unknown_fields=True)
         )
@@ -64,7 +69,8 @@ class StructuredReply:
             values = msgspec.structs.astuple(self._decoder.decode(text))
         except (msgspec.DecodeError, RecursionError) as error:
             raise ValueError(str(error)) from None
-        return dict(zip(self._names, values, strict=True))
+        columns = dict(zip(self._names, values, strict=True))
+        return columns | {name: str(columns[name]) for name in self._choices}
 
 
 def _python_and_json_type(type: pa.DataType) -> tuple[Any, dict[str, Any]]:

@@ -1,5 +1,6 @@
 """The `generate` task: a chat model answers a prompt that is filled in from each record."""
 
+import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -37,7 +38,9 @@ class ChatApi(TaskApi):
     def request(self, settings: ApiSettings, request: RequestSettings) -> RequestSettings:
         if not settings.prompt:
             raise ValueError('backend.prompt is missing. Write it like "Summarise: {{ body }}"')
-        _templates(settings)
+        reads_a_field = any(template.fields for template in _templates(settings).values())
+        if not reads_a_field and (slip := re.search(r"(?<!\{)\{([\w.]+)\}", settings.prompt)):
+            raise ValueError(f"backend.prompt: write a field as {{{{ {slip[1]} }}}}, not {slip[0]}")
         given = request.params
         if "messages" in given:
             raise ValueError("backend.request.params.messages: set backend.prompt and .system")

@@ -26,6 +26,8 @@ from shardwork.jobs.worker.write import PartBuilder
 
 IN_STEPS = "running the steps of unit "
 
+_KEPT_CONTROLS = 64
+
 _Batch = Sequence[StepRow] | Callable[[], Sequence[StepRow]]
 
 
@@ -41,6 +43,7 @@ class StepStage:
         self._batch_size = task_of(context.job).batch_size if steps.take_batches else 1
         self._health = StageHealth()
         self._saves = SaveSchedule()
+        self._control_answers: dict[str, Callable[[], list[StepRow]]] = {}
 
     def run(
         self, shard: Shard, part: PartBuilder, checkpoint: Checkpoint, runner: Runner
@@ -103,7 +106,12 @@ class StepStage:
             return
         for shard, is_known_good in control_shards(context, skip):
             if is_known_good or runner.answers_any_row:
-                yield ControlRow(cache(partial(self._answered, runner, shard)), is_known_good)
+                answer: Callable[[], list[StepRow]] = cache(partial(self._answered, runner, shard))
+                # Each answer may be paid for, and a failing step asks for the same ones again.
+                if context.backend.profile.quota and len(self._control_answers) < _KEPT_CONTROLS:
+                    source = shard.table["source"][0].as_py()
+                    answer = self._control_answers.setdefault(source, answer)
+                yield ControlRow(answer, is_known_good)
 
     def _answered(self, runner: Runner, shard: Shard) -> list[StepRow]:
         context = self._context

@@ -118,6 +118,33 @@ def test_a_budget_is_spent_and_not_passed(workers, limits, max_cost):
     assert (recorded.cost, recorded.reserved) == (pytest.approx(billed(server)), 0)
 
 
+def with_a_huge_row(server):
+    usual = server.demand
+    server.demand = lambda row: Demand(20_000_000, MAX_TOKENS) if row == 5 else usual(row)
+    server.judge = lambda now, row, server: CallError("too_large", "400") if row == 5 else None
+    return server
+
+
+def test_a_huge_row_holds_up_no_other_under_a_quota():
+    server = with_a_huge_row(chat())
+    outcomes, _ = backfill(server, 600, metered(tokens_per_minute=PER_MINUTE))
+    assert (len(outcomes), outcomes[5], filled(server, False) > 0.9) == (600, "too_large", True)
+
+
+def test_a_row_that_the_budget_cannot_cover_holds_up_no_other():
+    quota = metered(tariff=TARIFF, max_cost=5, concurrency=8)
+    outcomes, stop = backfill(with_a_huge_row(chat()), 300, quota)
+    assert (outcomes.keys(), "may cost 20" in stop) == (set(range(300)) - {5}, True)
+
+
+def test_a_budget_holds_when_images_turn_out_larger():
+    server = chat(latency=2)
+    server.demand = lambda row: Demand(4000, 10, 1_000_000 if row else 4096)
+    server.tokens = lambda row: Tokens(37_000 if row else 8500, 10)
+    backfill(server, 500, metered(tariff=TARIFF, max_cost=1, rate=100), workers=1)
+    assert 0.9 < sum(TARIFF.cost(server.tokens(row)) for _, row, _ in server.calls) <= 1
+
+
 def test_a_budget_does_not_slow_the_run():
     free, limited = chat(), chat()
     assert_all_succeed(free, 2000, metered(concurrency=64))

@@ -48,7 +48,7 @@ class _ImageLoader(EncoderLoader):
         config: dict[str, Any],
         model: Any,
         batch_size: int,
-    ) -> tuple["EncoderNetwork", EncoderInput]:
+    ) -> tuple["EncoderNetwork", list[EncoderInput]]:
         from shardwork.inference.models.encoders.network import EncoderNetwork
 
         try:
@@ -56,9 +56,9 @@ class _ImageLoader(EncoderLoader):
         except RowError as error:
             raise SetupError(f"backend.model: its image processor does not work. {error}") from None
         forward = getattr(model, "get_image_features", model)
-        return EncoderNetwork(
-            forward, self._head(settings, model), model, batch_size
-        ), EncoderInput(grey)
+        return EncoderNetwork(forward, self._head(settings, model), model, batch_size), [
+            EncoderInput(grey)
+        ]
 
     @abstractmethod
     def _head(self, settings: ModelSettings, model: Any) -> "Head": ...

@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+# Relative to a row's largest value. Rounding alone stays below it.
+_PADDING_TOLERANCE = 2e-5
+
 _loaded: dict[tuple[object, ...], Any] = {}
 
 
@@ -93,9 +96,11 @@ class EncoderLoader(ABC):
             ) from error
         use_kernels(model, arithmetic)
         batch_size = settings.batch_size or self.batch_sizes[not arithmetic.is_cpu]
-        encoder, sample = self._encoder(settings, files, config, model, batch_size)
+        encoder, samples = self._encoder(settings, files, config, model, batch_size)
         try:
-            encoder([sample])
+            encoder(samples[:1])
+            tolerance = _PADDING_TOLERANCE * (1 if arithmetic.precision == "float32" else 2000)
+            encoder.check_padding(samples[0].arrays(), samples[-1].arrays(), tolerance)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
@@ -121,8 +126,8 @@ class EncoderLoader(ABC):
         config: dict[str, Any],
         model: Any,
         batch_size: int,
-    ) -> tuple["EncoderNetwork", EncoderInput]:
-        """With an input to try it on."""
+    ) -> tuple["EncoderNetwork", list[EncoderInput]]:
+        """With inputs to try it on, the shortest first."""
 
 
 def once_per_process(load: Callable[[ModelSettings, "ModelFiles"], T], source: ModelSource) -> T:

@@ -57,6 +57,13 @@ class EncoderNetwork:
             vectors += self._batcher.map(self._run, some)
         return np.stack(vectors)[np.argsort(order)]
 
+    def check_padding(self, short: Arrays, long: Arrays, tolerance: float) -> None:
+        """Pad no more if that changes a row's answer, as a convolution over its tokens does."""
+        if self._pad_id is not None and self.batch_size > 1:
+            (alone,), (_, padded) = self._run([short]), self._run([long, short])
+            if np.abs(padded - alone).max() > tolerance * np.abs(alone).max():
+                self._pad_id = None
+
     def _passes(self, rows: list[Arrays]) -> Iterator[list[Arrays]]:
         """The rows come longest first."""
         some: list[Arrays] = []

@@ -1,5 +1,6 @@
 """Validation and loading of encoders for text."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -26,7 +27,10 @@ if TYPE_CHECKING:
     from shardwork.inference.models.files import ModelFiles
 
 # Their positions start after the padding token's id.
-_OFFSET_POSITIONS = ("roberta", "xlm-roberta", "camembert", "mpnet", "longformer")
+_OFFSET_POSITIONS = re.compile(
+    "roberta|camembert|mpnet|longformer|data2vec-text|xmod|^ibert|luke|^esm"
+)
+_SAMPLES = ("A text.", "A text that is so much longer that the other one is padded to its length.")
 _MAX_TOKENS_IF_UNSTATED = 512
 _NO_LIMIT = 10**9
 
@@ -90,23 +94,23 @@ class TextEmbedding(_TextLoader):
         config: dict[str, Any],
         model: Any,
         batch_size: int,
-    ) -> tuple["EncoderNetwork", EncoderInput]:
+    ) -> tuple["EncoderNetwork", list[EncoderInput]]:
         from shardwork.inference.models.encoders.heads import PooledOutput, PooledTokens
         from shardwork.inference.models.encoders.network import EncoderNetwork
 
         texts = self._tokenizer(settings, files)
-        sample = texts.tokenize("A text.")
+        samples = list(map(texts.tokenize, _SAMPLES))
         if hasattr(model, "get_text_features"):
             # Such a model finds its last token by its id, which may be the padding's too.
             return EncoderNetwork(
                 model.get_text_features, PooledOutput(), model, batch_size
-            ), sample
+            ), samples
         sentence = self._sentence_config(files, config)
         layers = [_layer(files, module, model.device) for module in sentence.after_pooling]
         head = PooledTokens(sentence, layers, 0 if sentence.pools_prompt else texts.prompt_tokens)
         return EncoderNetwork(
             model, head, model, batch_size, pad_id=texts.tokenizer.pad_token_id
-        ), sample
+        ), samples
 
 
 class TextLabelling(_TextLoader):
@@ -126,7 +130,7 @@ class TextLabelling(_TextLoader):
         config: dict[str, Any],
         model: Any,
         batch_size: int,
-    ) -> tuple["EncoderNetwork", EncoderInput]:
+    ) -> tuple["EncoderNetwork", list[EncoderInput]]:
         from shardwork.inference.models.encoders.heads import TopLabels
         from shardwork.inference.models.encoders.network import EncoderNetwork
 
@@ -140,14 +144,14 @@ class TextLabelling(_TextLoader):
             1 if pad_id is None else batch_size,
             pad_id=pad_id if texts.tokenizer.padding_side == "right" else None,
         )
-        return encoder, texts.tokenize("A text.")
+        return encoder, list(map(texts.tokenize, _SAMPLES))
 
 
 def _max_tokens(stated: int, config: dict[str, Any]) -> int:
     """A tokenizer's limit may be missing, or more than its model has positions for."""
     config = config.get("text_config") or config
     positions = config.get("max_position_embeddings") or config.get("n_positions") or 0
-    if config.get("model_type") in _OFFSET_POSITIONS:
+    if _OFFSET_POSITIONS.search(config.get("model_type", "")):
         positions -= 2
     limit = min(stated, positions) if positions > 0 else stated
     return int(limit) if limit < _NO_LIMIT else _MAX_TOKENS_IF_UNSTATED

@@ -212,6 +212,7 @@ def test_the_limit_on_a_reply_has_the_name_that_the_server_takes(tmp_path, http,
     ("settings", "message"),
     [
         ({"backend__prompt": None}, "backend.prompt is missing"),
+        ({"backend__prompt": "Sort: {body}"}, "write a field as {{ body }}"),
         ({"backend__prompt": "{{ a "}, "backend.prompt, line 1"),
         ({"backend__schema": {"a": [True, False]}}, "in quotes"),
         ({"backend__schema": {"a": []}}, "needs a type"),

@@ -36,6 +36,9 @@ def template(source):
         ("{{ empty | default('-') }}{{ gone.a.b | default('-') }}{{ nan or '-' }}", "---"),
         ("{% if gone %}a{% elif ticket.note is none %}b{% endif %}", "b"),
         ("{{ 'yes' if gone }}.", "."),
+        ("{{ ticket.values | default('-') }}{{ 'yes' if ticket.keys }}", "-"),
+        ("{% for key in ticket.keys() %}{{ key[0] }}{% endfor %}", "sin_"),
+        ("{{ {'é': '<'} | tojson }}", '{"é": "<"}'),
     ],
 )
 def test_a_record_is_only_values(source, text):
@@ -46,7 +49,14 @@ def test_a_record_is_only_values(source, text):
     "source",
     [
         *("{{ gone }}", "{{ empty }}", "{{ nan }}", "{{ ticket.note }}", "{{ ticket.gone.deep }}"),
-        *("{{ range }}", "{{ ticket.values }}", "{{ gone | upper }}", "{{ 'a' ~ empty }}"),
+        *(
+            "{{ range }}",
+            "{{ gone | tojson }}",
+            "{{ ticket.clear() }}",
+            "{{ ticket.values }}",
+            "{{ gone | upper }}",
+            "{{ 'a' ~ empty }}",
+        ),
         *("{{ body | attr('__class__') }}", "{{ ticket.items.append(1) }}", "{{ 1 / zero }}"),
         "{% for one in gone %}{% endfor %}",
     ],
@@ -117,3 +127,7 @@ def test_a_reply_that_is_off_the_schema_is_refused(change):
 def test_a_reply_that_is_not_one_whole_object_is_refused(text):
     with pytest.raises(ValueError, match=r"\w"):
         StructuredReply({"n": "int64"}).parse(text)
+
+
+def test_a_choice_of_numbers_may_be_answered_with_one():
+    assert StructuredReply({"stars": ["1", "2"]}).parse('{"stars": 2}') == {"stars": "2"}

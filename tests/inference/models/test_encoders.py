@@ -118,6 +118,18 @@ def test_a_saved_models_own_settings_are_honoured_also_in_its_container(
     )
 
 
+@pytest.mark.parametrize("family", ["convbert", "data2vec-text"])
+def test_padding_and_offset_positions_change_no_answer(tmp_path, tiny_bert, family):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(family, max_position_embeddings=66, **sizes)
+    transformers.AutoModel.from_config(config).save_pretrained(tmp_path / "model")
+    transformers.AutoTokenizer.from_pretrained(tiny_bert).save_pretrained(tmp_path / "model")
+    job = text_job(tmp_path, "embed", TEXTS[:6], model=f"{tmp_path}/model")
+    assert run(job).succeeded == 6
+    alone = SentenceTransformer(f"{tmp_path}/model", device="cpu").encode(TEXTS[:5], batch_size=1)
+    assert np.abs(np.array(column(job, "embedding")[:5]) - alone).max() < 1e-4
+
+
 def test_a_plain_model_is_mean_pooled_after_the_jobs_prompt(tmp_path, tiny_bert):
     job = text_job(tmp_path, "embed", model=tiny_bert, prompt="query: ")
     run(job)

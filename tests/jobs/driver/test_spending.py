@@ -47,7 +47,7 @@ def test_a_budget_counts_across_runs_and_retries(tmp_path, http):
         assert 0.018 < model.bill <= 0.02
         assert (summary.cost, summary.cost_reserved) == (pytest.approx(model.bill), 0)
         assert summary.succeeded == len(model.accepted)
-    assert summary.requests == 0
+    assert summary.requests < 10  # The second run had only what the first one left.
 
     summary = run(changed(job, limits__max_cost=1))
     assert (summary.succeeded, len(model.accepted)) == (600, 600)
@@ -100,6 +100,18 @@ def test_plan_estimates_tokens_cost_and_time_and_leaves_nothing(tmp_path, http):
     assert found.limited_by == "the token quota"
     assert found.seconds.low <= at_the_quota + 5
     assert found.seconds.high >= at_the_quota
+
+
+def misspelled(row):
+    return row["txet"]
+
+
+def test_a_step_that_always_fails_has_no_row_paid_for_more_than_twice(tmp_path, http):
+    tickets(tmp_path, 60)
+    http.answer = ChatModel()
+    with pytest.raises(Stopped, match="Every row that was tried"):
+        run(chat_job(http, tmp_path, steps=[f"{__name__}:misspelled"], resources__unit_rows=60))
+    assert len(http.requests) <= 2 * 60
 
 
 def worker_of(process, port):
