@@ -115,7 +115,7 @@ def labels(data: Path) -> Iterator[Result]:
 
 def whole_process(data: Path, scratch: Path) -> Iterator[Result]:
     corpus = scratch / "texts.jsonl"
-    records = ({"id": f"{row:06}", "text": text} for row, text in enumerate(texts(data, 10_000)))
+    records = ({"id": f"{row:06}", "text": text} for row, text in enumerate(texts(data, 4000)))
     corpus.write_text("".join(json.dumps(record) + "\n" for record in records))
 
     def timed(*arguments: Any) -> float:

@@ -110,7 +110,9 @@ class Bench:
 
     def wait_for_calls(self, count: float, run: subprocess.Popen[bytes]) -> int:
         deadline = time.monotonic() + _MAX_SECONDS
-        while (seen := self.get("")) < count and run.poll() is None and time.monotonic() < deadline:
+        while (seen := self.get("")) < count:
+            if run.poll() is not None or time.monotonic() > deadline:
+                sys.exit((self._scratch / "log").read_text()[-5000:])
             time.sleep(0.1)
         return int(seen)
 

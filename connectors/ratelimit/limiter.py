@@ -277,7 +277,9 @@ class RateLimiter:
         report.stop = self.stop
         if self._meter:
             demand = self._waiting[0].demand if self._waiting else None
-            calls = min(len(self._waiting), self._grant.concurrency - self._in_flight)
+            # A crash forfeits what is set aside, so that grows only as fast as calls really go.
+            soon = 1 + max(self._in_flight, 2 * report.sent)
+            calls = min(len(self._waiting), self._grant.concurrency - self._in_flight, soon)
             self._meter.complete(report, demand, calls, self._grant.stride)
         return report
 

@@ -145,6 +145,15 @@ def test_a_budget_holds_when_images_turn_out_larger():
     assert 0.9 < sum(TARIFF.cost(server.tokens(row)) for _, row, _ in server.calls) <= 1
 
 
+@pytest.mark.parametrize("limit", [{"rate": 20}, {"tokens_per_minute": PER_MINUTE}])
+def test_calls_that_wait_for_a_quota_are_not_forfeited_in_a_crash(limit):
+    server, quota = chat(latency=0.1), metered(tariff=TARIFF, max_cost=4, **limit)
+    reserved, judge = [], server.judge
+    server.judge = lambda *call: reserved.append(quota.ledger.total().reserved) or judge(*call)
+    assert_all_succeed(server, 600, quota, workers=2)
+    assert sum(reserved) / len(reserved) < 0.02 * quota.max_cost
+
+
 def test_a_budget_does_not_slow_the_run():
     free, limited = chat(), chat()
     assert_all_succeed(free, 2000, metered(concurrency=64))
@@ -162,8 +171,9 @@ def test_the_ledger_has_what_was_spent_whenever_workers_die(seed):
     _, stop = backfill(server, 4000, quota, dies_at=2)
     assert "limits.max_cost is spent" in stop
     assert billed(server) <= 1.5
-    # Each death forfeits about what its 16 calls in flight could have cost.
-    assert quota.ledger.total().reserved < 21 * 24 * TARIFF.cost(Tokens(800, MAX_TOKENS))
+    # A crash forfeits what 16 calls in flight could have cost, and 0.5% for each of 3 workers.
+    forfeit = 16 * TARIFF.cost(Tokens(800, MAX_TOKENS)) + 3 * 0.005 * quota.max_cost
+    assert quota.ledger.total().reserved < 21 * forfeit
 
 
 def test_a_price_per_request_buys_exactly_so_many():

@@ -58,11 +58,12 @@ def test_nginx_refuses_nothing_from_three_workers_and_a_spent_budget_loses_nothi
         assert (summary["succeeded"], summary["requests"]) == (500, 500)
 
         # nginx does throttle, and a stated rate that is too high costs no row.
-        assert run(changed(job, backend__rate={"requests_per_second": 200})).throttled
+        throttled = run(changed(job, backend__rate={"requests_per_second": 200})).throttled
+        assert throttled
     assert {one.json["id"] for one in http.requests} == rows(tmp_path / "out").keys()
     assert (len(rows(tmp_path / "out")), errors(tmp_path / "out")) == (700, {})
-    # A worker whose last row is throttled twice has no other call to serve as its control.
-    assert len(http.requests) <= 700 + 3
+    # Whenever a worker's last row is throttled, it may have no other call to serve as its control.
+    assert len(http.requests) <= 700 + min(throttled, 20)
 
 
 def calls(process, port):

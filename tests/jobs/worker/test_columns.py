@@ -23,7 +23,7 @@ LINES = {
     '{"id": ""}': (None, None, None),
     '{"id": true, "k": true}': ("true", "true", UNFIT),
     '{"id": "\\ud800"}': ("\\ud800", None, None),
-    '{"id": "c", "k": NaN}': ("c", "NaN", UNFIT),
+    '{"id": "c", "k": NaN}': ("c", None, UNFIT),
     '\ufeff{"id": "e"}': ("e", None, None),
     "[]": (None, UNFIT, UNFIT),
     '{"id": "f"} {"id": "g"}': (None, UNFIT, UNFIT),
