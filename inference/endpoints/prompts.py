@@ -115,6 +115,8 @@ def _nested(record: dict[str, Any]) -> dict[str, Any]:
 def _refuse_escapes(tree: nodes.Template) -> None:
     if any(tree.find_all((nodes.Include, nodes.Extends, nodes.Import, nodes.FromImport))):
         raise TemplateError("a template cannot read other files")
+    if any(name.name == "self" for name in tree.find_all(nodes.Name)):
+        raise TemplateError('self is the template itself, so write record["self"] for that field')
     for node in tree.find_all(nodes.Getattr):
         if node.attr.startswith("__") and node.attr.endswith("__"):
             raise TemplateError(f"a template cannot reach Python's {node.attr}")

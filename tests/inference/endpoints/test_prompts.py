@@ -74,6 +74,7 @@ def test_what_cannot_be_filled_in_fails_its_row(source):
         ("{{ body | shout }}", "shout"),
         ("{{ ''.__class__.__mro__ }}", "cannot reach"),
         ("{% include '/etc/hostname' %}", "cannot read other files"),
+        ("{{ self }}", r"write record\[.self.\]"),
     ],
 )
 def test_a_template_that_can_never_work_is_refused(source, message):
