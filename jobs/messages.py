@@ -12,7 +12,6 @@ import numpy as np
 import pyarrow as pa
 
 from shardwork.connectors.formats.base import Split
-from shardwork.connectors.ratelimit.budget import Ledger
 from shardwork.connectors.ratelimit.coordinator import Quota, Usage
 from shardwork.connectors.secrets import find, scrub
 from shardwork.connectors.text import storable
@@ -22,6 +21,7 @@ from shardwork.inference.steps.chain import Steps
 from shardwork.jobs.config.job import Job, build_backend, build_steps
 from shardwork.jobs.monitoring.timing import Timing
 from shardwork.jobs.output.counts import RowCounts
+from shardwork.jobs.output.ledger import StoredLedger
 from shardwork.jobs.output.state import OutputFolder
 
 _MAX_MESSAGE_LENGTH = 1000
@@ -49,7 +49,7 @@ class RunContext:
     """Splits from all over the corpus, to tell one bad object from a failing store."""
     has_success: bool
     """Whether the output held a success when the run began."""
-    ledger: Ledger
+    ledger_folder: str
     input_schema: pa.Schema | None = None
     """For a backend that takes record batches: the fields that it reads."""
     cloud_folder: str | None = None
@@ -69,6 +69,10 @@ class RunContext:
     def takes_records(self) -> bool:
         """Whether records go to the backend as they are read, with no preprocessing."""
         return self.backend.profile.takes_records and not self.job.input.prepared
+
+    @property
+    def ledger(self) -> StoredLedger:
+        return StoredLedger(self.output.own_stores, self.ledger_folder)
 
     @property
     def quota(self) -> Quota:

@@ -252,7 +252,7 @@ class _Run:
             claim=self._lease.claim,
             probe_splits=state.plan.spread(_PROBE_SPLITS),
             has_success=counts.rows > counts.failed,
-            ledger=self._output.ledger,
+            ledger_folder=self._output.ledger.folder,
             input_schema=self._preflight.input_schema,
         )
 

@@ -26,7 +26,6 @@ from shardwork.jobs.executors.sizing import Pool
 from shardwork.jobs.messages import RunContext, WorkItem
 from shardwork.jobs.monitoring.progress import Progress
 from shardwork.jobs.output.counts import RowCounts
-from shardwork.jobs.output.ledger import StoredLedger
 from shardwork.jobs.output.schema import answer_schema, without
 from shardwork.jobs.output.state import OutputState
 from shardwork.jobs.planning.pending import SAMPLE_SPLITS
@@ -139,7 +138,6 @@ class _Estimator:
             return result
 
         self._skew = self._size_skew(sample)
-        ledger = StoredLedger(output.stores, f"{uris.parent(claim)}/spent-")
         context = RunContext(
             job=self._trial_job(preflight.job, sum(work.rows for work in sample)),
             output=output,
@@ -152,7 +150,7 @@ class _Estimator:
             claim=claim,
             probe_splits=[unit[0] for unit in census.sampled_units[:SAMPLE_SPLITS]] + splits,
             has_success=True,
-            ledger=ledger,
+            ledger_folder=f"{uris.parent(claim)}/spent-",
             input_schema=preflight.input_schema,
         )
         trial = Trial(context)
@@ -161,7 +159,7 @@ class _Estimator:
             more_units = [] if self._profile.is_remote else census.sampled_units
             trial.run(cluster.executor, pool, sample, more_units)
             self._add_rows(result, trial, answer_schema(self._job, stored_job.columns).names)
-            spent = ledger.total() if context.quota.is_metered else Spending()
+            spent = context.ledger.total() if context.quota.is_metered else Spending()
             self._add_time(result, trial, pool, spent)
             self._add_spending(result, trial, spent)
         else:

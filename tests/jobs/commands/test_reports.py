@@ -202,7 +202,8 @@ def test_a_reviewer_is_chosen_by_the_columns_of_a_task():
         return reviewer_for(columns).preview({"id": "a", **row}, columns.names)
 
     assert type(reviewer_for(pa.schema([("text", pa.string())]))) is Reviewer
-    assert preview(label="cat", score=0.123456) == {"id": "a", "label": "cat", "score": "0.1235"}
+    assert preview(kind="cat", score=0.123456) == {"id": "a", "kind": "cat", "score": "0.1235"}
+    assert preview(label="cat", score=0.5) == {"id": "a", "label": "cat"}
     assert preview(text="hello", segments=[]) == {"id": "a", "text": "hello"}
     boxes = [{"label": label} for label in ("dog", "cat", "cat")]
     assert preview(width=1, detections=boxes) == {"id": "a", "detections": "cat (2), dog"}
