@@ -93,8 +93,11 @@ class Machine:
                 elif self.target.__name__ == "_store_the_rest":
                     self.target(*self.args)
 
+            def is_alive(self):
+                return getattr(self.target, "__self__", None) in machine.leases
+
             def join(self, timeout=None):
-                if getattr(self.target, "__self__", None) in machine.leases:
+                if self.is_alive():
                     machine.leases.remove(self.target.__self__)
 
         class Selector(selectors.SelectSelector):
