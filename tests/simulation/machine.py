@@ -10,10 +10,12 @@ import uuid
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from datetime import datetime
+from types import SimpleNamespace
 from unittest import mock
 
 from shardwork.connectors import threads
 from shardwork.connectors.formats import cursors, parquet
+from shardwork.inference.backends import endpoint_runner
 from shardwork.inference.backends.endpoint_runner import EndpointRunner
 from shardwork.jobs.driver import commit_pool
 from shardwork.jobs.output import resume, writer
@@ -107,15 +109,19 @@ class Machine:
                 machine.sleep(max(timeout, 1e-7))
                 return []
 
-        def run_in_loop(runner, coroutine):
+        def run_in_loop(loop, coroutine):
             machine.is_in_loop = True
             try:
-                return runner._loop.run_until_complete(coroutine)
+                return loop.run_until_complete(coroutine)
             finally:
                 machine.is_in_loop = False
 
+        def wait(tasks, timeout):
+            _, pending = run_in_loop(tasks[0].get_loop(), asyncio.wait(tasks, timeout=timeout))
+            return SimpleNamespace(not_done=pending)
+
         def close_loop(runner):
-            run_in_loop(runner, runner._cancel_all())
+            run_in_loop(runner._loop, runner._cancel_all())
             runner._loop.close()
 
         async def to_thread(function, *arguments):
@@ -143,7 +149,9 @@ class Machine:
             (watchdog, "faulthandler", self),
             (asyncio, "new_event_loop", lambda: asyncio.SelectorEventLoop(Selector())),
             (asyncio, "to_thread", to_thread),
-            (EndpointRunner, "_wait", run_in_loop),
+            (asyncio, "run_coroutine_threadsafe", lambda work, loop: loop.create_task(work)),
+            (endpoint_runner, "wait", wait),
+            (EndpointRunner, "_wait", lambda runner, work: run_in_loop(runner._loop, work)),
             (EndpointRunner, "close", close_loop),
         ]
         random.seed(seed)
