@@ -65,7 +65,7 @@ def assert_all_succeed(server, rows, quota, **options):
         (Bucket, 2, True, 1, 0.02),
         pytest.param(Bucket, 10, True, 6, 3, marks=pytest.mark.slow),
         (SlidingWindow, 10, True, 1, 2),
-        (FixedWindow, 5, True, 3, 0.5),
+        pytest.param(FixedWindow, 5, True, 3, 0.5, marks=pytest.mark.slow),
         pytest.param(FixedWindow, 10, False, 1, 0.1, marks=pytest.mark.slow),
         pytest.param(SlidingWindow, 60, False, 3, 0.2, marks=pytest.mark.slow),
     ],

@@ -125,6 +125,7 @@ def test_rows_that_fail_alike_stay_pending_across_workers(tmp_path, sagemaker, e
     assert "KeyError: 'inputs'" in result.stderr
 
 
+@pytest.mark.slow
 def test_transformers_serve_transcribes_all_of_a_long_recording(tmp_path, http):
     """That server drops what follows the first 30 s."""
     expected = references(ROOT / "demo/manifest.jsonl", "audio")
