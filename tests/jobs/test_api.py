@@ -41,8 +41,10 @@ assert summary.rows == summary["rows"] == 40 and "ray" not in sys.modules
         try:
             wait_for((tmp_path / "seen").exists)
             family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(True)]
-            sockets = [socket for member in family for socket in member.net_connections()]
-            commands = " ".join(word for member in family for word in member.cmdline())
+            # A member that has just ended gives None.
+            seen = [member.as_dict(["net_connections", "cmdline"]) for member in family]
+            sockets = [socket for one in seen for socket in one["net_connections"] or ()]
+            commands = " ".join(word for one in seen for word in one["cmdline"] or ())
         finally:
             put(tmp_path / "gate", "")
     assert process.returncode == 0
