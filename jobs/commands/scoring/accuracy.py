@@ -1,5 +1,6 @@
 """The interfaces of scorers, and the results that they return."""
 
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -95,6 +96,29 @@ class RatioEstimator:
         squares = max(weights @ self._products @ weights, 0) * self.rows / (self.rows - 1)
         margin = float(_Z_95 * np.sqrt(squares) / self._sums[1])
         return value - margin, value + margin
+
+
+class GroupedRatios:
+    """A ratio for each value of the `--by` column, if there is one."""
+
+    def __init__(self, by: str | None) -> None:
+        self._by = by
+        self._ratios: dict[str, RatioEstimator] = defaultdict(RatioEstimator)
+
+    def add(self, table: pa.Table, numerators: Counts, denominators: Counts) -> None:
+        if not self._by:
+            return
+        rows_by_label: dict[str, list[int]] = defaultdict(list)
+        for row, value in enumerate(table[self._by].to_pylist()):
+            rows_by_label[value_label(value)].append(row)
+        for label, rows in rows_by_label.items():
+            self._ratios[group_name(label, self._ratios)].add(numerators[rows], denominators[rows])
+
+    def accuracies(self) -> list[GroupAccuracy]:
+        return [
+            GroupAccuracy(name=name, rows=ratio.rows, value=ratio.value)
+            for name, ratio in self._ratios.items()
+        ]
 
 
 class NoMatchingRows(SetupError):

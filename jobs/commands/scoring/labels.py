@@ -1,7 +1,5 @@
 """The share of rows whose label is that of a kept field."""
 
-from collections import defaultdict
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,10 +9,9 @@ from shardwork.jobs.commands.scoring.accuracy import (
     Accuracy,
     AccuracyChange,
     Counts,
-    GroupAccuracy,
+    GroupedRatios,
     RatioEstimator,
     WorstRow,
-    group_name,
     value_label,
 )
 from shardwork.jobs.commands.scoring.top_rows import TopRows
@@ -57,7 +54,7 @@ class LabelScorer:
         self.columns = [matcher.reference, by] if by else [matcher.reference]
         self._all = RatioEstimator()
         self._succeeded = RatioEstimator()
-        self._groups: dict[str, RatioEstimator] = defaultdict(RatioEstimator)
+        self._groups = GroupedRatios(by)
         self._unscored = 0
         self._worst = TopRows()
 
@@ -75,17 +72,9 @@ class LabelScorer:
         has_score = "score" in table.column_names and pa.types.is_floating(table["score"].type)
         sureness = table["score"].fill_null(0).to_numpy() if has_score else ones
         self._worst.add(table, np.where(succeeded & (right == 0), -sureness, np.nan))
-        rows_by_label: dict[str, list[int]] = defaultdict(list)
-        for row, value in enumerate(table[self._by].to_pylist() if self._by else ()):
-            rows_by_label[value_label(value)].append(row)
-        for label, rows in rows_by_label.items():
-            self._groups[group_name(label, self._groups)].add(right[rows], ones[rows])
+        self._groups.add(table, right, ones)
 
     def finish(self) -> tuple[Accuracy, list[WorstRow]]:
-        groups = [
-            GroupAccuracy(name=name, rows=ratio.rows, value=ratio.value)
-            for name, ratio in self._groups.items()
-        ]
         accuracy = Accuracy(
             metric=_METRIC,
             value=self._all.value,
@@ -95,7 +84,7 @@ class LabelScorer:
             unscored=self._unscored,
             method=self._matcher.method,
             by=self._by,
-            groups=sorted(groups, key=lambda group: group.value or 0),
+            groups=sorted(self._groups.accuracies(), key=lambda group: group.value or 0),
         )
         reference = self._matcher.reference
         notes = [f"Should be {value_label(row[reference])}." for row in self._worst.rows]

@@ -1,6 +1,5 @@
 """Word error rate (WER) against a kept field, as jiwer counts it."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,11 +16,9 @@ from shardwork.jobs.commands.scoring.accuracy import (
     Accuracy,
     AccuracyChange,
     Counts,
-    GroupAccuracy,
+    GroupedRatios,
     RatioEstimator,
     WorstRow,
-    group_name,
-    value_label,
 )
 from shardwork.jobs.commands.scoring.top_rows import TopRows
 from shardwork.jobs.output.reader import OutputReader
@@ -80,7 +77,7 @@ class WerScorer:
         self.columns = [reference, by] if by else [reference]
         self._all = RatioEstimator()
         self._succeeded = RatioEstimator()
-        self._groups: dict[str, RatioEstimator] = defaultdict(RatioEstimator)
+        self._groups = GroupedRatios(by)
         self._unscored = 0
         self._worst = TopRows()
 
@@ -96,18 +93,9 @@ class WerScorer:
         self._succeeded.add(errors[succeeded], words[succeeded])
         has_errors = succeeded & (errors > 0)
         self._worst.add(table, np.where(has_errors, -smoothed_rate(errors, words), np.nan))
-        if self._by:
-            rows_by_label: dict[str, list[int]] = defaultdict(list)
-            for row, value in enumerate(table[self._by].to_pylist()):
-                rows_by_label[value_label(value)].append(row)
-            for label, rows in rows_by_label.items():
-                self._groups[group_name(label, self._groups)].add(errors[rows], words[rows])
+        self._groups.add(table, errors, words)
 
     def finish(self) -> tuple[Accuracy, list[WorstRow]]:
-        groups = [
-            GroupAccuracy(name=name, rows=ratio.rows, value=ratio.value)
-            for name, ratio in self._groups.items()
-        ]
         accuracy = Accuracy(
             metric="WER",
             value=self._all.value,
@@ -117,7 +105,7 @@ class WerScorer:
             unscored=self._unscored,
             method=_method(self._reference, self._aligner),
             by=self._by,
-            groups=sorted(groups, key=lambda group: -(group.value or 0)),
+            groups=sorted(self._groups.accuracies(), key=lambda group: -(group.value or 0)),
         )
         worst = [
             WorstRow(row, word_diff=self._aligner.diff(row[self._reference], row["text"]))
