@@ -61,7 +61,7 @@ def test_the_engine_hardly_knows_a_backends_kind():
 def test_one_module_deletes_or_replaces_what_an_output_holds():
     found = {line.partition(":")[0] for line in lines_matching(r"stores\.(delete|move)\b")}
     # `export --overwrite` clears its own destination.
-    assert found == {"jobs/output/deletion.py", "jobs/commands/export/export.py"}
+    assert found == {"jobs/output/deletion.py", "jobs/commands/export/target.py"}
 
 
 def test_a_class_name_has_one_meaning():

@@ -1,46 +1,11 @@
-"""Transcripts as SRT, WebVTT or RTTM, and file names for them that stay inside their folder."""
+"""Transcripts as SRT, WebVTT or RTTM."""
 
-import hashlib
 import html
 import re
-import unicodedata
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from shardwork.inference.media.audio.formats import EXTENSIONS
 from shardwork.jobs.commands.export.cues import Layout, cues, spoken_segments
-
-_UNSAFE = re.compile(r'[\x00-\x1f\x7f<>:"|?*]|^[. ]|[. ]$')
-_MAX_NAME_BYTES = 120
-_MAX_FOLDERS = 5
-
-
-def stem(id: str) -> str:
-    """A safe relative path for an id. It drops an audio extension, so players find the file."""
-    base, dot, extension = id.rpartition(".")
-    path = base if dot and extension.lower() in EXTENSIONS else id
-    names = [_safe_name(name) for name in re.split(r"[/\\]+", path) if name]
-    *folders, last = names or ["_"]
-    # A folder must not take the name of another row's file.
-    folders = [re.sub(r"(?i)\.(srt|vtt)$", r"_\1", name) for name in folders[-_MAX_FOLDERS:]]
-    return "/".join([*folders, last])
-
-
-def collision_key(stem: str) -> str:
-    """A key that is equal for names that some file system would not tell apart."""
-    return unicodedata.normalize("NFD", stem).casefold()
-
-
-def recording_name(id: str) -> str:
-    """For RTTM, whose fields are separated by spaces."""
-    return "_".join(stem(id).split())
-
-
-def unique(name: str, row: dict[str, Any], collisions: Container[str]) -> str:
-    """A row's name, with a hash of its source if its key is among the `collisions`."""
-    if collision_key(name) in collisions:
-        name += "-" + hashlib.sha256(row["source"].encode()).hexdigest()[:16]
-    return name
 
 
 def render(row: dict[str, Any], format: str, layout: Layout) -> str:
@@ -79,10 +44,6 @@ def _shortened(name: str, length: int) -> str:
         return name
     kept = (length - 1) // 2
     return f"{name[: length - 1 - kept]}\u2026{name[len(name) - kept :]}"
-
-
-def _safe_name(name: str) -> str:
-    return _UNSAFE.sub("_", name.encode()[:_MAX_NAME_BYTES].decode(errors="ignore"))
 
 
 def _timestamp(seconds: float, format: str) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from shardwork.connectors.text import counted
-from shardwork.jobs.commands.export.export import ExportResult
+from shardwork.jobs.commands.export.target import ExportResult
 
 
 def export_lines(result: ExportResult) -> Iterator[str]:

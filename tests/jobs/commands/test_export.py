@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from shardwork.connectors.errors import FatalError, SetupError
 from shardwork.jobs.commands.export import export as exporting
-from shardwork.jobs.commands.export import subtitles
+from shardwork.jobs.commands.export import names
 from tests.support.harness import cli, rows
 from tests.support.outputs import detections, transcripts
 
@@ -100,7 +100,7 @@ def test_subtitles(output, tmp_path):
 
 @given(st.text(st.sampled_from("./\\ a\x00é:"), max_size=12) | st.text(max_size=400))
 def test_no_id_leaves_the_folder(id):
-    name = subtitles.stem(id) + ".srt"
+    name = names.stem(id) + ".srt"
     assert posixpath.normpath(f"/dest/{name}") == f"/dest/{name}"
     assert not any(part.startswith(".") or len(part.encode()) > 200 for part in name.split("/"))
 
