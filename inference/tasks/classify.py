@@ -1,14 +1,13 @@
 """The `classify` task: the likeliest labels of each image or text."""
 
-from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 
-from shardwork.inference.media.kinds import IMAGE, TEXT
-from shardwork.inference.models.encoders import image_loading, loading, text_loading
+from shardwork.inference.models.encoders.image_loading import ImageLabelling
+from shardwork.inference.models.encoders.text_loading import TextLabelling
 from shardwork.inference.rows import Answer
-from shardwork.inference.tasks.base import Task, TorchSupport
+from shardwork.inference.tasks.encoders import encoder_task, on_torch
 from shardwork.inference.tasks.extra_keys import known_keys_only
 
 _LABEL = pa.struct([("label", pa.string()), ("score", pa.float64())])
@@ -26,29 +25,12 @@ def _complete(item: Any, answer: Answer) -> Answer:
     return {**answer, **best, "labels": labels or [best]}
 
 
-def _on_torch(model: str, loader: loading.EncoderLoader) -> TorchSupport:
-    return TorchSupport(model, ("top_k",), lambda: loader, loader.preprocessor, "float32")
-
-
-_OF_IMAGES = Task(
-    name="classify",
-    media=IMAGE,
-    columns=_COLUMNS,
-    complete=_complete,
-    batch_size=8,
-    unit_size=loading.unit_size,
-    torch=_on_torch("google/vit-base-patch16-224", image_loading.ImageLabelling()),
-)
-
-TASK = replace(
-    _OF_IMAGES,
-    of_text=replace(
-        _OF_IMAGES,
-        media=TEXT,
-        batch_size=64,
-        torch=_on_torch(
-            "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
-            text_loading.TextLabelling(),
-        ),
+TASK = encoder_task(
+    "classify",
+    _COLUMNS,
+    _complete,
+    images=on_torch("google/vit-base-patch16-224", ImageLabelling(), "top_k"),
+    texts=on_torch(
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english", TextLabelling(), "top_k"
     ),
 )

@@ -1,6 +1,5 @@
 """The `embed` task: a vector for each image or text."""
 
-from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -11,11 +10,11 @@ from shardwork.inference.endpoints.embeddings import EmbeddingRequestEncoder
 from shardwork.inference.endpoints.requests import RequestEncoder
 from shardwork.inference.endpoints.responses import ResponseReader
 from shardwork.inference.endpoints.serialize import BodySerializer
-from shardwork.inference.media.kinds import IMAGE, TEXT
-from shardwork.inference.models.encoders import image_loading, loading, text_loading
+from shardwork.inference.models.encoders.image_loading import ImageEmbedding
+from shardwork.inference.models.encoders.text_loading import TextEmbedding
 from shardwork.inference.rows import Answer
 from shardwork.inference.settings import MediaLimits
-from shardwork.inference.tasks.base import Task, TorchSupport
+from shardwork.inference.tasks.encoders import encoder_task, on_torch
 
 _COLUMNS = pa.schema([("embedding", pa.list_(pa.float32()))])
 # Text Embeddings Inference takes no more by default.
@@ -59,29 +58,11 @@ def _complete(item: Any, answer: Answer) -> Answer:
     return answer
 
 
-def _on_torch(model: str, loader: loading.EncoderLoader, *settings: str) -> TorchSupport:
-    return TorchSupport(model, settings, lambda: loader, loader.preprocessor, "float32")
-
-
-_OF_IMAGES = Task(
-    name="embed",
-    media=IMAGE,
-    columns=_COLUMNS,
-    complete=_complete,
-    batch_size=8,
-    unit_size=loading.unit_size,
-    torch=_on_torch("facebook/dinov2-small", image_loading.ImageEmbedding()),
-)
-
-TASK = replace(
-    _OF_IMAGES,
-    of_text=replace(
-        _OF_IMAGES,
-        media=TEXT,
-        batch_size=64,
-        torch=_on_torch(
-            "sentence-transformers/all-MiniLM-L6-v2", text_loading.TextEmbedding(), "prompt"
-        ),
-        api=EmbeddingsApi(),
-    ),
+TASK = encoder_task(
+    "embed",
+    _COLUMNS,
+    _complete,
+    images=on_torch("facebook/dinov2-small", ImageEmbedding()),
+    texts=on_torch("sentence-transformers/all-MiniLM-L6-v2", TextEmbedding(), "prompt"),
+    text_api=EmbeddingsApi(),
 )
