@@ -111,7 +111,7 @@ class Meter:
         report.cap = self.account.request(demand and self.cost_at_most(demand), calls)
 
     def apply(self, grant: Grant, now: float) -> None:
-        self._pacer.apply(grant.tokens, now)
+        self._pacer.apply(grant.tokens, grant.pause, now)
         self.account.set_cap(grant.cap)
 
     def _settle_without_usage(self, reservation: Reservation) -> None:

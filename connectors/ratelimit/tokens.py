@@ -210,7 +210,8 @@ class TokenPacer:
             ahead = next_call + self.grant.rate * _LOOKAHEAD_SECONDS / senders
         return max(self._taken + ahead - self._booked, 0)
 
-    def apply(self, grant: TokenGrant, now: float) -> None:
+    def apply(self, grant: TokenGrant, pause: float, now: float) -> None:
+        """What falls due in a long `pause` is lost, or it would all go at once afterwards."""
         if grant.counts_max_tokens and not self.grant.counts_max_tokens:
             self._taken = max(self._taken, self._booked)
         self.grant = grant
@@ -219,3 +220,6 @@ class TokenPacer:
         if grant.tokens:
             self._booked += grant.tokens
             self._stretches.append(_Stretch(self._booked, now + grant.ends_in, grant.rate))
+        if pause > _LOOKAHEAD_SECONDS:
+            for total, ends_at, rate in self._stretches:
+                self._taken = max(self._taken, total - max(ends_at - now - pause, 0) * rate)

@@ -77,6 +77,12 @@ def test_a_stated_quota_is_filled(counts_max_tokens, window, seconds, hints, wor
     assert server.failed_share < 0.02
 
 
+def test_no_burst_follows_a_long_wait():
+    server = chat(SlidingWindow(4 * PER_MINUTE, 10), True, hints=True, latency=0.3)
+    assert_all_succeed(server, 600, metered(tokens_per_minute=4 * PER_MINUTE))
+    assert 0 < sum(not ok for *_, ok in server.calls) < 8
+
+
 def test_a_quota_that_is_not_enforced_is_kept_to_in_every_few_seconds():
     server = chat()
     assert_all_succeed(server, 1500, metered(tokens_per_minute=PER_MINUTE), workers=4)
