@@ -14,7 +14,7 @@ from shardwork.connectors.media import Media
 from shardwork.inference.media.images.formats import PILLOW_FORMATS
 from shardwork.inference.media.images.levels import eight_bit, is_mostly_faint, to_rgb
 from shardwork.inference.media.images.picture import DecodedImage
-from shardwork.inference.media.images.repair import repaired
+from shardwork.inference.media.images.repair import ends_in_an_early_scan, repaired
 
 MAX_BYTES = 1 << 30
 
@@ -115,6 +115,8 @@ def _load_upright(file: BinaryIO, min_side: int | None) -> tuple[DecodedImage, s
     # Pillow turns a TIFF upright as it loads it.
     was_turned = stored.format == "TIFF" and _orientation(stored) != 1
     stored.load()
+    if stored.info.get("progressive") and ends_in_an_early_scan(_contents(file)):
+        raise OSError("its data ends before its last details")
     orientation = _orientation(stored)
     width, height = full_size if drafted else stored.size
     image: Image.Image = stored

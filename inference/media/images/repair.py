@@ -47,7 +47,6 @@ def _sound_chunks(data: bytes) -> Iterator[bytes]:
 
 
 def _whole_jpeg(data: bytes) -> bytes | None:
-    """The decoder makes up what a scan lacks, so it is given two different endings."""
     end = _end_of_scans(data)
     if end is None:
         return None
@@ -55,9 +54,19 @@ def _whole_jpeg(data: bytes) -> bytes | None:
     if end == len(data):
         # A copy that was interrupted may have left the rest of the file as zeros.
         body = body[: len(body.rstrip(b"\0")) + 2]
-    endings = [body + filler + _END_OF_IMAGE for filler in _FILLERS]
-    first, second = (Image.open(io.BytesIO(one), formats=["JPEG"]).tobytes() for one in endings)
-    return endings[0] if first == second else None
+    return body + _FILLERS[0] + _END_OF_IMAGE if _has_whole_scans(body) else None
+
+
+def ends_in_an_early_scan(data: bytes) -> bool:
+    """Whether a progressive JPEG is cut short before its end marker, which only blurs it."""
+    return _end_of_scans(data) is None and not _has_whole_scans(data.rpartition(_END_OF_IMAGE)[0])
+
+
+def _has_whole_scans(body: bytes) -> bool:
+    """The decoder makes up what a scan lacks, so it is given two different endings."""
+    endings = (io.BytesIO(body + filler + _END_OF_IMAGE) for filler in _FILLERS)
+    first, second = (Image.open(one, formats=["JPEG"]).tobytes() for one in endings)
+    return first == second
 
 
 def _end_of_scans(data: bytes) -> int | None:

@@ -1,5 +1,6 @@
 """Images that would come out blank, and damage that touches no pixel."""
 
+import re
 import struct
 
 import numpy as np
@@ -83,6 +84,14 @@ def test_a_jpeg_that_ends_early_is_not_filled_with_gray(mode):
     whole = saved(Image.fromarray(PHOTO).convert(mode), "JPEG")
     assert refusal(whole[: len(whole) // 2] + b"\xff\xd9") == "corrupt"
     assert (pixels(saved(Image.new("RGB", (50, 50), (128,) * 3), "JPEG")) == 128).all()
+
+
+def test_a_progressive_jpeg_may_have_few_scans_but_none_cut_short():
+    whole = saved(Image.fromarray(PHOTO), "JPEG", quality=90, progressive=True)
+    scans = [found.start() for found in re.finditer(b"\xff\xda", whole)]
+    for scan in scans[1:-1]:
+        assert refusal(whole[: scan + 14] + b"\xff\xd9") == "corrupt"
+    assert is_seen(whole[: scans[-1]] + b"\xff\xd9")
 
 
 def test_a_png_needs_its_pixels_and_no_other_chunk():
