@@ -1,11 +1,12 @@
 """Prompt templates. Only the job's own text is ever compiled: a record's is just a value."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any
 
 from jinja2 import ChainableUndefined, StrictUndefined, TemplateError, Undefined, meta, nodes
+from jinja2.filters import make_attrgetter
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from shardwork.connectors.errors import RowError, describe
@@ -61,10 +62,18 @@ def _printed(value: Any) -> Any:
     return as_text(value) if isinstance(value, dict | list) else value
 
 
+def _joined(values: Iterable[Any], d: str = "", attribute: str | int | None = None) -> str:
+    """Jinja's own filter would print a null as None, and an object as Python's."""
+    if attribute is not None:
+        values = map(make_attrgetter(_sandbox, attribute), values)
+    return str(d).join(str(_printed(value)) for value in values)
+
+
 _sandbox = _RecordSandbox(undefined=_Missing, finalize=_printed, keep_trailing_newline=True)
 # A missing field named `range` or `namespace` would otherwise be Jinja's.
 _sandbox.globals.clear()
 _sandbox.filters["tojson"] = _as_json
+_sandbox.filters["join"] = _joined
 _sandbox.tests["none"] = lambda value: value is None or isinstance(value, Undefined)
 
 

@@ -17,6 +17,15 @@ from shardwork.inference.rows import Answer
 _FENCED = re.compile(r"\s*```(?:json)?(.*)```\s*", re.DOTALL | re.IGNORECASE)
 
 
+def _number(text: str) -> float:
+    """To JSON Schema, 3.0 is an integer."""
+    number = float(text)
+    return int(number) if number.is_integer() and abs(number) < 2**53 else number
+
+
+_JSON = msgspec.json.Decoder(float_hook=_number)
+
+
 class StructuredReply:
     """A JSON object with exactly these keys, none of them null. Making one raises ValueError."""
 
@@ -45,9 +54,7 @@ class StructuredReply:
         self.columns = pa.schema(columns)
         self._names = list(schema)
         self._choices = [name for name, kind in schema.items() if isinstance(kind, list)]
-        self._decoder: msgspec.json.Decoder[Any] = msgspec.json.Decoder(
-            msgspec.defstruct("Reply", fields, forbid_unknown_fields=True)
-        )
+        self._struct = msgspec.defstruct("Reply", fields, forbid_unknown_fields=True)
         described = {
             "type": "object",
             "properties": properties,
@@ -66,7 +73,7 @@ class StructuredReply:
         if fenced := _FENCED.fullmatch(text):
             text = fenced[1]
         try:
-            values = msgspec.structs.astuple(self._decoder.decode(text))
+            values = msgspec.structs.astuple(msgspec.convert(_JSON.decode(text), self._struct))
         except (msgspec.DecodeError, RecursionError) as error:
             raise ValueError(str(error)) from None
         columns = dict(zip(self._names, values, strict=True))

@@ -38,6 +38,8 @@ def template(source):
         ("{{ 'yes' if gone }}.", "."),
         ("{{ ticket.values | default('-') }}{{ 'yes' if ticket.keys }}", "-"),
         ("{% for key in ticket.keys() %}{{ key[0] }}{% endfor %}", "sin_"),
+        ("{{ [1, ticket.items] | join('|') }}", '1|["a", "b"]'),
+        ("{{ [ticket, ticket] | join(attribute='_id') }}", "55"),
         ("{{ {'é': '<'} | tojson }}", '{"é": "<"}'),
     ],
 )
@@ -56,6 +58,7 @@ def test_a_record_is_only_values(source, text):
             "{{ ticket.values }}",
             "{{ gone | upper }}",
             "{{ 'a' ~ empty }}",
+            "{{ ticket.values() | join }}",
         ),
         *("{{ body | attr('__class__') }}", "{{ ticket.items.append(1) }}", "{{ 1 / zero }}"),
         "{% for one in gone %}{% endfor %}",
@@ -107,6 +110,7 @@ def test_a_reply_that_fits_gives_typed_values_also_in_a_fence():
     expected = GOOD | {"day": datetime.date(2026, 1, 2)}
     assert structured.parse(json.dumps(GOOD)) == expected
     assert structured.parse(f"\n```json\n{json.dumps(GOOD)}\n```\n") == expected
+    assert structured.parse(json.dumps(GOOD | {"n": -128.0})) == expected
 
 
 @pytest.mark.parametrize(
