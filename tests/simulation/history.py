@@ -156,7 +156,7 @@ class History:
         self._parts.pop(name, None)
         if held:
             part = pq.ParquetFile(pa.BufferReader(held[0])).read(use_threads=False)
-            self._parts[name] = part.set_column(4, "at", part[4].cast("int64")).to_pylist()
+            self._parts[name] = self._as_rows(part)
         rows = self._rows()
         for id, row in self._successes.items():
             self._require(rows.get(id) == row, f"{row} has become {rows.get(id)}.")
@@ -164,6 +164,9 @@ class History:
             self._check_row(row)
             if not row["error"]:
                 self._successes[row["id"]] = row
+
+    def _as_rows(self, part):
+        return part.set_column(4, "at", part[4].cast("int64")).to_pylist()
 
     def _file_of(self, row):
         return row["source"].rpartition("/")[2].partition("#")[0]

@@ -8,7 +8,7 @@ import threading
 import time
 import uuid
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 from types import SimpleNamespace
 from unittest import mock
@@ -18,6 +18,7 @@ from shardwork.connectors.formats import cursors, parquet
 from shardwork.inference.backends import endpoint_runner
 from shardwork.inference.backends.endpoint_runner import EndpointRunner
 from shardwork.jobs.driver import commit_pool
+from shardwork.jobs.errors import EXPECTED
 from shardwork.jobs.output import resume, writer
 from shardwork.jobs.worker import read, watchdog, write
 
@@ -35,6 +36,10 @@ class Machine:
         self.now = 0.0
         self.leases = []
         """Those that are being renewed."""
+        self.saved_rows = None
+        """The current run's, if its endpoint is priced."""
+        self.billed = 0
+        """The calls that the endpoint has answered."""
         self.is_in_loop = False
         self._is_beating = False
         self._trace = self._deadline = None
@@ -84,7 +89,10 @@ class Machine:
         machine, names = self, random.Random(seed)
 
         class Thread:
-            """A lease's is driven by the clock, the planner's runs at once, and others never."""
+            """A lease's is driven by the clock, and the planner's runs at once.
+
+            The one that commits paid rows runs while a worker waits. Others never run.
+            """
 
             def __init__(self, target, args=(), **options):
                 self.target, self.args = target, args
@@ -94,12 +102,20 @@ class Machine:
                     machine.leases.append(self.target.__self__)
                 elif self.target.__name__ == "_store_the_rest":
                     self.target(*self.args)
+                elif self.target.__name__ == "_poll":
+                    self.earlier, machine.saved_rows = machine.saved_rows, self.target.__self__
 
             def is_alive(self):
-                return getattr(self.target, "__self__", None) in machine.leases
+                return getattr(self.target, "__self__", self) in (
+                    *machine.leases,
+                    machine.saved_rows,
+                )
 
             def join(self, timeout=None):
-                if self.is_alive():
+                if self.target.__name__ == "_poll":
+                    machine.saved_rows = self.earlier
+                    self.target()
+                elif self.is_alive():
                     machine.leases.remove(self.target.__self__)
 
         class Selector(selectors.SelectSelector):
@@ -117,6 +133,9 @@ class Machine:
                 machine.is_in_loop = False
 
         def wait(tasks, timeout):
+            if machine.saved_rows and names.random() < 0.7:
+                with mock.patch.object(watchdog, "_open", set()), suppress(*EXPECTED):
+                    machine.saved_rows._commit_newest()
             _, pending = run_in_loop(tasks[0].get_loop(), asyncio.wait(tasks, timeout=timeout))
             return SimpleNamespace(not_done=pending)
 
@@ -151,6 +170,7 @@ class Machine:
             (asyncio, "to_thread", to_thread),
             (asyncio, "run_coroutine_threadsafe", lambda work, loop: loop.create_task(work)),
             (endpoint_runner, "wait", wait),
+            (endpoint_runner, "_SAVE_SECONDS", 0.1),
             (EndpointRunner, "_wait", lambda runner, work: run_in_loop(runner._loop, work)),
             (EndpointRunner, "close", close_loop),
         ]

@@ -124,6 +124,7 @@ class Client(HttpClient):
         if action == "reset":
             raise CallError("unavailable", "The connection was reset.")
         body = json.dumps({"answer": record["id"]}).encode()
+        weather.machine.billed += action == "good"
         if action.isdigit():
             body = b'{"error": "no"}'
         body = {"page": PAGE, "cut short": body[:-4], "empty": b""}.get(action, body)

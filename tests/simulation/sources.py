@@ -1,4 +1,4 @@
-"""Histories of tar shards, a manifest that is written anew, a chained job and partitions."""
+"""Histories of tar shards, a rewritten manifest, a chained job, partitions and a budget."""
 
 import json
 from contextlib import nullcontext
@@ -10,6 +10,7 @@ from shardwork.jobs.driver.options import RunOptions
 from shardwork.jobs.driver.preflight import Runtime
 from shardwork.jobs.driver.run import execute
 from shardwork.jobs.monitoring.logs import Terminal
+from shardwork.jobs.output.format import SPENDING, decode_spending
 from tests.simulation import models
 from tests.simulation.history import OUT, History
 from tests.simulation.store import Connection
@@ -199,7 +200,35 @@ class ChainedHistory(GrowingHistory):
         return super()._run(is_troubled=is_troubled, may_overlap=may_overlap)
 
 
+class PricedHistory(History):
+    """Rows are committed before their unit ends, and the ledger must cover every answered call."""
+
+    SOURCE = "priced"
+    KINDS = ("endpoint",)
+
+    def live(self):
+        super().live()
+        entries = [held[0] for uri, held in self.bucket.objects.items() if SPENDING in uri]
+        counted = sum(decode_spending(entry).at_most for entry in entries)
+        self._require(
+            self._has_asked_to_overwrite or counted >= self.machine.billed,
+            f"The ledger has {counted} of {self.machine.billed} calls.",
+        )
+
+    def _as_rows(self, part):
+        """Each commit of a unit that goes on gives its rows a new time."""
+        return part.drop_columns("processed_at").to_pylist()
+
+    def _settings(self):
+        return changed(
+            super()._settings(),
+            backend__price={"per_request": 1},
+            backend__rate={"max_concurrency": 2},
+            limits__max_cost=100_000,
+        )
+
+
 SOURCES = {
     one.SOURCE: one
-    for one in (History, TarHistory, ByIdHistory, ChainedHistory, PartitionedHistory)
+    for one in (History, TarHistory, ByIdHistory, ChainedHistory, PartitionedHistory, PricedHistory)
 }

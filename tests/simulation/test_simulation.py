@@ -9,7 +9,7 @@ import pytest
 from shardwork.connectors import blame
 from shardwork.connectors.stores import outage
 from shardwork.jobs.driver import preflight
-from shardwork.jobs.output import state
+from shardwork.jobs.output import format, state
 from shardwork.jobs.output.writer import Writer
 from shardwork.jobs.worker import isolation, read
 from tests.simulation.history import check_history
@@ -81,9 +81,16 @@ def test_a_fault_that_is_put_back_is_caught(fault):
         assert any(re.search(symptom, failure(seed)) for seed in range(3000))
 
 
-def failure(seed):
+@pytest.mark.slow
+def test_so_is_a_ledger_that_leaves_out_the_calls_in_flight():
+    encode = format.encode_spending
+    with mock.patch.object(format, "encode_spending", lambda one: encode(one._replace(reserved=0))):
+        assert any("The ledger has" in failure(seed, SOURCES["priced"]) for seed in range(300))
+
+
+def failure(seed, source=None):
     try:
-        check_history(seed)
+        check_history(seed, source)
     except AssertionError as error:
         return str(error).partition("\n")[0]
     return ""
