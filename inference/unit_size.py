@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 _UNITS_PER_WORKER = 4
 _UNIT_SECONDS = 10
 _DECODING_TRIAL_ROWS = 4
+_MAX_GROWN_BYTES = 32 << 20
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,12 @@ class UnitSize:
         return replace(self, min_rows=min(rows, self.max_rows - 1))
 
     def fitted(self, seconds_per_row: float) -> "UnitSize":
-        """The size whose units take some seconds each, at this cost."""
+        """The size whose units take some seconds each, at this cost. More rows get more bytes."""
         assert self.row_limit
         rows = round(_UNIT_SECONDS / max(seconds_per_row, 1e-9))
-        return replace(self, max_rows=min(max(rows, self.min_rows), self.row_limit))
+        rows = min(max(rows, self.min_rows), self.row_limit)
+        grown_bytes = min(self.max_bytes * rows // self.max_rows, _MAX_GROWN_BYTES)
+        return replace(self, max_rows=rows, max_bytes=max(self.max_bytes, grown_bytes))
 
     def for_trial(self) -> "UnitSize":
         """The size of the first units that are measured. A row may be hours of audio."""

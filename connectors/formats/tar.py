@@ -52,8 +52,9 @@ class Tar(InputFormat):
         step = max(min(round((max_rows - 1) * record_bytes), max_bytes), round(record_bytes))
         targets = range(rest.start + step, rest.size - step // 4, step)
         split = rest
-        ends = thread_map(partial(_next_key, stores, rest), targets, _SEARCHES)
-        for end in chain(ends, [None]):
+        search = partial(thread_map, partial(_next_key, stores, rest), max_in_flight=_SEARCHES)
+        # Of most files, the planner first takes only two splits.
+        for end in chain(search(targets[:2]), search(targets[2:]), [None]):
             if end is None or end > split.start:
                 rows = max(round(((end or rest.size) - split.start) / record_bytes), 1)
                 yield (split := split._replace(end=end, rows=rows))

@@ -24,12 +24,13 @@ from shardwork.connectors.text import storable
 from shardwork.connectors.threads import thread_map
 from shardwork.jobs.config.input import Input
 from shardwork.jobs.output import source_column
-from shardwork.jobs.output.database import TempDatabase
+from shardwork.jobs.output.database import DatabaseLimits, TempDatabase
 from shardwork.jobs.output.state import OutputFolder, OutputState
 from shardwork.jobs.worker import chained_rows, fields
 
 _RANGE_BYTES = 16 << 20
 _PREFETCH_PARTS = 4
+_LIMITS = DatabaseLimits(memory_bytes=96 << 20)
 
 
 @dataclass
@@ -72,7 +73,7 @@ def compare_rows(
     gone: Collection[str],
 ) -> RowDifferences:
     """Read these files whole. Those that are `gone` have no records."""
-    with TempDatabase() as database:
+    with TempDatabase(_LIMITS) as database:
         comparison = _RowComparison(database, output, state, given)
         names = {*gone, *(file.uri for file in files)}
         return comparison.by_id(files, names) if given.id else comparison.by_source(files, names)
