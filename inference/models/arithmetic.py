@@ -72,6 +72,16 @@ class Arithmetic:
             return self.product(kernels.linear(weight.float(), bias))
         return kernels.linear(weight, bias)
 
+    def attention(self) -> Callable[..., Tensor]:
+        """Attention over many positions, with a mask that is the same for all of a row's queries.
+
+        Torch's own multiplies with MKL, which leaves AVX-512 unused on AMD's CPUs. Those are
+        nearly all that have bfloat16 and no AMX.
+        """
+        if self.is_cpu and self.cpu.bfloat16 == "AVX-512" and kernels.has_attention(self.dtype):
+            return kernels.attention
+        return self.product(F.scaled_dot_product_attention)
+
     def product(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         """A function that multiplies matrices, such as attention or a convolution.
 

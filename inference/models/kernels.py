@@ -6,6 +6,7 @@ Torch does not document these kernels, so each is tried once against the public 
 
 from collections.abc import Callable
 from functools import cache, partial
+from itertools import product
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,8 @@ Layer = Callable[[Tensor], Tensor]
 
 # oneDNN lays a matrix out for about so many rows of input. It takes any number.
 _USUAL_ROWS = 256
+# So many queries' scores stay in the cache.
+_QUERIES_AT_ONCE = 512
 
 
 def is_x86_float32(weight: Tensor) -> bool:
@@ -54,6 +57,25 @@ def linear(weight: Tensor, bias: Tensor | None) -> Layer:
     return partial(F.linear, weight=weight, bias=bias)
 
 
+def attention(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float | None = None
+) -> Tensor:
+    """`scaled_dot_product_attention` on oneDNN, for a mask of (rows, 1, 1, positions)."""
+    queries = queries * (queries.shape[-1] ** -0.5 if scale is None else scale)
+    attended = torch.empty_like(queries)
+    for row, head in product(*map(range, queries.shape[:2])):
+        bias = None if mask is None else mask[row, 0, 0]
+        for start in range(0, queries.shape[2], _QUERIES_AT_ONCE):
+            some = row, head, slice(start, start + _QUERIES_AT_ONCE)
+            weights = _onednn_linear(queries[some], keys[row, head], bias).softmax(-1)
+            attended[some] = _onednn_linear(weights, values[row, head].T, None)
+    return attended
+
+
+def has_attention(dtype: torch.dtype) -> bool:
+    return dtype in _ATTENTION_TRIALS and works(_ATTENTION_TRIALS[dtype])
+
+
 def gelu_in_place(x: Tensor) -> Tensor:
     """GELU, which may overwrite its input."""
     y: Tensor = torch.ops.aten.gelu_(x) if works(_try_gelu) else F.gelu(x)
@@ -64,9 +86,13 @@ def _is_pointwise(layer: nn.Conv2d) -> bool:
     return is_x86_float32(layer.weight) and layer.kernel_size == (1, 1) and layer.padding == (0, 0)
 
 
-def _linear(layer: nn.Linear, x: Tensor) -> Tensor:
-    y: Tensor = torch.ops.mkldnn._linear_pointwise(x, layer.weight, layer.bias, "none", [], "")
+def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    y: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return y
+
+
+def _linear(layer: nn.Linear, x: Tensor) -> Tensor:
+    return _onednn_linear(x, layer.weight, layer.bias)
 
 
 def _pointwise(layer: nn.Conv2d, x: Tensor) -> Tensor:
@@ -77,7 +103,7 @@ def _pointwise(layer: nn.Conv2d, x: Tensor) -> Tensor:
 
 def _prepacked(weight: Tensor, bias: Tensor | None) -> Layer:
     packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _USUAL_ROWS)
-    return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
+    return lambda x: _onednn_linear(x, packed, bias)
 
 
 def _packed(weight: Tensor, bias: Tensor | None) -> Layer:
@@ -116,9 +142,16 @@ def _try_prepacked(dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return _prepacked(weight, bias)(x), F.linear(x, weight, bias)
 
 
-_PREPACKED_TRIALS = {
-    dtype: partial(_try_prepacked, dtype) for dtype in (torch.float32, torch.bfloat16)
-}
+def _try_attention(dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    # The mask leaves one position, so that no precision rounds its weight.
+    queries, keys, values = torch.randint(-3, 4, (3, 1, 2, 3, 4)).to(dtype)
+    given = queries, keys, values, torch.tensor([[[[0, 1, 0]]]], dtype=dtype).log()
+    return attention(*given), F.scaled_dot_product_attention(*given)
+
+
+_ONEDNN_DTYPES = torch.float32, torch.bfloat16
+_PREPACKED_TRIALS = {dtype: partial(_try_prepacked, dtype) for dtype in _ONEDNN_DTYPES}
+_ATTENTION_TRIALS = {dtype: partial(_try_attention, dtype) for dtype in _ONEDNN_DTYPES}
 
 
 def _try_gelu() -> tuple[Tensor, Tensor]:

@@ -53,6 +53,19 @@ def test_the_values_are_the_same_with_and_without_the_kernels(state):
         assert (kernels.gelu_in_place(x) is x) == (state == "present")
 
 
+@pytest.mark.parametrize(("is_masked", "scale"), [(True, None), (False, 1)])
+@torch.inference_mode()
+def test_so_are_those_of_attention(state, is_masked, scale):
+    torch.manual_seed(0)
+    queries, (keys, values) = torch.randn(2, 3, 600, 8), torch.randn(2, 2, 3, 50, 8)
+    mask = torch.randint(3, (2, 1, 1, 50)).log() if is_masked else None
+    attend = Arithmetic(torch.device("cpu"), "float32", Cpu("VNNI", "AVX-512")).attention()
+    expected = F.scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
+    torch.testing.assert_close(attend(queries, keys, values, mask, scale=scale), expected)
+    if kernels.is_x86_float32(keys):
+        assert (attend is kernels.attention) == (state == "present")
+
+
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [

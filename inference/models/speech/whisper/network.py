@@ -92,7 +92,7 @@ class WhisperEncoder:
     def __init__(self, weights: Weights, config: dict[str, Any]) -> None:
         self.device = weights.arithmetic.device
         self._convolve = weights.arithmetic.product(F.conv1d)
-        self._attend = weights.arithmetic.product(F.scaled_dot_product_attention)
+        self._attend = weights.arithmetic.attention()
         heads = config["encoder_attention_heads"]
         self._conv1 = weights["encoder.conv1.weight"], weights["encoder.conv1.bias"]
         self._conv2 = weights["encoder.conv2.weight"], weights["encoder.conv2.bias"]
@@ -140,7 +140,7 @@ class _CrossAttention:
         self._is_cpu = weights.arithmetic.is_cpu
         self._bmm = weights.arithmetic.product(torch.bmm)
         self._mm = weights.arithmetic.product(torch.mm)
-        self._attend = weights.arithmetic.product(F.scaled_dot_product_attention)
+        self._attend = weights.arithmetic.attention()
         self._norm = weights.norm(f"{name}_layer_norm")
         self._query = weights.linear(f"{name}.q_proj", quantise=False)
         keys = weights[f"{name}.k_proj.weight"].unflatten(0, (heads, -1))
