@@ -1,7 +1,7 @@
 """Prompt templates. Only the job's own text is ever compiled: a record's is just a value."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import ItemsView, Iterable, Iterator, KeysView, ValuesView
 from functools import cache
 from typing import Any
 
@@ -11,9 +11,10 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from shardwork.connectors.errors import RowError, describe
 from shardwork.connectors.field_paths import is_missing
-from shardwork.inference.columns import as_text
+from shardwork.connectors.text import storable
 
 _WHOLE_RECORD = "record"
+_LAZY = Iterator, KeysView, ValuesView, ItemsView
 
 
 class _Missing(ChainableUndefined, StrictUndefined):
@@ -51,7 +52,12 @@ class _RecordSandbox(ImmutableSandboxedEnvironment):
 
 def _as_json(value: Any, indent: int | None = None) -> str:
     """Jinja's own filter escapes for HTML, which costs tokens."""
-    return json.dumps(value, ensure_ascii=False, indent=indent, default=str)
+    return json.dumps(value, ensure_ascii=False, indent=indent, default=_as_plain)
+
+
+def _as_plain(value: Any) -> Any:
+    """Filters such as `map` give iterators, whose text would be an address."""
+    return list(value) if isinstance(value, _LAZY) else str(value)
 
 
 def _printed(value: Any) -> Any:
@@ -59,7 +65,8 @@ def _printed(value: Any) -> Any:
         return value
     if is_missing(value) or callable(value) or isinstance(value, bytes):
         raise TemplateError(f"it prints a {type(value).__name__}, which is not text")
-    return as_text(value) if isinstance(value, dict | list) else value
+    has_items = isinstance(value, (dict, list, tuple, *_LAZY))
+    return storable(_as_json(value)) if has_items else value
 
 
 def _joined(values: Iterable[Any], d: str = "", attribute: str | int | None = None) -> str:

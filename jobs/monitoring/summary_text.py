@@ -79,6 +79,7 @@ def _next_steps(summary: Summary) -> Iterator[str]:
         how = (
             ", with any --limit raised or left out" if summary.seconds and not summary.error else ""
         )
-        yield f"To do the rest, run the job again{how}. Existing rows are not run again."
+        what = "the job, or its retry," if summary.failed and not summary.pending else "the job"
+        yield f"To do the rest, run {what} again{how}. Existing rows are not run again."
     if summary.log and (summary.error or summary.failed):
         yield f"Log: {summary.log}"

@@ -26,6 +26,7 @@ from shardwork.jobs.messages import (
     UnitOutcome,
     UnitResult,
     WorkItem,
+    staged_result,
 )
 from shardwork.jobs.monitoring.timing import Stopwatch
 from shardwork.jobs.worker.batching import ShardItems
@@ -124,19 +125,20 @@ class Worker:
             if not isinstance(shard, Shard):
                 return shard
             outcome = self._run_stage(self._runner, shard)
-        if not isinstance(outcome, UnitResult):
+        if not (result := staged_result(outcome)):
             return outcome
         seconds_here = shard.seconds if isinstance(unit, WorkItem) else 0
-        timing = self._stopwatch.lap(reading=seconds_here, writing=outcome.timing.writing)
+        timing = self._stopwatch.lap(reading=seconds_here, writing=result.timing.writing)
         files = () if self._context.job.reads_records else shard.work.splits
-        self._warn_of_an_unused_gpu(outcome)
-        return replace(
-            outcome,
+        self._warn_of_an_unused_gpu(result)
+        result = replace(
+            result,
             timing=timing,
             preprocessing=shard.seconds - seconds_here,
             decoded_bytes=shard.decoded_bytes,
             file_bytes=sum(file.size for file in files),
         )
+        return replace(outcome, result=result) if isinstance(outcome, PartialResult) else result
 
     def close(self) -> None:
         if isinstance(self._runner, Runner):
@@ -189,6 +191,8 @@ class Worker:
         if watchdog.crashes:
             self._saves.begin()
         # A node that is lost leaves no record of a crash.
+        if self._is_metered:
+            part.restore_committed()
         if watchdog.crashes or self._is_metered:
             checkpoint.restore()
         for row, error in watchdog.plan.poison_rows.items():

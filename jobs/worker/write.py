@@ -146,6 +146,16 @@ class PartBuilder:
         for row, error in zip(rows[~is_answered].tolist(), errors, strict=True):
             self.fail(row, RowError(error["error"], error["error_message"]))
 
+    def restore_committed(self) -> None:
+        """Take on the rows that an earlier attempt has had committed early."""
+        output, work = self._context.output, self._work
+        if not output.own_stores.stat(output.part(work.unit)):
+            return
+        part = output.read_part(work.unit)
+        is_redone = pc.is_in(part["source"], pa.array(list(work.redo), pa.string()))
+        settled = tables.where(part, pc.or_(part["error"].is_null(), pc.invert(is_redone)))
+        self.restore(settled.append_column(_IS_FINISHED, pa.repeat(True, len(settled))))
+
     def stage(self) -> UnitResult:
         """Stage the part, once every row has an outcome."""
         if count := self.open_rows().sum():

@@ -40,6 +40,11 @@ def template(source):
         ("{% for key in ticket.keys() %}{{ key[0] }}{% endfor %}", "sin_"),
         ("{{ [1, ticket.items] | join('|') }}", '1|["a", "b"]'),
         ("{{ [ticket, ticket] | join(attribute='_id') }}", "55"),
+        (
+            "{{ ticket.items | reverse }} {{ ticket.items | map('upper') | tojson }}",
+            '["b", "a"] ["A", "B"]',
+        ),
+        ("{{ {'a': none}.items() }}", '[["a", null]]'),
         ("{{ {'é': '<'} | tojson }}", '{"é": "<"}'),
     ],
 )
@@ -58,6 +63,7 @@ def test_a_record_is_only_values(source, text):
             "{{ ticket.values }}",
             "{{ gone | upper }}",
             "{{ 'a' ~ empty }}",
+            "{{ [ticket] | map(attribute='gone') }}",
             "{{ ticket.values() | join }}",
         ),
         *("{{ body | attr('__class__') }}", "{{ ticket.items.append(1) }}", "{{ 1 / zero }}"),

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import threading
+import time
 from collections import Counter
 
 import psutil
@@ -12,6 +13,7 @@ import pytest
 from shardwork import Output, Stopped
 from shardwork.jobs.commands.plan.estimate import EstimateOptions, estimate
 from shardwork.jobs.config.load import build_job
+from shardwork.jobs.monitoring.summary_text import summary_text
 from tests.support.chat import PRICE, ChatModel, chat_job, completion, prompt_of
 from tests.support.harness import (
     changed,
@@ -57,6 +59,19 @@ def test_a_budget_counts_across_runs_and_retries(tmp_path, http):
     for command in ("status", "report"):
         assert f"{summary.output_tokens:,} output tokens, a cost of" in invoke(command, out).stdout
     assert run(job, overwrite=True, limit=1).input_tokens == 9
+
+
+def test_a_stop_at_the_budget_names_the_true_bottleneck_and_next_step(tmp_path, http):
+    tickets(tmp_path, 8)
+    http.answer = lambda request: completion("cut", "length")
+    job = chat_job(http, tmp_path, backend__price={"per_request": 1}, limits__max_failure_rate=1)
+    run(job)
+    http.answer = lambda request: time.sleep(0.5) or completion("whole")
+    with pytest.raises(Stopped, match="max_cost is spent") as stop:
+        run(changed(job, limits__max_cost=10), retry=True)
+    summary = stop.value.summary
+    assert (summary.succeeded, summary.bottleneck) == (2, "endpoint")
+    assert "or its retry, again" in summary_text(summary)
 
 
 def test_any_endpoint_can_have_a_price_and_spending_outlasts_an_output_with_no_row(tmp_path, http):
@@ -149,6 +164,9 @@ def test_replies_are_stored_before_their_unit_ends(tmp_path, http, executor, vic
                 released.set()
                 run(job)
             else:
+                # The committed rows are enough, should the store have lost the checkpoint.
+                (checkpoint,) = out.glob("_shardwork/runs/*/checkpoint-*")
+                checkpoint.unlink()
                 worker_of(process, http.server_port).kill()
                 released.set()
                 ended(process)
