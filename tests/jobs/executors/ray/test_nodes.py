@@ -26,8 +26,9 @@ def test_a_crash_is_known_on_other_nodes_and_a_lost_node_blames_no_row():
     cluster = Cluster()
     try:
         cluster.add_node(resources={"here": 1}, include_dashboard=False)
-        other = cluster.add_node(resources={"there": 1})
+        # Ray 2.53 attaches a driver to any node that has its address.
         ray.init(cluster.address)
+        other = cluster.add_node(resources={"there": 1})
         coordinator = Coordinator(Quota())
         with pytest.raises(WorkerCrashedError):
             ray.get(there.remote(coordinator, crash=True))
