@@ -1,11 +1,13 @@
 """The Ray actor that outlives the workers. It holds their tasks, crashes and rate limit."""
 
+import threading
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import ActorDiedError, RayError
 
 from shardwork.connectors.ratelimit.coordinator import Grant, Quota, RateCoordinator, WorkerReport
 from shardwork.jobs.executors.crash_log import CrashLog
@@ -15,6 +17,8 @@ from shardwork.jobs.messages import UnitResult
 from shardwork.jobs.monitoring.logs import forward_warnings
 from shardwork.jobs.worker.poison_rows import CrashRecord
 from shardwork.jobs.worker.watchdog import read_notes
+
+_WATCH_SECONDS = 3
 
 
 class _Attempt(NamedTuple):
@@ -122,6 +126,19 @@ class Coordinator:
     def take(self, start: int) -> tuple[list[bytes | None], bool]:
         reply: tuple[list[bytes | None], bool] = ray.get(self._actor.take.remote(start))
         return reply
+
+    def end_with_the_run(self) -> None:
+        """In a worker's actor: have it killed once the coordinator is closed."""
+        worker = ray.get_runtime_context().current_actor
+
+        def watch() -> None:
+            with suppress(ActorDiedError):
+                while True:
+                    time.sleep(_WATCH_SECONDS)
+                    ray.get(self._actor.results.remote([]))
+            ray.kill(worker)
+
+        threading.Thread(target=watch, daemon=True).start()
 
     def close(self) -> None:
         ray.kill(self._actor)

@@ -287,6 +287,9 @@ class WorkerActor:
         make_output_lossy()
         coordinator = handle.coordinator
         coordinator.forward_warnings()
+        if _RELEASE < (2, 61):
+            # Ray 2.53 may keep a worker after its run, and the next run waits for its CPU for ever.
+            coordinator.end_with_the_run()
         actor_id = ray.get_runtime_context().get_actor_id() or ""
         self._context = handle.context
         self._coordinator = coordinator

@@ -1,11 +1,12 @@
-"""A unit that is tried again on another node."""
+"""A unit that is tried again on another node, and a worker that outlives its run."""
 
 import ctypes
+import time
 
 import pytest
 import ray
 from ray.cluster_utils import Cluster
-from ray.exceptions import WorkerCrashedError
+from ray.exceptions import ActorDiedError, WorkerCrashedError
 
 from shardwork.connectors.ratelimit.coordinator import Quota
 from shardwork.jobs.executors.ray.coordinator import Coordinator
@@ -41,3 +42,26 @@ def test_a_crash_is_known_on_other_nodes_and_a_lost_node_blames_no_row():
     finally:
         ray.shutdown()
         cluster.shutdown()
+
+
+@pytest.mark.slow
+@pytest.mark.ray
+def test_a_worker_whose_handle_is_still_held_ends_with_its_run():
+    @ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)
+    class Held:
+        def __init__(self, coordinator):
+            coordinator.end_with_the_run()
+
+        def wait(self, seconds):
+            time.sleep(seconds)
+
+    try:
+        ray.init("local", num_cpus=1, include_dashboard=False)
+        coordinator = Coordinator(Quota())
+        worker = Held.remote(coordinator)
+        ray.get(worker.wait.remote(4))
+        coordinator.close()
+        with pytest.raises(ActorDiedError):
+            ray.get(worker.wait.remote(60))
+    finally:
+        ray.shutdown()
